@@ -1,0 +1,16 @@
+"""The errors that badbatch shows to users."""
+
+
+class BadbatchError(Exception):
+    """Something went wrong that has a stable `code`, a `message` and a `remedy`."""
+
+    def __init__(self, code: str, message: str, remedy: str) -> None:
+        super().__init__(code, message, remedy)
+        self.code, self.message, self.remedy = code, message, remedy
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.remedy}"
+
+
+class BadInput(BadbatchError):
+    """The fault is in what the user gave us, so trying again would not help."""

@@ -1,0 +1,69 @@
+"""The result of a job. Stored reports must keep opening, so new fields need a default."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from badbatch.failure import Failure
+
+REPORT_JSON = "report.json"
+REPORT_MARKDOWN = "report.md"
+MINIMAL_BUNDLE = "minimal.pt"
+TEST_FILE = "test_reproducer.py"
+RESULT_FILES = (REPORT_JSON, REPORT_MARKDOWN, MINIMAL_BUNDLE, TEST_FILE)
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)
+
+
+class Progress(_Model):
+    """How far a running job has come."""
+
+    phase: str
+    """`loading`, `replaying`, `finding axes`, `shrinking`, `diagnosing` or `testing`."""
+    trials: int = 0
+    elements: int | None = None
+    """The size of the smallest failing batch so far."""
+
+
+class KeptAxis(_Model):
+    """Dimensions that were cut together, and what is left of them."""
+
+    name: str
+    dims: list[str]
+    size: int
+    kept: list[tuple[int, int]]
+    """Half-open ranges of original indices."""
+
+
+class Elements(_Model):
+    """Tensor elements, characters and list items in `inputs` and `targets`."""
+
+    before: int
+    after: int
+
+
+class Report(_Model):
+    """What badbatch found."""
+
+    version: Literal[1] = 1
+    outcome: Literal["shrunk", "not_reproduced", "too_flaky"]
+    evidence: Literal["observed", "predicted"] | None = None
+    """`observed` if the result failed on `device` with the guard off."""
+    device: str
+    failure: Failure | None = None
+    cause: str
+    """One sentence: which value broke which limit."""
+    axes: list[KeptAxis] = Field(default_factory=list)
+    elements: Elements
+    minimal: bool = False
+    """True only if it was shown that no single kept index can go."""
+    trials: int
+    checks: int
+    restarts: int
+    seconds: float
+    test_verified: bool = False
+    other_failures: list[Failure] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    """Caveats and next steps, among them why `test_verified` is false."""

@@ -1,0 +1,117 @@
+"""Starts the engine, the process that runs a user's code, and watches it from outside.
+
+Nothing here imports torch or unpickles. The engine's answers are size-capped JSON lines.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from badbatch.errors import BadbatchError, BadInput
+from badbatch.request import Request
+
+if TYPE_CHECKING:
+    from badbatch.report import Progress, Report
+
+COMMAND = (sys.executable, "-c", "from badbatch.engine.main import main; main()")
+MAX_EVENT_BYTES = 16 << 20
+
+
+class Engine:
+    """A process that serves one request. Made ahead of time, it waits warm, with torch imported.
+
+    It ends with its whole process tree when it is closed, or when this process dies.
+    """
+
+    def __init__(
+        self, command: Sequence[str] = COMMAND, env: Mapping[str, str] | None = None
+    ) -> None:
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - lives until close()
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._output,
+            env=env,
+            start_new_session=True,
+        )
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def run(
+        self, request: Request, on_progress: Callable[["Progress"], None] = lambda _: None
+    ) -> "Report":
+        """The one way from a bundle to a report. The result files are left in `request.out`."""
+        self._send(request.to_json())
+        # Imported only now, so that pydantic loads while the engine imports torch.
+        from badbatch.report import Progress, Report
+
+        assert self._process.stdout
+        while line := self._process.stdout.readline(MAX_EVENT_BYTES):
+            try:
+                match json.loads(line):
+                    case {"progress": fields}:
+                        progress = Progress.model_validate(fields)
+                    case {"report": fields}:
+                        return Report.model_validate(fields)
+                    case {"error": [str(code), str(message), str(remedy)], "bad_input": theirs}:
+                        raise (BadInput if theirs else BadbatchError)(code, message, remedy)
+                    case _:
+                        break
+            except (ValueError, RecursionError):
+                break
+            on_progress(progress)
+        raise self._death()
+
+    def stop(self) -> None:
+        """Asks `run` to return the best result so far. Safe from any thread or signal handler."""
+        self._send("stop")
+
+    def close(self) -> None:
+        self._kill()
+        for stream in (self._process.stdin, self._process.stdout, self._output):
+            with contextlib.suppress(OSError):
+                assert stream
+                stream.close()
+
+    def _send(self, line: str) -> None:
+        assert self._process.stdin
+        # If the engine is gone, `run` reports that when its output ends.
+        with contextlib.suppress(OSError, ValueError):
+            self._process.stdin.write(line.encode() + b"\n")
+            self._process.stdin.flush()
+
+    def _kill(self) -> int:
+        if self._process.returncode is None and hasattr(os, "killpg"):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        return self._process.wait()
+
+    def _death(self) -> BadbatchError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        status = self._kill()
+        how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 1000))
+        said = self._output.read().decode(errors="replace").strip().splitlines()
+        return BadbatchError(
+            "engine_died",
+            f"The process that loads the bundle ended with {how}."
+            + (f" Its last output was: {said[-1]}" if said else ""),
+            "Check that the bundle opens with `torch.load`, and that there is memory for it.",
+        )

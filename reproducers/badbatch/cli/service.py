@@ -1,5 +1,83 @@
+"""`badbatch serve` and `badbatch worker`. Their libraries are the `server` extra."""
+
 import argparse
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from badbatch.errors import BadInput
+from badbatch.request import Options
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    pass
+    serve = commands.add_parser(
+        "serve",
+        help="run the HTTP service with its workers",
+        description="Run the HTTP service with its workers. Without BADBATCH_TOKEN it makes a "
+        "token and prints it. With BADBATCH_BROKER_URL it queues jobs on Redis.",
+    )
+    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    serve.add_argument(
+        "--data",
+        type=Path,
+        default=Path("badbatch-data"),
+        metavar="DIR",
+        help="where jobs are kept (default: %(default)s)",
+    )
+    serve.add_argument(
+        "--workers", type=_count, default=1, metavar="N", help="jobs to run at once (default: 1)"
+    )
+    serve.set_defaults(handler=_serve)
+
+    worker = commands.add_parser(
+        "worker",
+        help="run jobs for a service, from any host",
+        description="Run jobs for a service, one at a time. It needs that service's "
+        "BADBATCH_WORKER_TOKEN and BADBATCH_BROKER_URL.",
+    )
+    worker.add_argument("--server", required=True, metavar="URL", help="the service's address")
+    worker.set_defaults(handler=_work)
+
+    for command in (serve, worker):
+        command.add_argument(
+            "--device", default="auto", help="for jobs that name none: auto, cpu or cuda[:N]"
+        )
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    device = Options(device=arguments.device).device
+    with _server_extra():
+        from badbatch_api.logs import log_to_stderr
+        from badbatch_api.serve import serve
+    log_to_stderr()
+    serve(arguments.host, arguments.port, arguments.data, arguments.workers, device)
+    return 0
+
+
+def _work(arguments: argparse.Namespace) -> int:
+    device = Options(device=arguments.device).device
+    with _server_extra():
+        from badbatch_api.logs import log_to_stderr
+        from badbatch_worker.worker import work
+    log_to_stderr()
+    work(arguments.server, device)
+    return 0
+
+
+@contextlib.contextmanager
+def _server_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise BadInput(
+            "missing_package",
+            f"The service needs the package {error.name}, which is not installed.",
+            'Install the `server` extra: run `pip install ".[server]"` in a clone of badbatch.',
+        ) from error
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)

@@ -1,0 +1,92 @@
+"""The Celery queue. A message carries only a job's id, and is a hint.
+
+The store says what is queued, and a claim is atomic. So a message may be lost or doubled.
+"""
+
+import logging
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from celery import Celery
+from kombu.transport import sqlalchemy as embedded
+
+from badbatch.errors import BadInput
+from badbatch_api.settings import BROKER_URL
+
+TASK = "badbatch.shrink"
+QUEUE = "badbatch"
+EMBEDDED_POLL_SECONDS = 0.1  # each halving saves a few hundredths of a second, and doubles idle CPU
+
+log = logging.getLogger(__name__)
+
+
+def embedded_url(data: Path) -> str:
+    # Each poll takes a write lock, so the queue does not share the job store's file.
+    return f"sqla+sqlite:///{data / 'broker.db'}"
+
+
+def connect(url: str) -> Celery:
+    """The Celery app of the API and of a worker. Raises if the broker does not answer."""
+    app = Celery("badbatch", set_as_current=False)
+    app.conf.update(
+        # Unlike `broker_url`, these two are not overridden by a stray CELERY_BROKER_URL.
+        broker_read_url=url,
+        broker_write_url=url,
+        broker_transport_options=_transport_options(url),
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        task_default_queue=QUEUE,
+        task_ignore_result=True,
+        task_publish_retry=False,
+        # Together these keep a busy worker from holding a job that an idle one could take.
+        task_acks_late=True,
+        worker_prefetch_multiplier=1,
+        worker_enable_remote_control=False,
+    )
+    try:
+        # Two processes that create the embedded queue at once collide, so the API does it first.
+        with app.connection_for_write() as connection:
+            app.amqp.queues[QUEUE](connection.channel()).declare()
+    except Exception as error:  # each transport, and its URL parser, raises its own kinds
+        raise BadInput(
+            "no_broker",
+            f"The broker does not answer: {error}",
+            f"Check that it is running, and the host, port and password in {BROKER_URL}.",
+        ) from error
+    return app
+
+
+def _transport_options(url: str) -> dict[str, Any]:
+    if url.startswith("sqla+"):
+        # As a transport option, the interval would reach `create_engine` and crash it.
+        embedded.Transport.polling_interval = EMBEDDED_POLL_SECONDS
+        return {"connect_args": {"timeout": 30}}
+    # Without all of these, a frozen Redis blocks a publisher for good.
+    return {
+        "socket_timeout": 5,
+        "socket_connect_timeout": 2,
+        "socket_keepalive": True,
+        "max_retries": 0,
+    }
+
+
+def announce(app: Celery, job_id: str) -> None:
+    """Tells the workers of a stored job. If the broker is down, `replenish` makes up for it."""
+    try:
+        app.send_task(TASK, args=[job_id], ignore_result=True)
+    except Exception as error:
+        log.warning("job %s waits for the broker: %s", job_id, error)
+
+
+def replenish(app: Celery, queued: Callable[[], Iterable[str]]) -> None:
+    """Announces the queued jobs again if the broker has run dry, since their messages are lost."""
+    with app.pool.acquire(block=True) as connection:
+        queue = app.amqp.queues[QUEUE](connection.default_channel)
+        if queue.queue_declare().message_count:
+            return
+        # The embedded broker keeps delivered messages until it is purged. A new message may go
+        # with them, but its job was stored first, so it is among those read below.
+        queue.purge()
+    for job_id in queued():
+        announce(app, job_id)

@@ -1,0 +1,50 @@
+"""The worker processes that `badbatch serve` keeps beside its API."""
+
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+
+from badbatch_api.settings import BROKER_URL, TOKEN, WORKER_TOKEN, Settings
+
+STOP_SECONDS = 10.0  # for a worker to hand its job back
+
+log = logging.getLogger(__name__)
+
+
+class Crew:
+    """A worker stops when its standard input closes, so none outlives even a killed `serve`."""
+
+    def __init__(self, size: int, server: str, device: str, settings: Settings) -> None:
+        self._command = [sys.executable, "-m", "badbatch_worker", server, device]
+        self._env = os.environ | {
+            WORKER_TOKEN: settings.worker_token,
+            BROKER_URL: settings.broker_url,
+        }
+        self._env.pop(TOKEN, None)
+        self._workers = [self._start() for _ in range(size)]
+
+    def replace_dead(self) -> None:
+        for place, worker in enumerate(self._workers):
+            if worker.poll() is not None:
+                log.warning("worker %d ended with status %d", worker.pid, worker.returncode)
+                worker.communicate()
+                self._workers[place] = self._start()
+
+    def stop(self) -> None:
+        workers, self._workers = self._workers, []
+        for worker in workers:
+            assert worker.stdin
+            worker.stdin.close()
+        for worker in workers:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                worker.wait(STOP_SECONDS)
+            worker.kill()
+            worker.wait()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        # In its own session, a worker does not get the terminal's Ctrl-C out of turn.
+        return subprocess.Popen(
+            self._command, stdin=subprocess.PIPE, env=self._env, start_new_session=True
+        )

@@ -1,0 +1,43 @@
+"""Puts the application together, with the routes that need no token."""
+
+from fastapi import APIRouter, FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
+
+from badbatch import __version__
+from badbatch_api.http import users, workers
+from badbatch_api.http.access import TheService, TokenGate
+from badbatch_api.http.errors import handle_errors
+from badbatch_api.service import Service
+
+monitoring = APIRouter(tags=["monitoring"])
+
+
+@monitoring.get("/healthz")
+async def health() -> dict[str, str]:
+    """Answers while the API is up."""
+    return {"status": "ok", "version": __version__}
+
+
+@monitoring.get("/metrics", response_class=Response)
+def metrics(service: TheService) -> Response:
+    """The number of jobs by status, for Prometheus."""
+    registry = CollectorRegistry()
+    jobs = Gauge("badbatch_jobs", "Stored jobs.", ["status"], registry=registry)
+    for status, count in service.store.counts().items():
+        jobs.labels(status.value).set(count)
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(
+        title="badbatch",
+        summary="Upload a failing PyTorch batch, and get the smallest input that still fails.",
+        version=__version__,
+        redoc_url=None,
+    )
+    app.state.service = service
+    app.add_middleware(TokenGate, service=service)
+    handle_errors(app)
+    for router in (users.router, workers.router, monitoring):
+        app.include_router(router)
+    return app

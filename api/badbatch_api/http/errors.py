@@ -1,0 +1,66 @@
+"""Every refusal, whoever raised it, leaves as `{"error": {"code", "message", "remedy"}}`."""
+
+import errno
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from badbatch.errors import BadbatchError, BadInput
+from badbatch_api.protocol import Message, Problem
+
+
+class ErrorBody(Message):
+    error: Problem
+
+
+class Refusal(BadbatchError):
+    """An error with its HTTP status. A plain `BadInput` is a 422."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        remedy: str,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(code, message, remedy)
+        self.status, self.headers = status, headers
+
+    def response(self) -> JSONResponse:
+        problem = Problem(code=self.code, message=self.message, remedy=self.remedy)
+        return JSONResponse(ErrorBody(error=problem).model_dump(), self.status, self.headers)
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def handle(request: Request, error: Exception) -> JSONResponse:
+        return _as_refusal(error).response()
+
+    # Starlette logs only what reaches the handler for `Exception`, so name what is no bug of ours.
+    for kind in (BadbatchError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, handle)
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    see_docs = "See /docs for the routes and what they take."
+    match error:
+        case Refusal():
+            return error
+        case BadInput():
+            return Refusal(422, error.code, error.message, error.remedy)
+        case RequestValidationError():
+            faults = (f"`{fault['loc'][-1]}`: {fault['msg']}." for fault in error.errors())
+            return Refusal(422, "bad_parameter", " ".join(faults), see_docs)
+        case HTTPException():
+            code = HTTPStatus(error.status_code).name.lower()
+            return Refusal(error.status_code, code, f"{error.detail}.", see_docs, error.headers)
+        case ClientDisconnect():
+            return Refusal(400, "cut_off", "The upload was cut off.", "Send it again.")
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return Refusal(507, "disk_full", "The server's disk is full.", "Delete old jobs.")
+    return Refusal(500, "internal", "The server failed.", "Its log says why. Please report that.")

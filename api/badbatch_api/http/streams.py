@@ -1,0 +1,100 @@
+"""Moves large bodies between socket and disk: written once, in bounded memory, off the loop."""
+
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import IO
+
+from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import FileResponse
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from badbatch_api.http.errors import Refusal
+
+BLOCK_BYTES = 1 << 20  # large enough that the hop to a thread costs nothing beside the copy
+_USE_A_FORM = "Send multipart/form-data, as `curl -F bundle=@bundle.pt` does."
+
+# Given a part's name and its file name, if it has one, opens the place for its bytes.
+OpenPart = Callable[[str, str | None], AbstractContextManager[IO[bytes]]]
+
+
+class Download(FileResponse):
+    chunk_size = BLOCK_BYTES
+
+
+async def receive_body(request: Request, write: Callable[[bytes], object]) -> None:
+    chunks: list[bytes] = []
+    size = 0
+    async for chunk in request.stream():
+        chunks.append(chunk)
+        size += len(chunk)
+        if size >= BLOCK_BYTES:
+            await run_in_threadpool(write, b"".join(chunks))
+            chunks, size = [], 0
+    await run_in_threadpool(write, b"".join(chunks))
+
+
+async def receive_form(request: Request, open_part: OpenPart) -> None:
+    kind, parameters = parse_options_header(request.headers.get("content-type"))
+    if kind.lower() != b"multipart/form-data" or not parameters.get(b"boundary"):
+        raise Refusal(415, "not_a_form", "The request is not a multipart form.", _USE_A_FORM)
+    try:
+        with contextlib.closing(_Splitter(parameters[b"boundary"], open_part)) as splitter:
+            await receive_body(request, splitter.parser.write)
+    except FormParserError as error:
+        raise Refusal(400, "bad_form", f"The form is malformed: {error}.", _USE_A_FORM) from error
+    # The parser itself accepts a body that stops short of its closing boundary.
+    if not splitter.complete:
+        raise Refusal(400, "cut_off", "The form ends before its last part does.", "Send it again.")
+
+
+class _Splitter:
+    """Turns the parser's callbacks into one open sink per part."""
+
+    def __init__(self, boundary: bytes, open_part: OpenPart) -> None:
+        self._open_part = open_part
+        self._part = contextlib.ExitStack()
+        self._field = self._value = self._disposition = b""
+        self.complete = False
+        self.parser = MultipartParser(
+            boundary,
+            {
+                "on_header_field": self._extend_field,
+                "on_header_value": self._extend_value,
+                "on_header_end": self._end_header,
+                "on_headers_finished": self._begin_data,
+                "on_part_data": self._write,
+                "on_part_end": self.close,
+                "on_end": self._end,
+            },
+        )
+
+    def close(self) -> None:
+        self._part.close()
+
+    def _extend_field(self, data: bytes, start: int, end: int) -> None:
+        self._field += data[start:end]
+
+    def _extend_value(self, data: bytes, start: int, end: int) -> None:
+        self._value += data[start:end]
+
+    def _end_header(self) -> None:
+        if self._field.lower() == b"content-disposition":
+            self._disposition = self._value
+        self._field = self._value = b""
+
+    def _begin_data(self) -> None:
+        _, parameters = parse_options_header(self._disposition)
+        name, filename = (
+            parameters.get(key, b"").decode(errors="replace") for key in (b"name", b"filename")
+        )
+        self._disposition = b""
+        self._sink = self._part.enter_context(self._open_part(name, filename or None))
+
+    def _write(self, data: bytes, start: int, end: int) -> None:
+        self._sink.write(memoryview(data)[start:end])
+
+    def _end(self) -> None:
+        self.complete = True

@@ -1,0 +1,117 @@
+"""The `/v1` routes. A route's docstring is its text in /docs."""
+
+import asyncio
+import contextlib
+from typing import Annotated
+
+from fastapi import APIRouter, BackgroundTasks, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from badbatch.report import RESULT_FILES
+from badbatch_api.http.access import Owner, TheService
+from badbatch_api.http.errors import ErrorBody, Refusal
+from badbatch_api.http.form import Form, openapi_body
+from badbatch_api.http.streams import Download, receive_form
+from badbatch_api.http.views import JOBS, JobPage, JobView, downloads, view
+from badbatch_api.store.folders import ARCHIVE
+from badbatch_api.store.job import Job, new_job_id
+
+MAX_WAIT_SECONDS = 600.0
+
+router = APIRouter(
+    prefix=JOBS,
+    tags=["jobs"],
+    responses={"4XX": {"model": ErrorBody, "description": "What is wrong, and what to do."}},
+)
+
+
+@router.post("", status_code=202, openapi_extra=openapi_body())
+async def submit_job(
+    request: Request,
+    response: Response,
+    afterwards: BackgroundTasks,
+    owner: Owner,
+    service: TheService,
+) -> JobView:
+    """Upload a failing batch. Poll the URL in `Location` for the result."""
+    job_id = new_job_id()
+    with service.folders.incoming(job_id) as folder:
+        form = Form(folder)
+        await receive_form(request, form.open_part)
+        submission = form.submission()
+        service.folders.accept(job_id)
+        job = await run_in_threadpool(service.store.add, job_id, owner, submission)
+    # The job is safe once it is stored, so a slow broker need not delay the answer.
+    afterwards.add_task(service.publish, job)
+    response.headers["Location"] = f"{JOBS}/{job.id}"
+    return view(job)
+
+
+@router.get("")
+def list_jobs(
+    owner: Owner,
+    service: TheService,
+    limit: Annotated[int, Query(ge=1, le=200)] = 50,
+    before: Annotated[str | None, Query(description="List jobs older than this one.")] = None,
+) -> JobPage:
+    """Your jobs, newest first."""
+    jobs = service.store.page(owner, limit + 1, before)
+    following = f"{JOBS}?limit={limit}&before={jobs[limit - 1].id}" if jobs[limit:] else None
+    return JobPage(jobs=[view(job) for job in jobs[:limit]], next=following)
+
+
+@router.get("/{job_id}")
+async def get_job(
+    job_id: str,
+    owner: Owner,
+    service: TheService,
+    wait: Annotated[float, Query(ge=0, description="Seconds to hold on for the job's end.")] = 0,
+) -> JobView:
+    """A job's status and progress, and its report and files once it has ended."""
+    with service.waiters.watch(job_id) as ended:
+        job = _found(await run_in_threadpool(service.store.get, job_id, owner))
+        if wait and not job.status.ended:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(ended.wait(), min(wait, MAX_WAIT_SECONDS))
+            job = _found(await run_in_threadpool(service.store.get, job_id, owner))
+    return view(job)
+
+
+@router.get("/{job_id}/files/{name}", response_class=Response)
+def download_file(job_id: str, name: str, owner: Owner, service: TheService) -> Download:
+    """One of the result files, or `reproducer.zip` with all of them. 409 until the job ends."""
+    job = _found(service.store.get(job_id, owner))
+    if name in (*RESULT_FILES, ARCHIVE) and not job.status.ended:
+        remedy = f"Wait for it to end: GET {JOBS}/{job.id}?wait=60."
+        raise Refusal(409, "not_ready", f"The job is still {job.status.value}.", remedy)
+    if name not in downloads(job):
+        remedy = "The job's `files` lists what it has, and its `report` or `error` says why."
+        raise Refusal(404, "no_such_file", f"The job has no file {name!r:.80}.", remedy)
+    path = service.folders.archive(job) if name == ARCHIVE else service.folders.results(job) / name
+    # These bytes came from running an upload, so a browser must only ever save them.
+    return Download(path, filename=name, headers={"X-Content-Type-Options": "nosniff"})
+
+
+@router.post("/{job_id}/cancel")
+def cancel_job(job_id: str, owner: Owner, service: TheService) -> JobView:
+    """Stop a job and keep its best result so far. A job that has ended stays as it is."""
+    job = service.store.cancel(job_id, owner)
+    if job and job.status.ended:
+        service.publish(job)
+    return view(_found(job or service.store.get(job_id, owner)))
+
+
+@router.delete("/{job_id}", status_code=204)
+def delete_job(job_id: str, owner: Owner, service: TheService) -> None:
+    """Remove a job with its files, and stop it if it is running."""
+    job = _found(service.store.delete(job_id, owner))
+    service.folders.remove(job.id)
+    service.waiters.wake(job.id)
+
+
+def _found(job: Job | None) -> Job:
+    if job is None:
+        raise Refusal(
+            404, "no_such_job", "You have no job with that id.", f"GET {JOBS} lists them."
+        )
+    return job

@@ -1,0 +1,88 @@
+"""The `/internal` routes. Through them a worker needs no database password and no shared disk."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, BackgroundTasks, Depends, Header, Request
+
+from badbatch.report import RESULT_FILES
+from badbatch_api.http.access import TheService
+from badbatch_api.http.errors import Refusal
+from badbatch_api.http.streams import Download, receive_body
+from badbatch_api.protocol import LEASE_HEADER, Assignment, Ending, Heartbeat, Renewal
+from badbatch_api.store.folders import whole_or_absent
+from badbatch_api.store.job import Job
+
+router = APIRouter(prefix="/internal", include_in_schema=False)
+
+Lease = Annotated[str, Header(alias=LEASE_HEADER)]
+
+
+def _leased(job_id: str, lease: Lease, service: TheService) -> Job:
+    return _held(service.store.leased(job_id, lease))
+
+
+LeasedJob = Annotated[Job, Depends(_leased)]
+
+
+@router.get("/hello", status_code=204)
+async def hello() -> None:
+    """Lets a starting worker check its address and token."""
+
+
+@router.post("/jobs/{job_id}/claim")
+def claim(job_id: str, service: TheService) -> Assignment:
+    job = _held(service.store.claim(job_id))
+    assert job.lease
+    service.folders.results(job).mkdir()
+    service.publish(job)
+    return Assignment(lease=job.lease, submission=job.submission)
+
+
+@router.post("/jobs/{job_id}/heartbeat")
+def heartbeat(job_id: str, lease: Lease, beat: Heartbeat, service: TheService) -> Renewal:
+    job = _held(service.store.renew(job_id, lease, beat.progress))
+    return Renewal(cancel=job.cancel_requested)
+
+
+@router.get("/jobs/{job_id}/parts/{path:path}")
+def download_part(job: LeasedJob, path: str, service: TheService) -> Download:
+    if path not in job.submission.paths:
+        raise Refusal(404, "no_such_file", "The job has no such part.", "The claim lists them.")
+    return Download(service.folders.parts(job) / path)
+
+
+@router.put("/jobs/{job_id}/files/{name}", status_code=204)
+async def upload_file(job: LeasedJob, name: str, request: Request, service: TheService) -> None:
+    if name not in RESULT_FILES:
+        remedy = f"Send only {', '.join(RESULT_FILES)}."
+        raise Refusal(404, "no_such_file", "That is not a result file.", remedy)
+    try:
+        with (
+            whole_or_absent(service.folders.results(job) / name) as draft,
+            draft.open("wb") as file,
+        ):
+            await receive_body(request, file.write)
+    except FileNotFoundError:  # the job was deleted meanwhile
+        raise _not_yours() from None
+
+
+@router.post("/jobs/{job_id}/end", status_code=204)
+def end(job: LeasedJob, lease: Lease, ending: Ending, service: TheService) -> None:
+    files = [name for name in RESULT_FILES if (service.folders.results(job) / name).exists()]
+    service.publish(_held(service.store.end(job.id, lease, ending.result, files)))
+
+
+@router.post("/jobs/{job_id}/release", status_code=204)
+def release(job_id: str, lease: Lease, afterwards: BackgroundTasks, service: TheService) -> None:
+    afterwards.add_task(service.publish, _held(service.store.release(job_id, lease)))
+
+
+def _held(job: Job | None) -> Job:
+    if job is None:
+        raise _not_yours()
+    return job
+
+
+def _not_yours() -> Refusal:
+    message = "The job has ended, was deleted, or belongs to another worker."
+    return Refusal(409, "not_yours", message, "Drop it.")

@@ -1,0 +1,72 @@
+"""What the API and its workers say to each other, over the `/internal` routes."""
+
+import json
+
+from pydantic import BaseModel, ConfigDict
+
+from badbatch.report import Progress, Report
+from badbatch.request import Options
+
+LEASE_HEADER = "Badbatch-Lease"
+LEASE_SECONDS = 30.0  # outlasts a restart of the API, yet brings a lost job back within a minute
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class Problem(Message):
+    """Why a request was refused, or why a job failed."""
+
+    code: str
+    """A stable name for programs to test."""
+    message: str
+    remedy: str
+
+
+class Submission(Message):
+    """What was uploaded. Files are named by relative paths that the API chose."""
+
+    name: str
+    """The bundle's file name as it was sent. For display only."""
+    bundle: str
+    code: tuple[str, ...] = ()
+    model: str | None = None
+    state: str | None = None
+    log: str | None = None
+    factory: str | None = None
+    options_json: str = "{}"
+    """Kept as text: `model_kwargs` may hold what strict JSON cannot, such as Infinity."""
+
+    @property
+    def options(self) -> Options:
+        return Options(**json.loads(self.options_json))
+
+    @property
+    def paths(self) -> list[str]:
+        return [
+            path for path in (self.bundle, *self.code, self.model, self.state, self.log) if path
+        ]
+
+
+class Assignment(Message):
+    """The answer to a claim. Every later call about the job must show the lease."""
+
+    lease: str
+    submission: Submission
+
+
+class Heartbeat(Message):
+    progress: Progress | None = None
+
+
+class Renewal(Message):
+    """The answer to a heartbeat."""
+
+    cancel: bool
+
+
+class Ending(Message):
+    """A worker's last word on a job, sent after its files."""
+
+    result: Report | Problem

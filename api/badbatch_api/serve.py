@@ -1,0 +1,111 @@
+"""`badbatch serve`: the API and its workers, started and stopped together."""
+
+import asyncio
+import contextlib
+import ipaddress
+import os
+import secrets
+import signal
+import socket
+from pathlib import Path
+
+import uvicorn
+
+from badbatch.errors import BadInput
+from badbatch_api import broker
+from badbatch_api.crew import Crew
+from badbatch_api.http.app import create_app
+from badbatch_api.service import Service
+from badbatch_api.settings import TOKEN, WORKER_TOKEN, Settings, read_broker_url, read_token
+
+TICKS_PER_ROLL_CALL = 20  # uvicorn ticks ten times a second
+DRAIN_SECONDS = 5  # for transfers that are under way at a shutdown
+
+
+def serve(host: str, port: int, data: Path, workers: int, device: str) -> None:
+    """Runs until SIGINT or SIGTERM."""
+    settings = _settings(data.resolve(), workers)
+    with _listen(host, port) as listener:
+        service = Service.open(settings)
+        url = _local_url(listener)
+        with contextlib.ExitStack() as running:
+            crew = Crew(workers, url, device, settings)
+            running.callback(crew.stop)
+            running.enter_context(service.sweeping())
+            server = _Server(service, crew)
+            # uvicorn ends by raising the signal again. With these handlers, that is a clean exit.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, server.handle_exit)
+            _greet(listener, settings)
+            server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, crew: Crew) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+        super().__init__(config)
+        self._service, self._crew = service, crew
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % TICKS_PER_ROLL_CALL == 0:
+            self._crew.replace_dead()
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # The workers go first: they need the API to hand their jobs back.
+        await asyncio.to_thread(self._crew.stop)
+        self._service.waiters.dismiss()
+        await super().shutdown(sockets)
+
+
+def _settings(data: Path, workers: int) -> Settings:
+    worker_token = read_token(WORKER_TOKEN)
+    if not workers and not worker_token:
+        raise BadInput(
+            "bad_setting",
+            f"With --workers 0 and no {WORKER_TOKEN}, no worker could ever take a job.",
+            "Set it to the same secret here and for each `badbatch worker`.",
+        )
+    return Settings(
+        data=data,
+        token=read_token(TOKEN) or secrets.token_hex(24),
+        worker_token=worker_token or secrets.token_hex(24),
+        broker_url=read_broker_url() or broker.embedded_url(data),
+    )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError, TypeError) as error:
+        raise BadInput(
+            "cannot_listen",
+            f"Cannot listen on {host} port {port}: {str(error).partition(' (while')[0]}.",
+            "Choose another --port (0 takes any free one), or a --host that this machine has.",
+        ) from error
+    # Connections inherit this. Without it, an answer's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _local_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _greet(listener: socket.socket, settings: Settings) -> None:
+    lines = [f"badbatch is serving at {_local_url(listener)}, with its data in {settings.data}"]
+    if not os.environ.get(TOKEN):
+        lines.append(f"Its token, until it stops:  export {TOKEN}={settings.token}")
+    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        lines.append(
+            "Other hosts can reach it, and whoever has the token can run code on a worker."
+        )
+    print("\n".join(lines), flush=True)

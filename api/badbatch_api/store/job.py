@@ -1,0 +1,49 @@
+"""A job, as the store knows it."""
+
+import secrets
+import time
+from enum import Enum
+
+from pydantic import BaseModel, ConfigDict
+
+from badbatch.report import Progress, Report
+from badbatch_api.protocol import Problem, Submission
+
+
+class Status(str, Enum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    DONE = "done"  # it has a report, though the failure may not have reproduced
+    FAILED = "failed"  # it has an error
+    CANCELLED = "cancelled"  # it has a report if it had come that far
+
+    @property
+    def ended(self) -> bool:
+        return self not in (Status.QUEUED, Status.RUNNING)
+
+
+class Job(BaseModel):
+    """One row of the `jobs` table. Times are seconds since the epoch."""
+
+    model_config = ConfigDict(frozen=True)
+
+    id: str
+    owner: str
+    status: Status
+    submission: Submission
+    cancel_requested: bool
+    attempts: int  # claims, less those that a worker handed back
+    lease: str | None  # kept once the job has ended, to say whose files are the result
+    lease_expires_at: float | None
+    progress: Progress | None
+    report: Report | None
+    error: Problem | None
+    files: tuple[str, ...]
+    created_at: float
+    started_at: float | None
+    ended_at: float | None
+
+
+def new_job_id() -> str:
+    """Ids sort by age, so an id is also a cursor into the list of jobs."""
+    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(5)}"

@@ -1,0 +1,163 @@
+"""The one owner of a job's transitions.
+
+    queued --claim--> running --end--> done, failed or cancelled
+    queued <--release, expire-- running
+    queued --cancel--> cancelled
+
+Each transition is a single UPDATE whose WHERE clause is its precondition. That makes it atomic on
+any database, with no lock held between statements. It returns None if the precondition fails.
+"""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+
+import sqlalchemy as sa
+
+from badbatch.report import Progress, Report
+from badbatch_api.protocol import LEASE_SECONDS, Problem, Submission
+from badbatch_api.store.database import jobs
+from badbatch_api.store.job import Job, Status
+
+MAX_ATTEMPTS = 3  # a job that kills its worker must not do so for ever
+WORKER_LOST = Problem(
+    code="worker_lost",
+    message=f"The worker vanished while running this job, {MAX_ATTEMPTS} times.",
+    remedy="Check that its host has the memory for this bundle, and read the worker's log.",
+)
+
+Condition = sa.ColumnElement[bool]
+_QUEUED = jobs.c.status == Status.QUEUED.value
+_RUNNING = jobs.c.status == Status.RUNNING.value
+
+
+class JobStore:
+    def __init__(self, database: sa.Engine, clock: Callable[[], float] = time.time) -> None:
+        self._database, self._now = database, clock
+
+    def add(self, job_id: str, owner: str, submission: Submission) -> Job:
+        insert = jobs.insert().values(
+            id=job_id,
+            owner=owner,
+            status=Status.QUEUED.value,
+            submission=submission.model_dump(mode="json"),
+            created_at=self._now(),
+        )
+        return self._fetch(insert.returning(jobs))[0]
+
+    def get(self, job_id: str, owner: str) -> Job | None:
+        return _only(self._fetch(jobs.select().where(_owned(job_id, owner))))
+
+    def leased(self, job_id: str, lease: str) -> Job | None:
+        return _only(self._fetch(jobs.select().where(_held(job_id, lease))))
+
+    def page(self, owner: str, limit: int, before: str | None = None) -> list[Job]:
+        """An owner's jobs, newest first, that are older than the job `before`."""
+        query = jobs.select().where(jobs.c.owner == owner).order_by(jobs.c.id.desc()).limit(limit)
+        return self._fetch(query.where(jobs.c.id < before) if before else query)
+
+    def queued_ids(self) -> Sequence[str]:
+        with self._database.connect() as connection:
+            return connection.scalars(sa.select(jobs.c.id).where(_QUEUED).order_by(jobs.c.id)).all()
+
+    def counts(self) -> dict[Status, int]:
+        query = sa.select(jobs.c.status, sa.func.count()).group_by(jobs.c.status)
+        with self._database.connect() as connection:
+            found = {Status(status): count for status, count in connection.execute(query)}
+        return dict.fromkeys(Status, 0) | found
+
+    def claim(self, job_id: str) -> Job | None:
+        claimed = self._update(
+            (jobs.c.id == job_id) & _QUEUED,
+            status=Status.RUNNING.value,
+            attempts=jobs.c.attempts + 1,
+            lease=secrets.token_hex(16),
+            lease_expires_at=self._now() + LEASE_SECONDS,
+            started_at=self._now(),
+        )
+        return _only(claimed)
+
+    def renew(self, job_id: str, lease: str, progress: Progress | None) -> Job | None:
+        renewed = self._update(
+            _held(job_id, lease),
+            lease_expires_at=self._now() + LEASE_SECONDS,
+            progress=progress and progress.model_dump(mode="json"),
+        )
+        return _only(renewed)
+
+    def end(
+        self, job_id: str, lease: str, result: Report | Problem, files: Sequence[str] = ()
+    ) -> Job | None:
+        return _only(self._end(_held(job_id, lease), result, files))
+
+    def release(self, job_id: str, lease: str) -> Job | None:
+        """Takes a job back from a worker that is shutting down. That is not the job's fault."""
+        return _only(self._requeue(_held(job_id, lease), attempts=jobs.c.attempts - 1))
+
+    def expire(self) -> list[Job]:
+        """Takes back every job whose worker has gone silent."""
+        silent = _RUNNING & (jobs.c.lease_expires_at < self._now())
+        failed = self._end(silent & (jobs.c.attempts >= MAX_ATTEMPTS), WORKER_LOST)
+        return failed + self._requeue(silent)
+
+    def cancel(self, job_id: str, owner: str) -> Job | None:
+        """Ends a queued job. A running one ends when its worker has handed in the best so far."""
+        asked = self._update(
+            _owned(job_id, owner) & (_QUEUED | _RUNNING),
+            cancel_requested=True,
+            status=sa.case((_QUEUED, Status.CANCELLED.value), else_=jobs.c.status),
+            ended_at=sa.case((_QUEUED, self._now())),
+        )
+        return _only(asked)
+
+    def delete(self, job_id: str, owner: str) -> Job | None:
+        return _only(self._fetch(jobs.delete().where(_owned(job_id, owner)).returning(jobs)))
+
+    def _end(
+        self, where: Condition, result: Report | Problem, files: Sequence[str] = ()
+    ) -> list[Job]:
+        reported = isinstance(result, Report)
+        return self._update(
+            where,
+            status=_unless_cancelled(Status.DONE if reported else Status.FAILED),
+            files=list(files),
+            lease_expires_at=None,
+            ended_at=self._now(),
+            **{"report" if reported else "error": result.model_dump(mode="json")},
+        )
+
+    def _requeue(self, where: Condition, **values: object) -> list[Job]:
+        return self._update(
+            where,
+            status=_unless_cancelled(Status.QUEUED),
+            lease=None,
+            lease_expires_at=None,
+            progress=None,
+            ended_at=sa.case((jobs.c.cancel_requested, self._now())),
+            **values,
+        )
+
+    def _update(self, where: Condition, **values: object) -> list[Job]:
+        return self._fetch(jobs.update().where(where).values(values).returning(jobs))
+
+    def _fetch(self, statement: sa.Executable) -> list[Job]:
+        with self._database.begin() as connection:
+            rows = connection.execute(statement).mappings().all()
+        return [Job.model_validate(dict(row)) for row in rows]
+
+
+def _owned(job_id: str, owner: str) -> Condition:
+    return (jobs.c.id == job_id) & (jobs.c.owner == owner)
+
+
+def _held(job_id: str, lease: str) -> Condition:
+    # A lease that has run out is still good until `expire` takes the job back.
+    return (jobs.c.id == job_id) & (jobs.c.lease == lease) & _RUNNING
+
+
+def _unless_cancelled(status: Status) -> sa.ColumnElement[str]:
+    return sa.case((jobs.c.cancel_requested, Status.CANCELLED.value), else_=status.value)
+
+
+def _only(found: list[Job]) -> Job | None:
+    return found[0] if found else None

@@ -1,0 +1,46 @@
+"""Wakes the requests that wait for a job to end."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+
+class Waiters:
+    """Requests wait on the event loop, so they hold no thread. Any thread may wake them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: dict[Callable[[], object], str] = {}
+        self._dismissed = False
+
+    @contextlib.contextmanager
+    def watch(self, job_id: str) -> Iterator[asyncio.Event]:
+        """Enter this before reading the job, or its end could fall between the two."""
+        event, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def wake() -> None:
+            loop.call_soon_threadsafe(event.set)
+
+        with self._lock:
+            self._waiting[wake] = job_id
+            if self._dismissed:
+                event.set()
+        try:
+            yield event
+        finally:
+            with self._lock:
+                del self._waiting[wake]
+
+    def wake(self, job_id: str) -> None:
+        with self._lock:
+            for wake, watched in self._waiting.items():
+                if watched == job_id:
+                    wake()
+
+    def dismiss(self) -> None:
+        """Ends every wait, now and from now on, so that none holds up a shutdown."""
+        with self._lock:
+            self._dismissed = True
+            for wake in self._waiting:
+                wake()

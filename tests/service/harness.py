@@ -1,0 +1,132 @@
+"""Real processes for the service's tests, and the few moves that every test makes."""
+
+import contextlib
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+BADBATCH = str(Path(sys.executable).with_name("badbatch"))
+TOKEN, WORKER_TOKEN = "users-secret", "workers-secret"
+TOKENS = {"BADBATCH_TOKEN": TOKEN, "BADBATCH_WORKER_TOKEN": WORKER_TOKEN}
+PATIENCE = 120  # seconds; reached only by a test that is failing
+
+
+def eventually(probe):
+    """The first true value that `probe` returns."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := probe()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+def need(program):
+    return shutil.which(program) or pytest.skip(f"needs {program}")
+
+
+def environment(**settings):
+    return {k: v for k, v in os.environ.items() if not k.startswith("BADBATCH_")} | settings
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def alive(processes):
+    def running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(running, processes))
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+class Command:
+    """A `badbatch` command in the background, with its output in a file."""
+
+    def __init__(self, folder, *words, **settings):
+        self._log = folder / f"{words[0]}-{time.monotonic_ns()}.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [BADBATCH, *map(str, words)],
+                cwd=folder,
+                env=environment(**settings),
+                stdout=log,
+                stderr=log,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        print(self.output)  # pytest shows it if the test failed
+        assert "Traceback" not in self.output
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def expect(self, pattern):
+        def said():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not ended, self.output
+            return match
+
+        return eventually(said)
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(PATIENCE)
+
+
+class Server(Command):
+    """`badbatch serve`, with a client for its user and one for a worker."""
+
+    def __init__(self, folder, *flags, **settings):
+        super().__init__(folder, "serve", "--port", 0, *flags, **TOKENS | settings)
+        self.data = folder / "badbatch-data"
+        self.url = self.expect(r"serving at (\S+),")[1]
+        self.port = httpx.URL(self.url).port
+        self.user, self.worker = self.client(TOKEN), self.client(WORKER_TOKEN)
+
+    def client(self, token=None):
+        headers = bearer(token) if token else {}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
+
+    def post(self, *parts, **texts):
+        """Parts are (name, file name, bytes)."""
+        files = [(name, (filename, content)) for name, filename, content in parts]
+        files += [(name, (None, text)) for name, text in texts.items()]
+        return self.user.post("/v1/jobs", files=files)
+
+    def submit(self, *parts, **texts):
+        answer = self.post(*parts, **texts)
+        assert answer.status_code == 202, answer.text
+        return answer.json()["id"]
+
+    def job(self, job_id, wait=0):
+        return self.user.get(f"/v1/jobs/{job_id}?wait={wait}").raise_for_status().json()
+
+    def result(self, job_id):
+        return self.job(job_id, wait=PATIENCE - 10)
+
+    def file(self, job_id, name):
+        return self.user.get(f"/v1/jobs/{job_id}/files/{name}")

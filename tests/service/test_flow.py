@@ -1,0 +1,185 @@
+"""From POST to pytest file, through a real broker, worker and engine."""
+
+import io
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+import redis
+import torch
+
+import position_table
+from badbatch.report import RESULT_FILES
+from badbatch_worker.job import choose_device
+from service.harness import TOKENS, Command, Server, alive, environment, eventually, need
+
+MODELS = b"""
+import os, time, torch
+
+def lookup():
+    return torch.nn.Embedding(10, 2)
+
+def slow():
+    def model(x):
+        time.sleep(0.2)
+        if x.sum() >= 100:  # 100 scattered ones, so the search has minutes of work
+            raise RuntimeError("too many")
+    return model
+
+def nosy():
+    def model(x):
+        raise RuntimeError(f"sees {[v for v in os.environ.values() if v.endswith('s-secret')]}")
+    return model
+"""
+
+
+def saved(bundle):
+    buffer = io.BytesIO()
+    torch.save(bundle, buffer)
+    return "bundle", "bundle.pt", buffer.getvalue()
+
+
+def submit(server, factory, batch):
+    bundle = saved({"model": f"models:{factory}", "inputs": (torch.tensor(batch),)})
+    return server.submit(bundle, ("code", "models.py", MODELS))
+
+
+def start_slow_job(server):
+    job_id = submit(server, "slow", [1, 0] * 100)
+    eventually(lambda: server.job(job_id)["progress"]["phase"] in ("shrinking", "done", "failed"))
+    assert server.job(job_id)["status"] == "running"
+    return job_id
+
+
+def assert_shrinks(server):
+    job = server.result(submit(server, "lookup", [1, 2, 77, 3]))
+    assert job["status"] == "done", job
+    assert job["report"]["elements"] == {"before": 4, "after": 1}
+
+
+def assert_whole_flow(server, folder):
+    code = ("code", "position_table.py", Path(position_table.__file__).read_bytes())
+    job = server.result(server.submit(saved(position_table.build()), code))
+    assert job["status"] == "done", job
+    assert job["report"]["failure"]["module"] == position_table.BLAME
+    assert job["report"]["elements"]["after"] == 1
+
+    files = {name: server.user.get(url).content for name, url in job["files"].items()}
+    archive = zipfile.ZipFile(io.BytesIO(files.pop("reproducer.zip")))
+    assert {name: archive.read(name) for name in RESULT_FILES} == files
+    assert json.loads(files["report.json"]) == job["report"]
+
+    alone = folder / "alone"
+    archive.extract("test_reproducer.py", alone)
+    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=alone, capture_output=True)
+    assert done.returncode == 0 and b" passed" in done.stdout, done.stdout
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("flow"), "--device", "cpu") as server:
+        yield server
+
+
+def test_the_whole_flow_on_the_embedded_broker(server, tmp_path):
+    assert_whole_flow(server, tmp_path)
+
+
+def test_the_whole_flow_on_redis(tmp_path, redis_url):
+    with Server(tmp_path, BADBATCH_BROKER_URL=redis_url) as server:
+        assert_whole_flow(server, tmp_path)
+        assert not (server.data / "broker.db").exists()
+
+
+def test_a_separate_worker_gets_a_job_whose_message_was_lost(tmp_path, redis_url):
+    settings = TOKENS | {"BADBATCH_BROKER_URL": redis_url}
+    with Server(tmp_path, "--workers", 0, **settings) as server:
+        job_id = submit(server, "lookup", [1, 77])
+        with redis.Redis.from_url(redis_url) as broker:
+            eventually(lambda: broker.llen("badbatch"))
+            broker.flushall()
+        with Command(tmp_path, "worker", "--server", server.url, **settings) as worker:
+            assert server.result(job_id)["status"] == "done"
+            assert worker.stop() == 0
+
+
+def test_a_batch_that_passes_is_done_with_only_the_reports(server):
+    job = server.result(submit(server, "lookup", [1, 2]))
+    assert (job["status"], job["report"]["outcome"]) == ("done", "not_reproduced")
+    assert job["files"].keys() == {"report.json", "report.md", "reproducer.zip"}
+
+
+def test_a_cut_off_bundle_fails_with_a_remedy(server):
+    name, filename, content = saved({"inputs": torch.zeros(1000)})
+    job = server.result(server.submit((name, filename, content[:500])))
+    assert (job["status"], job["files"]) == ("failed", {})
+    assert job["error"]["remedy"] and "badbatch-" not in job["error"]["message"]
+
+
+def test_an_upload_does_not_inherit_the_tokens(server):
+    job = server.result(submit(server, "nosy", [1]))
+    assert "sees []" in job["report"]["failure"]["message"]
+
+
+def test_cancel_keeps_the_best_so_far(server):
+    job_id = start_slow_job(server)
+    server.user.post(f"/v1/jobs/{job_id}/cancel")
+    job = server.result(job_id)
+    assert (job["status"], job["report"]["minimal"]) == ("cancelled", False)
+    assert job["files"].keys() == {*RESULT_FILES, "reproducer.zip"}
+
+
+def test_deleting_a_running_job_frees_its_worker(server):
+    server.user.delete(f"/v1/jobs/{start_slow_job(server)}")
+    assert_shrinks(server)
+
+
+def test_a_dead_engine_or_worker_is_replaced(tmp_path):
+    with Server(tmp_path) as server:
+        worker = psutil.Process(int(server.expect(r"worker (\d+) takes jobs")[1]))
+        (engine,) = worker.children()
+        engine.kill()
+        eventually(lambda: not alive([engine]))
+        assert_shrinks(server)
+        worker.kill()
+        assert_shrinks(server)
+
+
+def test_a_job_that_is_running_at_shutdown_runs_again_after_it(tmp_path):
+    with Server(tmp_path) as server:
+        job_id = start_slow_job(server)
+        family = server.descendants()
+        assert server.stop() == 0
+        assert eventually(lambda: not alive(family))
+    with Server(tmp_path) as server:
+        eventually(lambda: server.job(job_id)["status"] == "running")
+        assert server.job(job_id)["attempts"] == 1
+
+
+def test_the_demo(tmp_path):
+    need("curl")
+    demo = Path(__file__).parents[2] / "examples" / "demo.sh"
+    env = environment()
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
+    done = subprocess.run(["bash", demo], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
+    assert (tmp_path / "badbatch-out" / "demo" / "test_reproducer.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("asked", "own", "chosen"),
+    [
+        ("auto", "auto", "auto"),
+        ("auto", "cpu", "cpu"),
+        ("auto", "cuda:1", "cuda:1"),
+        ("cuda", "cuda:1", "cuda:1"),
+        ("cpu", "cuda:1", "cpu"),
+        ("cuda", "cpu", "cuda"),
+    ],
+)
+def test_the_choice_of_device(asked, own, chosen):
+    assert choose_device(asked, own) == chosen

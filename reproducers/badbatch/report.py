@@ -44,6 +44,24 @@ class Elements(_Model):
     after: int
 
 
+class Offenders(_Model):
+    """The values of the whole batch that break the same rule."""
+
+    count: int
+    rows: list[int] = Field(default_factory=list)
+    """Their indices along the batch axis, where that is known."""
+    cells: list[tuple[str, list[int]]] = Field(default_factory=list)
+    """The path and coordinates of the first ones."""
+
+
+class Shape(_Model):
+    """One tensor, array, list or text of the batch."""
+
+    path: str
+    before: list[int]
+    after: list[int]
+
+
 class Report(_Model):
     """What badbatch found."""
 
@@ -55,6 +73,15 @@ class Report(_Model):
     failure: Failure | None = None
     cause: str
     """One sentence: which value broke which limit."""
+    offenders: Offenders | None = None
+    control: str | None = None
+    """The nearest input that passes."""
+    likely_fix: str | None = None
+    values_that_matter: list[str] = Field(default_factory=list)
+    """The parts of the batch that could not be replaced by zeros."""
+    rate: float | None = None
+    """The share of runs that fail, for a failure that no seed controls."""
+    shapes: list[Shape] = Field(default_factory=list)
     axes: list[KeptAxis] = Field(default_factory=list)
     elements: Elements
     minimal: bool = False

@@ -57,7 +57,9 @@ class Request:
     @classmethod
     def from_json(cls, text: str) -> "Request":
         fields = json.loads(text)
-        return cls(**fields | {"code": tuple(fields["code"]), "options": Options(**fields["options"])})
+        return cls(
+            **fields | {"code": tuple(fields["code"]), "options": Options(**fields["options"])}
+        )
 
 
 def parse_model_kwargs(text: str) -> dict[str, Any]:

@@ -77,9 +77,12 @@ class Engine:
             on_progress(progress)
         raise self._death()
 
-    def stop(self) -> None:
-        """Asks `run` to return the best result so far. Safe from any thread or signal handler."""
-        self._send("stop")
+    def stop(self, grace: float = 1.0) -> None:
+        """Asks `run` to return the best result so far. Safe from any thread or signal handler.
+
+        That result is confirmed and its test is run only as far as `grace` seconds allow.
+        """
+        self._send(f"stop {grace}")
 
     def close(self) -> None:
         self._kill()

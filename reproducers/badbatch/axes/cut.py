@@ -1,0 +1,129 @@
+"""Makes the smaller batch that a plan describes. The original is never touched."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from badbatch.axes.ties import Tie, indices_of, integers, rewrite
+from badbatch.axes.tree import Node, Place
+from badbatch.search.kept import Kept
+
+Cell = tuple[str, tuple[int, ...]]  # a leaf's path, and coordinates in the batch as uploaded
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Plain data, so that it can be sent to a trial process."""
+
+    kept: Mapping[Place, Kept] = field(default_factory=dict)  # other dimensions stay whole
+    ties: tuple[tuple[Tie, int], ...] = ()  # each with the original size of its target
+    zeroed: Mapping[str, tuple[tuple[int, ...], ...]] = field(default_factory=dict)
+    """Leaves to fill with zeros, but for the cells listed."""
+    edits: Mapping[Cell, float] = field(default_factory=dict)
+
+    def along(self, node: Node, dim: int) -> Kept:
+        return self.kept.get((node.path, dim), Kept.first(node.shape[dim]))
+
+    def original(self, node: Node, at: tuple[int, ...]) -> tuple[int, ...]:
+        """Coordinates in a cut leaf, as they were in the batch as uploaded."""
+        found = (self.kept.get((node.path, dim)) for dim in range(len(at)))
+        return tuple(i if kept is None else kept[i] for kept, i in zip(found, at, strict=True))
+
+
+def cut(node: Node, plan: Plan, place: Callable[[Node], Any] = lambda leaf: leaf.value) -> Node:
+    """A tree of new values under the old paths. `place` has the last word on each leaf."""
+    if node.adapter is None:
+        shape = tuple(len(plan.along(node, dim)) for dim in range(len(node.shape)))
+        leaf = replace(node, value=_cut_leaf(node, plan), shape=shape)
+        return replace(leaf, value=place(leaf))
+    if not node.is_list:
+        children = {key: cut(child, plan, place) for key, child in node.children.items()}
+        parts: Any = {key: child.value for key, child in children.items()}
+        return replace(node, value=node.adapter.join(node.value, parts), children=children)
+    items = [cut(node.children[index], plan, place) for index in plan.along(node, 0)]
+    value = node.adapter.join(node.value, [item.value for item in items])
+    return replace(node, value=value, shape=(len(items),), children=dict(enumerate(items)))
+
+
+def count_elements(node: Node, plan: Plan) -> int:
+    """Tensor elements, characters and list items that `plan` would leave."""
+    if node.is_list:
+        items = (node.children[index] for index in plan.along(node, 0))
+        return sum(
+            1 if isinstance(item.value, str) else max(1, count_elements(item, plan))
+            for item in items
+        )
+    if node.adapter:
+        return sum(count_elements(child, plan) for child in node.children.values())
+    if not node.shape:
+        return int(node.is_array)
+    return math.prod(len(plan.along(node, dim)) for dim in range(len(node.shape)))
+
+
+def _cut_leaf(node: Node, plan: Plan) -> Any:
+    value = node.value
+    for tie, size in plan.ties:
+        if tie.path == node.path and (values := integers(node)) is not None:
+            value = _like(value, rewrite(tie.kind, values, plan.kept[tie.target], size))
+    if not node.shape and not node.is_array:
+        return _copied(value)
+    if not node.is_array:
+        items = [value[index] for index in plan.along(node, 0)]
+        items = _edited(items if isinstance(value, str) else np.array(items, object), node, plan)
+        return "".join(items) if isinstance(value, str) else type(value)(items)
+    if isinstance(value, np.ndarray):
+        return _edited(_sliced(value, node, plan).copy(), node, plan)
+    tensor = _edited(_sliced(value.detach(), node, plan).clone(), node, plan)
+    return tensor.requires_grad_(value.requires_grad)
+
+
+def _sliced(array: Any, node: Node, plan: Plan) -> Any:
+    cuts = [(dim, plan.kept.get((node.path, dim))) for dim in range(len(node.shape))]
+    # Slices copy nothing, so they go first.
+    for dim, kept in sorted(
+        ((d, k) for d, k in cuts if k is not None), key=lambda c: len(c[1].spans)
+    ):
+        index: Any = slice(*kept.spans[0]) if len(kept.spans) == 1 else indices_of(kept)
+        array = array[(*[slice(None)] * dim, index)]
+    return array
+
+
+def _edited(array: Any, node: Node, plan: Plan) -> Any:
+    def local(at: tuple[int, ...]) -> tuple[int, ...] | None:
+        kept = [plan.along(node, dim) for dim in range(len(at))]
+        inside = all(index in each for each, index in zip(kept, at, strict=True))
+        return tuple(map(Kept.rank, kept, at)) if inside else None
+
+    if node.path in plan.zeroed:
+        spared = [at for at in map(local, plan.zeroed[node.path]) if at is not None]
+        values = [copy.deepcopy(array[at]) for at in spared]
+        array[...] = 0
+        for at, value in zip(spared, values, strict=True):
+            array[at] = value
+    for (path, cell), value in plan.edits.items():
+        if path == node.path and (edited := local(cell)) is not None:
+            array[edited] = value
+    return array
+
+
+def _like(value: Any, numbers: np.ndarray[Any, Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.as_tensor(numbers).to(value)
+    if isinstance(value, np.ndarray):
+        return numbers.astype(value.dtype)
+    return type(value)(numbers.tolist())
+
+
+def _copied(value: Any) -> Any:
+    """The step may change an object that we cannot see into, such as a cache."""
+    if callable(value):
+        return value
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value

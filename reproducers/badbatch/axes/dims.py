@@ -1,0 +1,136 @@
+"""The dimensions of a batch that might be axes, and the groupings of them worth a test."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, combinations
+
+from badbatch.axes.layout import Axis, Dim, Layout
+from badbatch.axes.ties import Tie, integers
+from badbatch.axes.tree import Node
+from badbatch.errors import BadInput
+from badbatch.request import parse_axis
+
+Group = tuple[Dim, ...]
+
+
+def all_dims(layout: Layout, ties: Sequence[Tie]) -> list[Dim]:
+    """A dimension of one size in all items of a list is one `Dim`. A ragged one is many."""
+    columns: dict[tuple[str, int], list[Node]] = {}
+    for node in layout.nodes.values():
+        for dim in range(len(node.shape)):
+            columns.setdefault((node.pattern, dim), []).append(node)
+    dims = []
+    for (pattern, dim), nodes in columns.items():
+        if len({node.shape[dim] for node in nodes}) > 1:
+            dims += [Dim(x.path, (x.path,), dim, x.shape[dim], ragged=True) for x in nodes]
+        else:
+            label = pattern if len(nodes) > 1 else nodes[0].path
+            dims.append(Dim(label, tuple(x.path for x in nodes), dim, nodes[0].shape[dim]))
+    offsets = {tie.path: tie for tie in ties if tie.kind == "offsets"}
+    sizes = {dim.size for dim in dims if dim.label not in offsets}
+
+    def has_closing_offset(dim: Dim) -> bool:
+        values = integers(layout.nodes[dim.label]) if dim.label in offsets else None
+        flat = layout.nodes[offsets[dim.label].target[0]] if values is not None else None
+        closes = values is not None and flat is not None and values[-1] == flat.shape[0]
+        return closes and (dim.size - 1 in sizes or dim.size not in sizes)
+
+    return [replace(dim, extra=1) if has_closing_offset(dim) else dim for dim in dims]
+
+
+def joint_cuts(dims: Group, layout: Layout) -> Iterator[Group]:
+    """Groups of equal-sized dimensions that may be cut together, the likeliest first."""
+    nodes = {dim: layout.nodes[dim.paths[0]] for dim in dims}
+    # A text as long as a tensor is more often an option than a part of its axis.
+    no_text = tuple(dim for dim in dims if not isinstance(nodes[dim].value, str))
+    first = no_text if any(node.is_array for node in nodes.values()) else dims
+    no_features = tuple(dim for dim in first if not _may_be_features(dim, nodes[dim]))
+    subsets = (combinations(dims, count) for count in range(len(dims) - 1, 0, -1))
+    return _distinct(chain([first, dims], _by_position(first), [no_features], *subsets))
+
+
+def parts_of(dims: Group, layout: Layout) -> Iterator[Group]:
+    """Groups that may be an axis of their own, apart from the rest of `dims`."""
+    from_end = {dim: len(layout.nodes[dim.paths[0]].shape) - dim.dim for dim in dims}
+    by_end = (
+        tuple(d for d in dims if from_end[d] == end) for end in sorted(set(from_end.values()))
+    )
+    subsets = (combinations(dims, count) for count in range(1, len(dims) // 2 + 1))
+    seen = {frozenset(dims)}
+    for part in _distinct(chain(_by_position(dims), by_end, *subsets)):
+        if frozenset(part) not in seen:
+            seen.add(frozenset(dims) - set(part))
+            yield part
+
+
+def in_step_with(dims: Group, others: Iterable[Dim]) -> Iterator[Group]:
+    """`dims` with others that are one longer or a multiple, as states to actions."""
+    size, partners = dims[0].axis_size, {}
+    for other in others:
+        if other.size == size + 1:
+            partners[other] = replace(other, extra=1)
+        elif other.size > size and other.size % size == 0:
+            partners[other] = replace(other, scale=other.size // size)
+    by_size = (
+        tuple(dim for dim in partners.values() if dim.size == each)
+        for each in sorted({dim.size for dim in partners})
+    )
+    return (dims + group for group in _distinct(chain(by_size, [tuple(partners.values())])))
+
+
+def stated_axes(layout: Layout, texts: Iterable[str], ties: Sequence[Tie]) -> Layout:
+    """The axes that the user gave as `NAME=PATH:DIM,...`, and no others."""
+    known = all_dims(layout, ties)
+    for name, places in map(parse_axis, texts):
+        dims = tuple(_stated_dim(layout, known, *place) for place in dict.fromkeys(places))
+        taken = [dim for dim in dims if any(place in layout.owners for place in dim.places)]
+        if taken or len({dim.axis_size for dim in dims}) > 1:
+            listed = ", ".join(
+                f"{dim.label}:{dim.dim} has size {dim.size}" for dim in taken or dims
+            )
+            raise BadInput(
+                "bad_axis",
+                f"The axis `{name}` cannot be cut as one: {listed}.",
+                "Give each axis dimensions of one size, and each dimension one axis.",
+            )
+        layout = layout.plus(replace(with_ties(dims, ties), name=name))
+    return layout
+
+
+def with_ties(dims: Group, ties: Iterable[Tie]) -> Axis:
+    places = {place for dim in dims for place in dim.places}
+    return Axis(dims, tuple(dict.fromkeys(tie for tie in ties if tie.target in places)))
+
+
+def _stated_dim(layout: Layout, known: list[Dim], path: str, number: int) -> Dim:
+    def plain(text: str) -> list[str]:
+        return re.findall(r"[^\[\].'\"]+", text)  # a shell eats the quotes in inputs['ids']
+
+    for dim in known:
+        rank = len(layout.nodes[dim.paths[0]].shape)
+        if plain(dim.label) == plain(path) and number in (dim.dim, dim.dim - rank):
+            return dim
+        for own in dim.paths if number in (dim.dim, dim.dim - rank) else ():
+            if plain(own) == plain(path):
+                return replace(dim, label=own, paths=(own,))
+    listed = ", ".join(f"{dim.label}:{dim.dim} ({dim.size})" for dim in known[:30])
+    raise BadInput(
+        "bad_axis", f"The batch has no dimension {path}:{number}.", f"Choose from: {listed}."
+    )
+
+
+def _by_position(dims: Group) -> Iterator[Group]:
+    return (tuple(d for d in dims if d.dim == at) for at in sorted({dim.dim for dim in dims}))
+
+
+def _may_be_features(dim: Dim, node: Node) -> bool:
+    return 0 < dim.dim == len(node.shape) - 1 and "float" in str(getattr(node.value, "dtype", ""))
+
+
+def _distinct(groups: Iterable[Group]) -> Iterator[Group]:
+    seen: set[Group] = {()}
+    for group in groups:
+        if group not in seen:
+            seen.add(group)
+            yield group

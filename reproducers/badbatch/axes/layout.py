@@ -1,0 +1,141 @@
+"""The axes of a batch, and the way from a candidate to a plan."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from badbatch.axes.cut import Plan, count_elements
+from badbatch.axes.ties import Integers, Tie, bounds, integers
+from badbatch.axes.tree import Node, Place
+from badbatch.report import KeptAxis
+from badbatch.search.kept import Kept
+from badbatch.search.search import Candidate
+
+
+@dataclass(frozen=True)
+class Dim:
+    """One dimension of a node, or the same one in every item of a list."""
+
+    label: str  # the path, or the pattern that covers all `paths`
+    paths: tuple[str, ...]
+    dim: int
+    size: int
+    ragged: bool = False  # its size differs from one list item to the next
+    scale: int = 1  # entries for each index of the axis, as samples are to frames
+    extra: int = 0  # entries after the last, as offsets have one more than there are rows
+
+    @property
+    def places(self) -> Iterator[Place]:
+        return ((path, self.dim) for path in self.paths)
+
+    @property
+    def axis_size(self) -> int:
+        return (self.size - self.extra) // self.scale
+
+    def entries(self, kept: Kept) -> Kept:
+        spans = [(start * self.scale, stop * self.scale) for start, stop in kept.spans]
+        end = spans[-1][1] if spans else 0
+        return Kept.joining([*spans, (end, end + self.extra)])
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Dimensions that are cut together, with the values that follow them."""
+
+    dims: tuple[Dim, ...]
+    ties: tuple[Tie, ...] = ()
+    name: str = ""
+
+    @property
+    def size(self) -> int:
+        return self.dims[0].axis_size
+
+
+@dataclass(frozen=True)
+class Segments:
+    """A flat axis whose items each belong to one index of another."""
+
+    flat: int
+    rows: int
+    bounds: Integers
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Node
+    axes: tuple[Axis, ...] = ()
+    nodes: Mapping[str, Node] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, root: Node) -> "Layout":
+        return cls(root, (), {node.path: node for node in root.walk()})
+
+    def plus(self, *axes: Axis) -> "Layout":
+        return replace(self, axes=self.axes + axes)
+
+    @cached_property
+    def owners(self) -> dict[Place, tuple[int, Dim]]:
+        return {
+            place: (number, dim)
+            for number, axis in enumerate(self.axes)
+            for dim in axis.dims
+            for place in dim.places
+        }
+
+    @cached_property
+    def segments(self) -> list[Segments]:
+        found = []
+        for number, axis in enumerate(self.axes):
+            for tie in axis.ties:
+                own, values = self.owners.get((tie.path, 0)), integers(self.nodes[tie.path])
+                if own and values is not None and tie.kind in ("offsets", "counts", "rows"):
+                    flat, rows = (own[0], number) if tie.kind == "rows" else (number, own[0])
+                    sizes = self.axes[flat].size, self.axes[rows].size
+                    found.append(Segments(flat, rows, bounds(tie, values, *sizes)))
+        return found
+
+    def floor(self, number: int) -> int:
+        """An axis keeps at least one index, but a ragged one may become empty."""
+        flat = any(each.flat == number for each in self.segments)
+        return 0 if flat or any(dim.ragged for dim in self.axes[number].dims) else 1
+
+    def settle(self, candidate: Candidate) -> Candidate:
+        """Drops the flat items of dropped rows."""
+        settled = list(candidate)
+        for each in self.segments:
+            spans = settled[each.rows].spans
+            alive = sorted({(int(each.bounds[a]), int(each.bounds[b])) for a, b in spans})
+            settled[each.flat] &= Kept.joining(alive)
+        return tuple(settled)
+
+    def plan(self, candidate: Candidate) -> Plan:
+        kept, ties = {}, []
+        for axis, indices in zip(self.axes, candidate, strict=False):
+            if indices != Kept.first(axis.size):
+                kept |= {place: dim.entries(indices) for dim in axis.dims for place in dim.places}
+                ties += [(tie, self.owners[tie.target][1].size) for tie in axis.ties]
+        return Plan(kept, tuple(ties))
+
+    def elements(self, candidate: Candidate) -> int:
+        return count_elements(self.root, self.plan(candidate))
+
+    def is_alive(self, path: str, plan: Plan) -> bool:
+        """Whether every list around a node still holds the item that it is in."""
+        return all(i in plan.along(self.nodes[outer], 0) for outer, i in self.nodes[path].within)
+
+    def describe(self, candidate: Candidate) -> Iterator[KeptAxis]:
+        plan, flats = self.plan(candidate), {each.flat: each for each in self.segments}
+        for number, (axis, kept) in enumerate(zip(self.axes, candidate, strict=False)):
+            alive = [dim for dim in axis.dims if any(self.is_alive(p, plan) for p in dim.paths)]
+            dims = [f"{dim.label}:{dim.dim}" for dim in alive]
+            if number in flats:
+                edges = flats[number].bounds
+                for row in candidate[flats[number].rows]:
+                    start, stop = int(edges[row]), int(edges[row + 1])
+                    spans = [
+                        (a - start, b - start) for a, b in (kept & Kept(((start, stop),))).spans
+                    ]
+                    name = f"{axis.name} of row {row}"
+                    yield KeptAxis(name=name, dims=dims, size=stop - start, kept=spans)
+            elif dims:
+                yield KeptAxis(name=axis.name, dims=dims, size=axis.size, kept=list(kept.spans))

@@ -1,0 +1,102 @@
+"""A batch as a tree, whose nodes have the paths that reports use."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from badbatch.axes.adapters import ARGUMENTS, Adapter, adapter_for
+from badbatch.errors import BadInput
+
+MAX_DEPTH = 32
+
+Place = tuple[str, int]  # a node's path, and one of its dimensions
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    path: str  # inputs[1][4]['boxes']
+    pattern: str  # inputs[1][*]['boxes']
+    value: Any
+    shape: tuple[int, ...] = ()  # a list of items has one dimension, and a record none
+    within: tuple[tuple[str, int], ...] = ()  # the lists around it, and its index in each
+    adapter: Adapter | None = None  # leaves have none
+    children: Mapping[Any, "Node"] = field(default_factory=dict)
+
+    @property
+    def is_array(self) -> bool:
+        return isinstance(self.value, torch.Tensor | np.ndarray)
+
+    @property
+    def is_list(self) -> bool:
+        return self.adapter is not None and bool(self.shape)
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    def leaves(self) -> Iterator["Node"]:
+        return (node for node in self.walk() if node.adapter is None)
+
+    def numbers(self) -> np.ndarray[Any, Any] | None:
+        """A leaf's values as an array, or None unless they are all real numbers."""
+        value = self.value
+        if isinstance(value, torch.Tensor):
+            if not self.shape and value.ndim:
+                return None
+            value = value.detach().cpu()
+            value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+        elif self.adapter or not isinstance(value, np.ndarray | list | tuple | int | float):
+            return None
+        array = np.asarray(value)
+        return array if array.dtype.kind in "biuf" else None
+
+
+def parse(batch: Mapping[str, Any], spread: bool = False) -> Node:
+    """`batch` holds `inputs` and perhaps `targets`. With `spread`, the inputs are `*args`."""
+    children = {
+        name: _parse(value, name, name, (), 0, ARGUMENTS if spread and name == "inputs" else None)
+        for name, value in batch.items()
+    }
+    return Node("", "", batch, adapter=adapter_for({}), children=children)
+
+
+def _parse(
+    value: Any,
+    path: str,
+    pattern: str,
+    within: tuple[tuple[str, int], ...],
+    depth: int,
+    adapter: Adapter | None = None,
+) -> Node:
+    if depth > MAX_DEPTH:
+        raise BadInput(
+            "too_deep",
+            f"The batch is nested more than {MAX_DEPTH} levels deep, at {path[:80]}.",
+            "Flatten it, and remove any part that refers to itself.",
+        )
+    adapter = adapter or adapter_for(value)
+    if adapter is None:
+        return Node(path, pattern, value, _shape(value), within)
+    parts, children = adapter.split(value), {}
+    if isinstance(parts, list):
+        for index, item in enumerate(parts):
+            inside = (*within, (path, index))
+            children[index] = _parse(item, f"{path}[{index}]", f"{pattern}[*]", inside, depth + 1)
+        return Node(path, pattern, value, (len(parts),), within, adapter, children)
+    for key, part in parts.items():
+        step = adapter.step.format(key)
+        children[key] = _parse(part, path + step, pattern + step, within, depth + 1)
+    return Node(path, pattern, value, (), within, adapter, children)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    if isinstance(value, torch.Tensor):
+        plain = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
+        return tuple(value.shape) if plain else ()
+    if isinstance(value, np.ndarray):
+        return value.shape
+    return (len(value),) if isinstance(value, str | bytes | list | tuple) else ()

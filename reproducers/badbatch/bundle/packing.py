@@ -1,0 +1,77 @@
+"""Packs objects small enough to stand in a source file, by leaving large tensors out."""
+
+import base64
+import io
+import pickle
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import cloudpickle
+import torch
+
+from badbatch import internals
+
+
+def unpack(packed: bytes, tensors: Any = None) -> Any:
+    """Unpickles an object. Its tensors are given by name, packed with it, or else zeros."""
+    made = dict(tensors or {})
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            name, shape, dtype, is_parameter, requires_grad, data = key
+            if name not in made:
+                tensor = torch.zeros(shape, dtype=getattr(torch, dtype))
+                if data:
+                    tensor = torch.frombuffer(bytearray(data), dtype=tensor.dtype).view(shape)
+                made[name] = torch.nn.Parameter(tensor, False) if is_parameter else tensor
+                made[name].requires_grad_(requires_grad)
+            return made[name]
+
+    return Unpickler(io.BytesIO(zlib.decompress(base64.b85decode(packed)))).load()
+
+
+def pack(value: Any, blank: Collection[int] = (), names: Mapping[int, str] | None = None) -> bytes:
+    """Tensors whose id is in `blank` lose their values. Those in `names` must be handed back."""
+    keys: dict[int, tuple[Any, ...]] = {}
+
+    def key_for(tensor: torch.Tensor) -> tuple[Any, ...]:
+        if id(tensor) not in keys:
+            name = (names or {}).get(id(tensor))
+            flat = None if name or id(tensor) in blank else tensor.detach().flatten().contiguous()
+            keys[id(tensor)] = (
+                name or len(keys),
+                tuple(tensor.shape),
+                str(tensor.dtype).removeprefix("torch."),
+                isinstance(tensor, torch.nn.Parameter),
+                tensor.requires_grad,
+                flat.view(torch.uint8).numpy().tobytes() if flat is not None and len(flat) else b"",
+            )
+        return keys[id(tensor)]
+
+    return base64.b85encode(zlib.compress(_pickled(value, key_for)))
+
+
+def tensors_of(value: Any) -> list[torch.Tensor]:
+    """Those that `pack` would meet."""
+    found: dict[int, torch.Tensor] = {}
+    _pickled(value, lambda tensor: id(found.setdefault(id(tensor), tensor)))
+    return list(found.values())
+
+
+def _pickled(value: Any, key_for: Callable[[torch.Tensor], object]) -> bytes:
+    met = []  # a tensor that a `__getstate__` makes must stay alive, or its id is used again
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        """Writes plain pickle, unless the object holds a lambda or the like."""
+
+        def persistent_id(self, each: Any) -> object:
+            plain = type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_quantized
+            if not (plain and internals.has_values(each)):
+                return None
+            met.append(each)
+            return key_for(each)
+
+    stream = io.BytesIO()
+    Pickler(stream, protocol=4).dump(value)
+    return stream.getvalue()

@@ -1,0 +1,131 @@
+"""The functions that reproducers embed as source. They may use nothing of badbatch."""
+
+import atexit
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+
+def failure_of(step: Callable[[], None], repeats: int) -> dict[str, Any] | None:
+    """Runs `step` until it raises. Returns the error, and the model's part that it came from."""
+    for _ in range(repeats):
+        try:
+            step()
+        except (Exception, SystemExit) as error:
+            scopes = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
+            model = scopes[1].get("model")
+            parts = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+            names = {id(part): name for name, part in parts}
+            stack = [names[id(s["self"])] for s in scopes if id(s.get("self")) in names]
+            return {
+                "error": type(error).__name__,
+                "message": str(error),
+                "module": stack[-1] if stack else "",
+                "details": traceback.format_exc(),
+            }
+    return None
+
+
+def failure_in_child(
+    step: Callable[[], None], repeats: int, timeout: float
+) -> dict[str, Any] | None:
+    """The same in a new process, so that this one keeps its life and its CUDA context."""
+    command = [sys.executable, __file__, step.__name__, str(repeats)]
+    env = {**os.environ, "CUDA_LAUNCH_BLOCKING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    try:
+        done = subprocess.run(command, capture_output=True, env=env, timeout=timeout, check=False)
+    except subprocess.TimeoutExpired:
+        return {"error": "hang", "message": "", "details": f"No end within {timeout} s."}
+    said = done.stderr.decode(errors="replace")
+    if answer := re.search(rb"^outcome: (.*)$", done.stdout, re.MULTILINE):
+        failure = json.loads(answer[1])
+        return failure and {**failure, "message": f"{failure['message']}\n{said}"}  # type: ignore[no-any-return]
+    status = done.returncode
+    how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+    return {"error": how, "message": said, "details": f"The process ended with {how}.\n{said}"}
+
+
+def answer_parent() -> None:
+    outcome = failure_of(globals()[sys.argv[1]], int(sys.argv[2]))
+    print(f"\noutcome: {json.dumps(outcome)}", flush=True)
+    os._exit(0)  # a dead CUDA context can abort an orderly exit
+
+
+def is_expected(failure: dict[str, Any], expected: dict[str, Any]) -> bool:
+    same = all(
+        failure.get(key, value) == value for key, value in expected.items() if key != "message"
+    )
+    return same and re.search(expected["message"], failure["message"]) is not None
+
+
+def assert_reproduces(failure: dict[str, Any] | None, expected: dict[str, Any]) -> None:
+    if failure is None:
+        pytest.fail("Nothing failed: the failure no longer reproduces.", pytrace=False)
+    if not is_expected(failure, expected):
+        pytest.fail(f"It failed in another way:\n{failure['details']}", pytrace=False)
+
+
+def assert_fixed(failure: dict[str, Any] | None, expected: dict[str, Any]) -> None:
+    if failure is not None:
+        how = "The failure is still there" if is_expected(failure, expected) else "Another error"
+        pytest.fail(f"{how}:\n{failure['details']}", pytrace=False)
+
+
+def import_from(sources: dict[str, str]) -> None:
+    """Your own code is imported where it is present, and the embedded copy where it is not."""
+    folder = Path(tempfile.mkdtemp(prefix="reproducer-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for name, text in sources.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    sys.path += [os.getcwd(), str(folder)]
+
+
+def zeros_but(shape: list[int], dtype: torch.dtype, values: dict[Any, Any]) -> torch.Tensor:
+    tensor = torch.zeros(shape, dtype=dtype)
+    for at, value in values.items():
+        tensor[at] = value
+    return tensor
+
+
+def require_minimal() -> None:
+    if not Path(__file__).with_name("minimal.pt").exists():
+        pytest.skip(
+            "This failure needs more values than fit here: put minimal.pt beside this file."
+        )
+
+
+def load_minimal() -> Any:
+    return torch.load(Path(__file__).with_name("minimal.pt"), "cpu", weights_only=False)
+
+
+def load_fitting(model: Any, weights: dict[str, Any]) -> None:
+    """Leaves out weights that no longer fit, since resizing a layer is a common fix."""
+    shapes = {name: getattr(value, "shape", None) for name, value in model.state_dict().items()}
+    fitting = {k: v for k, v in weights.items() if shapes.get(k) == getattr(v, "shape", None)}
+    model.load_state_dict(fitting, strict=False)
+
+
+def moved(value: Any, device: str) -> Any:
+    if hasattr(value, "to"):
+        return value.to(device)
+    if isinstance(value, dict):
+        return type(value)({key: moved(part, device) for key, part in value.items()})
+    if isinstance(value, list | tuple):
+        parts = [moved(part, device) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    for name, part in getattr(value, "__dict__", {}).items() if not callable(value) else ():
+        vars(value)[name] = moved(part, device)
+    return value

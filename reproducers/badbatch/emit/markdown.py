@@ -1,0 +1,44 @@
+"""`report.md`, ready to paste into a bug report."""
+
+import re
+from collections.abc import Iterable
+
+from badbatch.emit import summary
+from badbatch.report import Report
+
+
+def markdown(report: Report) -> str:
+    blocks = [
+        "# badbatch report",
+        f"**{summary.headline(report)}:** {_text(report.cause)}",
+        "\n".join(f"- **{label}:** {_text(text)}" for label, text in summary.lines(report)),
+    ]
+    if report.failure and report.failure.message:
+        blocks.append(_fenced(report.failure.message))
+    if report.shapes:
+        matters = set(report.values_that_matter)
+        rows = (
+            (x.path, x.before, x.after, "yes" if x.path in matters else "no") for x in report.shapes
+        )
+        blocks += ["## Batch", _table(("Part", "Before", "After", "Values matter"), rows)]
+    if report.other_failures:
+        others = ((summary.place(each), each.message[:200]) for each in report.other_failures)
+        blocks += ["## Other failures met on the way", _table(("Where", "Message"), others)]
+    if report.notes:
+        blocks += ["## Notes", "\n".join(f"- {_text(note)}" for note in report.notes)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _table(header: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> str:
+    body = [[_text(str(cell)).replace("|", "\\|") for cell in row] for row in rows]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *body])
+
+
+def _text(text: str) -> str:
+    """On one line, and unable to start a tag, a link or an emphasis. Paths stay as they are."""
+    return re.sub(r"[\\<*]|(?<=\])\(", r"\\\g<0>", " ".join(text.split()))
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    return f"{fence}text\n{text.strip()}\n{fence}"

@@ -1,0 +1,64 @@
+"""A report as labelled lines of plain text, for the terminal and Markdown to set."""
+
+from collections.abc import Iterable, Iterator
+
+from badbatch.failure import Failure
+from badbatch.report import KeptAxis, Report
+
+MAX_LISTED = 8
+
+
+def headline(report: Report) -> str:
+    return {
+        "shrunk": "Cause",
+        "not_reproduced": "Not reproduced",
+        "too_flaky": "Too flaky",
+    }[report.outcome]
+
+
+def lines(report: Report) -> Iterator[tuple[str, str]]:
+    if report.failure:
+        yield "Where", place(report.failure)
+    if report.likely_fix:
+        yield "Likely fix", report.likely_fix
+    if found := report.offenders:
+        rows = f", in {counted(len(found.rows), 'row')}: {listed(found.rows)}" if found.rows else ""
+        yield "Whole batch", f"{counted(found.count, 'value')} out of range{rows}"
+    if report.control:
+        yield "Control", report.control
+    if report.rate is not None:
+        yield "Rate", f"fails on about {report.rate:.0%} of runs, and no seed controls which"
+    if report.outcome == "shrunk":
+        yield "Evidence", evidence(report)
+        size = f"{report.elements.before:,} -> {counted(report.elements.after, 'element')}"
+        yield "Size", size + (", minimal" if report.minimal else ", not shown to be minimal")
+        if report.axes:
+            yield "Kept", listed(map(kept, report.axes), "; ")
+    replays = f"{counted(report.trials, 'trial')}, {counted(report.checks, 'check')}"
+    yield "Cost", f"{replays}, {counted(report.restarts, 'restart')}, {report.seconds:.1f} s"
+
+
+def evidence(report: Report) -> str:
+    if report.evidence == "observed":
+        return f"observed on {report.device}, with the guard off"
+    return f"predicted by a rule, and not seen to fail on {report.device}"
+
+
+def place(failure: Failure) -> str:
+    module = f"in {failure.module}" if failure.module else ""
+    line = f"at {failure.line}" if failure.line else ""
+    return " ".join(filter(None, [failure.op or failure.kind, module, line]))
+
+
+def kept(axis: KeptAxis) -> str:
+    spans = (str(start) if stop == start + 1 else f"{start}:{stop}" for start, stop in axis.kept)
+    return f"{axis.name} [{listed(spans)}] of {axis.size}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[object], separator: str = ", ") -> str:
+    texts = list(map(str, items))
+    return separator.join(texts[:MAX_LISTED] + ["..."] * (len(texts) > MAX_LISTED))

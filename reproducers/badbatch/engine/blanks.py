@@ -1,0 +1,126 @@
+"""Replaces values by zeros, wherever the failure stays and the control still passes.
+
+The control matters because zeros can fail by themselves: a zero mask makes a NaN of its own.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from badbatch.axes.cut import Plan
+from badbatch.axes.tree import Node
+from badbatch.bundle.bundle import Bundle
+from badbatch.bundle.packing import pack, tensors_of
+from badbatch.engine.bug import birth_in
+from badbatch.engine.control import Control
+from badbatch.engine.reduction import Reduction
+from badbatch.search.passes import sweep
+from badbatch.search.search import Candidate, Extent, Search, Stopped, Verdict
+
+MAX_EMBEDDED_BYTES = 1 << 20
+MAX_WEIGHT_TRIALS = 60
+MAX_LEAVES = 64
+SMALL_BYTES = 256  # such a tensor costs nothing to embed, and may be a scale or a table
+
+
+@dataclass(frozen=True)
+class Blanking:
+    reduction: Reduction
+    control: Control | None
+
+    def holds(self, plan: Plan, **changes: Any) -> bool:
+        trials, before = self.reduction.trials, self.reduction.outcome.offences
+        verdict, outcome = trials.judge(plan, **changes)
+        if verdict is not Verdict.FAILS:
+            return False
+        if before and outcome.offences[0].violation.summary != before[0].violation.summary:
+            return False
+        if self.control is None:
+            # Every input fails. The run that the guard repaired is then the only control.
+            return bool(before) and outcome.finished
+        control = replace(self.control.plan, zeroed=plan.zeroed)
+        return trials.judge(control, **changes)[0] is Verdict.PASSES
+
+    def values(self) -> Plan:
+        """The result's plan, with each leaf zeroed that can be, but for the offending values."""
+        plan, outcome = self.reduction.plan, self.reduction.outcome
+        cells = [cell for each in outcome.offences if each.verbatim for cell in each.cells]
+        cells += [birth.cell] if (birth := birth_in(outcome)) and birth.cell else []
+        spared = {
+            leaf.path: tuple(at for path, at in cells if path == leaf.path)
+            for leaf in self.numeric_leaves()[:MAX_LEAVES]
+        }
+        if spared and self.holds(every := replace(plan, zeroed=spared)):
+            return every
+        for path in spared if len(spared) > 1 else ():
+            if self.holds(more := replace(plan, zeroed={**plan.zeroed, path: spared[path]})):
+                plan = more
+        return plan
+
+    def numeric_leaves(self) -> list[Node]:
+        layout, plan = self.reduction.layout, self.reduction.plan
+        return [
+            leaf
+            for leaf in layout.root.leaves()
+            if layout.is_alive(leaf.path, plan)
+            and (leaf.is_array or isinstance(leaf.value, list))
+            and leaf.numbers() is not None
+            and all(plan.along(leaf, dim) for dim in range(len(leaf.shape)))
+        ]
+
+    def weights(self, bundle: Bundle, plan: Plan) -> bytes | None:
+        """The bundle without its batch, packed; None if it cannot be made small enough."""
+        rest = without_batch(bundle)
+        tensors = [each for each in tensors_of(rest) if each.nbytes > SMALL_BYTES]
+
+        @functools.cache
+        def packed(kept: frozenset[int]) -> bytes | None:
+            if sum(tensors[number].nbytes for number in kept) > 8 * MAX_EMBEDDED_BYTES:
+                return None
+            blank = {id(each) for number, each in enumerate(tensors) if number not in kept}
+            return pack(rest, blank)
+
+        def works(kept: frozenset[int]) -> bool:
+            blank = [number for number in range(len(tensors)) if number not in kept]
+            if packed(kept):
+                return not blank or self.holds(plan, stand_in=packed(kept))
+            return False
+
+        odd = frozenset(number for number, each in enumerate(tensors) if _is_odd(each))
+        kept = odd if works(odd) else _needed(tensors, works)
+        result = packed(kept)
+        # Base 85 makes five characters of four bytes.
+        return result if result and len(result) * 0.8 <= MAX_EMBEDDED_BYTES else None
+
+
+def without_batch(bundle: Bundle) -> dict[str, Any]:
+    return {key: value for key, value in bundle.stored.items() if key not in bundle.batch}
+
+
+def _is_odd(tensor: torch.Tensor) -> bool:
+    """Indices, masks and weights that are not finite are likely to matter."""
+    return (
+        not tensor.is_floating_point() or tensor.element_size() < 2 or not tensor.sum().isfinite()
+    )
+
+
+def _needed(tensors: list[torch.Tensor], works: Callable[[frozenset[int]], bool]) -> frozenset[int]:
+    """Delta debugging over the tensors that keep their values, from the small ones only if need be."""
+    order = sorted(range(len(tensors)), key=lambda number: -tensors[number].nbytes)
+
+    def chosen(candidate: Candidate) -> frozenset[int]:
+        return frozenset(order[position] for position in candidate[0])
+
+    search = Search(
+        lambda candidate: Verdict.FAILS if works(chosen(candidate)) else Verdict.PASSES,
+        lambda candidate: sum(tensors[number].nbytes for number in chosen(candidate)),
+    )
+    search.stopped = lambda: search.trials >= MAX_WEIGHT_TRIALS
+    search.add_axes([Extent(len(tensors), floor=0)])
+    with contextlib.suppress(Stopped):
+        sweep(search, 0)
+    return chosen(search.best)

@@ -1,0 +1,125 @@
+"""The checks that follow the search, and the part of the report that they fill."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+from badbatch.axes.cut import Plan, count_elements
+from badbatch.bundle.bundle import Bundle
+from badbatch.diagnosis.cause import cause, offenders
+from badbatch.diagnosis.facts import Facts
+from badbatch.diagnosis.fixes import likely_fix
+from badbatch.engine.blanks import Blanking
+from badbatch.engine.bug import birth_in
+from badbatch.engine.clock import Clock
+from badbatch.engine.control import find_control
+from badbatch.engine.handover import Findings
+from badbatch.engine.reduction import Reduction
+from badbatch.replay.outcome import Outcome
+from badbatch.report import Elements, Shape
+from badbatch.search.search import Stopped
+
+MAX_SHAPES = 200
+
+
+def confirmed(reduction: Reduction) -> Outcome | None:
+    """The result's run in a new process with the guard off, if that shows the same failure."""
+    trials, failure = reduction.trials, reduction.bug.failure
+    trials.replayer.close()
+    _, bare = trials.judge(reduction.plan, guard=False, trace_nan=False, patient=True)
+    if bare.raised is None:
+        return None
+    seen = bare.raised.failure
+    if reduction.bug.offence is None and seen.kind != failure.kind:
+        return None
+    # Without the guard, nothing ties an error in backward to its forward operator.
+    same_place = (seen.module, seen.line) == (failure.module, failure.line)
+    return bare if same_place or bare.raised.in_backward else None
+
+
+def conclude(
+    bundle: Bundle, reduction: Reduction, bare: Outcome | None, redact: bool, clock: Clock
+) -> tuple[dict[str, Any], Findings]:
+    """Fields of the report, and what the result files are made from."""
+    bug, layout, plan = reduction.bug, reduction.layout, reduction.plan
+    findings, control = Findings(plan, reduction.outcome, bare), None
+    notes = []
+    try:
+        findings = replace(findings, described=reduction.trials.judge(plan, describe=True)[1])
+        control = find_control(reduction)
+        blanking = Blanking(reduction, control)
+        findings = replace(findings, plan=blanking.values())
+        with contextlib.suppress(TypeError, AttributeError):  # an object that cannot be packed
+            findings = replace(findings, packed=blanking.weights(bundle, findings.plan))
+    except Stopped:
+        notes.append("The job was stopped before all checks of the result had run.")
+    matter = _values_that_matter(reduction, findings.plan)
+    facts = Facts(
+        bug.failure,
+        tuple(bug.offences_in(bug.original)),
+        next(iter(reduction.outcome.offences), None),
+        birth_in(bug.original),
+        layout,
+        plan,
+        matter,
+        shorter_passes=bool(control and control.is_shorter),
+    )
+    if not reduction.minimal:
+        ended = "was stopped" if clock.interrupted else "ran out of budget"
+        notes.append(f"The search {ended}, so a smaller batch may fail too.")
+    notes += _caveats(reduction, matter if redact else None)
+    before, after = (count_elements(layout.root, each) for each in (Plan(), plan))
+    fields = {
+        "evidence": "observed" if bare or not bug.offence else "predicted",
+        "failure": bug.failure,
+        "cause": cause(facts),
+        "offenders": offenders(facts),
+        "control": control and control.text,
+        "likely_fix": likely_fix(facts),
+        "values_that_matter": matter,
+        "rate": None if reduction.rate == 1 else round(reduction.rate, 3),
+        "shapes": _shapes(facts),
+        "axes": list(layout.describe(reduction.search.best)),
+        "elements": Elements(before=before, after=after),
+        "minimal": reduction.minimal,
+        "other_failures": list(bug.others),
+        "notes": notes,
+    }
+    return fields, findings
+
+
+def _values_that_matter(reduction: Reduction, zeroed: Plan) -> tuple[str, ...]:
+    leaves = Blanking(reduction, None).numeric_leaves()
+    return tuple(leaf.path for leaf in leaves if zeroed.zeroed.get(leaf.path, True))
+
+
+def _shapes(facts: Facts) -> list[Shape]:
+    layout, plan = facts.layout, facts.plan
+    nodes = (x for x in layout.nodes.values() if x.shape and layout.is_alive(x.path, plan))
+    return [
+        Shape(
+            path=node.path,
+            before=list(node.shape),
+            after=[len(plan.along(node, dim)) for dim in range(len(node.shape))],
+        )
+        for node, _ in zip(nodes, range(MAX_SHAPES), strict=False)
+    ]
+
+
+def _caveats(reduction: Reduction, unredacted: tuple[str, ...] | None) -> list[str]:
+    notes, trials = [], reduction.trials
+    if reduction.bug.failure.kind == "hang":
+        notes.append(
+            "A replay may take a quarter of the budget. If the step is only slow, raise it."
+        )
+    if not trials.conditions.guard:
+        notes.append("The failure did not show as the guard saw it, so the search ran without it.")
+    if reduction.needs_seed:
+        notes.append("The failure depends on random numbers. minimal.pt holds a state that fails.")
+    if unredacted is not None:
+        values = ", ".join(unredacted) or "no tensor"
+        notes.append(
+            f"Redacted: minimal.pt keeps values of {values}, and all shapes, text, plain options "
+            "and weights. The reports name the offending values."
+        )
+    return notes

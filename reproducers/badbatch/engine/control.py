@@ -1,0 +1,70 @@
+"""Finds the nearest input that passes. It shows that the result fails for the reason given."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from badbatch.axes.cut import Plan
+from badbatch.diagnosis.facts import cell_text
+from badbatch.engine.bug import birth_in
+from badbatch.engine.reduction import Reduction
+from badbatch.guards.violation import number
+from badbatch.search.kept import Kept
+from badbatch.search.search import Verdict
+
+MAX_TRIES = 12
+
+
+@dataclass(frozen=True)
+class Control:
+    plan: Plan
+    text: str
+    is_shorter: bool = False
+
+
+def find_control(reduction: Reduction) -> Control | None:
+    nearby = (*_with_valid_value(reduction), *_shorter(reduction), *_neighbours(reduction))
+    tried = islice(nearby, MAX_TRIES)
+    return next((x for x in tried if reduction.trials.judge(x.plan)[0] is Verdict.PASSES), None)
+
+
+def _with_valid_value(reduction: Reduction) -> Iterator[Control]:
+    plan, birth = reduction.plan, birth_in(reduction.outcome)
+    offences = [each for each in reduction.bug.offences_in(reduction.outcome) if each.verbatim]
+    if birth and birth.cell:
+        text = f"{cell_text(birth.cell)} fails as {birth.what}, and passes as 0"
+        yield Control(replace(plan, edits={birth.cell: 0}), text)
+    elif offences:
+        violation, cell = offences[0].violation, offences[0].cells[0]
+        low, high = violation.valid
+        valid = high if violation.value > high else low
+        edits = {cell: valid for offence in offences for cell in offence.cells}
+        text = (
+            f"{cell_text(cell)} fails as {number(violation.value)}, and passes as {number(valid)}"
+        )
+        yield Control(replace(plan, edits=edits), text)
+
+
+def _shorter(reduction: Reduction) -> Iterator[Control]:
+    search, layout = reduction.search, reduction.layout
+    best = search.best
+    for candidate in sorted(search.passing(), key=layout.elements, reverse=True):
+        changed = [axis for axis, kept in enumerate(candidate) if kept != best[axis]]
+        if len(changed) == 1 and candidate[changed[0]] & best[changed[0]] == candidate[changed[0]]:
+            axis = changed[0]
+            sizes = f"{len(best[axis])} fails, {len(candidate[axis])} passes"
+            yield Control(layout.plan(candidate), f"along {layout.axes[axis].name}, {sizes}", True)
+            return
+
+
+def _neighbours(reduction: Reduction) -> Iterator[Control]:
+    search, layout = reduction.search, reduction.layout
+    for step in (-1, 1):
+        for axis, kept in enumerate(search.best):
+            if not kept:
+                continue
+            shift = step * (kept[len(kept) - 1] + 1 - kept[0])
+            if 0 <= kept[0] + shift and kept[len(kept) - 1] + shift < layout.axes[axis].size:
+                moved = Kept(tuple((start + shift, stop + shift) for start, stop in kept.spans))
+                text = f"along {layout.axes[axis].name}, index {kept[0]} fails, {moved[0]} passes"
+                yield Control(layout.plan(search.varied({axis: moved})), text)

@@ -1,0 +1,177 @@
+"""Writes `minimal.pt` and the pytest file, and runs that file before it is handed out."""
+
+import os
+import shutil
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from badbatch.axes.cut import Plan, cut
+from badbatch.bundle import files
+from badbatch.bundle.bundle import Bundle
+from badbatch.emit import summary
+from badbatch.emit.reproducer import (
+    MODEL_TEST,
+    OPERATOR_TEST,
+    STILL_FAILS,
+    Expectation,
+    Reproducer,
+    message_pattern,
+)
+from badbatch.engine.reduction import Reduction
+from badbatch.engine.tester import Results, Tester
+from badbatch.guards.table import RULES
+from badbatch.replay.outcome import Outcome
+from badbatch.report import MINIMAL_BUNDLE, TEST_FILE, Report
+from badbatch.search.search import Stopped
+
+LEAST_REPEATS = 20
+CHILD_START_SECONDS = 20
+MAX_FILE_BYTES = 3 << 20  # a megabyte each of weights, values and code
+_ANY_CUDA_ERROR = "CUDA error|cuda runtime error|CUDNN_STATUS|CUBLAS_STATUS|32-bit|INT_MAX"
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the checks after the search found. A check that was stopped leaves its default."""
+
+    plan: Plan  # with the values zeroed that do not matter
+    described: Outcome
+    bare: Outcome | None = None  # the failing run with the guard off
+    packed: bytes | None = None  # the bundle without its batch, small enough to embed
+
+
+@dataclass(frozen=True)
+class Handover:
+    bundle: Bundle
+    reduction: Reduction
+    findings: Findings
+    out: Path
+    scratch: Path
+    tester: Tester
+    fixed: bool
+    redact: bool
+
+    def write(self, report: Report) -> Report:
+        """Returns the report with the test's verdict."""
+        written, complaint = False, ""
+        for reproducer in self._reproducers(report):
+            folder = Path(tempfile.mkdtemp(dir=self.scratch))
+            (folder / TEST_FILE).write_text(reproducer.render(), encoding="utf-8")
+            shutil.copyfile(folder / TEST_FILE, self.out / TEST_FILE)
+            if reproducer.packed:
+                self.tester.start(folder)  # runs while minimal.pt is written
+            written = written or self._write_minimal()
+            if not reproducer.packed:
+                _link(self.out / MINIMAL_BUNDLE, folder / MINIMAL_BUNDLE)
+                self.tester.start(folder)
+            try:
+                results = self.tester.results(self.reduction.trials.stopped)
+            except Stopped:
+                return _noted(report, "The job was stopped before the pytest file had run.")
+            if set(results.statuses.values()) == {"SKIPPED"}:
+                return _noted(report, "The tests skip here, and say what they need to fail.")
+            if not (complaint := self._complaint(results)):
+                return report.model_copy(update={"test_verified": True})
+        return _noted(report, f"The pytest file did not do as expected here: {complaint}")
+
+    def _reproducers(self, report: Report) -> Iterator[Reproducer]:
+        """The most useful file first, then plainer ones in case it does not reproduce."""
+        findings, trials = self.findings, self.reduction.trials
+        best = Reproducer(
+            _heading(report),
+            self._expectation(report),
+            self.bundle,
+            cut(self.reduction.layout.root, findings.plan),
+            findings.packed,
+            trials.conditions.seed,
+            findings.described.sources,
+            findings.described.call,
+            trials.redirected,
+        )
+        if best.packed and len(best.render()) > MAX_FILE_BYTES:
+            best = replace(best, packed=None)
+        yield best
+        if best.call:
+            yield replace(best, call=None)
+        if best.packed:
+            yield replace(best, call=None, packed=None)
+
+    def _expectation(self, report: Report) -> Expectation:
+        trials, failure = self.reduction.trials, self.reduction.bug.failure
+        raised = self.findings.bare and self.findings.bare.raised
+        repeats, timeout = max(LEAST_REPEATS, 2 * trials.repeats), trials.longest_timeout * 4
+        common = {"repeats": repeats, "fixed": self.fixed}
+        if not raised:
+            offence = self.reduction.bug.offence
+            name = (failure.op or "").removeprefix("aten.").rstrip("_")
+            until = next((x.until for x in RULES if name in x.operators and x.until), None)
+            return Expectation(
+                {"message": _ANY_CUDA_ERROR},
+                "cuda",
+                isolate=True,
+                timeout=timeout,
+                until=until if failure.kind.endswith("_limit") else None,
+                unchecked=bool(offence and not offence.violation.cuda_text),
+                **common,
+            )
+        fields = {"error": raised.type or "hang", "message": ""}
+        if raised.failure.kind == "hang":
+            timeout = CHILD_START_SECONDS + self.findings.bare.seconds
+        elif raised.failure.op != raised.type:  # an exception, and not the death of the process
+            fields["message"] = message_pattern(raised.failure.message)
+            fields |= {} if raised.failure.module is None else {"module": raised.failure.module}
+        device = report.device.partition(":")[0]
+        isolate = device != "cpu" or self.findings.bare.spoiled
+        return Expectation(fields, device, isolate=isolate, timeout=timeout, **common)
+
+    def _write_minimal(self) -> bool:
+        plan = self.findings.plan if self.redact else self.reduction.plan
+        stored = {**self.bundle.stored, **cut(self.reduction.layout.root, plan).value}
+        seed = self.reduction.trials.conditions.seed
+        if seed is not None or (self.reduction.needs_seed and stored.get("rng_state") is None):
+            stored["rng_state"] = torch.Generator().manual_seed(seed or 0).get_state()
+        files.write(stored, self.out / MINIMAL_BUNDLE)
+        return True
+
+    def _complaint(self, results: Results) -> str:
+        """Empty if each test did what it should."""
+        wanted = {OPERATOR_TEST: "PASSED", MODEL_TEST: "FAILED" if self.fixed else "PASSED"}
+        agrees = all(status == wanted[name] for name, status in results.statuses.items())
+        if (
+            MODEL_TEST in results.statuses
+            and agrees
+            and (not self.fixed or STILL_FAILS in results.output)
+        ):
+            return ""
+        said = results.output.partition("short test summary")[0].splitlines()
+        return " ".join(line for line in said[-4:] if not line.startswith("="))[:500] or "no output"
+
+
+def _heading(report: Report) -> str:
+    assert report.failure
+    paragraphs = [
+        report.cause,
+        f"The failure is {summary.place(report.failure)}. It was {summary.evidence(report)}, "
+        f"under torch {torch.__version__}. Weights and values that made no difference are zeros.",
+        report.likely_fix,
+        "Written by badbatch. Run it with `pytest`.",
+    ]
+    return "\n\n".join(
+        textwrap.fill(each, 96, break_long_words=False) for each in paragraphs if each
+    )
+
+
+def _noted(report: Report, note: str) -> Report:
+    return report.model_copy(update={"notes": [*report.notes, note]})
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,64 @@
+"""Turns the place where a run failed into indices along the batch's axes."""
+
+from itertools import permutations
+
+import numpy as np
+
+from badbatch.axes.cut import Cell
+from badbatch.axes.layout import Layout
+from badbatch.engine.bug import birth_in
+from badbatch.replay.outcome import Outcome
+from badbatch.search.search import Candidate
+
+
+def hints(outcome: Outcome, layout: Layout, kept: Candidate) -> tuple[dict[int, int], bool]:
+    """Indices by axis, and whether they are certain. `outcome` is from the batch cut to `kept`."""
+    offence, birth = next(iter(outcome.offences), None), birth_in(outcome)
+    if birth and birth.cell:
+        return indices_at(birth.cell, layout), True
+    if birth and not birth.weight:
+        return _projected(birth.shape, birth.coordinates, kept), False
+    if offence is None or offence.violation.coordinates is None:
+        return {}, False
+    if not offence.cells:
+        return _projected(offence.shape, offence.violation.coordinates, kept), False
+    found = indices_at(offence.cells[0], layout)
+    # An axis of the same size in another tensor is best kept at the same index.
+    leaf_axes = {layout.axes[number].size: index for number, index in found.items()}
+    twins = {
+        number: leaf_axes[axis.size]
+        for number, axis in enumerate(layout.axes)
+        if axis.size in leaf_axes and layout.floor(number)
+    }
+    return twins | found, offence.verbatim
+
+
+def indices_at(cell: Cell, layout: Layout) -> dict[int, int]:
+    path, coordinates = cell
+    places = [((outer, 0), index) for outer, index in layout.nodes[path].within]
+    places += [((path, dim), index) for dim, index in enumerate(coordinates)]
+    found: dict[int, int] = {}
+    for place, index in places:
+        if place in layout.owners:
+            number, dim = layout.owners[place]
+            found.setdefault(number, min(index // dim.scale, dim.axis_size - 1))
+    for each in layout.segments:
+        if each.flat in found:
+            found[each.rows] = int(np.searchsorted(each.bounds, found[each.flat], "right")) - 1
+    return found
+
+
+def _projected(shape: tuple[int, ...], at: tuple[int, ...], kept: Candidate) -> dict[int, int]:
+    """Guesses by size which axes the dimensions of a tensor inside the model are."""
+    positions: dict[int, int] = {}
+    for size, index in zip(shape, at, strict=True):
+        free = {n: len(each) for n, each in enumerate(kept) if n not in positions and len(each) > 1}
+        same = next((number for number in free if free[number] == size), None)
+        folded = next(((a, b) for a, b in permutations(free, 2) if free[a] * free[b] == size), None)
+        if same is not None:
+            positions[same] = index
+        elif folded:
+            positions[folded[0]], positions[folded[1]] = divmod(index, free[folded[1]])
+        elif not positions and 0 in free and size % free[0] == 0:  # rows times heads
+            positions[0] = index // (size // free[0])
+    return {number: kept[number][position] for number, position in positions.items()}

@@ -1,0 +1,119 @@
+"""The engine's entry point, and its half of the conversation with the supervisor.
+
+Standard input brings one request, and perhaps `stop SECONDS`. Events leave on standard output.
+"""
+
+import gc
+import json
+import os
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from badbatch.engine.clock import Clock
+from badbatch.errors import BadbatchError, BadInput
+from badbatch.request import Request
+from badbatch.search.search import Stopped
+
+LEAST_LOAD_SECONDS = 120.0  # loading may take this long, however small the budget
+
+
+class _Channel:
+    """Takes over the standard streams, so that nothing the user's code prints is an event."""
+
+    def __init__(self) -> None:
+        self._commands = os.fdopen(os.dup(0), "rb", buffering=0)
+        self._events = os.fdopen(os.dup(1), "wb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        if hasattr(os, "register_at_fork"):
+            # The supervisor must see the end of events when we die, whatever children live on.
+            os.register_at_fork(after_in_child=self._events.close)
+        self.clock = Clock()
+        self._request: list[Request] = []
+        self._requested = threading.Event()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def request(self) -> Request:
+        self._requested.wait()
+        return self._request[0]
+
+    def send(self, **event: Any) -> None:
+        self._events.write(json.dumps(event).encode() + b"\n")
+        self._events.flush()
+
+    def fail(self, error: BadbatchError) -> None:
+        self.send(error=error.args, bad_input=isinstance(error, BadInput))
+
+    def _listen(self) -> None:
+        for line in self._commands:
+            if line.startswith(b"stop "):
+                self.clock.stop(grace=float(line[5:]))
+                if not self.clock.started:  # loading cannot be interrupted any other way
+                    self.fail(_stopped())
+            else:
+                self._request.append(Request.from_json(line.decode()))
+                self._requested.set()
+                limit = max(self._request[0].options.budget, LEAST_LOAD_SECONDS)
+                timer = threading.Timer(min(limit, threading.TIMEOUT_MAX), self._load_overdue)
+                timer.daemon = True
+                timer.start()
+        _end()  # the supervisor is gone
+
+    def _load_overdue(self) -> None:
+        if not self.clock.started:
+            message = "Loading the bundle and its code did not end within the budget."
+            remedy = "Check that importing the code does not start the training, or raise `budget`."
+            self.fail(BadInput("load_timeout", message, remedy))
+
+
+def main() -> NoReturn:
+    channel = _Channel()
+    sys.path[:] = filter(None, sys.path)  # a user's `random.py` must not stand in for Python's
+    sys.dont_write_bytecode = True
+    gc.disable()  # importing torch makes millions of objects and no garbage
+    import torch
+
+    from badbatch.engine.tester import Tester
+
+    gc.freeze()  # and collections that skip them keep a fork's pages shared
+    gc.enable()
+    tester = Tester()  # forks now, while this process holds no code of the user's
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # a fork after a threaded operator would hang
+    from badbatch.engine.pipeline import Workplace, shrink
+
+    request = channel.request()
+    try:
+        with tempfile.TemporaryDirectory(prefix="badbatch-", ignore_cleanup_errors=True) as scratch:
+            place = Workplace(Path(scratch), channel.clock, tester, threads)
+            report = shrink(request, place, lambda now: channel.send(progress=now.model_dump()))
+        channel.send(report=report.model_dump())
+    except BadbatchError as error:
+        channel.fail(error)
+    except Stopped:
+        channel.fail(_stopped())
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        message = f"badbatch itself failed at {Path(frame.filename).name}:{frame.lineno}: {error!r}"
+        remedy = "Please report this. Set BADBATCH_DEBUG=1 to see the traceback."
+        details = traceback.format_exc() if os.environ.get("BADBATCH_DEBUG") else remedy
+        channel.fail(BadbatchError("internal", message, details))
+    _end()
+
+
+def _stopped() -> BadbatchError:
+    return BadbatchError(
+        "stopped", "Stopped before the failure was reproduced.", "Run it again to get a result."
+    )
+
+
+def _end() -> NoReturn:
+    """Ends this process and all below it. The supervisor made it the leader of their group."""
+    if hasattr(os, "killpg") and os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(0)

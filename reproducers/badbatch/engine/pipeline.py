@@ -1,0 +1,248 @@
+"""From a bundle to a report: load, reproduce, shrink, confirm, diagnose, hand over."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from badbatch import internals
+from badbatch.axes.cut import Plan, count_elements
+from badbatch.axes.dims import stated_axes
+from badbatch.axes.layout import Layout
+from badbatch.axes.tree import parse
+from badbatch.bundle import code
+from badbatch.bundle.bundle import Bundle, misfit, natural_calling
+from badbatch.bundle.load import load
+from badbatch.emit.markdown import markdown
+from badbatch.engine import chance
+from badbatch.engine.bug import Bug
+from badbatch.engine.clock import Clock
+from badbatch.engine.conclusion import conclude, confirmed
+from badbatch.engine.handover import Handover
+from badbatch.engine.reduction import Reduction
+from badbatch.engine.tester import Tester
+from badbatch.engine.trials import Trials
+from badbatch.errors import BadInput
+from badbatch.guards import rules as _rules  # noqa: F401
+from badbatch.guards.table import RULES
+from badbatch.replay import device as devices
+from badbatch.replay.process import Replayer
+from badbatch.replay.trial import UNBUILDABLE, Subject
+from badbatch.report import REPORT_JSON, REPORT_MARKDOWN, RESULT_FILES, Elements, Progress, Report
+from badbatch.request import Request
+from badbatch.search.search import Stopped, Verdict
+
+LEAST_HANG_SECONDS = 10.0  # the first replay may take a quarter of the budget, or this long
+PROGRESS_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Workplace:
+    """What the engine has made ready before a request arrives."""
+
+    scratch: Path
+    clock: Clock
+    tester: Tester
+    threads: int
+
+
+def shrink(request: Request, place: Workplace, on_progress: Callable[[Progress], None]) -> Report:
+    start = time.monotonic()
+    on_progress(Progress(phase="loading"))
+    device = devices.choose(request.options.device)
+    code.install(request.code, place.scratch)
+    bundle = load(request)
+    layout = Layout.of(parse(bundle.batch, bundle.calling == "args"))
+    stated_axes(layout, request.options.axis, ())  # a typing error should not wait for a replay
+    out = _prepared(request)
+    place.clock.start(request.options.budget)
+    with contextlib.closing(_replayer(request, bundle, device, place)) as replayer:
+        timeout = max(LEAST_HANG_SECONDS, request.options.budget / 4)
+        trials = Trials(replayer, device.type == "cpu", timeout, lambda: place.clock.interrupted)
+        report = _Job(request, place, bundle, layout, str(device), trials, on_progress).run()
+    report = report.model_copy(update={"seconds": round(time.monotonic() - start, 3)})
+    (out / REPORT_JSON).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    (out / REPORT_MARKDOWN).write_text(markdown(report), encoding="utf-8")
+    return report
+
+
+@dataclass
+class _Job:
+    request: Request
+    place: Workplace
+    bundle: Bundle
+    layout: Layout
+    device: str
+    trials: Trials
+    on_progress: Callable[[Progress], None]
+    tried: int = 1  # the first replay, and the candidates of searches that have ended
+    _shown: tuple[str, float] = ("", 0)
+
+    def run(self) -> Report:
+        trials, clock, options = self.trials, self.place.clock, self.request.options
+        self.on_progress(Progress(phase="replaying", elements=self._elements))
+        if (reduction := self._reduce(self.layout)) is None:
+            return self._not_reproduced()
+        if reduction.rate < chance.LEAST_RATE:
+            return self._too_flaky(reduction)
+        restarts, bare = trials.replayer.restarts, None
+        with contextlib.suppress(Stopped):
+            bare = confirmed(reduction)
+            if not bare and not clock.search_is_over() and (again := self._again(reduction)):
+                reduction, restarts = again, trials.replayer.restarts
+                bare = confirmed(reduction)
+        self._show("diagnosing", reduction)
+        fields, findings = conclude(self.bundle, reduction, bare, options.redact, clock)
+        report = self._report("shrunk", restarts=restarts, **fields)
+        self._show("testing", reduction)
+        trials.replayer.close()  # its memory, and its device, are the test's now
+        out, place, fixed = Path(self.request.out), self.place, options.expect == "fixed"
+        handover = Handover(
+            self.bundle,
+            reduction,
+            findings,
+            out,
+            place.scratch,
+            place.tester,
+            fixed,
+            options.redact,
+        )
+        return handover.write(report)
+
+    def _reduce(self, layout: Layout) -> Reduction | None:
+        trials, replays = self.trials, self.trials.replays
+        trials.bug, trials.repeats = None, 1
+        if (bug := chance.reproduce(trials)) is None:
+            return None
+        _refuse_broken_setup(self.bundle, bug)
+        trials.bug, trials.stopped = bug, self.place.clock.search_is_over
+        reduction = Reduction(trials, bug, layout, self._show)
+        reduction.run(
+            self.request.options.axis, trials.replays > replays + 1 + trials.conditions.trace_nan
+        )
+        self.tried, reduction.search.trials = self.tried + reduction.search.trials, 0
+        trials.stopped = self.place.clock.all_is_over
+        return reduction
+
+    def _again(self, first: Reduction) -> Reduction | None:
+        """The result did not fail by itself. Searches anew if a better one can be had."""
+        trials = self.trials
+        before = trials.conditions, trials.bug, trials.repeats
+        if trials.judge(first.plan, patient=True)[0] is not Verdict.FAILS:
+            trials.fresh = True  # it needed something that an earlier trial left behind
+        elif trials.conditions.guard and trials.run(Plan(), guard=False).failures:
+            trials.conditions = replace(trials.conditions, guard=False, trace_nan=False)
+        else:
+            return None
+        trials.replayer.close()
+        second = None
+        try:
+            second = self._reduce(first.layout)
+        finally:
+            if second is None:
+                trials.conditions, trials.bug, trials.repeats = before
+        return second
+
+    def _not_reproduced(self) -> Report:
+        stored, notes = self.bundle.stored, []
+        if "loss_fn" not in stored and not stored.get("step"):
+            notes.append(
+                "A bad label fails in the loss: add `targets` and `loss_fn` to the bundle."
+            )
+        if not stored.get("backward"):
+            notes.append("If the run died in backward, add `backward: True` to the bundle.")
+        if self.device == "cpu":
+            notes.append(
+                "Add the error's text with `--log`, or replay on a GPU with `--device cuda`."
+            )
+        notes.append("CUDA reports errors late, so try the batch before this one.")
+        cause = f"The step ran {self.trials.replays} times on {self.device}, and never failed."
+        return self._report("not_reproduced", cause=cause, notes=notes)
+
+    def _too_flaky(self, reduction: Reduction) -> Report:
+        return self._report(
+            "too_flaky",
+            cause=f"It failed, but on fewer than {chance.LEAST_RATE:.0%} of runs: too few to shrink.",
+            failure=reduction.bug.failure,
+            rate=reduction.rate,
+            notes=["Make it fail more often, for example with a `step` that repeats the call."],
+        )
+
+    def _report(self, outcome: Any, notes: list[str], **fields: Any) -> Report:
+        defaults = {
+            "elements": Elements(before=self._elements, after=self._elements),
+            "restarts": self.trials.replayer.restarts,
+        }
+        return Report(
+            outcome=outcome,
+            device=self.device,
+            trials=self.tried,
+            checks=max(0, self.trials.replays - self.tried),
+            seconds=0,
+            notes=[*self.bundle.notes, *notes],
+            **defaults | fields,
+        )
+
+    @functools.cached_property
+    def _elements(self) -> int:
+        return count_elements(self.layout.root, Plan())
+
+    def _show(self, phase: str, reduction: Reduction) -> None:
+        if phase != self._shown[0] or time.monotonic() > self._shown[1] + PROGRESS_SECONDS:
+            self._shown = phase, time.monotonic()
+            trials, best = self.tried + reduction.search.trials, reduction.search.best
+            self.on_progress(
+                Progress(phase=phase, trials=trials, elements=reduction.layout.elements(best))
+            )
+
+
+def _prepared(request: Request) -> Path:
+    out = Path(request.out)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        for name in RESULT_FILES:
+            # Files of an earlier run must not pass for this one's. The input is not ours to remove.
+            if not ((out / name).exists() and (out / name).samefile(request.bundle)):
+                (out / name).unlink(missing_ok=True)
+        (out / REPORT_JSON).touch()
+        (out / REPORT_JSON).unlink()
+    except OSError as error:
+        message = f"The results cannot be written to {out}: {error.strerror}."
+        raise BadInput("bad_output", message, "Choose another folder with `-o`.") from error
+    return out
+
+
+def _replayer(request: Request, bundle: Bundle, device: torch.device, place: Workplace) -> Replayer:
+    fork = internals.may_fork()
+    if fork:
+        make = functools.partial(Subject, bundle, device, RULES)
+    else:
+        make = functools.partial(_load_subject, request, device)
+    return Replayer(make, fork, place.threads, place.scratch / "trial.log")
+
+
+def _load_subject(request: Request, device: torch.device) -> Subject:
+    """For a trial process that is no fork. It inherits the path that the code was installed on."""
+    return Subject(load(request), device, RULES)
+
+
+def _refuse_broken_setup(bundle: Bundle, bug: Bug) -> None:
+    """Some errors are about how the bundle was put together, and shrinking them helps nobody."""
+    failure, inputs = bug.failure, bundle.stored["inputs"]
+    if failure.kind in ("ModuleNotFoundError", "ImportError"):
+        message = f"The model cannot run here: {failure.message}."
+        remedy = "Add your own modules with `--code`, and install packages where the replay runs."
+        raise BadInput("missing_module", message, remedy)
+    if failure.kind == UNBUILDABLE:
+        message = f"The batch cannot be taken apart and put together again: {failure.message}"
+        remedy = "Register an adapter for its type with `badbatch.register_adapter`."
+        raise BadInput("bad_container", message, remedy)
+    guessed = bundle.calling != natural_calling(inputs) and not bundle.stored.get("step")
+    if not bug.original.read and failure.kind in ("TypeError", "AttributeError", "KeyError"):
+        if guessed or "argument" in failure.message:
+            raise misfit(inputs, f"the call raised {failure.kind}: {failure.message}")

@@ -1,0 +1,1 @@
+"""Checks a kernel's preconditions before it launches."""

@@ -1,0 +1,57 @@
+"""What the guard raises. It holds plain data, and so outlives the device and the process."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from badbatch.failure import Failure
+
+
+@dataclass(eq=False)
+class Violation(RuntimeError, IndexError):
+    """An operator was about to run on an argument that its CUDA kernel refuses.
+
+    A CPU raises one base class or the other for these, so code that catches either still does.
+    """
+
+    kind: str  # "index_out_of_range"
+    op: str  # "aten.embedding"
+    module: str  # the path within the model; "" for the root or the loss
+    line: str | None  # the user's "model.py:31"
+    argument: str  # "indices", or the size at fault: "the batch size"
+    value: float  # the first offending one
+    coordinates: tuple[int, ...] | None  # of the value in the argument; None for a size
+    valid: tuple[float, float]  # both ends included
+    count: int  # how many values of the argument offend
+    cuda_text: str  # what CUDA would print; empty where it checks nothing
+
+    @property
+    def limit(self) -> str:
+        low, high = map(number, self.valid)
+        if self.valid[0] > self.valid[1]:
+            return "no value at all"
+        if self.valid[1] == float("inf"):
+            return f"{low} or more"
+        return f"only {low}" if low == high else f"{low} to {high}"
+
+    @property
+    def summary(self) -> str:
+        at = list(self.coordinates) if self.coordinates else ""
+        return f"{self.argument}{at} is {number(self.value)}; {self.op} takes {self.limit}"
+
+    @property
+    def failure(self) -> Failure:
+        return Failure(self.kind, self.op, self.module, self.line, self.summary)
+
+    def __str__(self) -> str:
+        place = " at ".join(filter(None, [self.module, self.line]))
+        cuda = f"\nCUDA would print: {self.cuda_text}" if self.cuda_text else ""
+        return self.summary + (f" (in {place})" if place else "") + cuda
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, each.name) for each in fields(self))
+
+
+def number(value: float) -> str:
+    if value != value:
+        return "NaN"
+    return str(value) if isinstance(value, int) else f"{value:.9g}"

@@ -1,0 +1,192 @@
+"""Runs the rules on the operators that a block of code calls."""
+
+import contextlib
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from badbatch import internals
+from badbatch.guards.table import Breach, Rule
+from badbatch.guards.violation import Violation
+from badbatch.internals import Operator
+from badbatch.sites import Site, site_of, stack
+
+MAX_NODES = 100_000  # forward sites kept for backward; a long run must not grow without bound
+MAX_REPAIRS = 8  # one call may break several preconditions
+
+
+@dataclass(frozen=True)
+class Call:
+    operator: Operator
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.operator.overloadpacket)
+
+    def named(self) -> dict[str, Any]:
+        """Every argument by its name in the schema, defaults included."""
+        names, defaults = _signature(self.operator)
+        return {**defaults, **dict(zip(names, self.args, strict=False)), **self.kwargs}
+
+    def replacing(self, old: torch.Tensor, new: torch.Tensor) -> "Call":
+        def swap(value: Any) -> Any:
+            return (
+                [*map(swap, value)] if isinstance(value, list) else new if value is old else value
+            )
+
+        kwargs = {name: swap(value) for name, value in self.kwargs.items()}
+        return Call(self.operator, tuple(map(swap, self.args)), kwargs)
+
+
+Handler = Callable[[Violation, Breach, Call], bool]
+"""Raises to stop the call, or says whether to repair it before it runs."""
+
+
+@dataclass
+class Watch:
+    rules: Iterable[Rule]
+    handler: Handler
+    modules: Mapping[int, str] | None = None  # None: name them from the outermost one running
+    thread: int = field(default_factory=threading.get_ident)
+    _nodes: OrderedDict[int, Site] = field(default_factory=OrderedDict)
+
+    def __post_init__(self) -> None:
+        self._rules: dict[Operator, list[tuple[Rule, tuple[str, ...]]]] = {}
+        for rule in self.rules:
+            for operator, parameters in _operators(rule):
+                self._rules.setdefault(operator, []).append((rule, parameters))
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        _ACTIVE.append(self)
+        try:
+            with internals.intercepting():
+                yield
+        finally:
+            _ACTIVE[:] = [watch for watch in _ACTIVE if watch is not self]
+
+    def site(self) -> Site:
+        """In backward, the site of the forward operator that made the running node."""
+        node = internals.running_node()
+        if node is not None and node in self._nodes:
+            return self._nodes[node]
+        return site_of(stack(), _running_modules() if self.modules is None else self.modules)
+
+    def remember_site(self) -> None:
+        """Call after a forward operator, to name it should its backward fail."""
+        node = internals.latest_node()
+        if node not in self._nodes and internals.running_node() is None:
+            self._nodes[node] = self.site()
+            if len(self._nodes) > MAX_NODES:
+                self._nodes.popitem(last=False)
+
+    def checked(self, call: Call) -> Call:
+        for _ in range(MAX_REPAIRS):
+            found = self._first_breach(call)
+            if found is None:
+                break
+            rule, breach = found
+            repair = self.handler(self._violation(rule, breach, call), breach, call)
+            if not repair or breach.tensor is None or breach.repaired is None:
+                break
+            call = call.replacing(breach.tensor, breach.repaired)
+        return call
+
+    def _first_breach(self, call: Call) -> tuple[Rule, Breach] | None:
+        named = call.named()
+        for rule, parameters in self._rules.get(call.operator, ()):
+            arguments = [named[name] for name in parameters]
+            if not all(map(internals.has_values, tensors_in(arguments))):
+                continue
+            # Arguments too malformed to check are the operator's own to refuse.
+            with internals.unobserved(), contextlib.suppress(IndexError, TypeError, ValueError):
+                if breach := rule.check(*arguments):
+                    return rule, breach
+        return None
+
+    def _violation(self, rule: Rule, breach: Breach, call: Call) -> Violation:
+        name, value, coordinates, count = breach.name, breach.value, None, 1
+        if breach.tensor is not None and breach.bad is not None:
+            with internals.unobserved():
+                coordinates = tuple(breach.bad.nonzero()[0].tolist())
+                value, count = breach.tensor[coordinates].item(), int(breach.bad.sum())
+            holders = (
+                key
+                for key, argument in call.named().items()
+                if any(tensor is breach.tensor for tensor in tensors_in([argument]))
+            )
+            name = name or next(holders, "input").replace("self", "input")
+        site, text = self.site(), breach.cuda_text or next(iter(rule.cuda_texts), "")
+        return Violation(
+            breach.kind,
+            call.name,
+            site.module,
+            site.line,
+            name,
+            value,
+            coordinates,
+            breach.valid,
+            count,
+            text,
+        )
+
+
+_ACTIVE: list[Watch] = []
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def _kernel(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    # Backward on CUDA runs in threads of its own, which serve the latest watch.
+    thread = threading.get_ident()
+    watch = next((each for each in reversed(_ACTIVE) if each.thread == thread), None) or _ACTIVE[-1]
+    with internals.not_intercepting():
+        call = watch.checked(Call(operator, args, kwargs))
+        result = operator(*call.args, **call.kwargs)
+    if any(tensor.requires_grad for tensor in tensors_in([result])):
+        watch.remember_site()
+    return result
+
+
+@functools.cache
+def _operators(rule: Rule) -> list[tuple[Operator, tuple[str, ...]]]:
+    """The overloads that take what the rule reads. From now on their calls come to `_kernel`."""
+    names = (name + suffix for name in rule.operators for suffix in ("", "_"))
+    operators = (operator for name in names for operator in internals.overloads(name))
+    parameters = rule.parameters
+    return [
+        (_intercepted(op), parameters) for op in operators if {*parameters} <= {*_signature(op)[0]}
+    ]
+
+
+@functools.cache
+def _intercepted(operator: Operator) -> Operator:
+    internals.intercept(operator, functools.partial(_kernel, operator))
+    return operator
+
+
+@functools.cache
+def _signature(operator: Operator) -> tuple[tuple[str, ...], dict[str, Any]]:
+    arguments = internals.schema(operator).arguments
+    return tuple(each.name for each in arguments), {x.name: x.default_value for x in arguments}
+
+
+def _running_modules() -> dict[int, str]:
+    selves = (
+        frame.f_locals.get("self") for frame, _ in stack() if frame.f_code.co_name == "forward"
+    )
+    running = [each for each in selves if isinstance(each, torch.nn.Module)]
+    return {id(module): name for name, module in running[-1].named_modules()} if running else {}

@@ -1,0 +1,107 @@
+"""Every use of a private torch interface, so that a new release breaks one file at most."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Operator = torch._ops.OpOverload
+
+# A dispatch key that torch defines and never sets. Only the operators that have a kernel under
+# it reach Python; all others fall through in C++, where a dispatch mode would tax every one.
+# It lies above autograd, so it sees composites such as `one_hot`, in inference mode too.
+_KEY_NAME = "TESTING_ONLY_GenericMode"
+_KEY = torch._C._parse_dispatch_key(_KEY_NAME)
+assert _KEY is not None
+_KEYS = torch._C.DispatchKeySet(_KEY)
+
+
+@functools.cache
+def _libraries() -> tuple[torch.library.Library, torch.library.Library]:
+    everything = torch.library.Library("_", "IMPL")
+    everything.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    return torch.library.Library("aten", "IMPL"), everything  # kernels die with their library
+
+
+def intercept(operator: Operator, kernel: Callable[..., Any]) -> None:
+    """Sends calls of `operator` to `kernel`, in threads that are `intercepting`."""
+    _libraries()[0].impl(operator, kernel, _KEY_NAME)
+
+
+def intercepting() -> AbstractContextManager[Any]:
+    """Holds for this thread, and for the autograd threads that run its backward passes."""
+    _libraries()
+    return torch._C._IncludeDispatchKeyGuard(_KEY)  # type: ignore[arg-type]
+
+
+def not_intercepting() -> AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(_KEYS)
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Hides our own tensor operations from every `Observer`."""
+    return torch._C._DisableTorchDispatch()
+
+
+class Observer(TorchDispatchMode):
+    """A dispatch mode that does not import `torch._dynamo`, which takes as long as torch."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def overloads(name: str) -> list[Operator]:
+    """Those of `aten::name` that the dispatcher knows; none if this torch lacks the operator."""
+    packet = getattr(torch.ops.aten, name, None)
+    found = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [op for op in found if torch._C._dispatch_has_kernel(op.name())]
+
+
+def schema(operator: Operator) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """False for the stand-ins of `torch.compile` and `vmap`, and for layouts without strides."""
+    return not (
+        tensor.is_meta
+        or tensor.is_nested
+        or tensor.layout is not torch.strided
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    )
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Grows with each write in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def latest_node() -> int:
+    """The number of the autograd node that this thread made last."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def running_node() -> int | None:
+    """The number of the autograd node whose backward is running, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def may_fork() -> bool:
+    """False once this process has touched CUDA or run backward: a fork of it could do neither."""
+    import os
+
+    if not hasattr(os, "fork"):
+        return False
+    if pid := os.fork():
+        return os.waitpid(pid, 0)[1] == 0
+    try:
+        torch.zeros((), requires_grad=True).backward()
+        os._exit(int(torch.cuda._is_in_bad_fork()))
+    finally:
+        os._exit(1)

@@ -1,0 +1,95 @@
+"""What is asked of a trial process, and what it answers. Both are plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from badbatch.axes.cut import Cell, Plan
+from badbatch.axes.tree import Place
+from badbatch.bundle.code import Source
+from badbatch.failure import Failure
+from badbatch.guards.violation import Violation
+from badbatch.sites import Site
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan = field(default_factory=Plan)
+    guard: bool = True
+    """Repair each violation and run on, to see whether the rest of the input is valid."""
+    seed: int | None = None  # None: the bundle's own generator state
+    trace_nan: bool = False  # costs a pass over every operator's output
+    describe: bool = False  # also send what a reproducer needs: `call` and `sources`
+    stand_in: bytes | None = None  # a packed bundle to run instead, as a reproducer would
+
+
+@dataclass(frozen=True)
+class Birth:
+    """The operator that first made a NaN or an infinity."""
+
+    what: str
+    op: str
+    site: Site
+    shape: tuple[int, ...] = field(compare=False)
+    coordinates: tuple[int, ...] = field(compare=False)
+    inputs: frozenset[str] = field(compare=False)  # the leaves that fed it
+    weight: str | None = None  # the weight or buffer that already held it
+    cell: Cell | None = field(default=None, compare=False)  # or the place in the batch that did
+    after: "Birth | None" = field(default=None, compare=False)  # the infinity that became this NaN
+
+
+@dataclass(frozen=True)
+class Offence:
+    """A violation, traced back to the batch."""
+
+    violation: Violation
+    shape: tuple[int, ...] = ()  # of the offending argument
+    values: tuple[float, ...] = ()  # some of the distinct offending ones
+    inputs: frozenset[str] = frozenset()  # the leaves that the argument depends on
+    cells: tuple[Cell, ...] = ()  # where the first offending values came from
+    spread: Mapping[Place, tuple[int, ...]] = field(default_factory=dict)  # and the indices of all
+    verbatim: bool = False  # the value stands in its cell as it is, and was not computed
+    weight: str | None = None  # the weight or buffer that the argument is
+    precision: str | None = None  # a 16-bit float type that an index passed through
+    birth: Birth | None = None
+
+
+@dataclass(frozen=True)
+class Raised:
+    """How a run ended, if not at its end."""
+
+    failure: Failure
+    type: str = ""  # of the exception, or the signal's name
+    by_torch: bool = False  # torch raised it, as for a shape that does not fit
+    birth: Birth | None = None  # the last NaN made before it
+    in_backward: bool = False
+
+
+@dataclass(frozen=True)
+class OperatorCall:
+    """The failing call. Tensors whose values were left behind are on the meta device."""
+
+    name: str  # "aten.embedding.default"
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    offences: tuple[Offence, ...] = ()
+    raised: Raised | None = None
+    finished: bool = False  # the step ran to its end
+    spoiled: bool = False  # the process must not serve another trial
+    read: frozenset[str] = frozenset()  # leaves that an operator read
+    work: int = 0  # a digest of the operators that ran, and their shapes
+    draws: int = 0  # a digest of the generators' state afterwards; 0 if nothing was drawn
+    redirected: bool = False  # the code asked for a CUDA device that it did not get
+    call: OperatorCall | None = None
+    sources: tuple[Source, ...] = ()
+    seconds: float = 0
+
+    @property
+    def failures(self) -> list[Failure]:
+        """In the order met. Without the guard, only the first would have been."""
+        met = [offence.violation.failure for offence in self.offences]
+        return list(dict.fromkeys([*met, self.raised.failure] if self.raised else met))

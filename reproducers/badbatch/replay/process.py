@@ -1,0 +1,159 @@
+"""Supervises the trial process, which may raise, hang, die or be left unable to run."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import re
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from badbatch.errors import BadbatchError
+from badbatch.failure import Failure
+from badbatch.replay.device import error_kind
+from badbatch.replay.outcome import Outcome, Raised, Trial
+from badbatch.replay.trial import Subject
+from badbatch.search.search import Stopped
+from badbatch.sites import line_of
+
+POLL_SECONDS = 0.05
+OUTPUT_TAIL = 64 << 10
+_ASSERT = re.compile(r"Assertion `(.*)` failed")
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
+
+
+@dataclass
+class Replayer:
+    """Keeps one process for as many trials as it stays sound, so CUDA starts only once."""
+
+    make_subject: Callable[[], Subject]  # called in the child; picklable unless `fork`
+    fork: bool
+    threads: int
+    output: Path  # the child's file descriptors 1 and 2, where kernels print their asserts
+    restarts: int = 0
+    _child: tuple[BaseProcess, Connection] | None = None
+
+    def run(self, trial: Trial, timeout: float, stopped: Callable[[], bool]) -> Outcome:
+        process, connection = self._child or self._start(stopped)
+        self.output.write_bytes(b"")
+        start = time.monotonic()
+        with contextlib.suppress(OSError):  # a child that has died shows below
+            connection.send_bytes(pickle.dumps(trial))
+        if self._answers(start + timeout, stopped):
+            outcome = self._receive() or self._died(process)
+        else:
+            outcome = self._hung(timeout)
+        outcome = replace(self._with_assert(outcome), seconds=time.monotonic() - start)
+        if outcome.spoiled:
+            self.replace()
+        return outcome
+
+    def replace(self) -> None:
+        """Counts the process as spoiled. The next trial gets a new one."""
+        self.restarts += self._child is not None
+        self.close()
+
+    def close(self) -> None:
+        if self._child:
+            process, connection = self._child
+            self._child = None
+            process.kill()  # a dead CUDA context can hang or abort an orderly exit
+            process.join()
+            connection.close()
+
+    def _start(self, stopped: Callable[[], bool]) -> tuple[BaseProcess, Connection]:
+        context: Any = multiprocessing.get_context("fork" if self.fork else "spawn")
+        ours, theirs = context.Pipe()
+        arguments = (theirs, self.make_subject, self.threads, self.output)
+        process = context.Process(target=_serve, args=arguments)
+        process.start()
+        theirs.close()
+        self._child = process, ours
+        self._answers(float("inf"), stopped)
+        if (ready := self._receive()) is not True:
+            self.close()
+            raise BadbatchError(
+                "no_replay",
+                f"The model cannot be made ready to run: {ready or 'its process died'}",
+                "Check that it fits the device, or use `--device cpu`.",
+            )
+        return process, ours
+
+    def _answers(self, deadline: float, stopped: Callable[[], bool]) -> bool:
+        assert self._child
+        process, connection = self._child
+        # A worker process of the user's may hold the pipe open after the child has died.
+        while not wait([connection], POLL_SECONDS) and process.is_alive():
+            if stopped():
+                self.close()
+                raise Stopped
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def _receive(self) -> Any:
+        assert self._child
+        connection = self._child[1]
+        try:
+            return pickle.loads(connection.recv_bytes()) if connection.poll() else None
+        except (EOFError, OSError):
+            return None
+
+    def _died(self, process: BaseProcess) -> Outcome:
+        process.join(5)
+        status, said = process.exitcode or 0, self._said()
+        how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        # `faulthandler` lists the frames of the thread that died, the innermost first.
+        line = line_of((file, int(at)) for file, at in _FRAME.findall(said.rpartition("Fatal")[2]))
+        kind = error_kind(said) or "crash"
+        failure = Failure(kind, how, None, line, f"the process ended with {how}")
+        return Outcome(raised=Raised(failure, how), spoiled=True)
+
+    def _hung(self, timeout: float) -> Outcome:
+        failure = Failure("hang", message=f"the step did not end within {timeout:.3g} s")
+        return Outcome(raised=Raised(failure), spoiled=True)
+
+    def _with_assert(self, outcome: Outcome) -> Outcome:
+        """A kernel's assert is no part of the exception, and says more than it does."""
+        raised = outcome.raised
+        if not (raised and outcome.spoiled and (found := _ASSERT.search(self._said()))):
+            return outcome
+        message = f"{raised.failure.message.strip()}\n{found[0]}"
+        return replace(
+            outcome, raised=replace(raised, failure=replace(raised.failure, message=message))
+        )
+
+    def _said(self) -> str:
+        with self.output.open("rb") as stream:
+            stream.seek(max(0, stream.seek(0, os.SEEK_END) - OUTPUT_TAIL))
+            return stream.read().decode(errors="replace")
+
+
+def _serve(
+    connection: Connection, make_subject: Callable[[], Subject], threads: int, output: Path
+) -> None:
+    descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for standard in (1, 2):
+        os.dup2(descriptor, standard)
+    faulthandler.enable(descriptor, all_threads=False)
+    os.environ["CUDA_LAUNCH_BLOCKING"] = "1"  # so that a traceback points at the guilty call
+    try:
+        subject = make_subject()
+    except Exception as error:
+        connection.send_bytes(pickle.dumps(f"{type(error).__name__}: {error}"))
+        return
+    torch.set_num_threads(threads)
+    connection.send_bytes(pickle.dumps(True))
+    with contextlib.suppress(EOFError):
+        while True:
+            outcome = subject.run(pickle.loads(connection.recv_bytes()))
+            connection.send_bytes(pickle.dumps(outcome))

@@ -1,0 +1,214 @@
+"""Watches every operator of a trial, to say where an offending value came from."""
+
+import contextlib
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from badbatch import internals
+from badbatch.axes.cut import Cell, Plan
+from badbatch.axes.tree import Node
+from badbatch.guards.table import Breach
+from badbatch.guards.violation import Violation
+from badbatch.guards.watch import Call, Watch, tensors_in
+from badbatch.replay.cells import Numbering, Recipe, recipe_for, viewed_as
+from badbatch.replay.outcome import Birth, Offence
+from badbatch.sites import Site
+
+MAX_CELLS = 4096
+MAX_VALUES = 256
+MAX_STEPS = 64  # copies that one value is followed through; each holds a little memory
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is known of the values in one storage."""
+
+    inputs: frozenset[str] = frozenset()
+    recipe: Recipe | None = None
+    steps: int = 0
+    precision: str | None = None
+    birth: Birth | None = None
+
+
+_UNKNOWN = Origin()
+
+
+class Trace(internals.Observer):
+    def __init__(
+        self, plan: Plan, watch: Watch, weights: Mapping[int, str], trace_nan: bool, backward: bool
+    ) -> None:
+        """`weights` names the model's tensors by the address of their storage."""
+        super().__init__()
+        self._plan, self._watch, self._weights = plan, watch, weights
+        self._trace_nan, self._backward = trace_nan, backward
+        self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
+        self._numbering = Numbering()
+        self._leaves: list[Node] = []
+        self.read: set[str] = set()
+        self.work = 0
+        self.last_birth: Birth | None = None
+        self.refused: tuple[Call, Site, BaseException] | None = None  # the last call that raised
+
+    def add_leaf(self, leaf: Node) -> None:
+        self._leaves.append(leaf)
+        if isinstance(leaf.value, Tensor) and internals.has_values(leaf.value):
+            origin = Origin(frozenset([leaf.path]), self._numbering.add(leaf))
+            self._origins[leaf.value.untyped_storage()] = origin
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = Call(func, args, kwargs or {})
+        try:
+            result = func(*args, **call.kwargs)
+        except Exception as error:
+            self.refused = call, self._watch.site(), error
+            raise
+        with internals.not_intercepting():
+            self._follow(call, result)
+        return result
+
+    def offence(self, violation: Violation, breach: Breach) -> Offence:
+        tensor, bad = breach.tensor, breach.bad
+        if tensor is None or bad is None:
+            return Offence(violation)
+        origin = self._origin(tensor)
+        offence = Offence(
+            violation,
+            tuple(tensor.shape),
+            tuple(tensor.detach()[bad].unique()[:MAX_VALUES].tolist()),
+            origin.inputs,
+            weight=self._weights.get(tensor.untyped_storage().data_ptr()),
+            precision=origin.precision,
+            birth=origin.birth,
+        )
+        if not (found := self._source(tensor, bad) or self._search(violation.value, origin)):
+            return offence
+        leaf, places = found
+        cells = [self._cell(leaf, at) for at in places[:MAX_CELLS].tolist()]
+        spread = {}
+        for dim in range(places.shape[1]):
+            kept = self._plan.kept.get((leaf.path, dim))
+            indices = places[:, dim].unique().tolist()[:MAX_CELLS]
+            spread[leaf.path, dim] = tuple(kept[i] for i in indices) if kept else tuple(indices)
+        held = torch.as_tensor(leaf.value)[tuple(places[0])].item()
+        verbatim = held == violation.value or (held != held and violation.value != violation.value)
+        return replace(offence, cells=tuple(cells), spread=spread, verbatim=verbatim)
+
+    def _follow(self, call: Call, result: Any) -> None:
+        results = [each for each in tensors_in([result]) if internals.has_values(each)]
+        self.work = hash((self.work, *(each.shape for each in results)))
+        if self._backward:
+            self._watch.remember_site()
+        sources = list(
+            filter(internals.has_values, tensors_in([*call.args, *call.kwargs.values()]))
+        )
+        origins = [self._origin(source) for source in sources]
+        inputs = frozenset().union(*(origin.inputs for origin in origins))
+        self.read |= inputs
+        if call.operator.is_view:
+            return
+        steps = 1 + max((origin.steps for origin in origins if origin.recipe), default=MAX_STEPS)
+        for number, tensor in enumerate(results):
+            before = self._origins.get(tensor.untyped_storage())  # set if written in place
+            recipe = before.recipe if before else None
+            if not before and not number and steps <= MAX_STEPS:
+                recipe = recipe_for(call, tensor, self._numbers)
+            birth = self._birth(call, tensor, sources, inputs) if self._trace_nan else None
+            self._origins[tensor.untyped_storage()] = Origin(
+                inputs,
+                recipe,
+                steps,
+                _precision(tensor, sources, origins),
+                birth or (before.birth if before else None),
+            )
+
+    def _birth(
+        self, call: Call, result: Tensor, sources: list[Tensor], inputs: frozenset[str]
+    ) -> Birth | None:
+        if not result.is_floating_point():
+            # NaN lives on in an integer only through a cast.
+            carriers = [
+                x for x in sources if call.name == "aten._to_copy" or not x.is_floating_point()
+            ]
+            births = (self._origin(x).birth or self._held(call, x, result) for x in carriers)
+            return next(filter(None, births), None)
+        if "empty" in call.name or result.element_size() < 2 or bool(result.isfinite().all()):
+            return None
+        what, bad = _non_finite(result)
+        known = [
+            self._origin(source).birth or self._held(call, source, result)
+            for source in sources
+            if source.is_floating_point() and not bool(source.isfinite().all())
+        ]
+        births = [birth for birth in known if birth]
+        if inherited := next((birth for birth in births if birth.what == what), None):
+            return inherited
+        return self._born(what, call, bad, inputs, after=next(iter(births), None))
+
+    def _held(self, call: Call, source: Tensor, result: Tensor) -> Birth | None:
+        """The birth of a NaN that no operator made, since a weight or the batch held it."""
+        if not source.is_floating_point() or source is result or bool(source.isfinite().all()):
+            return None
+        what, bad = _non_finite(source)
+        birth = self._born(what, call, bad, self._origin(source).inputs)
+        found = self._source(source, bad)
+        weight = self._weights.get(source.untyped_storage().data_ptr())
+        return replace(
+            birth, weight=weight, cell=found and self._cell(found[0], found[1][0].tolist())
+        )
+
+    def _born(
+        self, what: str, call: Call, bad: Tensor, inputs: frozenset[str], after: Birth | None = None
+    ) -> Birth:
+        at = np.unravel_index(int(bad.flatten().byte().argmax()), bad.shape)
+        site, place = self._watch.site(), tuple(map(int, at))
+        birth = Birth(what, call.name, site, tuple(bad.shape), place, inputs, after=after)
+        if what == "NaN" or not (self.last_birth and self.last_birth.what == "NaN"):
+            self.last_birth = birth
+        return birth
+
+    def _origin(self, tensor: Tensor) -> Origin:
+        return self._origins.get(tensor.untyped_storage(), _UNKNOWN)
+
+    def _numbers(self, tensor: Tensor) -> Recipe | None:
+        recipe = self._origin(tensor).recipe if internals.has_values(tensor) else None
+        return recipe and viewed_as(tensor, recipe)
+
+    def _source(self, tensor: Tensor, bad: Tensor) -> tuple[Node, Tensor] | None:
+        # A recipe is a best effort: a view of another dtype, for one, does not fit it.
+        with contextlib.suppress(RuntimeError, IndexError):
+            if numbers := self._numbers(tensor):
+                return self._numbering.locate(numbers()[bad.cpu()])
+        return None
+
+    def _search(self, value: float, origin: Origin) -> tuple[Node, Tensor] | None:
+        """Where the trail is lost, the value may still stand in a leaf that could have fed it."""
+        for leaf in self._leaves:
+            fed = leaf.path in origin.inputs or not (
+                origin.inputs or isinstance(leaf.value, Tensor)
+            )
+            values = leaf.numbers() if fed and leaf.shape else None
+            if values is not None and values.dtype.kind in "iu" and (values == value).any():
+                return leaf, torch.from_numpy(np.argwhere(values == value))
+        return None
+
+    def _cell(self, leaf: Node, at: list[int]) -> Cell:
+        return leaf.path, self._plan.original(leaf, tuple(at))
+
+
+def _non_finite(tensor: Tensor) -> tuple[str, Tensor]:
+    nans = tensor.isnan()
+    return ("NaN", nans) if nans.any() else ("infinity", tensor.isinf())
+
+
+def _precision(result: Tensor, sources: list[Tensor], origins: list[Origin]) -> str | None:
+    if result.is_floating_point() or result.dtype is torch.bool:
+        return None
+    halves = (str(x.dtype).removeprefix("torch.") for x in sources[:1] if x.dtype in _HALVES)
+    return next(halves, None) or next((x.precision for x in origins if x.precision), None)

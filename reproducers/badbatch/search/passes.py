@@ -1,0 +1,192 @@
+"""The moves of the search, and the order in which they run.
+
+A pass is a plain function that proposes candidates. Only `minimise` loops to a fixpoint.
+"""
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice, permutations
+
+from badbatch.search.kept import Kept
+from badbatch.search.search import Search, Verdict
+
+SCAN_ALL_BELOW = 128  # an axis this short is tried at every length
+MAX_WINDOWS = 16  # places tried for one length, when nothing says where the fault lies
+MAX_SPLITS = 64  # lengths tried for one axis when it trades off against another
+MAX_PAIRS = 20  # ragged batches have many axes, and pairs grow with their square
+SWEEP_ALWAYS_BELOW = 32  # evidence that only the length matters would save little here
+
+
+def minimise(search: Search) -> None:
+    """Returns once no single kept index can go. Raises `Stopped` if the budget ends first."""
+
+    def on_each_axis(move: Callable[[Search, int], None]) -> Callable[[Search], None]:
+        def run(search: Search) -> None:
+            for axis in range(len(search.best)):
+                move(search, axis)
+
+        return run
+
+    # Cheapest first. Any gain starts over, so the costly passes only see small batches.
+    tiers = [*map(on_each_axis, (halve, trim, scan_lengths)), trade_off, on_each_axis(sweep)]
+    tier = 0
+    while tier < len(tiers):
+        before = search.best
+        tiers[tier](search)
+        tier = tier + 1 if search.best == before else 0
+
+
+def follow(search: Search, indices: Mapping[int, int], exact: bool) -> bool:
+    """Cuts axes straight to the indices where the fault was seen. Says whether that helped.
+
+    A guess is tested with the other axes whole, since cutting those could fake the failure at
+    a healthy index. An `exact` place is the offending value itself, which needs no such care.
+    """
+    indices = {axis: index for axis, index in indices.items() if index in search.best[axis]}
+    search.anchors = {**indices, **search.anchors}
+    cuts = {axis: Kept.of([index]) for axis, index in indices.items()}
+    floors = {
+        axis: kept.between(0, search.extents[axis].floor) for axis, kept in enumerate(search.best)
+    }
+    if cuts and ((exact and search.accepts(floors | cuts)) or search.accepts(cuts)):
+        return True
+    return any([search.accepts({axis: kept}) for axis, kept in cuts.items()])  # noqa: C419
+
+
+def halve(search: Search, axis: int) -> None:
+    """Keeps one half for as long as that fails. Finds a single bad index in 2 log n trials."""
+    floor = search.extents[axis].floor
+    if search.accepts({axis: window(search, axis, floor)}):
+        return
+    while (count := len(search.best[axis])) > 1:
+        kept, half = search.best[axis], (count + 1) // 2
+        halves = [kept.between(0, half), kept.between(count - half, count)]
+        if _anchor(search, axis) >= half:
+            halves.reverse()
+        if not any(search.accepts({axis: part}) for part in halves):
+            return
+
+
+def trim(search: Search, axis: int) -> None:
+    """Bisects for the shortest failing prefix, then for the shortest suffix of that."""
+    _bisect(search, axis, lambda kept, count: kept.between(0, count))
+    _bisect(search, axis, lambda kept, count: kept.between(len(kept) - count, len(kept)))
+
+
+def scan_lengths(search: Search, axis: int) -> None:
+    """Tries lengths one by one, for inputs that need a multiple and failures that come and go."""
+    kept = search.best[axis]
+    for count in _lengths_below(len(kept)):
+        for part in islice(_windows(search, axis, count), MAX_WINDOWS):
+            verdict = search.attempt({axis: part})
+            if verdict is Verdict.FAILS:
+                return
+            # Elsewhere is only worth a look if this length is valid where one less is not.
+            shorter = search.varied({axis: part.between(0, count - 1)})
+            if verdict is Verdict.INVALID or search.judge(shorter) is not Verdict.INVALID:
+                break
+
+
+def sweep(search: Search, axis: int) -> None:
+    """Deletes ever smaller chunks, down to single indices, which shows the axis minimal."""
+    if _only_length_matters(search, axis):
+        return
+    chunk = len(search.best[axis])
+    while chunk:
+        start = 0
+        while start < len(search.best[axis]):
+            if not search.accepts({axis: search.best[axis].without(start, start + chunk)}):
+                start += chunk
+        chunk = 1 << (chunk - 1).bit_length() >> 1  # the next power of two below
+
+
+def trade_off(search: Search) -> None:
+    """Lengthens one axis to shorten another, where their product or sum must pass a threshold."""
+    pairs = (
+        (longer, shorter)
+        for longer, shorter in permutations(range(len(search.best)), 2)
+        if len(search.best[shorter]) > 1
+    )
+    for longer, shorter in islice(pairs, MAX_PAIRS):
+        size, kept = search.extents[longer].size, search.best[longer]
+        for count in _spread(len(kept) + 1, size):
+            grown = {longer: kept.restored(count, size)}
+            # The most of the other axis that is still a gain: if that passes, less would too.
+            most = _longest_gain(search, grown, shorter)
+            if not most:
+                break
+            if search.accepts(grown | {shorter: window(search, shorter, most)}):
+                return
+
+
+def _bisect(search: Search, axis: int, part: Callable[[Kept, int], Kept]) -> None:
+    kept = search.best[axis]
+    too_few, enough = search.extents[axis].floor - 1, len(kept)
+    # Usually the axis is already as short as it gets, which one trial shows.
+    count = enough - 1
+    while too_few < count < enough:
+        if search.accepts({axis: part(kept, count)}):
+            enough = count
+        else:
+            too_few = count
+        count = (too_few + enough) // 2
+
+
+def _anchor(search: Search, axis: int) -> int:
+    return search.best[axis].rank(search.anchors.get(axis, 0))
+
+
+def window(search: Search, axis: int, count: int) -> Kept:
+    """`count` neighbours that hold the anchor, aligned as a stride of `count` would take them."""
+    kept = search.best[axis]
+    start = max(0, min(_anchor(search, axis) // max(count, 1) * count, len(kept) - count))
+    return kept.between(start, start + count)
+
+
+def _windows(search: Search, axis: int, count: int) -> Iterator[Kept]:
+    kept = search.best[axis]
+    yield window(search, axis, count)
+    for start in range(0, len(kept), count):
+        start = min(start, len(kept) - count)
+        yield kept.between(start, start + count)
+
+
+def _lengths_below(count: int) -> list[int]:
+    if count <= SCAN_ALL_BELOW:
+        return list(range(2, count))
+    strides = [stride for stride in range(1, SCAN_ALL_BELOW + 1) if count % stride == 0]
+    lengths = {*range(2, 17), *range(count - 16, count), *strides}
+    lengths |= {count // stride for stride in strides} | {count - stride for stride in strides}
+    return sorted(lengths - {1, count})
+
+
+def _spread(first: int, last: int) -> list[int]:
+    """Lengths from `first` to `last`: all of them, or the nearest and an even sample."""
+    near = range(first, min(last, first + MAX_SPLITS // 2) + 1)
+    far = range(last, first, -max(1, (last - first) // (MAX_SPLITS // 2)))
+    return sorted({*near, *far})
+
+
+def _longest_gain(search: Search, grown: dict[int, Kept], axis: int) -> int:
+    gain, loss, elements = 0, len(search.best[axis]), search.elements(search.best)
+    while loss - gain > 1:
+        count = (gain + loss) // 2
+        if search.elements(search.varied(grown | {axis: window(search, axis, count)})) < elements:
+            gain = count
+        else:
+            loss = count
+    return gain
+
+
+def _only_length_matters(search: Search, axis: int) -> bool:
+    """Whether random indices fail at this length and pass at one less, three times over."""
+    count, size = len(search.best[axis]), search.extents[axis].size
+    if not search.only_sizes_matter or count < SWEEP_ALWAYS_BELOW:
+        return False
+    chance = random.Random(0)
+
+    def fails(length: int) -> bool:
+        kept = Kept.of(chance.sample(range(size), length))
+        return search.judge(search.varied({axis: kept})) is Verdict.FAILS
+
+    return all(fails(count) and not fails(count - 1) for _ in range(3))

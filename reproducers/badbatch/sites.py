@@ -1,0 +1,63 @@
+"""Where in the user's code something happened."""
+
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+Frames = Iterable[tuple[FrameType, int]]
+
+_OURS = str(Path(__file__).parent) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+@dataclass(frozen=True)
+class Site:
+    module: str = ""  # the path within the model; "" for the root or the loss
+    line: str | None = None  # "model.py:31"
+
+
+def site_of(frames: Frames, modules: Mapping[int, str]) -> Site:
+    """`frames` run from the innermost out, and `modules` names the model's parts by their id."""
+    module, places = None, []
+    for frame, line in frames:
+        places.append((frame.f_code.co_filename, line))
+        if module is None and frame.f_code.co_varnames[:1] == ("self",):
+            module = modules.get(id(frame.f_locals.get("self")))
+    return Site(module or "", line_of(places))
+
+
+def line_of(places: Iterable[tuple[str, int]]) -> str | None:
+    """The innermost line of the user's own, or failing that of a library other than torch."""
+    file, line = min(places, key=lambda place: _distance(place[0]), default=(_OURS, 0))
+    return f"{os.path.basename(file)}:{line}" if _distance(file) < 2 else None
+
+
+def stack() -> Iterator[tuple[FrameType, int]]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+def is_users(file: str) -> bool:
+    return _distance(file) == 0
+
+
+@functools.cache
+def _distance(file: str) -> int:
+    """0 for the user's code, 1 for a library of theirs, 2 for torch, Python and badbatch."""
+    folders = Path(file).parts[:-1]
+    if file.startswith((_OURS, "<frozen", "<string>")):
+        return 2
+    if _INSTALLED.intersection(folders):
+        package = next(
+            b for a, b in zip(folders, Path(file).parts[1:], strict=True) if a in _INSTALLED
+        )
+        return 2 if package in ("torch", "_pytest", "pluggy") else 1
+    return 2 if file.startswith(_STANDARD) else 0

@@ -39,9 +39,9 @@ def connect(url: str) -> Celery:
         task_default_queue=QUEUE,
         task_ignore_result=True,
         task_publish_retry=False,
-        # Together these keep a busy worker from holding a job that an idle one could take.
-        task_acks_late=True,
-        worker_prefetch_multiplier=1,
+        # No limit, since the solo pool fetches nothing while it runs a job. With a limit of one,
+        # an acknowledgement that fails in an outage would use it up, and idle the worker for good.
+        worker_prefetch_multiplier=0,
         worker_enable_remote_control=False,
     )
     try:

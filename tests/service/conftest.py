@@ -1,8 +1,6 @@
-import subprocess
-
 import pytest
 
-from service.harness import Server, free_port, need
+from service.harness import Redis, Server
 
 
 @pytest.fixture(scope="module")
@@ -13,12 +11,7 @@ def api(tmp_path_factory):
 
 
 @pytest.fixture
-def redis_url(tmp_path):
-    port = free_port()
-    command = [need("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert any("Ready to accept" in line for line in process.stdout)
-            yield f"redis://127.0.0.1:{port}/0"
-        finally:
-            process.terminate()
+def redis(tmp_path):
+    server = Redis(tmp_path)
+    yield server
+    server.kill()

@@ -54,6 +54,24 @@ def bearer(token):
     return {"Authorization": f"Bearer {token}"}
 
 
+class Redis:
+    """A `redis-server` that keeps nothing across a restart."""
+
+    def __init__(self, folder):
+        self._folder, self._port = folder, free_port()
+        self.url = f"redis://127.0.0.1:{self._port}/0"
+        self.start()
+
+    def start(self):
+        command = [need("redis-server"), "--bind", "127.0.0.1", "--port", str(self._port)]
+        self._process = subprocess.Popen(command, cwd=self._folder, stdout=subprocess.PIPE)
+        assert any(b"Ready to accept" in line for line in self._process.stdout)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+
 class Command:
     """A `badbatch` command in the background, with its output in a file."""
 

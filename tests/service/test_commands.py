@@ -55,8 +55,8 @@ def test_a_data_folder_that_is_a_file(tmp_path):
     assert "--data" in refused(tmp_path, "serve", "--port", 0, "--data", "taken")
 
 
-def test_a_redis_that_refuses_us(tmp_path, redis_url):
-    url = redis_url.replace("//", "//nobody:hunter2@")
+def test_a_redis_that_refuses_us(tmp_path, redis):
+    url = redis.url.replace("//", "//nobody:hunter2@")
     said = refused(tmp_path, "serve", "--port", 0, BADBATCH_BROKER_URL=url)
     assert "BADBATCH_BROKER_URL" in said and "hunter2" not in said
 
@@ -75,11 +75,11 @@ def test_serve_with_a_bad_setting(tmp_path, flags, settings, says):
     assert says in refused(tmp_path, "serve", "--port", 0, *flags, **settings)
 
 
-def test_a_worker_says_what_it_lacks(api, tmp_path, redis_url):
+def test_a_worker_says_what_it_lacks(api, tmp_path, redis):
     def said(url, **settings):
         return refused(tmp_path, "worker", "--server", url, **settings)
 
-    broker = {"BADBATCH_BROKER_URL": redis_url}
+    broker = {"BADBATCH_BROKER_URL": redis.url}
     assert "embedded broker" in said(api.url, **TOKENS)
     assert "BADBATCH_WORKER_TOKEN is not set" in said(api.url, **broker)
     assert "refused this worker's token" in said(api.url, **broker, BADBATCH_WORKER_TOKEN="wrong")

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import redis
 import torch
 
 import position_table
@@ -89,22 +88,37 @@ def test_the_whole_flow_on_the_embedded_broker(server, tmp_path):
     assert_whole_flow(server, tmp_path)
 
 
-def test_the_whole_flow_on_redis(tmp_path, redis_url):
-    with Server(tmp_path, BADBATCH_BROKER_URL=redis_url) as server:
+def test_the_whole_flow_on_redis(tmp_path, redis):
+    with Server(tmp_path, BADBATCH_BROKER_URL=redis.url) as server:
         assert_whole_flow(server, tmp_path)
         assert not (server.data / "broker.db").exists()
 
 
-def test_a_separate_worker_gets_a_job_whose_message_was_lost(tmp_path, redis_url):
-    settings = TOKENS | {"BADBATCH_BROKER_URL": redis_url}
-    with Server(tmp_path, "--workers", 0, **settings) as server:
-        job_id = submit(server, "lookup", [1, 77])
-        with redis.Redis.from_url(redis_url) as broker:
-            eventually(lambda: broker.llen("badbatch"))
-            broker.flushall()
-        with Command(tmp_path, "worker", "--server", server.url, **settings) as worker:
-            assert server.result(job_id)["status"] == "done"
-            assert worker.stop() == 0
+def test_a_separate_worker_and_its_jobs_outlast_redis(tmp_path, redis):
+    settings = TOKENS | {"BADBATCH_BROKER_URL": redis.url}
+    with (
+        Server(tmp_path, "--workers", 0, **settings) as server,
+        Command(tmp_path, "worker", "--server", server.url, **settings) as worker,
+    ):
+        running = start_slow_job(server)
+        redis.kill()
+        unannounced = submit(server, "lookup", [1, 77])
+        server.user.post(f"/v1/jobs/{running}/cancel")
+        assert server.result(running)["report"]
+        worker.expect("Couldn't ack")
+        redis.start()
+        assert server.result(unannounced)["status"] == "done"
+        assert worker.stop() == 0
+
+
+@pytest.mark.parametrize("on_redis", [False, True])
+def test_a_busy_worker_leaves_the_queue_to_an_idle_one(tmp_path, redis, on_redis):
+    settings = {"BADBATCH_BROKER_URL": redis.url} if on_redis else {}
+    with Server(tmp_path, "--workers", 2, **settings) as server:
+        slow = start_slow_job(server)
+        assert_shrinks(server)
+        assert_shrinks(server)
+        assert server.job(slow)["status"] == "running"
 
 
 def test_a_batch_that_passes_is_done_with_only_the_reports(server):

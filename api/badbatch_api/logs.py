@@ -15,6 +15,6 @@ def log_to_stderr() -> None:
 
 def _shorten_outages(record: logging.LogRecord) -> bool:
     # A worker outlasts an outage of its broker, so that is worth a line, not three tracebacks.
-    if record.name.startswith(("celery.worker.consumer", "kombu")):
+    if record.name.startswith(("celery.worker.consumer", "celery.worker.request", "kombu")):
         record.exc_info = None
     return True

@@ -122,4 +122,5 @@ def _is_alive(engine: Engine) -> bool:
 
 def _start_engine() -> Engine:
     # The engine runs uploads, and the service's settings hold its secrets.
-    return Engine(env={k: v for k, v in os.environ.items() if not k.startswith("BADBATCH_")})
+    hidden = {name for name in os.environ if name.startswith("BADBATCH_")} - {"BADBATCH_DEBUG"}
+    return Engine(env={name: value for name, value in os.environ.items() if name not in hidden})

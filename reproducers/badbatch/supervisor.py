@@ -6,6 +6,7 @@ Nothing here imports torch or unpickles. The engine's answers are size-capped JS
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -33,8 +34,10 @@ class Engine:
         self, command: Sequence[str] = COMMAND, env: Mapping[str, str] | None = None
     ) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - lives until close()
+        self._killed = False
+        self._scratch = tempfile.mkdtemp(prefix="badbatch-")
         self._process = subprocess.Popen(
-            command,
+            [*command, self._scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
@@ -51,6 +54,10 @@ class Engine:
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
 
     def run(
         self, request: Request, on_progress: Callable[["Progress"], None] = lambda _: None
@@ -90,6 +97,7 @@ class Engine:
             with contextlib.suppress(OSError):
                 assert stream
                 stream.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _send(self, line: str) -> None:
         assert self._process.stdin
@@ -99,7 +107,9 @@ class Engine:
             self._process.stdin.flush()
 
     def _kill(self) -> int:
-        if self._process.returncode is None and hasattr(os, "killpg"):
+        # A group's id is not used again while it has members, so this reaches only our own.
+        if not self._killed and hasattr(os, "killpg"):
+            self._killed = True
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import httpx
-import psutil
 from celery.exceptions import WorkerShutdown
 
 from badbatch.errors import BadInput
@@ -51,7 +50,7 @@ class Worker:
             raise
 
     def _warm_up(self) -> None:
-        if not _is_alive(self._engine):
+        if not self._engine.alive:
             self._engine.close()
             self._engine = _start_engine()
 
@@ -110,14 +109,6 @@ def _shut_down(*_: object) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)  # a second signal must not break the winding up
     raise WorkerShutdown(0)
-
-
-def _is_alive(engine: Engine) -> bool:
-    try:
-        process = psutil.Process(engine.pid)
-        return process.ppid() == os.getpid() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def _start_engine() -> Engine:

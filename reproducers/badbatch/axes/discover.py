@@ -239,7 +239,7 @@ def _named(layout: Layout) -> Layout:
         elif "batch" not in names and not any(isinstance(x.value, str) for x, _ in nodes):
             stem = "batch"
         else:
-            stem = {(1,): "width", (2,): "height"}.get(tuple(image), "length")
+            stem = "width" if image == {1} else "height" if image == {2} else "length"
         count = sum(name.rstrip("0123456789") == stem for name in names)
         axes.append(replace(axis, name=axis.name or (f"{stem}{count + 1}" if count else stem)))
     return replace(layout, axes=tuple(axes))

@@ -109,7 +109,8 @@ class Layout:
         return tuple(settled)
 
     def plan(self, candidate: Candidate) -> Plan:
-        kept, ties = {}, []
+        kept: dict[Place, Kept] = {}
+        ties = []
         for axis, indices in zip(self.axes, candidate, strict=False):
             if indices != Kept.first(axis.size):
                 kept |= {place: dim.entries(indices) for dim in axis.dims for place in dim.places}

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any, Literal
 
 import numpy as np
@@ -147,7 +146,7 @@ def _padded_to(lengths: Integers, node: Node, rows: int, dim: int) -> bool:
     values = node.numbers() if np.mean(lengths > size) < 0.5 and lengths.min() < size else None
     if values is None or not values.size:
         return False
-    lines = np.moveaxis(values, (rows, dim), (0, 1))[(..., *[0] * (values.ndim - 2))]
+    lines = np.moveaxis(values, (rows, dim), (0, 1)).reshape(len(lengths), size, -1)[..., 0]
     past = np.arange(size) >= lengths[:, None]
     filler = lines[past][0]
     return bool(np.all(lines[past] == filler) and np.mean(lines[~past] != filler) > 0.5)
@@ -158,4 +157,4 @@ def _named(kind: Kind, leaf: Node) -> bool:
 
 
 def _kinship(path: str, other: str) -> int:
-    return len(commonprefix([path, other]))
+    return next((n for n, (a, b) in enumerate(zip(path, other, strict=False)) if a != b), 0)

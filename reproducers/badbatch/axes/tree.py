@@ -98,5 +98,5 @@ def _shape(value: Any) -> tuple[int, ...]:
         plain = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
         return tuple(value.shape) if plain else ()
     if isinstance(value, np.ndarray):
-        return value.shape
+        return tuple(value.shape)
     return (len(value),) if isinstance(value, str | bytes | list | tuple) else ()

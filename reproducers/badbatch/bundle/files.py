@@ -47,7 +47,7 @@ class Reader:
         vars(module).update(Unpickler=self._unpickler(), load=pickle.load)
         return torch.load(stream, self._to_host, pickle_module=module, weights_only=False)
 
-    def _to_host(self, storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+    def _to_host(self, storage: Any, location: str) -> Any:
         if location != "cpu":
             self.gpu_storages.add(storage.data_ptr())
         return storage
@@ -117,7 +117,7 @@ def _imported(module: str, name: str, find: Callable[[str, str], Any]) -> Any:
         raise BadInput(
             "missing_class",
             f"The bundle names `{module}.{name}`, which cannot be found ({error}).",
-            "Give the version of the file that defines it with `--code` (the part `code` over HTTP).",
+            "Give the file that defines it with `--code` (the part `code` over HTTP).",
         ) from error
     except (Exception, SystemExit) as error:
         raise BadInput(

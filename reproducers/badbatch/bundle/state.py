@@ -88,7 +88,7 @@ def _undo_writes(tensor: torch.Tensor, always: bool) -> Undo:
 def _undo_for(value: Any) -> Undo | None:
     if type(value).__module__ in ("builtins", "collections"):
         if isinstance(value, dict | set):
-            return partial(_refill, value, value.update, copy.copy(value))  # type: ignore[arg-type]
+            return partial(_refill, value, value.update, copy.copy(value))
         if isinstance(value, list | deque):
             return partial(_refill, value, value.extend, list(value))
     if isinstance(value, np.ndarray) and value.flags.writeable:

@@ -1,5 +1,7 @@
 """One sentence on which value broke which limit."""
 
+import itertools
+
 from badbatch.diagnosis.facts import Facts, cell_text
 from badbatch.guards.violation import Violation, number
 from badbatch.replay.outcome import Birth, Offence
@@ -128,14 +130,8 @@ def _kept_text(facts: Facts) -> str:
         if isinstance(leaf.value, str) and (was_cut or leaf.within) and len(kept[0]) < 40:
             told.append(f"{leaf.path} = {''.join(leaf.value[i] for i in kept[0])!r}")
         elif leaf.path in facts.matter and kept and facts.values(leaf.path).size:
-            cells = [()]
-            for each in kept:
-                cells = [(*at, i) for at in cells for i in each.between(0, MAX_SHOWN + 1)][
-                    : MAX_SHOWN + 1
-                ]
-            texts = [
-                f"{cell_text((leaf.path, at))} = {number(facts.value_at((leaf.path, at)))}"
-                for at in cells
-            ]
+            first = itertools.product(*(each.between(0, MAX_SHOWN + 1) for each in kept))
+            cells = [(leaf.path, at) for at in itertools.islice(first, MAX_SHOWN + 1)]
+            texts = [f"{cell_text(cell)} = {number(facts.value_at(cell))}" for cell in cells]
             told += texts if len(cells) <= MAX_SHOWN else [f"the values of {leaf.path}"]
     return " and ".join(told[:MAX_SHOWN])

@@ -51,7 +51,7 @@ def failure_in_child(
     said = done.stderr.decode(errors="replace")
     if answer := re.search(rb"^outcome: (.*)$", done.stdout, re.MULTILINE):
         failure = json.loads(answer[1])
-        return failure and {**failure, "message": f"{failure['message']}\n{said}"}  # type: ignore[no-any-return]
+        return failure and {**failure, "message": f"{failure['message']}\n{said}"}
     status = done.returncode
     how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
     return {"error": how, "message": said, "details": f"The process ended with {how}.\n{said}"}

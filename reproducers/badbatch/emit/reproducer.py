@@ -20,7 +20,10 @@ from badbatch.replay.outcome import OperatorCall
 MODEL_TEST, OPERATOR_TEST = "test_model", "test_operator"
 STILL_FAILS = "The failure is still there"  # how `harness.assert_fixed` begins
 _SUPPORT = (harness, step, packing)
-_MODULES = "atexit base64 contextlib io json os pickle pkgutil random re shutil signal subprocess sys tempfile traceback types zlib"
+_MODULES = {
+    *("atexit", "base64", "contextlib", "io", "json", "os", "pickle", "pkgutil", "random", "re"),
+    *("shutil", "signal", "subprocess", "sys", "tempfile", "traceback", "types", "zlib"),
+}
 _NAMES = {
     "Callable": "collections.abc",
     "inf": "math",
@@ -157,9 +160,8 @@ class Reproducer:
         expect, is_model = self.expectation, name == MODEL_TEST
         repeats = expect.repeats if is_model else 1
         if expect.isolate:
-            lines = [
-                f"failure = failure_in_child({function}, repeats={repeats}, timeout={expect.timeout:.0f})"
-            ]
+            limits = f"repeats={repeats}, timeout={expect.timeout:.0f}"
+            lines = [f"failure = failure_in_child({function}, {limits})"]
         else:
             lines = [f"failure = failure_of({function}, repeats={repeats})"]
         if is_model and not self.packed:
@@ -238,7 +240,7 @@ def _definitions() -> dict[str, str]:
 
 def _support(code: str) -> list[str]:
     """The source of each support function that `code` calls, directly or not."""
-    definitions, needed, pending = _definitions(), set(), [code]
+    definitions, needed, pending = _definitions(), set[str](), [code]
     while pending:
         names = _names_in(pending.pop()) & definitions.keys() - needed
         needed |= names
@@ -248,7 +250,7 @@ def _support(code: str) -> list[str]:
 
 def _imports(code: list[str]) -> str:
     used = _names_in("\n".join(code))
-    standard = [f"import {name}" for name in _MODULES.split() if name in used]
+    standard = [f"import {name}" for name in sorted(used & _MODULES)]
     standard += [f"from {module} import {name}" for name, module in _NAMES.items() if name in used]
     libraries = [f"import {name}" for name in ("numpy", "pytest", "torch") if name in used]
     return "\n".join([*standard, "", *libraries])

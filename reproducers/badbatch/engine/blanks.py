@@ -109,7 +109,7 @@ def _is_odd(tensor: torch.Tensor) -> bool:
 
 
 def _needed(tensors: list[torch.Tensor], works: Callable[[frozenset[int]], bool]) -> frozenset[int]:
-    """Delta debugging over the tensors that keep their values, from the small ones only if need be."""
+    """Delta debugging over the tensors that keep their values, the largest going first."""
     order = sorted(range(len(tensors)), key=lambda number: -tensors[number].nbytes)
 
     def chosen(candidate: Candidate) -> frozenset[int]:

@@ -64,7 +64,7 @@ def _neighbours(reduction: Reduction) -> Iterator[Control]:
             if not kept:
                 continue
             shift = step * (kept[len(kept) - 1] + 1 - kept[0])
-            if 0 <= kept[0] + shift and kept[len(kept) - 1] + shift < layout.axes[axis].size:
+            if kept[0] + shift >= 0 and kept[len(kept) - 1] + shift < layout.axes[axis].size:
                 moved = Kept(tuple((start + shift, stop + shift) for start, stop in kept.spans))
                 text = f"along {layout.axes[axis].name}, index {kept[0]} fails, {moved[0]} passes"
                 yield Control(layout.plan(search.varied({axis: moved})), text)

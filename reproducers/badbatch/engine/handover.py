@@ -13,6 +13,7 @@ import torch
 from badbatch.axes.cut import Plan, cut
 from badbatch.bundle import files
 from badbatch.bundle.bundle import Bundle
+from badbatch.bundle.code import imported_sources
 from badbatch.emit import summary
 from badbatch.emit.reproducer import (
     MODEL_TEST,
@@ -24,13 +25,12 @@ from badbatch.emit.reproducer import (
 )
 from badbatch.engine.reduction import Reduction
 from badbatch.engine.tester import Results, Tester
-from badbatch.guards.table import RULES
 from badbatch.replay.outcome import Outcome
 from badbatch.report import MINIMAL_BUNDLE, TEST_FILE, Report
 from badbatch.search.search import Stopped
 
 LEAST_REPEATS = 20
-CHILD_START_SECONDS = 20
+CHILD_START_SECONDS = 10
 MAX_FILE_BYTES = 3 << 20  # a megabyte each of weights, values and code
 _ANY_CUDA_ERROR = "CUDA error|cuda runtime error|CUDNN_STATUS|CUBLAS_STATUS|32-bit|INT_MAX"
 
@@ -58,14 +58,15 @@ class Handover:
 
     def write(self, report: Report) -> Report:
         """Returns the report with the test's verdict."""
-        written, complaint = False, ""
-        for reproducer in self._reproducers(report):
+        complaint = ""
+        for number, reproducer in enumerate(self._reproducers(report)):
             folder = Path(tempfile.mkdtemp(dir=self.scratch))
             (folder / TEST_FILE).write_text(reproducer.render(), encoding="utf-8")
-            shutil.copyfile(folder / TEST_FILE, self.out / TEST_FILE)
             if reproducer.packed:
                 self.tester.start(folder)  # runs while minimal.pt is written
-            written = written or self._write_minimal()
+            if not number:
+                shutil.copyfile(folder / TEST_FILE, self.out / TEST_FILE)
+                self._write_minimal()
             if not reproducer.packed:
                 _link(self.out / MINIMAL_BUNDLE, folder / MINIMAL_BUNDLE)
                 self.tester.start(folder)
@@ -75,8 +76,10 @@ class Handover:
                 return _noted(report, "The job was stopped before the pytest file had run.")
             if set(results.statuses.values()) == {"SKIPPED"}:
                 return _noted(report, "The tests skip here, and say what they need to fail.")
-            if not (complaint := self._complaint(results)):
+            if self._as_expected(results):
+                shutil.copyfile(folder / TEST_FILE, self.out / TEST_FILE)
                 return report.model_copy(update={"test_verified": True})
+            complaint = complaint or results.last_words()
         return _noted(report, f"The pytest file did not do as expected here: {complaint}")
 
     def _reproducers(self, report: Report) -> Iterator[Reproducer]:
@@ -89,7 +92,7 @@ class Handover:
             cut(self.reduction.layout.root, findings.plan),
             findings.packed,
             trials.conditions.seed,
-            findings.described.sources,
+            findings.described.sources or imported_sources(),  # a process that died sent none
             findings.described.call,
             trials.redirected,
         )
@@ -102,54 +105,45 @@ class Handover:
             yield replace(best, call=None, packed=None)
 
     def _expectation(self, report: Report) -> Expectation:
-        trials, failure = self.reduction.trials, self.reduction.bug.failure
-        raised = self.findings.bare and self.findings.bare.raised
-        repeats, timeout = max(LEAST_REPEATS, 2 * trials.repeats), trials.longest_timeout * 4
-        common = {"repeats": repeats, "fixed": self.fixed}
-        if not raised:
-            offence = self.reduction.bug.offence
-            name = (failure.op or "").removeprefix("aten.").rstrip("_")
-            until = next((x.until for x in RULES if name in x.operators and x.until), None)
-            return Expectation(
-                {"message": _ANY_CUDA_ERROR},
-                "cuda",
-                isolate=True,
-                timeout=timeout,
-                until=until if failure.kind.endswith("_limit") else None,
-                unchecked=bool(offence and not offence.violation.cuda_text),
-                **common,
-            )
-        fields = {"error": raised.type or "hang", "message": ""}
-        if raised.failure.kind == "hang":
-            timeout = CHILD_START_SECONDS + self.findings.bare.seconds
-        elif raised.failure.op != raised.type:  # an exception, and not the death of the process
-            fields["message"] = message_pattern(raised.failure.message)
-            fields |= {} if raised.failure.module is None else {"module": raised.failure.module}
-        device = report.device.partition(":")[0]
-        isolate = device != "cpu" or self.findings.bare.spoiled
-        return Expectation(fields, device, isolate=isolate, timeout=timeout, **common)
+        trials, bug, bare = self.reduction.trials, self.reduction.bug, self.findings.bare
+        on_gpu = Expectation(
+            {"message": _ANY_CUDA_ERROR},
+            "cuda",
+            isolate=True,
+            repeats=max(LEAST_REPEATS, 2 * trials.repeats),
+            timeout=4 * trials.longest_timeout + CHILD_START_SECONDS,
+            fixed=self.fixed,
+        )
+        if bare is None and bug.offence:
+            violation = bug.offence.violation
+            return replace(on_gpu, until=violation.until, unchecked=not violation.cuda_text)
+        seen = bare or self.reduction.outcome
+        assert seen.raised
+        failure, device = seen.raised.failure, report.device.partition(":")[0]
+        fields = {"error": seen.raised.type, "message": ""}
+        if failure.op != seen.raised.type and failure.kind != "hang":  # an exception
+            fields["message"] = message_pattern(failure.message)
+            fields |= {} if failure.module is None else {"module": failure.module}
+        timeout = seen.seconds + CHILD_START_SECONDS if failure.kind == "hang" else on_gpu.timeout
+        isolate = device != "cpu" or seen.spoiled
+        return replace(on_gpu, fields=fields, device=device, isolate=isolate, timeout=timeout)
 
-    def _write_minimal(self) -> bool:
+    def _write_minimal(self) -> None:
         plan = self.findings.plan if self.redact else self.reduction.plan
         stored = {**self.bundle.stored, **cut(self.reduction.layout.root, plan).value}
         seed = self.reduction.trials.conditions.seed
         if seed is not None or (self.reduction.needs_seed and stored.get("rng_state") is None):
             stored["rng_state"] = torch.Generator().manual_seed(seed or 0).get_state()
         files.write(stored, self.out / MINIMAL_BUNDLE)
-        return True
 
-    def _complaint(self, results: Results) -> str:
-        """Empty if each test did what it should."""
+    def _as_expected(self, results: Results) -> bool:
         wanted = {OPERATOR_TEST: "PASSED", MODEL_TEST: "FAILED" if self.fixed else "PASSED"}
         agrees = all(status == wanted[name] for name, status in results.statuses.items())
-        if (
-            MODEL_TEST in results.statuses
-            and agrees
-            and (not self.fixed or STILL_FAILS in results.output)
-        ):
-            return ""
-        said = results.output.partition("short test summary")[0].splitlines()
-        return " ".join(line for line in said[-4:] if not line.startswith("="))[:500] or "no output"
+        return (
+            agrees
+            and MODEL_TEST in results.statuses
+            and (STILL_FAILS in results.output or not self.fixed)
+        )
 
 
 def _heading(report: Report) -> str:

@@ -6,9 +6,9 @@ Standard input brings one request, and perhaps `stop SECONDS`. Events leave on s
 import gc
 import json
 import os
+import shutil
 import signal
 import sys
-import tempfile
 import threading
 import traceback
 from pathlib import Path
@@ -75,6 +75,8 @@ def main() -> NoReturn:
     channel = _Channel()
     sys.path[:] = filter(None, sys.path)  # a user's `random.py` must not stand in for Python's
     sys.dont_write_bytecode = True
+    # Threads that spin after each small operator starve the processes that run beside them.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     gc.disable()  # importing torch makes millions of objects and no garbage
     import torch
 
@@ -89,9 +91,8 @@ def main() -> NoReturn:
 
     request = channel.request()
     try:
-        with tempfile.TemporaryDirectory(prefix="badbatch-", ignore_cleanup_errors=True) as scratch:
-            place = Workplace(Path(scratch), channel.clock, tester, threads)
-            report = shrink(request, place, lambda now: channel.send(progress=now.model_dump()))
+        place = Workplace(_scratch(), channel.clock, tester, threads)
+        report = shrink(request, place, lambda now: channel.send(progress=now.model_dump()))
         channel.send(report=report.model_dump())
     except BadbatchError as error:
         channel.fail(error)
@@ -106,6 +107,10 @@ def main() -> NoReturn:
     _end()
 
 
+def _scratch() -> Path:
+    return Path(sys.orig_argv[-1])  # `sys.argv` is the user's code's to change
+
+
 def _stopped() -> BadbatchError:
     return BadbatchError(
         "stopped", "Stopped before the failure was reproduced.", "Run it again to get a result."
@@ -114,6 +119,7 @@ def _stopped() -> BadbatchError:
 
 def _end() -> NoReturn:
     """Ends this process and all below it. The supervisor made it the leader of their group."""
+    shutil.rmtree(_scratch(), ignore_errors=True)
     if hasattr(os, "killpg") and os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)
     os._exit(0)

@@ -167,25 +167,25 @@ class _Job:
     def _too_flaky(self, reduction: Reduction) -> Report:
         return self._report(
             "too_flaky",
-            cause=f"It failed, but on fewer than {chance.LEAST_RATE:.0%} of runs: too few to shrink.",
+            cause=f"It fails on under {chance.LEAST_RATE:.0%} of runs, which is too few to shrink.",
             failure=reduction.bug.failure,
             rate=reduction.rate,
             notes=["Make it fail more often, for example with a `step` that repeats the call."],
         )
 
     def _report(self, outcome: Any, notes: list[str], **fields: Any) -> Report:
-        defaults = {
-            "elements": Elements(before=self._elements, after=self._elements),
-            "restarts": self.trials.replayer.restarts,
-        }
-        return Report(
-            outcome=outcome,
-            device=self.device,
-            trials=self.tried,
-            checks=max(0, self.trials.replays - self.tried),
-            seconds=0,
-            notes=[*self.bundle.notes, *notes],
-            **defaults | fields,
+        return Report.model_validate(
+            {
+                "outcome": outcome,
+                "device": self.device,
+                "elements": Elements(before=self._elements, after=self._elements),
+                "trials": self.tried,
+                "checks": max(0, self.trials.replays - self.tried),
+                "restarts": self.trials.replayer.restarts,
+                "seconds": 0,
+                "notes": [*self.bundle.notes, *notes],
+                **fields,
+            }
         )
 
     @functools.cached_property
@@ -243,6 +243,10 @@ def _refuse_broken_setup(bundle: Bundle, bug: Bug) -> None:
         remedy = "Register an adapter for its type with `badbatch.register_adapter`."
         raise BadInput("bad_container", message, remedy)
     guessed = bundle.calling != natural_calling(inputs) and not bundle.stored.get("step")
-    if not bug.original.read and failure.kind in ("TypeError", "AttributeError", "KeyError"):
-        if guessed or "argument" in failure.message:
-            raise misfit(inputs, f"the call raised {failure.kind}: {failure.message}")
+    at_the_door = not bug.original.read and failure.kind in (
+        "TypeError",
+        "AttributeError",
+        "KeyError",
+    )
+    if at_the_door and (guessed or "argument" in failure.message):
+        raise misfit(inputs, f"the call raised {failure.kind}: {failure.message}")

@@ -23,6 +23,10 @@ class Results:
     statuses: dict[str, str]  # by test name
     output: str
 
+    def last_words(self) -> str:
+        said = self.output.partition("short test summary")[0].splitlines()
+        return " ".join(line for line in said[-4:] if not line.startswith("="))[:500] or "no output"
+
 
 class Tester:
     """A fork of the clean engine. It imports pytest while the search runs, and forks per run."""

@@ -23,6 +23,7 @@ class Violation(RuntimeError, IndexError):
     valid: tuple[float, float]  # both ends included
     count: int  # how many values of the argument offend
     cuda_text: str  # what CUDA would print; empty where it checks nothing
+    until: tuple[int, int] | None = None  # the first release of torch without this limit
 
     @property
     def limit(self) -> str:

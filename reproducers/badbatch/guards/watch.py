@@ -135,6 +135,7 @@ class Watch:
             breach.valid,
             count,
             text,
+            rule.until,
         )
 
 

@@ -120,7 +120,7 @@ class Replayer:
 
     def _hung(self, timeout: float) -> Outcome:
         failure = Failure("hang", message=f"the step did not end within {timeout:.3g} s")
-        return Outcome(raised=Raised(failure), spoiled=True)
+        return Outcome(raised=Raised(failure, "hang"), spoiled=True)
 
     def _with_assert(self, outcome: Outcome) -> Outcome:
         """A kernel's assert is no part of the exception, and says more than it does."""

@@ -45,7 +45,7 @@ class Trace(internals.Observer):
         self, plan: Plan, watch: Watch, weights: Mapping[int, str], trace_nan: bool, backward: bool
     ) -> None:
         """`weights` names the model's tensors by the address of their storage."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._plan, self._watch, self._weights = plan, watch, weights
         self._trace_nan, self._backward = trace_nan, backward
         self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
@@ -136,8 +136,8 @@ class Trace(internals.Observer):
             carriers = [
                 x for x in sources if call.name == "aten._to_copy" or not x.is_floating_point()
             ]
-            births = (self._origin(x).birth or self._held(call, x, result) for x in carriers)
-            return next(filter(None, births), None)
+            carried = (self._origin(x).birth or self._held(call, x, result) for x in carriers)
+            return next(filter(None, carried), None)
         if "empty" in call.name or result.element_size() < 2 or bool(result.isfinite().all()):
             return None
         what, bad = _non_finite(result)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import random
 import traceback
 from collections.abc import Sequence
@@ -204,5 +205,8 @@ def _generators(device: torch.device) -> tuple[object, ...]:
     states = [torch.get_rng_state()]
     if device.type == "cuda":
         states.append(torch.cuda.get_rng_state(device))
-    _, keys, *rest = np.random.get_state()
-    return random.getstate(), bytes(keys), *rest, *(state.numpy().tobytes() for state in states)
+    return (
+        random.getstate(),
+        pickle.dumps(np.random.get_state()),
+        *(x.numpy().tobytes() for x in states),
+    )

@@ -28,7 +28,7 @@ def minimise(search: Search) -> None:
         return run
 
     # Cheapest first. Any gain starts over, so the costly passes only see small batches.
-    tiers = [*map(on_each_axis, (halve, trim, scan_lengths)), trade_off, on_each_axis(sweep)]
+    tiers = [*map(on_each_axis, (halve, thin, trim, scan_lengths)), trade_off, on_each_axis(sweep)]
     tier = 0
     while tier < len(tiers):
         before = search.best
@@ -67,6 +67,12 @@ def halve(search: Search, axis: int) -> None:
             return
 
 
+def thin(search: Search, axis: int) -> None:
+    """Deletes quarters for as long as one can go. Finds a few bad indices that lie far apart."""
+    while (count := len(search.best[axis])) > 3 and _delete_chunks(search, axis, (count + 3) // 4):
+        pass
+
+
 def trim(search: Search, axis: int) -> None:
     """Bisects for the shortest failing prefix, then for the shortest suffix of that."""
     _bisect(search, axis, lambda kept, count: kept.between(0, count))
@@ -93,10 +99,7 @@ def sweep(search: Search, axis: int) -> None:
         return
     chunk = len(search.best[axis])
     while chunk:
-        start = 0
-        while start < len(search.best[axis]):
-            if not search.accepts({axis: search.best[axis].without(start, start + chunk)}):
-                start += chunk
+        _delete_chunks(search, axis, chunk)
         chunk = 1 << (chunk - 1).bit_length() >> 1  # the next power of two below
 
 
@@ -117,6 +120,14 @@ def trade_off(search: Search) -> None:
                 break
             if search.accepts(grown | {shorter: window(search, shorter, most)}):
                 return
+
+
+def _delete_chunks(search: Search, axis: int, chunk: int) -> bool:
+    before, start = search.best, 0
+    while start < len(search.best[axis]):
+        if not search.accepts({axis: search.best[axis].without(start, start + chunk)}):
+            start += chunk
+    return search.best != before
 
 
 def _bisect(search: Search, axis: int, part: Callable[[Kept, int], Kept]) -> None:

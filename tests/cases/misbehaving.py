@@ -1,0 +1,73 @@
+"""Models that do to their process what a bad kernel can."""
+
+import os
+import time
+
+import torch
+from torch import nn
+
+
+class Hangs(nn.Module):
+    def forward(self, values):
+        while (values == 7).any():
+            time.sleep(0.05)
+        return values
+
+
+class FailsThreeWays(nn.Module):
+    """Without row 0, a 1 hangs and a 2 kills the process. The bug is the 3."""
+
+    def forward(self, values):
+        seen = set(values.tolist())
+        if 3 in seen:
+            raise ValueError("a three")
+        if 2 in seen:
+            os._exit(5)
+        if 1 in seen:
+            time.sleep(600)
+
+
+CALLS = []
+
+
+class CountsInAGlobal(nn.Module):
+    """No snapshot of the model reaches its count, so in a used process any input fails."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(12, 2)
+
+    def forward(self, values):
+        CALLS.extend(values.tolist())
+        return self.table(torch.tensor(len(CALLS)))
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 4)
+
+    def forward(self, ids):
+        return self.table(ids)
+
+
+class NeedsItsWeights(nn.Module):
+    """The bad index comes out of 2 MB of weights, and zeros give a good one."""
+
+    def __init__(self):
+        super().__init__()
+        self.scores = nn.Embedding(5000, 100)
+        self.table = nn.Embedding(3, 2)
+
+    def forward(self, ids):
+        return self.table(self.scores(ids).argmax(-1))
+
+
+class RaisesText(nn.Module):
+    def __init__(self, text):
+        super().__init__()
+        self.text = text
+
+    def forward(self, batch):
+        if any(bool(value.any()) for value in batch.values()):
+            raise ValueError(self.text)

@@ -1,0 +1,47 @@
+"""The search stays on its failure, whatever a trial does to its process."""
+
+import torch
+
+from jobs import run_pytest, shrink, shrink_case
+from misbehaving import CountsInAGlobal, FailsThreeWays, Hangs
+
+
+def test_a_sticky_error_costs_a_process_and_never_blames_a_healthy_row(tmp_path):
+    result = shrink_case("sticky_error", tmp_path)
+    assert result.minimal["inputs"][0].tolist() == [[300]]
+    assert result.report.failure.kind == "device_assert"
+    assert result.report.restarts > 0
+    assert "inputs[0][45, 19] = 300" in result.report.cause
+
+
+def test_a_signal_is_a_failure_with_a_line_and_a_test_that_spares_the_suite(tmp_path):
+    result = shrink_case("hard_crash", tmp_path)
+    failure = result.report.failure
+    assert (failure.kind, failure.op, failure.line) == ("crash", "SIGABRT", "hard_crash.py:21")
+    assert result.kept("batch") == [9, 70]
+    assert "1 passed" in run_pytest(result.out).stdout
+
+
+def test_a_hang_is_a_failure(tmp_path):
+    result = shrink({"model": Hangs(), "inputs": torch.tensor([0, 1, 2, 7])}, tmp_path, budget=40)
+    assert result.report.failure.kind == "hang"
+    assert result.minimal["inputs"].tolist() == [7]
+    assert result.report.test_verified
+
+
+def test_a_hang_or_an_exit_on_the_way_is_another_failure(tmp_path):
+    result = shrink({"model": FailsThreeWays(), "inputs": torch.tensor([1, 2, 0, 3])}, tmp_path)
+    assert result.minimal["inputs"].tolist() == [3]
+    assert {failure.kind for failure in result.report.other_failures} == {"hang", "crash"}
+
+
+def test_state_outside_the_model_cannot_fake_a_result(tmp_path):
+    result = shrink({"model": CountsInAGlobal(), "inputs": torch.arange(20)}, tmp_path)
+    assert len(result.minimal["inputs"]) == 12
+    assert result.report.evidence == "observed"
+
+
+def test_the_same_text_from_another_table_is_another_bug(tmp_path):
+    result = shrink_case("two_tables", tmp_path)
+    assert (result.kept("batch"), result.kept("length")) == ([50], [7])
+    assert [failure.module for failure in result.report.other_failures] == ["weekdays"]

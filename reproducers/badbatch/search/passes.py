@@ -28,7 +28,7 @@ def minimise(search: Search) -> None:
         return run
 
     # Cheapest first. Any gain starts over, so the costly passes only see small batches.
-    tiers = [*map(on_each_axis, (halve, thin, trim, scan_lengths)), trade_off, on_each_axis(sweep)]
+    tiers = [*map(on_each_axis, (halve, trim, thin, scan_lengths)), trade_off, on_each_axis(sweep)]
     tier = 0
     while tier < len(tiers):
         before = search.best

@@ -1,0 +1,83 @@
+"""The batches that the benchmarks share, and the commands that they compare."""
+
+import functools
+import importlib
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+FOLDER = Path(__file__).parents[1] / "tests" / "cases"
+BADBATCH = str(Path(sys.executable).with_name("badbatch"))
+sys.path.insert(0, str(FOLDER))
+
+Row = dict[str, object]
+
+# For each axis, the dimension of every tensor that has it. A key of None is the targets.
+AXES: dict[str, list[dict[Any, int]]] = {
+    "position_table": [{0: 0}, {0: 1}],
+    "translation_vocab": [{0: 1, 1: 1, 2: 0}, {0: 0}, {1: 0}],
+    "class_label": [{"ids": 0, "padding": 0, None: 0}, {"ids": 1, "padding": 1}],
+}
+
+
+@dataclass(frozen=True)
+class Saved:
+    name: str
+    bundle: Path
+
+    @property
+    def code(self) -> Path:
+        return FOLDER / f"{self.name}.py"
+
+    def plain(self, *more: str) -> list[str]:
+        return [sys.executable, str(Path(__file__).with_name("plain.py")), str(self.bundle), *more]
+
+    def shrink(self) -> list[str]:
+        out = self.bundle.with_suffix("")
+        return [
+            BADBATCH,
+            "shrink",
+            str(self.bundle),
+            "--code",
+            str(self.code),
+            "-o",
+            str(out),
+            "--json",
+        ]
+
+
+@functools.cache
+def saved(name: str, folder: Path, times: int = 1) -> Saved:
+    """The case's bundle, with each row `times` over."""
+    bundle = importlib.import_module(name).build()
+    inputs = bundle["inputs"]
+    parts = dict(inputs if isinstance(inputs, dict) else enumerate(inputs))
+    for key, dim in AXES[name][0].items():
+        holder, key = (bundle, "targets") if key is None else (parts, key)
+        holder[key] = holder[key].repeat_interleave(times, dim)
+    bundle["inputs"] = parts if isinstance(inputs, dict) else tuple(parts.values())
+    torch.save(bundle, path := folder / f"{name}-{times}.pt")
+    return Saved(name, path)
+
+
+def run(command: list[str]) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def medians(*timings: Callable[[], float], rounds: int) -> list[float]:
+    """They take turns, so that a busy spell of the machine slows them all alike."""
+    results = [[timing() for timing in timings] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]

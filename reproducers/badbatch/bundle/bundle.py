@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import torch
 
+from badbatch import internals
+from badbatch.bundle.redirect import Redirect
 from badbatch.bundle.step import loss_in
 from badbatch.errors import BadInput
 
@@ -22,6 +24,7 @@ class Bundle:
     gpu_storages: frozenset[int] = frozenset()  # of the tensors that were saved from a GPU
     versions: Mapping[str, str] = field(default_factory=dict)  # of packages, where it was saved
     notes: tuple[str, ...] = ()  # for the report
+    redirect: Redirect = field(default_factory=lambda: Redirect("cpu"))  # it was loaded under this
 
     @property
     def batch(self) -> dict[str, Any]:
@@ -31,6 +34,24 @@ class Bundle:
     def autocast(self) -> torch.dtype | None:
         name = self.stored.get("autocast")
         return getattr(torch, str(name).removeprefix("torch."), None) if name else None
+
+    @property
+    def stateful(self) -> list[Any]:
+        return [self.model, self.stored.get("loss_fn"), self.stored.get("step")]
+
+    def was_on_gpu(self, value: Any) -> bool:
+        is_tensor = isinstance(value, torch.Tensor) and internals.has_values(value)
+        return is_tensor and value.untyped_storage().data_ptr() in self.gpu_storages
+
+    def gpu_attributes(self) -> list[tuple[str, str]]:
+        """The tensors saved from a GPU that are no parameter or buffer, by module and name."""
+        named = self.model.named_modules() if isinstance(self.model, torch.nn.Module) else ()
+        return [
+            (path, name)
+            for path, module in named
+            for name, value in vars(module).items()
+            if self.was_on_gpu(value)
+        ]
 
     def modules(self) -> dict[int, str]:
         named = self.model.named_modules() if isinstance(self.model, torch.nn.Module) else ()

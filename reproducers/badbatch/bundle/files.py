@@ -48,7 +48,7 @@ class Reader:
         return torch.load(stream, self._to_host, pickle_module=module, weights_only=False)
 
     def _to_host(self, storage: Any, location: str) -> Any:
-        if location != "cpu":
+        if location != "cpu" and storage.nbytes():  # all empty storages have one address
             self.gpu_storages.add(storage.data_ptr())
         return storage
 
@@ -60,6 +60,8 @@ class Reader:
                 # Plain pickle nests a `torch.save` for each tensor, which no map_location reaches.
                 if (module, name) == ("torch.storage", "_load_from_bytes"):
                     return lambda blob: reader._torch_load(io.BytesIO(blob))
+                if (module, name) == ("torch._C", "Generator"):
+                    return torch.Generator  # which a `Redirect` may have replaced
                 return _imported(module, name, super().find_class)
 
         return Unpickler

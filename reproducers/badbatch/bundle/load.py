@@ -10,6 +10,7 @@ import torch
 
 from badbatch.bundle.bundle import Bundle, calling_for
 from badbatch.bundle.files import Reader, missing_module
+from badbatch.bundle.redirect import Redirect
 from badbatch.bundle.step import seed_everything
 from badbatch.errors import BadInput
 from badbatch.request import FACTORY, Request
@@ -17,8 +18,14 @@ from badbatch.request import FACTORY, Request
 _SAVE = 'Save it as `torch.save({"model": model, "inputs": inputs}, path)`'
 
 
-def load(request: Request) -> Bundle:
-    """The user's code must be installed first."""
+def load(request: Request, device: torch.device | str = "cpu") -> Bundle:
+    """The user's code must be installed first. Where it asks for a GPU, it gets `device`."""
+    redirect = Redirect(device)
+    with redirect.active():
+        return replace(_read(request), redirect=redirect)
+
+
+def _read(request: Request) -> Bundle:
     reader = Reader()
     stored = reader.read(Path(request.bundle))
     if request.model:
@@ -81,6 +88,13 @@ def _check_values(model: Any, stored: Mapping[str, Any]) -> None:
             torch.Generator().set_state(rng_state)
         except (RuntimeError, TypeError):
             raise _bad_key("rng_state", rng_state, "what `torch.get_rng_state()` returns") from None
+    if (state := stored.get("cuda_rng_state")) is not None and not _is_cuda_rng_state(state):
+        raise _bad_key("cuda_rng_state", state, "what `torch.cuda.get_rng_state()` returns")
+
+
+def _is_cuda_rng_state(state: Any) -> bool:
+    """A seed and an offset of 8 bytes each. Old releases put 800 bytes of filler before them."""
+    return torch.is_tensor(state) and state.dtype is torch.uint8 and state.shape in ((16,), (816,))
 
 
 def _from_factory(name: str, kwargs: Mapping[str, Any]) -> Any:

@@ -23,6 +23,7 @@ def failure_of(step: Callable[[], None], repeats: int) -> dict[str, Any] | None:
     for _ in range(repeats):
         try:
             step()
+            wait_for_device()
         except (Exception, SystemExit) as error:
             scopes = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
             model = scopes[1].get("model")
@@ -36,6 +37,12 @@ def failure_of(step: Callable[[], None], repeats: int) -> dict[str, Any] | None:
                 "details": traceback.format_exc(),
             }
     return None
+
+
+def wait_for_device() -> None:
+    """CUDA reports an error only at a later call."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def failure_in_child(
@@ -59,6 +66,9 @@ def failure_in_child(
 
 def answer_parent() -> None:
     outcome = failure_of(globals()[sys.argv[1]], int(sys.argv[2]))
+    if outcome and (lasting := failure_of(wait_for_device, 1)):
+        # cuBLAS and cuDNN report a status of their own for an assert that came before them.
+        outcome["message"] += f"\n{lasting['message']}"
     print(f"\noutcome: {json.dumps(outcome)}", flush=True)
     os._exit(0)  # a dead CUDA context can abort an orderly exit
 
@@ -118,14 +128,16 @@ def load_fitting(model: Any, weights: dict[str, Any]) -> None:
     model.load_state_dict(fitting, strict=False)
 
 
-def moved(value: Any, device: str) -> Any:
-    if hasattr(value, "to"):
+def moved(value: Any, device: str, *staying: Any) -> Any:
+    if any(value is each for each in staying):
+        return value
+    if hasattr(value, "to") and (not staying or torch.is_tensor(value) or callable(value)):
         return value.to(device)
     if isinstance(value, dict):
-        return type(value)({key: moved(part, device) for key, part in value.items()})
+        return type(value)({key: moved(part, device, *staying) for key, part in value.items()})
     if isinstance(value, list | tuple):
-        parts = [moved(part, device) for part in value]
+        parts = [moved(part, device, *staying) for part in value]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
     for name, part in getattr(value, "__dict__", {}).items() if not callable(value) else ():
-        vars(value)[name] = moved(part, device)
+        vars(value)[name] = moved(part, device, *staying)
     return value

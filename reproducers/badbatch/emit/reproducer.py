@@ -9,23 +9,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from badbatch.axes.tree import Node
-from badbatch.bundle import packing, step
+from badbatch.axes.tree import Node, parse
+from badbatch.bundle import packing, redirect, step
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.code import Source
 from badbatch.emit import harness
 from badbatch.emit.literals import WIDTH, Literals, bracketed, docstring, text_literal
 from badbatch.replay.outcome import OperatorCall
+from badbatch.replay.placement import host_leaves
 
 MODEL_TEST, OPERATOR_TEST = "test_model", "test_operator"
 STILL_FAILS = "The failure is still there"  # how `harness.assert_fixed` begins
-_SUPPORT = (harness, step, packing)
+_SUPPORT = (harness, step, packing, redirect)
 _MODULES = {
     *("atexit", "base64", "contextlib", "io", "json", "os", "pickle", "pkgutil", "random", "re"),
     *("shutil", "signal", "subprocess", "sys", "tempfile", "traceback", "types", "zlib"),
 }
 _NAMES = {
     "Callable": "collections.abc",
+    "Iterator": "collections.abc",
     "inf": "math",
     "nan": "math",
     "Path": "pathlib",
@@ -99,6 +101,9 @@ class Reproducer:
 
     def _model(self, literals: Literals) -> str:
         lines = [*self._load(literals), *self._batch(literals), *self._step()]
+        if self.redirected:  # in the function's own frame, where `failure_of` looks for `model`
+            body = textwrap.indent("\n".join(lines), "    ")
+            lines = [f"with Redirect({self.expectation.device!r}).active():", body]
         return _function(
             "run_model", "One step of the model, on the smallest failing batch.", lines
         )
@@ -123,7 +128,19 @@ class Reproducer:
         if (device := self.expectation.device) != "cpu":
             names = ["model", *self.batch.children]
             names += ['bundle["loss_fn"]'] if self.bundle.stored.get("loss_fn") else []
-            yield f"{', '.join(names)} = moved([{', '.join(names)}], {device!r})"
+            root = parse(self.bundle.batch, self.bundle.calling == "args")
+            on_host = host_leaves(self.bundle, root)
+            staying = (
+                source
+                for name, node in self.batch.children.items()
+                for path, source in _expressions(node, name)
+                if path in on_host
+            )
+            arguments = [f"[{', '.join(names)}]", repr(device), *staying]
+            yield f"{', '.join(names)} = {bracketed('moved(', arguments, ')')}"
+            for path, name in self.bundle.gpu_attributes():
+                attribute = f"vars(model.get_submodule({path!r}))[{name!r}]"
+                yield f"{attribute} = {attribute}.to({device!r})"
 
     def _step(self) -> Iterator[str]:
         """The same as `Bundle.run`."""
@@ -134,6 +151,8 @@ class Reproducer:
             if has_state
             else f"seed_everything({self.seed or 0})"
         )
+        if device == "cuda" and self.seed is None and stored.get("cuda_rng_state") is not None:
+            yield 'torch.cuda.set_rng_state(bundle["cuda_rng_state"][-16:].clone())'
         method = stored.get("method")
         entry = (
             "model"
@@ -188,10 +207,27 @@ class Reproducer:
 
 
 def message_pattern(message: str) -> str:
-    """Matches the first line of `message` with any numbers, which move as code and data change."""
-    first = (message.strip().splitlines() or [""])[0][:200]
-    pieces = re.split(r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?", first)
+    """Matches the first line of `message`, and the kernel's assert if that is its last."""
+    first, *rest = message.strip().splitlines() or [""]
+    # What follows this describes the device's memory at that moment.
+    lines = ["".join(first[:200].partition("out of memory")[:2])]
+    lines += [line for line in rest[-1:] if line.startswith("Assertion `")]
+    return "(?s:.*)".join(map(_with_any_numbers, lines))
+
+
+def _with_any_numbers(text: str) -> str:
+    """Numbers move as code and data change."""
+    pieces = re.split(r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?", text)
     return r"\S+".join(re.escape(piece).replace("\\ ", " ") for piece in pieces)
+
+
+def _expressions(node: Node, source: str) -> Iterator[tuple[str, str]]:
+    """Each leaf's path, and the source that reaches it: a cut renumbers the items of a list."""
+    if node.adapter is None:
+        yield node.path, source
+    for key, child in node.children.items():
+        reach = f"[{key}]" if node.is_list else child.path.removeprefix(node.path)
+        yield from _expressions(child, source + reach)
 
 
 def _function(name: str, doc: str, lines: list[str]) -> str:
@@ -234,7 +270,7 @@ def _definitions() -> dict[str, str]:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 first = min(each.lineno for each in (node, *node.decorator_list))
                 source = "\n".join(text.splitlines()[first - 1 : node.end_lineno])
-                found[node.name] = re.sub(r"  # type: .*", "", source)
+                found[node.name] = re.sub(r"  # (type|noqa): .*", "", source)
     return found
 
 

@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 import signal
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,7 +20,8 @@ import torch
 
 from badbatch.errors import BadbatchError
 from badbatch.failure import Failure
-from badbatch.replay.device import error_kind
+from badbatch.guards.table import RULES
+from badbatch.replay.device import error_kind, failed_assert
 from badbatch.replay.outcome import Outcome, Raised, Trial
 from badbatch.replay.trial import Subject
 from badbatch.search.search import Stopped
@@ -27,7 +29,6 @@ from badbatch.sites import line_of
 
 POLL_SECONDS = 0.05
 OUTPUT_TAIL = 64 << 10
-_ASSERT = re.compile(r"Assertion `(.*)` failed")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 
 
@@ -123,14 +124,23 @@ class Replayer:
         return Outcome(raised=Raised(failure, "hang"), spoiled=True)
 
     def _with_assert(self, outcome: Outcome) -> Outcome:
-        """A kernel's assert is no part of the exception, and says more than it does."""
+        """A kernel's assert is no part of the exception, which may be a status of cuBLAS."""
         raised = outcome.raised
-        if not (raised and outcome.spoiled and (found := _ASSERT.search(self._said()))):
+        if not (raised and (outcome.spoiled or error_kind(raised.failure.message))):
             return outcome
-        message = f"{raised.failure.message.strip()}\n{found[0]}"
-        return replace(
-            outcome, raised=replace(raised, failure=replace(raised.failure, message=message))
+        if (condition := failed_assert(self._said())) is None:
+            return outcome
+        failure = raised.failure
+        # The condition tells two asserts on one line apart. Torch's own do not need it, and
+        # word it by the size of the input. A signal keeps its name.
+        is_torchs = any(condition in rule.cuda_texts for rule in RULES)
+        failure = replace(
+            failure,
+            kind="device_assert",
+            op=failure.op if is_torchs or failure.op == raised.type else f"assert({condition})",
+            message=f"{failure.message.strip()}\nAssertion `{condition}` failed",
         )
+        return replace(outcome, raised=replace(raised, failure=failure), spoiled=True)
 
     def _said(self) -> str:
         with self.output.open("rb") as stream:
@@ -145,7 +155,8 @@ def _serve(
     for standard in (1, 2):
         os.dup2(descriptor, standard)
     faulthandler.enable(descriptor, all_threads=False)
-    os.environ["CUDA_LAUNCH_BLOCKING"] = "1"  # so that a traceback points at the guilty call
+    os.environ.setdefault("CUDA_LAUNCH_BLOCKING", "1")  # a traceback then names the guilty call
+    sys.dont_write_bytecode = True  # a spawned process would litter the user's folders
     try:
         subject = make_subject()
     except Exception as error:

@@ -5,7 +5,7 @@ import os
 import pickle
 import random
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,14 +19,16 @@ from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.code import imported_sources
 from badbatch.bundle.load import assemble
 from badbatch.bundle.packing import unpack
-from badbatch.bundle.state import Snapshot, reachable
+from badbatch.bundle.state import Snapshot
 from badbatch.bundle.step import seed_everything
 from badbatch.failure import Failure
 from badbatch.guards.table import Breach, Rule
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Call, Watch
+from badbatch.replay import device as devices
 from badbatch.replay.device import SURVIVABLE, error_kind, lasting_error
 from badbatch.replay.outcome import Offence, OperatorCall, Outcome, Raised, Trial
+from badbatch.replay.placement import host_leaves, move_model, moved_leaf
 from badbatch.replay.trace import Trace
 from badbatch.sites import site_of
 
@@ -48,41 +50,44 @@ class Subject:
     def __init__(self, bundle: Bundle, device: torch.device, rules: Sequence[Rule]) -> None:
         self.bundle, self.device, self.rules = bundle, device, rules
         self.root = parse(bundle.batch, bundle.calling == "args")
-        self._on_gpu = {leaf.path for leaf in self.root.leaves() if self._was_on_gpu(leaf.value)}
-        self._move(bundle)
-        self._snapshot = Snapshot(_stateful(bundle), copy_weights=bool(bundle.stored.get("step")))
+        self._on_host, self._attributes = host_leaves(bundle, self.root), bundle.gpu_attributes()
+        devices.start(device)
+        move_model(bundle, device, self._attributes)
+        self._snapshot = Snapshot(bundle.stateful, copy_weights=bool(bundle.stored.get("step")))
+        self._redirect = bundle.redirect
+        self._redirect.target = device
+        self._every_call = self._redirect.used
 
     def run(self, trial: Trial) -> Outcome:
-        bundle = self.bundle
-        if trial.stand_in:
-            bundle = assemble({**unpack(trial.stand_in), **bundle.batch})
-            self._move(bundle)
-        outcome = _Run(self, bundle, trial).outcome()
-        if outcome.spoiled or self._snapshot.restore():
-            return outcome
-        return replace(outcome, spoiled=True)
+        """Redirecting every call has a price, so it starts once the code has asked for CUDA."""
+        outcome = self._attempt(trial)
+        misplaced = outcome.raised and devices.is_misplaced(outcome.raised.failure.message)
+        if (misplaced or self._redirect.used) and not (self._every_call or outcome.spoiled):
+            self._every_call = True
+            outcome = self._attempt(trial)
+        return replace(outcome, redirected=self._redirect.used)
 
     def placed(self, leaf: Node) -> Any:
-        """If some of the batch was saved from a GPU, the rest was on the host for a reason."""
-        moves = isinstance(leaf.value, torch.Tensor) and (
-            leaf.path in self._on_gpu or not self._on_gpu
-        )
-        if self.device.type == "cpu" or not moves:
-            return leaf.value
-        return leaf.value.detach().to(self.device).requires_grad_(leaf.value.requires_grad)
+        return leaf.value if leaf.path in self._on_host else moved_leaf(leaf.value, self.device)
 
-    def _was_on_gpu(self, value: Any) -> bool:
-        is_tensor = isinstance(value, torch.Tensor) and internals.has_values(value)
-        return is_tensor and value.untyped_storage().data_ptr() in self.bundle.gpu_storages
+    def redirected(self) -> contextlib.AbstractContextManager[None]:
+        return self._redirect.active(self._every_call)
 
-    def _move(self, bundle: Bundle) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            for value in list(reachable(_stateful(bundle))):
-                if isinstance(value, torch.nn.Module):
-                    value.to(self.device)
-                elif self._was_on_gpu(value):  # a plain attribute, which `to` leaves behind
-                    value.data = value.data.to(self.device)
+    def _attempt(self, trial: Trial) -> Outcome:
+        outcome = _Run(self, self._bundle_for(trial), trial).outcome()
+        if outcome.spoiled or not self._snapshot.restore():
+            return replace(outcome, spoiled=True)
+        if outcome.raised and outcome.raised.failure.kind == "out_of_memory":
+            devices.free_memory(self.device)
+        return outcome
+
+    def _bundle_for(self, trial: Trial) -> Bundle:
+        if not trial.stand_in:
+            return self.bundle
+        with self.redirected():
+            bundle = assemble({**unpack(trial.stand_in), **self.bundle.batch})
+        move_model(bundle, self.device, self._attributes)
+        return bundle
 
 
 @dataclass
@@ -99,13 +104,14 @@ class _Run:
         watch = Watch(self.subject.rules, self._on_violation, self.modules)
         backward = bool(stored.get("backward") or stored.get("step"))
         self.trace = Trace(trial.plan, watch, _weights(self.bundle), trial.trace_nan, backward)
-        seed_everything(trial.seed or 0, stored.get("rng_state") if trial.seed is None else None)
+        _seed(trial.seed, stored, device)
         before, batch, error, finished = _generators(device), None, None, False
         try:
             with self.trace if trial.guard else contextlib.nullcontext():
                 batch = cut(self.subject.root, trial.plan, self._place).value
                 self.trace.read.clear()
-                with watch.active() if trial.guard else contextlib.nullcontext():
+                guard = watch.active() if trial.guard else contextlib.nullcontext()
+                with self.subject.redirected(), guard:
                     self.bundle.run(batch, device)
             finished = True
         except _Unrepairable:
@@ -118,7 +124,7 @@ class _Run:
         # On a CPU nothing can be asked whether an extension's device error will last.
         spoiled = bool(lasting) or (device.type == "cpu" and kind not in (None, *SURVIVABLE))
         after = before if spoiled else _generators(device)
-        return Outcome(
+        outcome = Outcome(
             tuple(self.offences),
             raised,
             finished=finished and not raised,
@@ -129,6 +135,9 @@ class _Run:
             call=self.call,
             sources=tuple(imported_sources()) if trial.describe else (),
         )
+        # Both lie on reference cycles, and would hold the step's memory into the next trial.
+        del error, self.trace
+        return outcome
 
     def _place(self, leaf: Node) -> Any:
         value = self.subject.placed(leaf)
@@ -155,23 +164,25 @@ class _Run:
         message = str(lasting or error)[:MAX_MESSAGE]
         frames = list(traceback.walk_tb(error.__traceback__))[::-1]
         site, op = site_of(frames, self.modules), None
-        if self.trace.refused and self.trace.refused[2] is error:
-            call, site, _ = self.trace.refused
-            op = call.name
-            if not lasting:
-                self._keep(call, None)
-        name = type(error).__name__
-        kind = "out_of_memory" if isinstance(error, MemoryError) else error_kind(message) or name
-        if kind == "out_of_memory":  # which allocation is one too many moves with the size
-            failure = Failure(kind, message=f"{message} (in {site.module or 'the model'})")
-        else:
-            failure = Failure(kind if built else UNBUILDABLE, op, site.module, site.line, message)
-        by_torch = bool(op) or frames[0][0].f_code.co_filename.startswith(_TORCH)
         in_backward = any(
             frame.f_code.co_filename.startswith(_AUTOGRAD)
             and frame.f_code.co_name in ("backward", "grad")
             for frame, _ in frames
         )
+        if self.trace.refused and self.trace.refused[2] is error:
+            call, forward_site, _ = self.trace.refused
+            # Otherwise the traceback's site stands, as it does with the guard off.
+            op, site = call.name, forward_site if in_backward else site
+            if not lasting:
+                self._keep(call, None)
+        name = type(error).__name__
+        kind = "out_of_memory" if isinstance(error, MemoryError) else error_kind(message) or name
+        if kind == "out_of_memory":  # which allocation is one too many moves with the size
+            where = f"\n(in {site.module})" if message and site.module else ""
+            failure = Failure(kind, message=message + where)
+        else:
+            failure = Failure(kind if built else UNBUILDABLE, op, site.module, site.line, message)
+        by_torch = bool(op) or frames[0][0].f_code.co_filename.startswith(_TORCH)
         return Raised(failure, name, by_torch or not built, self.trace.last_birth, in_backward)
 
     def _keep(self, call: Call, offender: torch.Tensor | None) -> None:
@@ -190,8 +201,12 @@ class _Run:
             self.call = OperatorCall(str(call.operator), tuple(map(portable, call.args)), kwargs)
 
 
-def _stateful(bundle: Bundle) -> list[Any]:
-    return [bundle.model, bundle.stored.get("loss_fn"), bundle.stored.get("step")]
+def _seed(seed: int | None, stored: Mapping[str, Any], device: torch.device) -> None:
+    """Without a seed, the generators start from the states that the bundle holds."""
+    states = stored if seed is None else {}
+    seed_everything(seed or 0, states.get("rng_state"))
+    if device.type == "cuda" and states.get("cuda_rng_state") is not None:
+        torch.cuda.set_rng_state(states["cuda_rng_state"][-16:].clone(), device)
 
 
 def _weights(bundle: Bundle) -> dict[int, str]:

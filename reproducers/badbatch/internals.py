@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Operator = torch._ops.OpOverload
@@ -46,6 +47,11 @@ def unobserved() -> AbstractContextManager[Any]:
     return torch._C._DisableTorchDispatch()
 
 
+def untransformed() -> AbstractContextManager[Any]:
+    """Keeps `vmap` and `grad` from wrapping the results of our own tensor operations."""
+    return torch._C._DisableFuncTorch()
+
+
 class Observer(TorchDispatchMode):
     """A dispatch mode that does not import `torch._dynamo`, which takes as long as torch."""
 
@@ -55,10 +61,17 @@ class Observer(TorchDispatchMode):
 
 
 def overloads(name: str) -> list[Operator]:
-    """Those of `aten::name` that the dispatcher knows; none if this torch lacks the operator."""
-    packet = getattr(torch.ops.aten, name, None)
-    found = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    """All that "gather" names, or the one that "gather.out" does; none if this torch lacks it."""
+    base, _, only = name.partition(".")
+    packet = getattr(torch.ops.aten, base, None)
+    names = packet.overloads() if packet else []
+    found = [getattr(packet, each) for each in names if only in ("", each)]
     return [op for op in found if torch._C._dispatch_has_kernel(op.name())]
+
+
+def attention_backend(*args: Any, **kwargs: Any) -> SDPBackend:
+    """The kernel that `scaled_dot_product_attention` would choose for these arguments."""
+    return SDPBackend(torch._fused_sdp_choice(*args, **kwargs))
 
 
 def schema(operator: Operator) -> torch.FunctionSchema:

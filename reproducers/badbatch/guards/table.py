@@ -3,13 +3,21 @@
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-Version = tuple[int, int]
+from badbatch.log import Version
+
+INT_MAX = 2**31 - 1  # also the most blocks on a grid's x side
+GRID_SIDE = 65535  # the most blocks on its y and z sides
+
+# CUDA 13 reports a grid that does not fit as an invalid argument.
+BAD_LAUNCH = ("invalid configuration argument", "CUDA error: invalid argument")
+BAD_THC_LAUNCH = "cuda runtime error (9) : invalid configuration argument"
+ILLEGAL_ACCESS = "an illegal memory access was encountered"
 
 
 @dataclass(frozen=True)
@@ -31,45 +39,58 @@ Check = TypeVar("Check", bound=Callable[..., Breach | None])
 
 @dataclass(frozen=True)
 class Rule:
-    operators: tuple[str, ...]  # aten names; all overloads and in-place forms share the rule
+    operators: tuple[str, ...]  # "gather" for all overloads, in place too; or "normal.float_Tensor"
     check: Callable[..., Breach | None]
     cuda_texts: tuple[str, ...]  # today's first; none where CUDA checks nothing
-    until: Version | None  # the first release without this limit
+    until: Version | None  # the first release not known to have this limit
+    files: tuple[str, ...] = ()  # of the kernels, as a log names them
+    reached_by: tuple[str, ...] = ()  # the layers and functions that a user would know
+    needs_log: bool = False  # too costly or too bold to apply unless a log shows its text
 
     @property
     def parameters(self) -> tuple[str, ...]:
         return tuple(inspect.signature(self.check).parameters)
+
+    @property
+    def precondition(self) -> str:
+        """In words: the first paragraph of the check's docstring."""
+        return " ".join((inspect.getdoc(self.check) or "").split("\n\n")[0].split())
 
 
 RULES: list[Rule] = []
 
 
 def rule(
-    *operators: str, cuda: tuple[str, ...] = (), until: Version | None = None
+    *operators: str,
+    cuda: tuple[str, ...] = (),
+    files: tuple[str, ...] = (),
+    via: tuple[str, ...] = (),
+    until: Version | None = None,
+    needs_log: bool = False,
 ) -> Callable[[Check], Check]:
     """Adds a check to the table. It names the arguments that it needs as the schema does."""
 
     def register(check: Check) -> Check:
-        RULES.append(Rule(operators, check, cuda, until))
+        RULES.append(Rule(operators, check, cuda, until, files, via, needs_log))
         return check
 
     return register
 
 
 def values_in(
-    tensor: Tensor, low: float, high: float, kind: str, exempt: int | None = None
+    tensor: Tensor, low: float, high: float, kind: str, among: Tensor | None = None
 ) -> Breach | None:
-    """NaN lies in no range. A healthy tensor costs one kernel and one wait for the device."""
+    """NaN lies in no range. `among` marks the values that count, where not all do."""
     if not tensor.numel():
         return None
-    checked = tensor.detach() if exempt is None else tensor.masked_fill(tensor == exempt, 0)
-    least, most = torch.stack(torch.aminmax(checked)).tolist()
-    if low <= least and most <= high:
+    values = tensor.detach()
+    least, most = torch.aminmax(_distinct(values) if among is None else values.where(among, 0))
+    if low <= least.item() and most.item() <= high:
         return None
-    wide = checked if checked.is_floating_point() else checked.long()  # 300 is no uint8
+    wide = values if values.is_floating_point() else values.long()  # 300 is no uint8
     bad = ~((wide >= low) & (wide <= high))
-    if exempt is not None:
-        bad &= tensor != exempt
+    if among is not None:
+        bad &= among
     if not bad.any():
         return None
     nearest = wide.nan_to_num().clamp(low, high if math.isfinite(high) else None)
@@ -79,10 +100,35 @@ def values_in(
 
 def indices_in(index: Tensor, size: int, negative: bool = False) -> Breach | None:
     """With `negative`, an index may count from the end."""
-    if index.is_floating_point():
+    if index.dtype not in (torch.int64, torch.int32):
         return None  # the operator has its own word on that
     return values_in(index, -size if negative else 0, size - 1, "index_out_of_range")
 
 
 def size_in(name: str, size: int, low: int, high: float, kind: str) -> Breach | None:
     return None if low <= size <= high else Breach(kind, (low, high), name=name, value=size)
+
+
+def fits_grid(name: str, size: int, most: int = GRID_SIDE) -> Breach | None:
+    return size_in(name, size, 0, most, "launch_limit")
+
+
+def fits_int32(name: str, size: int, most: int = INT_MAX) -> Breach | None:
+    return size_in(name, size, 0, most, "size_limit")
+
+
+def planes_fit_grid(tensor: Tensor, spatial: int) -> Breach | None:
+    """For a kernel with a block per channel and row. The batch dimension may be absent."""
+    *batch, channels = tensor.shape[:-spatial]
+    return fits_grid("the batch size", math.prod(batch)) or fits_grid("the channel count", channels)
+
+
+def saying(text: str, breach: Breach | None) -> Breach | None:
+    """The breach, for a call that takes a path with another text than the rule's first."""
+    return breach and replace(breach, cuda_text=text)
+
+
+def _distinct(tensor: Tensor) -> Tensor:
+    """Undoes `expand`, which can make an index thousands of times larger than its values."""
+    strides = tensor.stride()
+    return tensor if all(strides) else tensor[tuple(slice(None if s else 1) for s in strides)]

@@ -1,9 +1,12 @@
 """What the guard raises. It holds plain data, and so outlives the device and the process."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any
 
 from badbatch.failure import Failure
+
+POSITIVE = (math.ulp(0.0), math.inf)
 
 
 @dataclass(eq=False)
@@ -30,7 +33,9 @@ class Violation(RuntimeError, IndexError):
         low, high = map(number, self.valid)
         if self.valid[0] > self.valid[1]:
             return "no value at all"
-        if self.valid[1] == float("inf"):
+        if self.valid == POSITIVE:
+            return "more than 0"
+        if self.valid[1] == math.inf:
             return f"{low} or more"
         return f"only {low}" if low == high else f"{low} to {high}"
 

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -58,6 +59,7 @@ class Watch:
     _nodes: OrderedDict[int, Site] = field(default_factory=OrderedDict)
 
     def __post_init__(self) -> None:
+        self._names: WeakKeyDictionary[torch.nn.Module, dict[int, str]] = WeakKeyDictionary()
         self._rules: dict[Operator, list[tuple[Rule, tuple[str, ...]]]] = {}
         for rule in self.rules:
             for operator, parameters in _operators(rule):
@@ -77,7 +79,7 @@ class Watch:
         node = internals.running_node()
         if node is not None and node in self._nodes:
             return self._nodes[node]
-        return site_of(stack(), _running_modules() if self.modules is None else self.modules)
+        return site_of(stack(), self._running_modules() if self.modules is None else self.modules)
 
     def remember_site(self) -> None:
         """Call after a forward operator, to name it should its backward fail."""
@@ -88,33 +90,33 @@ class Watch:
                 self._nodes.popitem(last=False)
 
     def checked(self, call: Call) -> Call:
-        for _ in range(MAX_REPAIRS):
-            found = self._first_breach(call)
-            if found is None:
-                break
-            rule, breach = found
-            repair = self.handler(self._violation(rule, breach, call), breach, call)
-            if not repair or breach.tensor is None or breach.repaired is None:
-                break
-            call = call.replacing(breach.tensor, breach.repaired)
+        for rule, parameters in self._rules.get(call.operator, ()):
+            for _ in range(MAX_REPAIRS):
+                named = call.named()
+                breach = _breach(rule, [named[name] for name in parameters])
+                if breach is None:
+                    break
+                repair = self.handler(self._violation(rule, breach, call), breach, call)
+                if not repair or breach.tensor is None or breach.repaired is None:
+                    break
+                call = call.replacing(breach.tensor, breach.repaired)
         return call
 
-    def _first_breach(self, call: Call) -> tuple[Rule, Breach] | None:
-        named = call.named()
-        for rule, parameters in self._rules.get(call.operator, ()):
-            arguments = [named[name] for name in parameters]
-            if not all(map(internals.has_values, tensors_in(arguments))):
-                continue
-            # Arguments too malformed to check are the operator's own to refuse.
-            with internals.unobserved(), contextlib.suppress(IndexError, TypeError, ValueError):
-                if breach := rule.check(*arguments):
-                    return rule, breach
-        return None
+    def _running_modules(self) -> Mapping[int, str]:
+        frames = (frame for frame, _ in stack() if frame.f_code.co_name == "forward")
+        selves = (frame.f_locals.get("self") for frame in frames)
+        running = [each for each in selves if isinstance(each, torch.nn.Module)]
+        if not running:
+            return {}
+        root = running[-1]
+        if root not in self._names:
+            self._names[root] = {id(module): name for name, module in root.named_modules()}
+        return self._names[root]
 
     def _violation(self, rule: Rule, breach: Breach, call: Call) -> Violation:
         name, value, coordinates, count = breach.name, breach.value, None, 1
         if breach.tensor is not None and breach.bad is not None:
-            with internals.unobserved():
+            with internals.unobserved(), internals.untransformed():
                 coordinates = tuple(breach.bad.nonzero()[0].tolist())
                 value, count = breach.tensor[coordinates].item(), int(breach.bad.sum())
             holders = (
@@ -150,11 +152,11 @@ def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
             yield from tensors_in(value)
 
 
-def _kernel(operator: Operator, *args: Any, **kwargs: Any) -> Any:
-    # Backward on CUDA runs in threads of its own, which serve the latest watch.
-    thread = threading.get_ident()
-    watch = next((each for each in reversed(_ACTIVE) if each.thread == thread), None) or _ACTIVE[-1]
+def _kernel(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    watch = _serving()
     with internals.not_intercepting():
+        if watch is None or torch.jit.is_tracing():  # a trace would record our checks
+            return operator(*args, **kwargs)
         call = watch.checked(Call(operator, args, kwargs))
         result = operator(*call.args, **call.kwargs)
     if any(tensor.requires_grad for tensor in tensors_in([result])):
@@ -162,10 +164,34 @@ def _kernel(operator: Operator, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _serving() -> Watch | None:
+    """Backward on CUDA runs in threads of its own, which serve the latest watch."""
+    thread, latest_first = threading.get_ident(), _ACTIVE[::-1]
+    own = (watch for watch in latest_first if watch.thread == thread)
+    return next(own, None) or next(iter(latest_first), None)
+
+
+def _breach(rule: Rule, arguments: list[Any]) -> Breach | None:
+    if not all(map(_readable, tensors_in(arguments))):
+        return None
+    try:
+        with internals.unobserved(), internals.untransformed():
+            return rule.check(*arguments)
+    except (IndexError, TypeError, ValueError, ZeroDivisionError, NotImplementedError):
+        return None  # arguments too malformed to check are the operator's own to refuse
+
+
+def _readable(tensor: torch.Tensor) -> bool:
+    """Reading a value waits for the device, which the capture of a CUDA graph forbids."""
+    return internals.has_values(tensor) and not (
+        tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    )
+
+
 @functools.cache
 def _operators(rule: Rule) -> list[tuple[Operator, tuple[str, ...]]]:
     """The overloads that take what the rule reads. From now on their calls come to `_kernel`."""
-    names = (name + suffix for name in rule.operators for suffix in ("", "_"))
+    names = [*rule.operators, *(f"{name}_" for name in rule.operators if "." not in name)]
     operators = (operator for name in names for operator in internals.overloads(name))
     parameters = rule.parameters
     return [
@@ -183,11 +209,3 @@ def _intercepted(operator: Operator) -> Operator:
 def _signature(operator: Operator) -> tuple[tuple[str, ...], dict[str, Any]]:
     arguments = internals.schema(operator).arguments
     return tuple(each.name for each in arguments), {x.name: x.default_value for x in arguments}
-
-
-def _running_modules() -> dict[int, str]:
-    selves = (
-        frame.f_locals.get("self") for frame, _ in stack() if frame.f_code.co_name == "forward"
-    )
-    running = [each for each in selves if isinstance(each, torch.nn.Module)]
-    return {id(module): name for name, module in running[-1].named_modules()} if running else {}

@@ -1,5 +1,31 @@
-"""One short function per operator. Importing this package fills the table."""
+"""One short function per precondition, which its docstring states. Importing fills the table."""
 
-from badbatch.guards.rules import indexing, losses
+from badbatch.guards.rules import (
+    attention,
+    counts,
+    embeddings,
+    empty,
+    indexing,
+    losses,
+    matrices,
+    normalisation,
+    padding,
+    pooling,
+    resampling,
+    sampling,
+)
 
-__all__ = ["indexing", "losses"]
+__all__ = [
+    "attention",
+    "counts",
+    "embeddings",
+    "empty",
+    "indexing",
+    "losses",
+    "matrices",
+    "normalisation",
+    "padding",
+    "pooling",
+    "resampling",
+    "sampling",
+]

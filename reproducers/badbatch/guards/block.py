@@ -1,0 +1,39 @@
+"""The guard for a block of the user's own code."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+from badbatch.guards.select import rules_for
+from badbatch.guards.table import ILLEGAL_ACCESS, Breach
+from badbatch.guards.violation import Violation
+from badbatch.guards.watch import Call, Watch, tensors_in
+from badbatch.sites import is_users, stack
+
+
+class LimitWarning(RuntimeWarning):
+    """A call is too large for its CUDA kernel, though the current device may run it."""
+
+
+@contextlib.contextmanager
+def guard(*, strict: bool = False) -> Iterator[None]:
+    """Raises `Violation` before an operator runs on a value that its CUDA kernel refuses.
+
+    A launch or size limit only warns, and the device has the last word: a CPU has no such limit,
+    and CUDA survives its refusal. With `strict`, limits raise too.
+    """
+
+    def handle(violation: Violation, breach: Breach, call: Call) -> bool:
+        if strict or not violation.kind.endswith("_limit") or _kills_context(violation, call):
+            raise violation
+        files = (frame.f_code.co_filename for frame, _ in stack())
+        level = next((n for n, file in enumerate(files, 1) if is_users(file)), 1)
+        warnings.warn(str(violation), LimitWarning, stacklevel=level)
+        return False
+
+    with Watch(rules_for(None, None), handle).active():
+        yield
+
+
+def _kills_context(violation: Violation, call: Call) -> bool:
+    return violation.cuda_text == ILLEGAL_ACCESS and any(x.is_cuda for x in tensors_in(call.args))

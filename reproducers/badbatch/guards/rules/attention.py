@@ -1,0 +1,103 @@
+"""Limits of the fused attention kernels. The plain one, made of matrix products, has none."""
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from badbatch import internals
+from badbatch.guards.table import BAD_LAUNCH, ILLEGAL_ACCESS, Breach, fits_grid, fits_int32, rule
+
+FLASH_MAX_WIDTH = 256
+_HALVES = (torch.float16, torch.bfloat16)
+_FUSED = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
+_CALLERS = ("F.scaled_dot_product_attention", "nn.MultiheadAttention", "nn.Transformer")
+_ATTENTION = "scaled_dot_product_attention"
+
+
+@rule(_ATTENTION, cuda=BAD_LAUNCH, files=("flash_fwd_launch_template.h",), via=_CALLERS)
+def attention_grid(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float
+) -> Breach | None:
+    """A fused kernel takes at most 65535 heads, and flash attention at most 65535 rows."""
+    heads, rows = fits_grid("the head count", query.shape[1]), _too_many_rows(query)
+    if not (heads or rows):
+        return None
+    backend = _backend(query, key, value, attn_mask, dropout_p)
+    if backend == SDPBackend.FLASH_ATTENTION:
+        return rows or heads
+    return heads if backend in _FUSED else None
+
+
+@rule(_ATTENTION, cuda=BAD_LAUNCH, files=("kernel_forward.h",), via=_CALLERS, until=(2, 8))
+def efficient_attention_rows(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float
+) -> Breach | None:
+    """Memory-efficient attention takes at most 65535 rows."""
+    return None if dropout_p else _efficient_rows(query, key, value, attn_mask, dropout_p)
+
+
+@rule(
+    _ATTENTION,
+    cuda=(
+        "Efficient attention cannot produce valid seed and offset outputs",
+        "Efficient attention backward cannot handle dropout",
+        *BAD_LAUNCH,
+    ),
+    via=_CALLERS,
+)
+def efficient_attention_dropout(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float
+) -> Breach | None:
+    """With dropout, memory-efficient attention takes at most 65535 rows."""
+    return _efficient_rows(query, key, value, attn_mask, dropout_p) if dropout_p else None
+
+
+@rule("_scaled_dot_product_flash_attention_backward", cuda=(ILLEGAL_ACCESS,), via=_CALLERS)
+def flash_backward(query: Tensor) -> Breach | None:
+    """Rows x heads x queries (rounded up to 128) x head width (at least 32) is at most 2^31."""
+    rows, heads, queries, width = query.shape
+    size = rows * heads * -(-queries // 128) * 128 * max(width, 32)
+    return fits_int32("the size of the query gradient's buffer", size, 2**31)
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu_backward", cuda=(ILLEGAL_ACCESS,), via=_CALLERS)
+def flash_backward_on_cpu(query: Tensor, attn_mask: Tensor | None) -> Breach | None:
+    """The limit of flash attention's backward holds, where CUDA would choose that kernel."""
+    return flash_backward(query) if _suits_flash(query, query.dtype, attn_mask) else None
+
+
+def _too_many_rows(query: Tensor) -> Breach | None:
+    return fits_grid("the batch size", query.shape[0])
+
+
+def _efficient_rows(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float
+) -> Breach | None:
+    breach = _too_many_rows(query)
+    if breach and _backend(query, key, value, mask, dropout) == SDPBackend.EFFICIENT_ATTENTION:
+        return breach
+    return None
+
+
+def _backend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float
+) -> SDPBackend:
+    """The kernel that CUDA chooses; on another device, the one that it likely would."""
+    device, dtype = query.device.type, query.dtype
+    if dtype is not torch.float64 and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)  # the guard runs before the cast
+    if query.is_cuda:
+        cast = (each.to(dtype) for each in (query, key, value))
+        return internals.attention_backend(*cast, mask, dropout)
+    if query.ndim != 4 or dtype is torch.float64 or not query.numel():
+        return SDPBackend.MATH
+    if _suits_flash(query, dtype, mask) and torch.backends.cuda.flash_sdp_enabled():
+        return SDPBackend.FLASH_ATTENTION
+    aligned = query.shape[-1] * dtype.itemsize % 16 == 0
+    if aligned and torch.backends.cuda.mem_efficient_sdp_enabled():
+        return SDPBackend.EFFICIENT_ATTENTION
+    return SDPBackend.MATH
+
+
+def _suits_flash(query: Tensor, dtype: torch.dtype, mask: Tensor | None) -> bool:
+    return dtype in _HALVES and mask is None and query.shape[-1] <= FLASH_MAX_WIDTH

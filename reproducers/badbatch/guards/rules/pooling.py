@@ -1,0 +1,121 @@
+"""Limits of the pooling kernels."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from badbatch.guards.table import (
+    BAD_LAUNCH,
+    GRID_SIDE,
+    INT_MAX,
+    Breach,
+    fits_grid,
+    fits_int32,
+    planes_fit_grid,
+    rule,
+)
+
+ROWS_PER_BLOCK = 8  # of the output, in the 3-D kernels
+
+
+@rule(
+    "max_pool2d_with_indices",
+    cuda=("integer out of range",),
+    files=("DilatedMaxPool2d.cu",),
+    via=("nn.MaxPool2d",),
+    until=(2, 7),
+)
+def max_pool2d(
+    self: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+) -> Breach | None:
+    """The output's number of elements fits in 32 bits."""
+    sides = _pooled(self, 2, kernel_size, stride, padding, dilation, ceil_mode)
+    return fits_int32("the number of outputs", math.prod([*self.shape[:-2], *sides]))
+
+
+@rule(
+    "_adaptive_avg_pool2d",
+    cuda=("std::numeric_limits<int32_t>::max()",),
+    files=("AdaptiveAveragePooling.cu",),
+    via=("nn.AdaptiveAvgPool2d",),
+    until=(2, 7),
+)
+def adaptive_avg_pool2d(self: Tensor) -> Breach | None:
+    """A channels-last input has fewer than 2^31 - 1 elements."""
+    breach = fits_int32("the number of elements", self.numel(), INT_MAX - 1)
+    return breach if is_channels_last(self) else None
+
+
+@rule("avg_pool3d", cuda=BAD_LAUNCH, files=("AveragePool3d.cu",), via=("nn.AvgPool3d",))
+def avg_pool3d(
+    self: Tensor, kernel_size: list[int], stride: list[int], padding: list[int], ceil_mode: bool
+) -> Breach | None:
+    """The output's height is at most 524280."""
+    return _height_fits(_pooled(self, 3, kernel_size, stride, padding, [1], ceil_mode))
+
+
+@rule(
+    "max_pool3d_with_indices",
+    cuda=BAD_LAUNCH,
+    files=("DilatedMaxPool3d.cu",),
+    via=("nn.MaxPool3d",),
+)
+def max_pool3d(
+    self: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+) -> Breach | None:
+    """The output's height is at most 524280, unless the input is channels-last."""
+    if is_channels_last(self):
+        return None
+    return _height_fits(_pooled(self, 3, kernel_size, stride, padding, dilation, ceil_mode))
+
+
+@rule(
+    "fractional_max_pool2d",
+    "fractional_max_pool3d",
+    cuda=BAD_LAUNCH,
+    files=("FractionalMaxPool2d.cu", "FractionalMaxPool3d.cu"),
+    via=("nn.FractionalMaxPool2d", "nn.FractionalMaxPool3d"),
+)
+def fractional_max_pool(self: Tensor, output_size: list[int]) -> Breach | None:
+    """The batch size and the channel count are each at most 65535."""
+    return planes_fit_grid(self, len(output_size))
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    layout = torch.channels_last_3d if tensor.ndim == 5 else torch.channels_last
+    return tensor.is_contiguous(memory_format=layout) and not tensor.is_contiguous()
+
+
+def _height_fits(sides: list[int]) -> Breach | None:
+    return fits_grid("the output's height", sides[-2], GRID_SIDE * ROWS_PER_BLOCK)
+
+
+def _pooled(
+    tensor: Tensor,
+    dims: int,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+) -> list[int]:
+    """The output's spatial sizes. One number in a setting stands for every dimension."""
+    settings = (each * dims for each in (kernel, stride or kernel, padding, dilation))
+    sides = []
+    for size, width, step, pad, gap in zip(tensor.shape[-dims:], *settings, strict=False):
+        room = size + 2 * pad - gap * (width - 1) - 1
+        steps = (room + (step - 1 if ceil_mode else 0)) // step
+        starts_in_padding = ceil_mode and steps * step >= size + pad
+        sides.append(max(0, steps if starts_in_padding else steps + 1))
+    return sides

@@ -1,0 +1,240 @@
+"""Reads what a failed run printed: its asserts, its errors, and the release that they imply."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import BinaryIO, TypeVar
+
+from badbatch.errors import BadInput
+
+Version = tuple[int, int]
+T = TypeVar("T")
+
+CHUNK = 1 << 20
+MAX_LINE = 8192  # a templated kernel's signature takes about a thousand characters
+MAX_KEPT = 100  # of each kind of finding; a log that is all errors must not fill memory
+
+_COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_THREAD = re.compile(r"block: \[[\d, ]+\], thread: \[[\d, ]+\]")
+_WORDS = ("rror", "Assertion", 'File "', "Traceback", "CUDA", "_STATUS_", "PyTorch version")
+
+_ASSERT = re.compile(r"Assertion `(.*?)` failed|Assertion failed: `(.*?)`:")
+_KERNEL_FILE = re.compile(r"\b(\w+\.(?:cu|cuh|h))(?::| line=)\d")
+_EXCEPTION = re.compile(r"(?<![\w.])[\w.]*Error: .*")
+_DEVICE_ERROR = re.compile(
+    r"(?:CUDA error|cuDNN error|Triton Error \[CUDA\]): .*|(?:cuda|cublas) runtime error .*"
+)
+_THC_CHECK = re.compile(r"THCudaCheck FAIL .*error=(\d+) : (.*)")
+_STATUS = re.compile(
+    r"CU(?:BLAS|DNN)_STATUS_(?:NOT_INITIALIZED|EXECUTION_FAILED|ALLOC_FAILED|INTERNAL_ERROR"
+    r"|MAPPING_ERROR)|cublas runtime error : library not initialized"
+    r"|Unable to find a valid cuDNN algorithm|unable to find an engine to execute"
+)
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:, in (\S+))?')
+_STATED_VERSION = re.compile(r"PyTorch version:? (\d+\.\d+)")
+
+# Today's numbers. They changed with CUDA 10.1, and most releases print the message alone.
+_CODES = {
+    "device-side assert triggered": 710,
+    "an illegal memory access was encountered": 700,
+    "unspecified launch failure": 719,
+    "the launch timed out": 702,
+    "an illegal instruction was encountered": 715,
+    "misaligned address": 716,
+    "invalid configuration argument": 9,
+    "invalid argument": 1,
+    "out of memory": 2,
+}
+
+# A wording, the first release that could print it, and the first that no longer does.
+_ERAS: tuple[tuple[str, Version, Version | None], ...] = (
+    ("cuda runtime error (", (0, 0), (1, 11)),
+    ("THCudaCheck FAIL", (0, 0), (1, 11)),
+    ("/THCUNN/", (0, 0), (1, 11)),
+    ("aten/src/", (0, 3), None),
+    ("CUDA error: ", (1, 0), None),
+    *((f"RuntimeError: CUDA error: {message}", (1, 0), (2, 8)) for message in _CODES),
+    ("API call,so the stacktrace", (1, 0), (2, 0)),
+    ("Compile with `TORCH_USE_CUDA_DSA`", (2, 0), None),
+    ("AcceleratorError", (2, 8), None),
+    ("vectorized gather kernel", (2, 8), None),
+    ("Search for `cudaError", (2, 9), None),
+)
+
+
+@dataclass(frozen=True)
+class Assert:
+    text: str  # the condition; it may be empty
+    file: str | None  # "Indexing.cu"
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str | None
+
+
+@dataclass(frozen=True)
+class Log:
+    """Each finding is listed once, in the order of its first appearance."""
+
+    asserts: tuple[Assert, ...] = ()
+    files: tuple[str, ...] = ()  # kernel sources, named by an assert or by an error
+    errors: tuple[str, ...] = ()  # "RuntimeError: CUDA error: ...", without any prefix
+    codes: tuple[int, ...] = ()  # of the CUDA runtime, in today's numbering
+    statuses: tuple[str, ...] = ()  # of cuBLAS and cuDNN, where they may mask an earlier assert
+    frames: tuple[
+        Frame, ...
+    ] = ()  # outermost first, of the first device error, else the last error
+    last_line: str | None = None  # the exception that ends those frames
+    since: Version = (0, 0)  # the first release of torch that could have written this
+    until: Version | None = None  # and the first that could not
+
+    def shows(self, text: str) -> bool:
+        """Whether `text` is the condition of an assert, or part of an error."""
+        asserted = any(text == each.text for each in self.asserts)
+        return asserted or (bool(text) and any(text in error for error in self.errors))
+
+
+def read_log(source: str | os.PathLike[str] | BinaryIO) -> Log:
+    """Reads a file or a stream of any size, in constant memory."""
+    if not isinstance(source, str | os.PathLike):
+        findings = _Findings()
+        for line in _telling_lines(source):
+            findings.read(line)
+        return findings.log()
+    try:
+        with open(source, "rb") as stream:
+            return read_log(stream)
+    except OSError as error:
+        raise BadInput(
+            "no_log",
+            f"Cannot read the log {os.fspath(source)}: {error.strerror}.",
+            "Give the path of a file that holds what the failed run printed.",
+        ) from error
+
+
+def parse_version(text: str) -> Version | None:
+    """(2, 6) for "2.6.0+cu124"."""
+    found = re.match(r"(\d+)\.(\d+)", text)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+@dataclass
+class _Findings:
+    asserts: list[Assert] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    codes: list[int] = field(default_factory=list)
+    statuses: list[str] = field(default_factory=list)
+    eras: list[tuple[Version, Version | None]] = field(default_factory=list)
+    open_frames: list[Frame] = field(default_factory=list)
+    frames: tuple[Frame, ...] = ()
+    last_line: str | None = None
+
+    def read(self, line: str) -> None:
+        if "Traceback (most recent call last)" in line:
+            self.open_frames = []
+        elif frame := _FRAME.search(line):
+            latest = Frame(frame[1], int(frame[2]), frame[3])
+            self.open_frames = [*self.open_frames[-MAX_KEPT:], latest]
+        else:
+            self._read_kernel(line)
+            self._read_error(line)
+            self._read_era(line)
+
+    def log(self) -> Log:
+        since = max((first for first, _ in self.eras), default=(0, 0))
+        # An extension may word its errors as an older torch did, so the newer evidence wins.
+        until = min((end for _, end in self.eras if end and end > since), default=None)
+        return Log(
+            tuple(self.asserts),
+            tuple(self.files),
+            tuple(self.errors),
+            tuple(self.codes),
+            tuple(self.statuses),
+            self.frames,
+            self.last_line,
+            since,
+            until,
+        )
+
+    def _read_kernel(self, line: str) -> None:
+        named = _KERNEL_FILE.search(line)
+        if named:
+            _note(self.files, named[1])
+        for found in _ASSERT.finditer(line):
+            _note(self.asserts, Assert(found[1] or found[2] or "", named[1] if named else None))
+
+    def _read_error(self, line: str) -> None:
+        if check := _THC_CHECK.search(line):
+            line = f"cuda runtime error ({check[1]}) : {check[2]}"
+        if status := _STATUS.search(line):
+            _note(self.statuses, status[0])
+        exception, device = _EXCEPTION.search(line), _DEVICE_ERROR.search(line)
+        if not (found := exception or device):
+            return
+        error = found[0].strip()
+        from_cuda = bool(device) or "CUDA" in error
+        _note(self.errors, error, MAX_KEPT * (2 if from_cuda else 1))  # noise cannot crowd it out
+        for message, code in _CODES.items() if from_cuda else ():
+            if message in error:
+                _note(self.codes, code)
+        if exception:
+            # Later tracebacks are those of the clean-up, of other ranks and of the launcher.
+            if not (self.frames and _from_device(self.last_line or "")):
+                self.frames, self.last_line = tuple(self.open_frames), error
+            self.open_frames = []
+
+    def _read_era(self, line: str) -> None:
+        for wording, since, until in _ERAS:
+            if wording in line:
+                _note(self.eras, (since, until))
+        if (stated := _STATED_VERSION.search(line)) and (version := parse_version(stated[1])):
+            _note(self.eras, (version, (version[0], version[1] + 1)))
+
+
+def _from_device(error: str) -> bool:
+    return bool(_DEVICE_ERROR.search(error) or _STATUS.search(error))
+
+
+def _note(findings: list[T], finding: T, most: int = MAX_KEPT) -> None:
+    if len(findings) < most and finding not in findings:
+        findings.append(finding)
+
+
+def _telling_lines(stream: BinaryIO) -> Iterator[str]:
+    """The lines that may say something. Threads that fail alike make one line."""
+    previous = None
+    for block in _blocks(stream):
+        if not any(word in block for word in _WORDS):
+            continue
+        for line in _THREAD.sub("", _COLOUR.sub("", block)).splitlines():
+            if line != previous and any(map(line.__contains__, _WORDS)):
+                previous = line
+                yield line[-MAX_LINE:]
+
+
+def _blocks(stream: BinaryIO) -> Iterator[str]:
+    """Decoded text that ends at a line's end. A progress bar ends its lines with a return."""
+    chunk, rest = stream.read(CHUNK), ""
+    decoder = codecs.getincrementaldecoder(_encoding(chunk))(errors="replace")
+    while chunk:
+        text = rest + decoder.decode(chunk)
+        end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        yield text[:end]
+        chunk, rest = stream.read(CHUNK), text[end:][-MAX_LINE:]
+    yield rest
+
+
+def _encoding(head: bytes) -> str:
+    """PowerShell redirects in UTF-16, and the tail of such a file has no byte order mark."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if abs(even - odd) > len(head) // 4:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8-sig"

@@ -38,7 +38,11 @@ def pack(value: Any, blank: Collection[int] = (), names: Mapping[int, str] | Non
     def key_for(tensor: torch.Tensor) -> tuple[Any, ...]:
         if id(tensor) not in keys:
             name = (names or {}).get(id(tensor))
-            flat = None if name or id(tensor) in blank else tensor.detach().flatten().contiguous()
+            flat = (
+                None
+                if name or id(tensor) in blank
+                else tensor.detach().cpu().flatten().contiguous()
+            )
             keys[id(tensor)] = (
                 name or len(keys),
                 tuple(tensor.shape),

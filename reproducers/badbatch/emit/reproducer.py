@@ -1,8 +1,5 @@
 """Writes `test_reproducer.py`, which needs torch, pytest and the model's libraries, and not us."""
 
-import ast
-import functools
-import inspect
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -10,29 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from badbatch.axes.tree import Node, parse
-from badbatch.bundle import packing, redirect, step
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.code import Source
-from badbatch.emit import harness
 from badbatch.emit.literals import WIDTH, Literals, bracketed, docstring, text_literal
+from badbatch.emit.support import imports_for, support_for
 from badbatch.replay.outcome import OperatorCall
 from badbatch.replay.placement import host_leaves
 
 MODEL_TEST, OPERATOR_TEST = "test_model", "test_operator"
 STILL_FAILS = "The failure is still there"  # how `harness.assert_fixed` begins
-_SUPPORT = (harness, step, packing, redirect)
-_MODULES = {
-    *("atexit", "base64", "contextlib", "io", "json", "os", "pickle", "pkgutil", "random", "re"),
-    *("shutil", "signal", "subprocess", "sys", "tempfile", "traceback", "types", "zlib"),
-}
-_NAMES = {
-    "Callable": "collections.abc",
-    "Iterator": "collections.abc",
-    "inf": "math",
-    "nan": "math",
-    "Path": "pathlib",
-    "Any": "typing",
-}
 
 
 @dataclass(frozen=True)
@@ -78,9 +61,9 @@ class Reproducer:
         ending = ["import_from(SOURCES)"] if self.sources else []
         if expect.isolate:
             ending.append('if __name__ == "__main__":\n    answer_parent()')
-        support = _support("\n".join([*parts, *ending]))
+        support = support_for("\n".join([*parts, *ending]))
         code = [*parts, "# What follows only supports the tests above.", *support]
-        header = f"{docstring(self.heading)}\n\n{_imports(code)}"
+        header = f"{docstring(self.heading)}\n\n{imports_for(code)}"
         return "\n\n\n".join([header, *code, *data, *ending]) + "\n"
 
     def _operator(self, call: OperatorCall, literals: Literals) -> str:
@@ -255,38 +238,3 @@ def _wrapped(packed: bytes) -> str:
 def _sources(sources: Sequence[Source]) -> str:
     entries = "".join(f"    {each.file!r}: {text_literal(each.text)},\n" for each in sources)
     return f"SOURCES = {{\n{entries}}}"
-
-
-def _names_in(code: str) -> set[str]:
-    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
-
-
-@functools.cache
-def _definitions() -> dict[str, str]:
-    found = {}
-    for module in _SUPPORT:
-        text = inspect.getsource(module)
-        for node in ast.parse(text).body:
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                first = min(each.lineno for each in (node, *node.decorator_list))
-                source = "\n".join(text.splitlines()[first - 1 : node.end_lineno])
-                found[node.name] = re.sub(r"  # (type|noqa): .*", "", source)
-    return found
-
-
-def _support(code: str) -> list[str]:
-    """The source of each support function that `code` calls, directly or not."""
-    definitions, needed, pending = _definitions(), set[str](), [code]
-    while pending:
-        names = _names_in(pending.pop()) & definitions.keys() - needed
-        needed |= names
-        pending += (definitions[name] for name in names)
-    return [source for name, source in definitions.items() if name in needed]
-
-
-def _imports(code: list[str]) -> str:
-    used = _names_in("\n".join(code))
-    standard = [f"import {name}" for name in sorted(used & _MODULES)]
-    standard += [f"from {module} import {name}" for name, module in _NAMES.items() if name in used]
-    libraries = [f"import {name}" for name in ("numpy", "pytest", "torch") if name in used]
-    return "\n".join([*standard, "", *libraries])

@@ -43,8 +43,11 @@ def reproduce(trials: Trials) -> Bug | None:
     return Bug(outcome)
 
 
-def failure_rate(trials: Trials, plan: Plan) -> float:
-    """1 if a few runs all fail. Otherwise measured over many."""
+def failure_rate(trials: Trials, plan: Plan, at_floor: bool) -> float:
+    """1 if a few runs all fail. Otherwise measured over many.
+
+    If no axis can shrink further, a flaky failure has hidden nothing, and fewer runs will do.
+    """
     assert trials.bug
     bug, seen = trials.bug, []
 
@@ -52,7 +55,7 @@ def failure_rate(trials: Trials, plan: Plan) -> float:
         for _ in _attempts(least, most, seconds):
             seen.append(bug.verdict(trials.run(plan)) is Verdict.FAILS)
 
-    sample(3, 10, 1.0)
+    sample(3, 10, 0.1 if at_floor else 1.0)
     if not all(seen):
         sample(10, ATTEMPTS, ATTEMPT_SECONDS)
     return sum(seen) / len(seen)

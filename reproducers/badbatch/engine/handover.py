@@ -134,6 +134,7 @@ class Handover:
         seed = self.reduction.trials.conditions.seed
         if seed is not None or (self.reduction.needs_seed and stored.get("rng_state") is None):
             stored["rng_state"] = torch.Generator().manual_seed(seed or 0).get_state()
+            stored.pop("cuda_rng_state", None)
         files.write(stored, self.out / MINIMAL_BUNDLE)
 
     def _as_expected(self, results: Results) -> bool:

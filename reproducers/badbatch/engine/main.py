@@ -87,7 +87,8 @@ def main() -> NoReturn:
     tester = Tester()  # forks now, while this process holds no code of the user's
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a fork after a threaded operator would hang
-    from badbatch.engine.pipeline import Workplace, shrink
+    from badbatch.engine.pipeline import shrink
+    from badbatch.engine.workplace import Workplace
 
     request = channel.request()
     try:

@@ -8,32 +8,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from badbatch import internals
 from badbatch.axes.cut import Plan, count_elements
 from badbatch.axes.dims import stated_axes
 from badbatch.axes.layout import Layout
 from badbatch.axes.tree import parse
 from badbatch.bundle import code
-from badbatch.bundle.bundle import Bundle, misfit, natural_calling
+from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.load import load
 from badbatch.emit.markdown import markdown
 from badbatch.engine import chance
-from badbatch.engine.bug import Bug
-from badbatch.engine.clock import Clock
 from badbatch.engine.conclusion import conclude, confirmed
 from badbatch.engine.handover import Handover
 from badbatch.engine.reduction import Reduction
-from badbatch.engine.tester import Tester
 from badbatch.engine.trials import Trials
-from badbatch.errors import BadInput
-from badbatch.guards import rules as _rules  # noqa: F401
-from badbatch.guards.table import RULES
+from badbatch.engine.workplace import Workplace, prepared_output, refuse_broken_setup, replayer_for
+from badbatch.log import read_log
 from badbatch.replay import device as devices
-from badbatch.replay.process import Replayer
-from badbatch.replay.trial import UNBUILDABLE, Subject
-from badbatch.report import REPORT_JSON, REPORT_MARKDOWN, RESULT_FILES, Elements, Progress, Report
+from badbatch.report import REPORT_JSON, REPORT_MARKDOWN, Elements, Progress, Report
 from badbatch.request import Request
 from badbatch.search.search import Stopped, Verdict
 
@@ -41,27 +32,18 @@ LEAST_HANG_SECONDS = 10.0  # the first replay may take a quarter of the budget, 
 PROGRESS_SECONDS = 0.1
 
 
-@dataclass(frozen=True)
-class Workplace:
-    """What the engine has made ready before a request arrives."""
-
-    scratch: Path
-    clock: Clock
-    tester: Tester
-    threads: int
-
-
 def shrink(request: Request, place: Workplace, on_progress: Callable[[Progress], None]) -> Report:
     start = time.monotonic()
     on_progress(Progress(phase="loading"))
     device = devices.choose(request.options.device)
+    log = read_log(request.log) if request.log else None
     code.install(request.code, place.scratch)
-    bundle = load(request)
+    bundle = load(request, device)
     layout = Layout.of(parse(bundle.batch, bundle.calling == "args"))
     stated_axes(layout, request.options.axis, ())  # a typing error should not wait for a replay
-    out = _prepared(request)
+    out = prepared_output(request)
     place.clock.start(request.options.budget)
-    with contextlib.closing(_replayer(request, bundle, device, place)) as replayer:
+    with contextlib.closing(replayer_for(request, bundle, device, log, place)) as replayer:
         timeout = max(LEAST_HANG_SECONDS, request.options.budget / 4)
         trials = Trials(replayer, device.type == "cpu", timeout, lambda: place.clock.interrupted)
         report = _Job(request, place, bundle, layout, str(device), trials, on_progress).run()
@@ -119,7 +101,7 @@ class _Job:
         trials.bug, trials.repeats = None, 1
         if (bug := chance.reproduce(trials)) is None:
             return None
-        _refuse_broken_setup(self.bundle, bug)
+        refuse_broken_setup(self.bundle, bug)
         trials.bug, trials.stopped = bug, self.place.clock.search_is_over
         reduction = Reduction(trials, bug, layout, self._show)
         reduction.run(
@@ -199,54 +181,3 @@ class _Job:
             self.on_progress(
                 Progress(phase=phase, trials=trials, elements=reduction.layout.elements(best))
             )
-
-
-def _prepared(request: Request) -> Path:
-    out = Path(request.out)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        for name in RESULT_FILES:
-            # Files of an earlier run must not pass for this one's. The input is not ours to remove.
-            if not ((out / name).exists() and (out / name).samefile(request.bundle)):
-                (out / name).unlink(missing_ok=True)
-        (out / REPORT_JSON).touch()
-        (out / REPORT_JSON).unlink()
-    except OSError as error:
-        message = f"The results cannot be written to {out}: {error.strerror}."
-        raise BadInput("bad_output", message, "Choose another folder with `-o`.") from error
-    return out
-
-
-def _replayer(request: Request, bundle: Bundle, device: torch.device, place: Workplace) -> Replayer:
-    fork = internals.may_fork()
-    if fork:
-        make = functools.partial(Subject, bundle, device, RULES)
-    else:
-        make = functools.partial(_load_subject, request, device)
-    return Replayer(make, fork, place.threads, place.scratch / "trial.log")
-
-
-def _load_subject(request: Request, device: torch.device) -> Subject:
-    """For a trial process that is no fork. It inherits the path that the code was installed on."""
-    return Subject(load(request), device, RULES)
-
-
-def _refuse_broken_setup(bundle: Bundle, bug: Bug) -> None:
-    """Some errors are about how the bundle was put together, and shrinking them helps nobody."""
-    failure, inputs = bug.failure, bundle.stored["inputs"]
-    if failure.kind in ("ModuleNotFoundError", "ImportError"):
-        message = f"The model cannot run here: {failure.message}."
-        remedy = "Add your own modules with `--code`, and install packages where the replay runs."
-        raise BadInput("missing_module", message, remedy)
-    if failure.kind == UNBUILDABLE:
-        message = f"The batch cannot be taken apart and put together again: {failure.message}"
-        remedy = "Register an adapter for its type with `badbatch.register_adapter`."
-        raise BadInput("bad_container", message, remedy)
-    guessed = bundle.calling != natural_calling(inputs) and not bundle.stored.get("step")
-    at_the_door = not bug.original.read and failure.kind in (
-        "TypeError",
-        "AttributeError",
-        "KeyError",
-    )
-    if at_the_door and (guessed or "argument" in failure.message):
-        raise misfit(inputs, f"the call raised {failure.kind}: {failure.message}")

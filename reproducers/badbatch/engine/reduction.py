@@ -108,7 +108,8 @@ class Reduction:
         return self.bug.evidence(self.trials.run(plan))
 
     def _measure_rate(self) -> float:
-        self.rate = chance.failure_rate(self.trials, self.plan)
+        at_floor = bool(self.search.best) and all(len(kept) <= 1 for kept in self.search.best)
+        self.rate = chance.failure_rate(self.trials, self.plan, at_floor)
         self.trials.repeats = chance.repeats_for(self.rate)
         return self.rate
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from badbatch.axes.cut import Plan
 from badbatch.engine.bug import Bug
+from badbatch.replay.device import SURVIVABLE
 from badbatch.replay.outcome import Outcome, Trial
 from badbatch.replay.process import Replayer
 from badbatch.search.search import Verdict
@@ -39,7 +40,8 @@ class Trials:
         if not raised or raised.failure.kind != "hang":
             self._slowest = max(self._slowest, outcome.seconds)
         # Code that we cannot see into may go on failing, and a CPU has no device to ask.
-        unexplained = raised and not raised.by_torch and not outcome.offences
+        harmless = not raised or raised.by_torch or raised.failure.kind in SURVIVABLE
+        unexplained = not (harmless or outcome.offences)
         is_bug = raised and (self.bug is None or raised.failure == self.bug.failure)
         if self.fresh or (self.on_cpu and unexplained and is_bug):
             self.replayer.replace()

@@ -1,0 +1,56 @@
+"""Picks the functions of ours that a reproducer must carry, and the imports that it needs."""
+
+import ast
+import functools
+import re
+from pathlib import Path
+
+# Read as text: importing the harness would import pytest.
+_SUPPORT = ("emit/harness.py", "bundle/step.py", "bundle/packing.py", "bundle/redirect.py")
+_MODULES = {
+    *("atexit", "base64", "contextlib", "io", "json", "os", "pickle", "pkgutil", "random", "re"),
+    *("shutil", "signal", "subprocess", "sys", "tempfile", "traceback", "types", "zlib"),
+}
+_NAMES = {
+    "Callable": "collections.abc",
+    "Iterator": "collections.abc",
+    "inf": "math",
+    "nan": "math",
+    "Path": "pathlib",
+    "Any": "typing",
+}
+
+
+def _names_in(code: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+
+
+@functools.cache
+def _definitions() -> dict[str, str]:
+    found = {}
+    for file in _SUPPORT:
+        text = (Path(__file__).parents[1] / file).read_text(encoding="utf-8")
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                first = min(each.lineno for each in (node, *node.decorator_list))
+                source = "\n".join(text.splitlines()[first - 1 : node.end_lineno])
+                found[node.name] = re.sub(r"  # (type|noqa): .*", "", source)
+    return found
+
+
+def support_for(code: str) -> list[str]:
+    """The source of each support function that `code` calls, directly or not."""
+    definitions, needed, pending = _definitions(), set[str](), [code]
+    while pending:
+        names = _names_in(pending.pop()) & definitions.keys() - needed
+        needed |= names
+        pending += (definitions[name] for name in names)
+    return [source for name, source in definitions.items() if name in needed]
+
+
+def imports_for(code: list[str]) -> str:
+    used = _names_in("\n".join(code))
+    standard = [f"import {name}" for name in sorted(used & _MODULES)]
+    standard += [f"from {module} import {name}" for name, module in _NAMES.items() if name in used]
+    libraries = [f"import {name}" for name in ("numpy", "pytest", "torch") if name in used]
+    return "\n".join([*standard, "", *libraries])

@@ -1,0 +1,88 @@
+"""What a job needs before its first replay, and the faults in that set-up."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from badbatch import internals
+from badbatch.bundle.bundle import Bundle, misfit, natural_calling
+from badbatch.bundle.load import load
+from badbatch.engine.bug import Bug
+from badbatch.engine.clock import Clock
+from badbatch.engine.tester import Tester
+from badbatch.errors import BadInput
+from badbatch.guards.select import rules_for
+from badbatch.log import Log
+from badbatch.replay.process import Replayer
+from badbatch.replay.trial import UNBUILDABLE, Subject
+from badbatch.report import REPORT_JSON, RESULT_FILES
+from badbatch.request import Request
+
+
+@dataclass(frozen=True)
+class Workplace:
+    """What the engine has made ready before a request arrives."""
+
+    scratch: Path
+    clock: Clock
+    tester: Tester
+    threads: int
+
+
+def prepared_output(request: Request) -> Path:
+    out = Path(request.out)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        for name in RESULT_FILES:
+            # Files of an earlier run must not pass for this one's. The input is not ours to remove.
+            if not ((out / name).exists() and (out / name).samefile(request.bundle)):
+                (out / name).unlink(missing_ok=True)
+        (out / REPORT_JSON).touch()
+        (out / REPORT_JSON).unlink()
+    except OSError as error:
+        message = f"The results cannot be written to {out}: {error.strerror}."
+        raise BadInput("bad_output", message, "Choose another folder with `-o`.") from error
+    return out
+
+
+def replayer_for(
+    request: Request, bundle: Bundle, device: torch.device, log: Log | None, place: Workplace
+) -> Replayer:
+    fork = internals.may_fork()
+    if fork:
+        make = functools.partial(_subject, bundle, device, log)
+    else:
+        make = functools.partial(_loaded_subject, request, device, log)
+    return Replayer(make, fork, place.threads, place.scratch / "trial.log")
+
+
+def _subject(bundle: Bundle, device: torch.device, log: Log | None) -> Subject:
+    return Subject(bundle, device, rules_for(log, bundle.versions.get("torch")))
+
+
+def _loaded_subject(request: Request, device: torch.device, log: Log | None) -> Subject:
+    """For a trial process that is no fork. It inherits the path that the code was installed on."""
+    return _subject(load(request, device), device, log)
+
+
+def refuse_broken_setup(bundle: Bundle, bug: Bug) -> None:
+    """Some errors are about how the bundle was put together, and shrinking them helps nobody."""
+    failure, inputs = bug.failure, bundle.stored["inputs"]
+    if failure.kind in ("ModuleNotFoundError", "ImportError"):
+        message = f"The model cannot run here: {failure.message}."
+        remedy = "Add your own modules with `--code`, and install packages where the replay runs."
+        raise BadInput("missing_module", message, remedy)
+    if failure.kind == UNBUILDABLE:
+        message = f"The batch cannot be taken apart and put together again: {failure.message}"
+        remedy = "Register an adapter for its type with `badbatch.register_adapter`."
+        raise BadInput("bad_container", message, remedy)
+    guessed = bundle.calling != natural_calling(inputs) and not bundle.stored.get("step")
+    at_the_door = not bug.original.read and failure.kind in (
+        "TypeError",
+        "AttributeError",
+        "KeyError",
+    )
+    if at_the_door and (guessed or "argument" in failure.message):
+        raise misfit(inputs, f"the call raised {failure.kind}: {failure.message}")

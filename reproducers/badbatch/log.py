@@ -18,11 +18,14 @@ MAX_KEPT = 100  # of each kind of finding; a log that is all errors must not fil
 
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _THREAD = re.compile(r"block: \[[\d, ]+\], thread: \[[\d, ]+\]")
-_WORDS = ("rror", "Assertion", 'File "', "Traceback", "CUDA", "_STATUS_", "PyTorch version")
+_WORDS = (
+    *("Error", "CUDA", "cuDNN error", "runtime error", "THCudaCheck", "_STATUS_"),
+    *("Assertion", 'File "', "Traceback", "PyTorch version"),
+)
 
 _ASSERT = re.compile(r"Assertion `(.*?)` failed|Assertion failed: `(.*?)`:")
 _KERNEL_FILE = re.compile(r"\b(\w+\.(?:cu|cuh|h))(?::| line=)\d")
-_EXCEPTION = re.compile(r"(?<![\w.])[\w.]*Error: .*")
+_EXCEPTION = re.compile(r"(?<![A-Za-z_])[A-Za-z_][\w.]{0,200}Error: .*")
 _DEVICE_ERROR = re.compile(
     r"(?:CUDA error|cuDNN error|Triton Error \[CUDA\]): .*|(?:cuda|cublas) runtime error .*"
 )

@@ -26,7 +26,7 @@ def guard(*, strict: bool = False) -> Iterator[None]:
     def handle(violation: Violation, breach: Breach, call: Call) -> bool:
         if strict or not violation.kind.endswith("_limit") or _kills_context(violation, call):
             raise violation
-        files = (frame.f_code.co_filename for frame, _ in stack())
+        files = [frame.f_code.co_filename for frame, _ in list(stack())]
         level = next((n for n, file in enumerate(files, 1) if is_users(file)), 1)
         warnings.warn(str(violation), LimitWarning, stacklevel=level)
         return False

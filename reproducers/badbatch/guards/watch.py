@@ -90,9 +90,9 @@ class Watch:
                 self._nodes.popitem(last=False)
 
     def checked(self, call: Call) -> Call:
+        named = call.named()
         for rule, parameters in self._rules.get(call.operator, ()):
             for _ in range(MAX_REPAIRS):
-                named = call.named()
                 breach = _breach(rule, [named[name] for name in parameters])
                 if breach is None:
                     break
@@ -100,6 +100,7 @@ class Watch:
                 if not repair or breach.tensor is None or breach.repaired is None:
                     break
                 call = call.replacing(breach.tensor, breach.repaired)
+                named = call.named()
         return call
 
     def _running_modules(self) -> Mapping[int, str]:

@@ -1,0 +1,64 @@
+"""The table itself, and the page that lists it. Run this file to write the page again."""
+
+from pathlib import Path
+
+import pytest
+
+from badbatch import internals
+from badbatch.guards import rules
+from badbatch.guards.table import RULES
+
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+OPENING = """\
+# Operators that the guard checks
+
+Generated from the table of rules by `python tests/guards/test_table.py`. The
+[guard's page](guard.md) says when a rule applies. "CUDA prints" gives the current text, or a part
+of it; the table in the source also holds the older ones. No row has been confirmed on a GPU.
+"""
+HEADER = """\
+| Operators | Reached by | Precondition | CUDA prints | Applies |
+|---|---|---|---|---|"""
+
+
+def code(text):
+    return f"`` {text} ``" if "`" in text else f"`{text}`"
+
+
+def row(rule):
+    applies = "before {}.{}".format(*rule.until) if rule.until else "any release"
+    text = rule.cuda_texts[0] if rule.cuda_texts else None
+    cells = [
+        ", ".join(map(code, rule.operators)),
+        "; ".join(rule.reached_by),
+        rule.precondition,
+        code(text) if text else "no text of its own" if text is None else "an empty assert",
+        applies + (", if a log shows it" if rule.needs_log else ""),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def page():
+    parts = [OPENING]
+    for name in rules.__all__:
+        family = getattr(rules, name)
+        rows = "\n".join(row(rule) for rule in RULES if rule.check.__module__ == family.__name__)
+        parts.append(f"## {name.capitalize()}\n\n{family.__doc__.strip()}\n\n{HEADER}\n{rows}\n")
+    return "\n".join(parts)
+
+
+def test_the_page_is_current():
+    assert PAGE.read_text() == page()
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.check.__name__)
+def test_a_rule_explains_itself_and_fits_its_operators(rule):
+    assert rule.precondition
+    assert rule.reached_by
+    for name in rule.operators:
+        schemas = map(internals.schema, internals.overloads(name))
+        assert any({*rule.parameters} <= {x.name for x in each.arguments} for each in schemas), name
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

@@ -80,7 +80,11 @@ class _Finder:
         """Finds some of `dims` that can be cut, and adds them as one axis or several."""
         layout = self.state.layout
         plan = layout.plan(self.state.base)
-        others = (d for d in self.unowned(everything) if layout.is_alive(d.paths[0], plan))
+        others = [
+            dim
+            for dim in self.unowned(everything)
+            if _holds_arrays(dims, layout) and any(layout.is_alive(x, plan) for x in dim.paths)
+        ]
         groups = chain(
             islice(grouping.joint_cuts(dims, layout), MAX_GROUPS),
             islice(grouping.in_step_with(dims, others), LIKELY_GROUPS),
@@ -158,8 +162,8 @@ class _Finder:
 
     def _is_data(self, cut: _State) -> bool:
         """Text and lists of plain values may be options. They are data if their length shows."""
-        axis, nodes = cut.layout.axes[-1], cut.layout.nodes
-        if any(x.is_array for dim in axis.dims for x in nodes[dim.paths[0]].leaves()):
+        axis = cut.layout.axes[-1]
+        if _holds_arrays(axis.dims, cut.layout):
             return True
         has_arrays = any(leaf.is_array for leaf in cut.layout.root.leaves())
         if has_arrays and len(axis.dims) == 1 and axis.size <= LONGEST_OPTION:
@@ -170,13 +174,17 @@ class _Finder:
         other = self._run(cut.layout, (*cut.base[:-1], last))
         return other.evidence.behaviour != cut.evidence.behaviour
 
-    def _split(self, cut: _State, number: int) -> _State:
+    def _split(self, cut: _State, number: int, longer: Kept | None = None) -> _State:
         """Parts an axis whose dimensions the model also takes at different sizes, either way."""
         axis, short = cut.layout.axes[number], cut.base[number]
+        before, after = cut.base[:number], cut.base[number + 1 :]
 
         def is_read(dims: Group) -> bool:
             # What nothing reads shows no link, and so stays with the rows that it came with.
             return any(path in cut.evidence.read for dim in dims for path in dim.paths)
+
+        def runs(layout: Layout, first: Kept, *last: Kept) -> bool:
+            return self._run(layout, (*before, first, *after, *last)).evidence.reach is Reach.END
 
         parts = [
             (part, rest)
@@ -185,21 +193,22 @@ class _Finder:
         ]
         if not parts or cut.evidence.reach is not Reach.END:
             return cut
-        before, after = cut.base[:number], cut.base[number + 1 :]
-        longer = short.restored(len(short) + 1, axis.size)
-        if len(short) >= axis.size or (
-            self._run(cut.layout, (*before, longer, *after)).evidence.reach is not Reach.END
-        ):
-            longer = Kept.first(axis.size)
+        if longer is None:
+            longer = short.restored(len(short) + 1, axis.size)
+            if len(short) >= axis.size or not runs(cut.layout, longer):
+                longer = Kept.first(axis.size)
         for part, rest in parts:
             axes = list(cut.layout.axes)
             axes[number] = grouping.with_ties(part, axis.ties)
             layout = replace(cut.layout, axes=(*axes, grouping.with_ties(rest, axis.ties)))
-            if self._run(layout, (*before, longer, *after, short)).evidence.reach is Reach.END:
-                apart = self._run(layout, (*before, short, *after, longer))
-                if apart.evidence.reach is Reach.END:
-                    return self._split(self._split(apart, number), len(axes))
+            if runs(layout, longer, short) and runs(layout, short, longer):
+                apart = replace(cut, layout=layout, base=(*cut.base, short))
+                return self._split(self._split(apart, number, longer), len(axes), longer)
         return cut
+
+
+def _holds_arrays(dims: Group, layout: Layout) -> bool:
+    return any(leaf.is_array for dim in dims for leaf in layout.nodes[dim.paths[0]].leaves())
 
 
 def _by_size(

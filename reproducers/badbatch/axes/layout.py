@@ -59,6 +59,9 @@ class Segments:
     rows: int
     bounds: Integers
 
+    def row_of(self, item: int) -> int:
+        return int(self.bounds.searchsorted(item, "right")) - 1
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -96,6 +99,8 @@ class Layout:
 
     def floor(self, number: int) -> int:
         """An axis keeps at least one index, but a ragged one may become empty."""
+        if any(tie.kind == "positions" for tie in self.axes[number].ties):
+            return 1  # or the healthy positions would have nowhere to point
         flat = any(each.flat == number for each in self.segments)
         return 0 if flat or any(dim.ragged for dim in self.axes[number].dims) else 1
 

@@ -2,13 +2,12 @@
 
 import itertools
 
+from badbatch.axes.cut import Cell
 from badbatch.diagnosis.facts import Facts, cell_text
 from badbatch.guards.violation import Violation, number
 from badbatch.replay.outcome import Birth, Offence
-from badbatch.report import Offenders
 
 MAX_SHOWN = 4  # values, or leaves, that a sentence lists
-MAX_CELLS = 1000
 
 
 def cause(facts: Facts) -> str:
@@ -23,37 +22,11 @@ def cause(facts: Facts) -> str:
         return "; ".join(filter(None, [_birth(facts, facts.birth), arrival, limit]))
     if facts.cell:
         value = facts.value_at(facts.cell)
-        return f"{cell_text(facts.cell)} is {number(value)}; {_own_limit(facts, value) or limit}"
+        place = cell_text(facts.cell) + _row_of(facts, facts.cell)
+        return f"{place} is {number(value)}; {_own_limit(facts, value) or limit}"
     if violation.coordinates is None:
         return f"{violation.argument} is {number(violation.value)}; {limit}"
     return f"{_computed(facts, offence)}; {limit}"
-
-
-def offenders(facts: Facts) -> Offenders | None:
-    if not facts.offence or facts.offence.violation.coordinates is None:
-        return None
-    layout, rows = facts.layout, set[int]()
-    batch = next((n for n, axis in enumerate(layout.axes) if axis.name == "batch"), 0)
-    flats = {each.flat: each.bounds for each in layout.segments if each.rows == batch}
-    for offence in facts.offences if offence_is_local(facts) else ():
-        for place, indices in offence.spread.items():
-            owner = layout.owners.get(place, (None,))[0]
-            if owner == batch:
-                rows.update(indices)
-            elif owner in flats:
-                rows.update((flats[owner].searchsorted(indices, "right") - 1).tolist())
-            within = layout.nodes[place[0]].within
-            rows.update(
-                i for outer, i in within if layout.owners.get((outer, 0), (None,))[0] == batch
-            )
-    cells = [(path, list(at)) for offence in facts.offences for path, at in offence.cells]
-    count = sum(offence.violation.count for offence in facts.offences)
-    return Offenders(count=count, rows=sorted(rows)[:MAX_CELLS], cells=cells[:MAX_CELLS])
-
-
-def offence_is_local(facts: Facts) -> bool:
-    """Whether the cells that the trace found are where the fault lies."""
-    return not facts.birth or facts.birth.cell is not None
 
 
 def _taker(violation: Violation) -> str:
@@ -61,6 +34,16 @@ def _taker(violation: Violation) -> str:
     if violation.module and name.startswith("embedding"):
         return violation.module
     return f"{name} in {violation.module}" if violation.module else name
+
+
+def _row_of(facts: Facts, cell: Cell) -> str:
+    """An index into a flat tensor says little by itself."""
+    axis = facts.layout.owners.get((cell[0], 0), (None,))[0]
+    for each in facts.layout.segments:
+        if each.flat == axis:
+            row = each.row_of(cell[1][0])
+            return f" (item {cell[1][0] - each.bounds[row]} of row {row})"
+    return ""
 
 
 def _own_limit(facts: Facts, value: float) -> str | None:

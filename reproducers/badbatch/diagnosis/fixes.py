@@ -113,8 +113,8 @@ def _past_the_positions(facts: Facts, violation: Violation) -> str | None:
         counts_up = facts.shorter_passes and not facts.offence.precision and not facts.birth
     if violation.kind == "index_out_of_range" and counts_up and min(facts.offence.values) == rows:
         return (
-            f"The sequence is likely longer than the {number(rows)} positions that "
-            f"{violation.module or 'the model'} has. Truncate it, or make room for more."
+            f"The sequence is likely too long for {violation.module or 'the model'}, which has "
+            f"{number(rows)} positions in all. Truncate it, or make room for more."
         )
     return None
 
@@ -130,10 +130,10 @@ def _table_too_small(facts: Facts, violation: Violation) -> str | None:
             f"{table} should be given, or is from another vocabulary."
         )
     if rows <= violation.value <= top < rows + max(8, rows // 50):
-        return (
-            f"Ids were likely added without resizing {table}. Give it at least {top + 1} rows; in "
-            "transformers, call `model.resize_token_embeddings(len(tokenizer))`."
-        )
+        how = f"Give it at least {top + 1} rows."
+        if "input_ids" in facts.cell[0]:
+            how += " In transformers, call `model.resize_token_embeddings(len(tokenizer))`."
+        return f"Ids were likely added without resizing {table}. {how}"
     return None
 
 

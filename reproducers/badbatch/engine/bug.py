@@ -20,7 +20,16 @@ class Bug:
 
     def __post_init__(self) -> None:
         self.tolerated = set(self.original.failures)
-        self.others = dict.fromkeys(self.original.failures[1:])
+        # The bug's own value may go on to break further rules, and is still one fault.
+        marks = [
+            (x.violation.kind, str(x.violation.value), x.cells[:1]) for x in self.original.offences
+        ]
+        echoes = {
+            x.violation.failure
+            for x, mark in zip(self.original.offences, marks, strict=True)
+            if mark == marks[0]
+        }
+        self.others = dict.fromkeys(x for x in self.original.failures[1:] if x not in echoes)
 
     @cached_property
     def failure(self) -> Failure:

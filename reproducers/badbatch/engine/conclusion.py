@@ -6,9 +6,10 @@ from typing import Any
 
 from badbatch.axes.cut import Plan, count_elements
 from badbatch.bundle.bundle import Bundle
-from badbatch.diagnosis.cause import cause, offenders
+from badbatch.diagnosis.cause import cause
 from badbatch.diagnosis.facts import Facts
 from badbatch.diagnosis.fixes import likely_fix
+from badbatch.diagnosis.offenders import offenders
 from badbatch.engine.blanks import Blanking
 from badbatch.engine.bug import birth_in
 from badbatch.engine.clock import Clock

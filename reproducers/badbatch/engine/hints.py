@@ -2,8 +2,6 @@
 
 from itertools import permutations
 
-import numpy as np
-
 from badbatch.axes.cut import Cell
 from badbatch.axes.layout import Layout
 from badbatch.engine.bug import birth_in
@@ -44,7 +42,7 @@ def indices_at(cell: Cell, layout: Layout) -> dict[int, int]:
             found.setdefault(number, min(index // dim.scale, dim.axis_size - 1))
     for each in layout.segments:
         if each.flat in found:
-            found[each.rows] = int(np.searchsorted(each.bounds, found[each.flat], "right")) - 1
+            found[each.rows] = each.row_of(found[each.flat])
     return found
 
 

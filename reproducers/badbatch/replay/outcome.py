@@ -45,6 +45,7 @@ class Offence:
     violation: Violation
     shape: tuple[int, ...] = ()  # of the offending argument
     values: tuple[float, ...] = ()  # some of the distinct offending ones
+    indices: tuple[tuple[int, ...], ...] = ()  # where they are, along each of its dimensions
     inputs: frozenset[str] = frozenset()  # the leaves that the argument depends on
     cells: tuple[Cell, ...] = ()  # where the first offending values came from
     spread: Mapping[Place, tuple[int, ...]] = field(default_factory=dict)  # and the indices of all

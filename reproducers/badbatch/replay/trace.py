@@ -82,6 +82,7 @@ class Trace(internals.Observer):
             violation,
             tuple(tensor.shape),
             tuple(tensor.detach()[bad].unique()[:MAX_VALUES].tolist()),
+            tuple(tuple(x.unique()[:MAX_CELLS].tolist()) for x in bad.nonzero().T),
             origin.inputs,
             weight=self._weights.get(tensor.untyped_storage().data_ptr()),
             precision=origin.precision,

@@ -1,6 +1,7 @@
 """Every use of a private torch interface, so that a new release breaks one file at most."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -103,6 +104,11 @@ def running_node() -> int | None:
     """The number of the autograd node whose backward is running, if any."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+def import_ahead() -> None:
+    """What attention layers import at their first call, in each process, for half a second."""
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
 
 def may_fork() -> bool:

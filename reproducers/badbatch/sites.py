@@ -12,6 +12,7 @@ from types import FrameType
 Frames = Iterable[tuple[FrameType, int]]
 
 _OURS = str(Path(__file__).parent) + os.sep
+_REPLAY = os.path.join(_OURS, "bundle", "bundle.py")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
 
@@ -39,8 +40,9 @@ def line_of(places: Iterable[tuple[str, int]]) -> str | None:
 
 
 def stack() -> Iterator[tuple[FrameType, int]]:
+    """Ends where a replay began, as the traceback of an error in that replay would."""
     frame: FrameType | None = sys._getframe(1)
-    while frame:
+    while frame and frame.f_code.co_filename != _REPLAY:
         yield frame, frame.f_lineno
         frame = frame.f_back
 

@@ -67,7 +67,7 @@ def repeats_for(rate: float) -> int:
 
 
 def needs_its_seed(trials: Trials, plan: Plan) -> bool:
-    seeds = (-1 - attempt for attempt in _attempts(2, 6, 0.5))
+    seeds = (-1 - attempt for attempt in _attempts(2, 6, 0.05))
     return any(trials.judge(plan, seed=seed % 2**31)[0] is not Verdict.FAILS for seed in seeds)
 
 

@@ -8,7 +8,7 @@ from badbatch.axes.cut import Plan
 from badbatch.diagnosis.facts import cell_text
 from badbatch.engine.bug import birth_in
 from badbatch.engine.reduction import Reduction
-from badbatch.guards.violation import number
+from badbatch.guards.violation import POSITIVE, number
 from badbatch.search.kept import Kept
 from badbatch.search.search import Verdict
 
@@ -34,7 +34,7 @@ def _with_valid_value(reduction: Reduction) -> Iterator[Control]:
     if birth and birth.cell:
         text = f"{cell_text(birth.cell)} fails as {birth.what}, and passes as 0"
         yield Control(replace(plan, edits={birth.cell: 0}), text)
-    elif offences:
+    elif offences and offences[0].violation.valid != POSITIVE:
         violation, cell = offences[0].violation, offences[0].cells[0]
         low, high = violation.valid
         valid = high if violation.value > high else low

@@ -35,11 +35,11 @@ class _Channel:
             os.register_at_fork(after_in_child=self._events.close)
         self.clock = Clock()
         self._request: list[Request] = []
-        self._requested = threading.Event()
+        self.requested = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def request(self) -> Request:
-        self._requested.wait()
+        self.requested.wait()
         return self._request[0]
 
     def send(self, **event: Any) -> None:
@@ -57,7 +57,7 @@ class _Channel:
                     self.fail(_stopped())
             else:
                 self._request.append(Request.from_json(line.decode()))
-                self._requested.set()
+                self.requested.set()
                 limit = max(self._request[0].options.budget, LEAST_LOAD_SECONDS)
                 timer = threading.Timer(min(limit, threading.TIMEOUT_MAX), self._load_overdue)
                 timer.daemon = True
@@ -80,8 +80,11 @@ def main() -> NoReturn:
     gc.disable()  # importing torch makes millions of objects and no garbage
     import torch
 
+    from badbatch import internals
     from badbatch.engine.tester import Tester
 
+    if not channel.requested.is_set():  # a worker's engine has time to spare
+        internals.import_ahead()
     gc.freeze()  # and collections that skip them keep a fork's pages shared
     gc.enable()
     tester = Tester()  # forks now, while this process holds no code of the user's

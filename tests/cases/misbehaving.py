@@ -71,3 +71,14 @@ class RaisesText(nn.Module):
     def forward(self, batch):
         if any(bool(value.any()) for value in batch.values()):
             raise ValueError(self.text)
+
+
+class FailsOnce(nn.Module):
+    def __init__(self, mark):
+        super().__init__()
+        self.mark = mark
+
+    def forward(self, values):
+        if not self.mark.exists():
+            self.mark.touch()
+            raise ValueError("bad luck")

@@ -1,5 +1,6 @@
 """`badbatch shrink`, as a user runs it."""
 
+import importlib
 import inspect
 import json
 import pickle
@@ -100,3 +101,54 @@ def test_ctrl_c_returns_the_best_so_far(tmp_path):
         assert process.wait(120) == 0
     report = json.loads((tmp_path / "badbatch-out/report.json").read_text())
     assert (report["minimal"], report["test_verified"]) == (False, True)
+
+
+SEALED = """
+import torch
+
+class Sealed:
+    def __init__(self, rows):
+        self.text = repr(rows)
+
+    def rows(self):
+        return eval(self.text)
+
+def model(sealed):
+    return torch.zeros(3)[torch.tensor(sealed.rows())]
+"""
+ADAPTER = """
+import badbatch
+from sealed import Sealed
+
+badbatch.register_adapter(Sealed, lambda x: {"rows": x.rows()}, lambda _, parts: Sealed(**parts))
+"""
+
+
+def test_an_adapter_in_the_code_is_used_and_left_out_of_the_test_file(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/sealed.py").write_text(SEALED)
+    (tmp_path / "project/adapter.py").write_text(ADAPTER)
+    monkeypatch.syspath_prepend(tmp_path / "project")
+    sealed = importlib.import_module("sealed")
+    bundle = saved(tmp_path, model=sealed.model, inputs=sealed.Sealed([0, 1, 2, 1, 7, 0]))
+    done = badbatch("shrink", bundle, "--code", "project", "--json", cwd=tmp_path)
+    report = json.loads(done.stdout)
+    assert (report["elements"]["after"], report["test_verified"]) == (1, True)
+    assert "import badbatch" not in (tmp_path / "badbatch-out/test_reproducer.py").read_text()
+
+
+def test_redact_zeroes_minimal_and_says_what_it_leaves(tmp_path):
+    ids = torch.tensor([[1, 2, 3], [4, 10, 6]])
+    bundle = saved(tmp_path, inputs=ids, targets=torch.ones(2, 3, 4), loss_fn=torch.nn.MSELoss())
+    done = badbatch("shrink", bundle, "--code", CODE, "--redact", cwd=tmp_path)
+    minimal = torch.load(tmp_path / "badbatch-out/minimal.pt", weights_only=False)
+    assert (minimal["inputs"].tolist(), minimal["targets"].tolist()) == ([[10]], [[[0] * 4]])
+    assert "keeps values of inputs, and" in done.stdout
+
+
+def test_a_spent_budget_returns_the_best_so_far(tmp_path):
+    done = badbatch(
+        "shrink", saved(tmp_path), "--code", CODE, "--budget", "1e-9", "--json", cwd=tmp_path
+    )
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["minimal"], report["test_verified"]) == (0, False, True)

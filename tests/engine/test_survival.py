@@ -3,7 +3,7 @@
 import torch
 
 from jobs import run_pytest, shrink, shrink_case
-from misbehaving import CountsInAGlobal, FailsThreeWays, Hangs
+from misbehaving import CountsInAGlobal, FailsOnce, FailsThreeWays, Hangs
 
 
 def test_a_sticky_error_costs_a_process_and_never_blames_a_healthy_row(tmp_path):
@@ -45,3 +45,9 @@ def test_the_same_text_from_another_table_is_another_bug(tmp_path):
     result = shrink_case("two_tables", tmp_path)
     assert (result.kept("batch"), result.kept("length")) == ([50], [7])
     assert [failure.module for failure in result.report.other_failures] == ["weekdays"]
+
+
+def test_a_failure_on_one_run_in_many_is_too_flaky(tmp_path):
+    result = shrink({"model": FailsOnce(tmp_path / "failed"), "inputs": torch.ones(4)}, tmp_path)
+    assert (result.report.outcome, result.report.rate) == ("too_flaky", 0)
+    assert not (result.out / "minimal.pt").exists()

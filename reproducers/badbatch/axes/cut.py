@@ -74,8 +74,9 @@ def _cut_leaf(node: Node, plan: Plan) -> Any:
         return _copied(value)
     if not node.is_array:
         items = [value[index] for index in plan.along(node, 0)]
-        items = _edited(items if isinstance(value, str) else np.array(items, object), node, plan)
-        return "".join(items) if isinstance(value, str) else type(value)(items)
+        if isinstance(value, str):
+            return "".join(items)
+        return type(value)(_edited(np.array(items, object), node, plan).tolist())
     if isinstance(value, np.ndarray):
         return _edited(_sliced(value, node, plan).copy(), node, plan)
     tensor = _edited(_sliced(value.detach(), node, plan).clone(), node, plan)

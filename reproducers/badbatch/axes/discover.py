@@ -103,8 +103,9 @@ class _Finder:
         # Two axes cut to one size would seem to agree where they only happen to.
         taken = {len(kept) for kept in self.state.base}
         small = next((n for n in (3, 5, 7, 6, 9, 10) if n not in taken), 3)
-        aligned = size - (size & -size) or size // 2
-        for count in dict.fromkeys((small, 32 if size > 64 else 0, aligned, size - 1)):
+        # Any stride that divides the size also divides one of these.
+        strided = (size - size // prime for prime in (2, 3, 5, 7, 11, 13) if size % prime == 0)
+        for count in dict.fromkeys((small, 32 if size > 64 else 0, *strided, size - 1)):
             if 1 < count < size:
                 yield Kept.first(count)
         if size <= 4:  # too short to cut to anything but 1, so it is doubled instead

@@ -95,36 +95,43 @@ def possible_ties(leaf: Node, target: Place, size: int) -> Iterator[Tie]:
         if values == size:  # any other plain number is an option
             yield Tie("lengths", leaf.path, target)
         return
-    kinds: list[Kind] = ["positions", "lengths"]
-    if _named("lengths", leaf) or (values.ndim <= 1 and values.max() == size and values.min() > 0):
-        kinds.reverse()
+    # A position taken for a length points past the end, and is refuted. The converse would pass.
+    kinds: list[Kind] = ["lengths", "positions"] if values.ndim <= 1 else ["positions", "lengths"]
     yield from (Tie(kind, leaf.path, target) for kind in kinds)
 
 
 def _readings(leaf: Node, values: Integers, others: list[Node], offends: bool) -> Iterator[Tie]:
     """What a vector may be, the best evidence first. `others` has its nearest kin first."""
-    count, last, top = len(values), int(values[-1]), int(values.max())
-    flats = [node for node in others if node.shape[0] != count or _named("offsets", leaf)]
-    steps = np.diff(values)
-    if values[0] == 0 and count > 1 and steps.min() >= 0:
-        if not np.all(steps == 1) or _named("offsets", leaf):
-            # Without a closing offset, the last row must be about as long as the others.
-            for slack in (0, 2 * int(steps.max()) + 1):
-                for node in flats:
-                    if last <= node.shape[0] <= last + slack and integers(node) is not None:
-                        yield Tie("offsets", leaf.path, (node.path, 0))
-                for node in flats:
-                    if last <= node.shape[0] <= last + slack and steps.max() > 1:
-                        yield Tie("offsets", leaf.path, (node.path, 0))
-        if count > last + 1 and any(node.shape[0] == count for node in others):
-            yield from (
-                Tie("rows", leaf.path, (x.path, 0)) for x in others if x.shape[0] == last + 1
-            )
-    if offends and not _named("lengths", leaf):
-        return
-    total = int(values.sum())
-    if total > top:
-        yield from (Tie("counts", leaf.path, (x.path, 0)) for x in flats if x.shape[0] == total)
+    if values[0] == 0 and len(values) > 1 and np.diff(values).min() >= 0:
+        yield from _ascending_readings(leaf, values, others)
+    if not offends or _named("lengths", leaf):
+        yield from _size_readings(leaf, values, others)
+
+
+def _ascending_readings(leaf: Node, values: Integers, others: list[Node]) -> Iterator[Tie]:
+    count, last, steps = len(values), int(values[-1]), np.diff(values)
+    named = _named("offsets", leaf)
+    flats = [node for node in others if node.shape[0] != count or named]
+    if np.all(steps == 1) and not named:
+        return  # more likely the rows' own numbers
+
+    def offsets(slack: int) -> Iterator[Tie]:
+        fitting = (node for node in flats if last <= node.shape[0] <= last + slack)
+        plausible = (node for node in fitting if steps.max() > 1 or integers(node) is not None)
+        return (Tie("offsets", leaf.path, (node.path, 0)) for node in plausible)
+
+    yield from offsets(slack=0)
+    if not named and count > last + 1 and any(node.shape[0] == count for node in others):
+        yield from (Tie("rows", leaf.path, (x.path, 0)) for x in others if x.shape[0] == last + 1)
+    # Without a closing offset, the last row must be about as long as the others.
+    if named or steps.max() > 1:
+        yield from offsets(slack=4 * int(steps.max()) + 1)
+
+
+def _size_readings(leaf: Node, values: Integers, others: list[Node]) -> Iterator[Tie]:
+    count, total, top = len(values), int(values.sum()), int(values.max())
+    if count != total > top:
+        yield from (Tie("counts", leaf.path, (x.path, 0)) for x in others if x.shape[0] == total)
     padded = [
         (node, rows, dim)
         for node in others
@@ -135,9 +142,8 @@ def _readings(leaf: Node, values: Integers, others: list[Node], offends: bool) -
         if _padded_to(values, node, rows, dim):
             yield Tie("lengths", leaf.path, (node.path, dim))
     if values.min() > 0 or _named("lengths", leaf):
-        yield from (
-            Tie("lengths", leaf.path, (x.path, d)) for x, _, d in padded if x.shape[d] == top
-        )
+        full = ((node.path, dim) for node, _, dim in padded if node.shape[dim] == top)
+        yield from (Tie("lengths", leaf.path, place) for place in full)
 
 
 def _padded_to(lengths: Integers, node: Node, rows: int, dim: int) -> bool:

@@ -1,7 +1,10 @@
 """Makes the user's code importable, and finds the part of it that a bundle used."""
 
+import ast
 import importlib
+import itertools
 import os
+import re
 import sys
 import tokenize
 import zipfile
@@ -23,6 +26,7 @@ class Source:
 
 def install(paths: Iterable[str], scratch: Path) -> None:
     """Each path is a `.py` file, a folder or a zip. The working folder is searched last."""
+    before = set(sys.path)
     for number, path in enumerate(map(Path, paths)):
         if not path.exists():
             raise BadInput("missing_file", f"There is no code at {path}.", "Check the path.")
@@ -46,6 +50,8 @@ def install(paths: Iterable[str], scratch: Path) -> None:
             )
     sys.path.append(os.getcwd())
     importlib.invalidate_caches()
+    for folder in list(itertools.takewhile(lambda entry: entry not in before, sys.path)):
+        _import_adapters(Path(folder))
 
 
 def imported_sources() -> list[Source]:
@@ -61,8 +67,43 @@ def imported_sources() -> list[Source]:
         ):
             stem = name.replace(".", "/") + ("/__init__" if file.endswith("__init__.py") else "")
             with tokenize.open(file) as stream:
-                sources.append(Source(f"{stem}.py", stream.read()))
+                sources.append(Source(f"{stem}.py", without_badbatch(stream.read())))
     return sources
+
+
+def without_badbatch(text: str) -> str:
+    """Blanks imports of badbatch, and top-level calls of it. Every other line keeps its number."""
+    if "badbatch" not in text:
+        return text
+    tree, lines, ours = ast.parse(text), text.split("\n"), set[str]()
+
+    def blank(node: ast.stmt) -> None:
+        first, last = node.lineno - 1, node.end_lineno or node.lineno
+        indent = lines[first][: node.col_offset]
+        lines[first:last] = [indent and f"{indent}pass", *[""] * (last - first - 1)]
+
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            homes = (getattr(node, "module", None) or alias.name for alias in node.names)
+            if all(home.partition(".")[0] == "badbatch" for home in homes):
+                ours |= {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
+                blank(node)
+    for node in tree.body:
+        names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+        if isinstance(node, ast.Expr) and names & ours:
+            blank(node)
+    return "\n".join(lines)
+
+
+def _import_adapters(folder: Path) -> None:
+    """No pickle names a file that only registers an adapter, so nothing else would import it."""
+    for file in sorted(folder.glob("*.py")):
+        if re.search(rb"^(badbatch\.)?register_adapter\(", file.read_bytes(), re.MULTILINE):
+            try:
+                importlib.import_module(file.stem)
+            except Exception as error:
+                message = f"Importing {file.name} raised {type(error).__name__}: {error}"
+                raise BadInput("bad_code", message, "Fix that file, or leave it out.") from error
 
 
 def _add_folder(folder: Path) -> None:

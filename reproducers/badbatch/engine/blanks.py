@@ -31,6 +31,7 @@ SMALL_BYTES = 256  # such a tensor costs nothing to embed, and may be a scale or
 class Blanking:
     reduction: Reduction
     control: Control | None
+    observed: bool  # the result also fails with the guard off, and must go on doing so
 
     def holds(self, plan: Plan, **changes: Any) -> bool:
         trials, before = self.reduction.trials, self.reduction.outcome.offences
@@ -52,25 +53,23 @@ class Blanking:
         cells += [birth.cell] if (birth := birth_in(outcome)) and birth.cell else []
         spared = {
             leaf.path: tuple(at for path, at in cells if path == leaf.path)
-            for leaf in self.numeric_leaves()[:MAX_LEAVES]
+            for leaf in numeric_leaves(self.reduction)[:MAX_LEAVES]
         }
-        if spared and self.holds(every := replace(plan, zeroed=spared)):
+
+        def holds(plan: Plan) -> bool:
+            # A rule may be stricter than this device, as about an id that no bag holds.
+            by_rule = self.observed and outcome.offences
+            return self.holds(plan) and not (by_rule and self._passes_unguarded(plan))
+
+        if spared and holds(every := replace(plan, zeroed=spared)):
             return every
         for path in spared if len(spared) > 1 else ():
-            if self.holds(more := replace(plan, zeroed={**plan.zeroed, path: spared[path]})):
+            if holds(more := replace(plan, zeroed={**plan.zeroed, path: spared[path]})):
                 plan = more
         return plan
 
-    def numeric_leaves(self) -> list[Node]:
-        layout, plan = self.reduction.layout, self.reduction.plan
-        return [
-            leaf
-            for leaf in layout.root.leaves()
-            if layout.is_alive(leaf.path, plan)
-            and (leaf.is_array or isinstance(leaf.value, list))
-            and leaf.numbers() is not None
-            and all(plan.along(leaf, dim) for dim in range(len(leaf.shape)))
-        ]
+    def _passes_unguarded(self, plan: Plan) -> bool:
+        return not self.reduction.trials.judge(plan, guard=False, trace_nan=False)[1].raised
 
     def weights(self, bundle: Bundle, plan: Plan) -> bytes | None:
         """The bundle without its batch, packed; None if it cannot be made small enough."""
@@ -95,6 +94,18 @@ class Blanking:
         result = packed(kept)
         # Base 85 makes five characters of four bytes.
         return result if result and len(result) * 0.8 <= MAX_EMBEDDED_BYTES else None
+
+
+def numeric_leaves(reduction: Reduction) -> list[Node]:
+    layout, plan = reduction.layout, reduction.plan
+    return [
+        leaf
+        for leaf in layout.root.leaves()
+        if layout.is_alive(leaf.path, plan)
+        and (leaf.is_array or isinstance(leaf.value, list))
+        and leaf.numbers() is not None
+        and all(plan.along(leaf, dim) for dim in range(len(leaf.shape)))
+    ]
 
 
 def without_batch(bundle: Bundle) -> dict[str, Any]:

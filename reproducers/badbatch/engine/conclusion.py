@@ -10,7 +10,7 @@ from badbatch.diagnosis.cause import cause
 from badbatch.diagnosis.facts import Facts
 from badbatch.diagnosis.fixes import likely_fix
 from badbatch.diagnosis.offenders import offenders
-from badbatch.engine.blanks import Blanking
+from badbatch.engine.blanks import Blanking, numeric_leaves
 from badbatch.engine.bug import birth_in
 from badbatch.engine.clock import Clock
 from badbatch.engine.control import find_control
@@ -48,7 +48,7 @@ def conclude(
     try:
         findings = replace(findings, described=reduction.trials.judge(plan, describe=True)[1])
         control = find_control(reduction)
-        blanking = Blanking(reduction, control)
+        blanking = Blanking(reduction, control, observed=bool(bare))
         findings = replace(findings, plan=blanking.values())
         with contextlib.suppress(TypeError, AttributeError):  # an object that cannot be packed
             findings = replace(findings, packed=blanking.weights(bundle, findings.plan))
@@ -90,7 +90,7 @@ def conclude(
 
 
 def _values_that_matter(reduction: Reduction, zeroed: Plan) -> tuple[str, ...]:
-    leaves = Blanking(reduction, None).numeric_leaves()
+    leaves = numeric_leaves(reduction)
     return tuple(leaf.path for leaf in leaves if zeroed.zeroed.get(leaf.path, True))
 
 

@@ -1,0 +1,204 @@
+"""Each test is one kind of batch, with no hint from the user."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import badbatch
+from inprocess import reduced
+
+TABLE = torch.randn(100, 8)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def ids(*shape, bad=None):
+    values = torch.randint(1, 100, shape)
+    if bad is not None:
+        values[bad] = 100
+    return values
+
+
+def embed(indices):
+    return F.embedding(indices, TABLE)
+
+
+def test_source_and_target_of_one_length_are_two_axes():
+    def model(source, source_mask, target):
+        return embed(target) @ (embed(source) * source_mask[..., None]).transpose(1, 2)
+
+    result = reduced(model, (ids(9, 9, bad=(2, 7)), torch.ones(9, 9), ids(9, 9)))
+    assert result.groups == {
+        frozenset({"inputs[0]:0", "inputs[1]:0", "inputs[2]:0"}),
+        frozenset({"inputs[0]:1", "inputs[1]:1"}),
+        frozenset({"inputs[2]:1"}),
+    }
+
+
+def test_pair_targets_have_one_axis_twice():
+    def model(x):
+        return embed(x) @ embed(x).transpose(1, 2)
+
+    result = reduced(
+        model, ids(4, 12, bad=(1, 5)), targets=torch.rand(4, 12, 12), loss_fn=lambda a, b: a - b
+    )
+    assert frozenset({"inputs:1", "targets:1", "targets:2"}) in result.groups
+    assert result.targets.shape == (1, 1, 1)
+
+
+def test_features_stay_though_a_cut_would_broadcast_and_the_failure_comes_first():
+    result = reduced(
+        lambda x, extra: embed(x) + extra, (ids(8, 8, bad=(3, 4)), torch.randn(8, 8, 8))
+    )
+    assert result.inputs[1].shape == (1, 1, 8)
+
+
+def test_what_nothing_reads_stays_with_its_row():
+    inputs = {
+        "x": ids(20, 6, bad=(13, 2)),
+        "sample": torch.arange(20),
+        "files": [f"{n}.txt" for n in range(20)],
+    }
+    result = reduced(lambda x, sample, files: embed(x), inputs)
+    assert (result.inputs["sample"].tolist(), result.inputs["files"]) == ([13], ["13.txt"])
+
+
+def test_options_are_left_alone():
+    def model(x, pooling, scales, top):
+        pooled = embed(x).mean(1) if pooling == "mean" else embed(x).sum(1)
+        return [pooled * scale for scale in scales][:top]
+
+    result = reduced(
+        model, {"x": ids(4, 6, bad=(2, 2)), "pooling": "mean", "scales": [1, 2, 4], "top": 6}
+    )
+    assert {**result.inputs, "x": None} == {
+        "x": None,
+        "pooling": "mean",
+        "scales": [1, 2, 4],
+        "top": 6,
+    }
+
+
+def test_a_size_given_as_a_number_follows_its_axis():
+    result = reduced(lambda x, steps: embed(x).view(-1, steps, 8), (ids(4, 11, bad=(1, 9)), 11))
+    assert (result.inputs[0].shape, result.inputs[1]) == ((1, 1), 1)
+
+
+@pytest.mark.parametrize("container", [torch.tensor, list])
+def test_lengths_follow_though_no_row_is_full(container):
+    def model(x, sizes):
+        return [embed(x)[row, int(size) - 1] for row, size in enumerate(sizes)]
+
+    result = reduced(model, (ids(4, 30, bad=(2, 3)), container([21, 17, 25, 9])))
+    assert (result.inputs[0].tolist(), list(result.inputs[1])) == ([[100]], [1])
+
+
+@pytest.mark.parametrize("container", [torch.tensor, list])
+def test_counts_over_a_flat_tensor(container):
+    def model(flat, counts, dense):
+        return (
+            torch.stack([part.sum(0) for part in embed(flat).split([int(n) for n in counts])])
+            + dense
+        )
+
+    result = reduced(model, (ids(22, bad=13), container([4, 0, 7, 5, 6]), torch.randn(5, 8)))
+    assert (result.inputs[0].tolist(), list(result.inputs[1])) == ([100], [1])
+    assert [(axis.size, axis.kept) for axis in result.axes] == [(5, [(2, 3)]), (5, [(3, 4)])]
+    assert result.offenders.rows == [3]
+
+
+def test_offsets_without_a_closing_one():
+    def model(flat, starts, dense):
+        return torch.cat([F.embedding_bag(flat, TABLE, starts), dense], dim=1)[:, 10]
+
+    result = reduced(
+        model, (ids(20, bad=18), torch.tensor([0, 3, 3, 9, 12, 16]), torch.randn(6, 3))
+    )
+    assert [part.shape for part in result.inputs] == [(1,), (1,), (1, 3)]
+    assert result.inputs[1].tolist() == [0]
+
+
+def test_a_position_past_the_end_stays_past_it_and_healthy_ones_stay_healthy():
+    answers = torch.randint(0, 50, (16, 2))
+    answers[11, 1] = 53
+    result = reduced(lambda scores, at: scores.gather(1, at), (torch.randn(16, 50), answers))
+    assert (result.inputs[0].shape, result.inputs[1].tolist()) == ((1, 1), [[4]])
+    assert result.cause == "inputs[1][11, 1] is 53; gather takes 0 to 49"
+
+
+def test_graphs_batched_by_hand():
+    def model(kinds, edges, graph):
+        x = embed(kinds)
+        x = x.index_add(0, edges[1], x[edges[0]])
+        return x.new_zeros(int(graph.max()) + 1, 8).index_add(0, graph, x)
+
+    graph = torch.repeat_interleave(torch.tensor([9, 14, 7, 11]))
+    inputs = ids(41, bad=25), torch.randint(0, 41, (2, 90)), graph
+    result = reduced(model, inputs, targets=torch.tensor([0, 1, 2, 3]), loss_fn=F.cross_entropy)
+    assert [part.tolist() for part in result.inputs] == [[100], [[0], [0]], [0]]
+    assert result.targets.tolist() == [2]
+
+
+def test_a_loaders_list_and_a_collated_tuple_of_samples():
+    def model(images, notes):
+        return [
+            embed(note["labels"]).sum() + image.mean()
+            for image, note in zip(images, notes, strict=True)
+        ]
+
+    images = tuple(torch.rand(side, side + 1) for side in (5, 9, 7))
+    notes = ({"labels": ids(2)}, {"labels": ids(6, bad=4)}, {"labels": ids(3)})
+    result = reduced(model, [images, notes])
+    assert (type(result.inputs), type(result.inputs[1])) == (list, tuple)
+    assert [note["labels"].tolist() for note in result.inputs[1]] == [[100]]
+
+
+def test_a_list_of_texts_shrinks_to_one_character():
+    def model(texts):
+        return [embed(torch.tensor([ord(char) - 32 for char in text])) for text in texts]
+
+    assert reduced(model, ["plain words", "more of them", "a café in town", "the end"]).inputs == [
+        "é"
+    ]
+
+
+def test_a_list_over_time_whose_steps_share_the_batch():
+    steps = [ids(10) for _ in range(7)]
+    steps[4][6] = 100
+    result = reduced(
+        lambda xs: sum(map(embed, xs)), steps, targets=ids(10) % 8, loss_fn=F.cross_entropy
+    )
+    assert [step.tolist() for step in result.inputs] == [[100]]
+
+
+def test_an_axis_with_a_stride_and_a_longest_length():
+    positions = nn.Parameter(torch.randn(16, 48))
+
+    def model(x):
+        return embed(x).view(len(x), -1, 48) + positions[: x.shape[1] // 6]
+
+    assert reduced(model, ids(3, 96, bad=(1, 70))).inputs.shape == (1, 6)
+
+
+def test_a_registered_adapter():
+    class Sealed:
+        def __init__(self, values):
+            self.open = lambda: values
+
+    badbatch.register_adapter(Sealed, lambda x: {"values": x.open()}, lambda _, x: Sealed(**x))
+    result = reduced(lambda sealed: embed(sealed.open()), Sealed(ids(9, bad=4)))
+    assert result.inputs.open().tolist() == [100]
+    assert result.cause.startswith("inputs.values[4] is 100")
+
+
+def test_stated_axes_are_the_only_ones_cut():
+    inputs = {"x": ids(6, 9, bad=(4, 2)), "mask": torch.ones(6, 9)}
+    result = reduced(
+        lambda x, mask: embed(x)[..., 0] * mask, inputs, axis=["rows=inputs[x]:0,inputs.mask:-2"]
+    )
+    assert [(axis.name, axis.kept) for axis in result.axes] == [("rows", [(4, 5)])]
+    assert result.inputs["mask"].shape == (1, 9)

@@ -1,0 +1,51 @@
+"""Each case's result is as small as the smallest known, and blames the same place."""
+
+import importlib
+
+import pytest
+
+from badbatch.axes.cut import Plan, count_elements
+from badbatch.axes.tree import parse
+from inprocess import reduced
+from jobs import run_pytest, shrink_case
+
+KINDS = [
+    *("backward_fill", "bag_offsets", "blind_query", "cache_cursor", "ctc_label", "dice_void"),
+    *("expert_capacity", "feature_columns", "flaky_race", "frame_labels", "graph_edges"),
+    *("image_tokens", "inverted_box", "nan_weight", "packed_words", "position_table"),
+    *("ragged_boxes", "rollout_actions", "scatter_offsets", "tag_lookup", "topk_nan"),
+]
+
+
+def assert_smallest(case, report):
+    smallest = case.smallest()
+    batch = {key: smallest[key] for key in ("inputs", "targets") if key in smallest}
+    least = count_elements(parse(batch, type(batch["inputs"]) is tuple), Plan())
+    assert least <= report.elements.after <= least * getattr(case, "SLACK", 1)
+    assert report.evidence == ("observed" if case.ERROR else "predicted")
+    assert case.BLAME in (None, report.failure.module)
+    assert report.minimal
+    kept = {index for axis in report.axes for span in axis.kept for index in range(*span)}
+    for wanted in getattr(case, "KEEPS", ()):
+        assert kept & set(wanted if isinstance(wanted, tuple) else [wanted])
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_shrinks_to_the_smallest_known(name):
+    case = importlib.import_module(name)
+    assert_smallest(case, reduced(**case.build()))
+
+
+@pytest.mark.parametrize("name", ["bag_offsets", "backward_fill", "graph_edges", "packed_words"])
+def test_the_pytest_file_rebuilds_each_container_alone(name, tmp_path):
+    result = shrink_case(name, tmp_path)
+    assert result.report.test_verified
+    assert "def test_operator" in result.test_file
+    assert "load_minimal" not in result.test_file
+
+
+@pytest.mark.parametrize("name", ["reflection_pad", "empty_chunk"])
+def test_a_log_brings_back_the_limits_of_its_release(name, tmp_path):
+    result = shrink_case(name, tmp_path)
+    assert_smallest(importlib.import_module(name), result.report)
+    assert "2 skipped" in run_pytest(result.out).stdout

@@ -5,18 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from badbatch.axes.adapters import register_adapter
+    from badbatch.bundle.saving import save
+    from badbatch.capturing.block import capture
     from badbatch.guards.block import LimitWarning, guard
     from badbatch.guards.violation import Violation
 
 __version__ = "0.1.0"
-__all__ = ["LimitWarning", "Violation", "guard", "register_adapter"]
+__all__ = ["LimitWarning", "Violation", "capture", "guard", "register_adapter", "save"]
 
 # Imported on first use, since the command line and the API must start without torch.
 _HOMES = {
     "LimitWarning": "badbatch.guards.block",
     "Violation": "badbatch.guards.violation",
+    "capture": "badbatch.capturing.block",
     "guard": "badbatch.guards.block",
     "register_adapter": "badbatch.axes.adapters",
+    "save": "badbatch.bundle.saving",
 }
 
 

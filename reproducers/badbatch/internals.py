@@ -90,6 +90,17 @@ def has_values(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_transforming() -> bool:
+    """True under `vmap`, `grad` and tracing, whose calls are no steps of their own."""
+    return bool(torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """What `torch.compile` wrapped, or the module itself."""
+    original = vars(module).get("_modules", {}).get("_orig_mod")
+    return module if original is None else original
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Grows with each write in place."""
     return 0 if tensor.is_inference() else tensor._version

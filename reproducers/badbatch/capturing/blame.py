@@ -1,0 +1,67 @@
+"""Decides which of the recorded calls a failure belongs to."""
+
+import re
+import traceback
+from dataclasses import dataclass
+
+import torch
+
+from badbatch import internals
+from badbatch.capturing import host
+from badbatch.capturing.calls import OutsideCall
+from badbatch.capturing.recorder import Recorder, Step
+
+_REPORTED_LATE = re.compile("device-side assert|illegal memory access|unspecified launch failure")
+
+
+@dataclass(frozen=True)
+class Blame:
+    step: Step | None  # None if no model has run yet
+    call: OutsideCall | None = None  # made on the step's output, or after it
+    backward: bool = False
+    late: bool = False  # the device reported it some time after the kernel ran
+
+
+def for_error(recorder: Recorder, error: BaseException) -> Blame | None:
+    """None for an error of the script that has nothing to do with a step."""
+    if recorder.steps and (_REPORTED_LATE.search(str(error)) or host.device_is_dead()):
+        return late_blame(recorder.steps[-1])
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if step := next(filter(None, map(recorder.step_in, frames)), None):
+        return Blame(step)
+    if any(frame.f_code is torch.autograd.backward.__code__ for frame in frames):
+        return _for_backward(recorder)
+    entry = error.__traceback__
+    while entry:
+        if (entry.tb_frame.f_code, entry.tb_lasti) == recorder.caller:
+            return _for_call(recorder)
+        entry = entry.tb_next
+    if recorder.enclosing:
+        return Blame(recorder.enclosing)
+    return error.__cause__ and for_error(recorder, error.__cause__)
+
+
+def for_running_operator(recorder: Recorder) -> Blame | None:
+    if recorder.running:
+        return Blame(recorder.running)
+    if internals.running_node() is not None:
+        return _for_backward(recorder)
+    return recorder.call and _for_call(recorder)
+
+
+def late_blame(step: Step) -> Blame:
+    return Blame(step, step.loss, backward=step.has_gradient, late=True)
+
+
+def _for_call(recorder: Recorder) -> Blame:
+    if recorder.enclosing and not (recorder.call and recorder.call.link):
+        return Blame(recorder.enclosing)
+    return Blame(recorder.steps[-1] if recorder.steps else None, recorder.call)
+
+
+def _for_backward(recorder: Recorder) -> Blame | None:
+    step = next((step for step in reversed(recorder.steps) if step.has_gradient), None)
+    loss = step.loss if step and step.loss and step.loss.link else None
+    if recorder.enclosing and not loss:
+        return Blame(recorder.enclosing)
+    return step and Blame(step, loss, backward=True)

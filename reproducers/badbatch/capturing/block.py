@@ -1,0 +1,67 @@
+"""`badbatch.capture`."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from torch import nn
+
+from badbatch.capturing import blame, host
+from badbatch.capturing.recorder import Recorder
+from badbatch.capturing.writing import write
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class capture:
+    """Writes the failing step of `model` to `out`/bundle.pt, and lets the error through.
+
+    Use it as `with capture(model):` around a loop or a trainer's `fit`, or as `@capture(model)`
+    on a step function. Without a model, it follows every outermost module. Afterwards, `path` is
+    the bundle, or None.
+    """
+
+    def __init__(
+        self, model: nn.Module | None = None, out: str | os.PathLike[str] = "badbatch-out"
+    ) -> None:
+        if model is not None and not isinstance(model, nn.Module):
+            raise TypeError(
+                f"capture takes a torch.nn.Module, not a {type(model).__name__}. "
+                "On a function, write `@badbatch.capture(model)` or `@badbatch.capture()`."
+            )
+        self.path: Path | None = None
+        self._recorder, self._out = Recorder(model), Path(out).absolute()
+        self._blocks: list[contextlib.AbstractContextManager[None]] = []
+
+    def __enter__(self) -> "capture":
+        self._blocks.append(self._recorder.active())
+        self._blocks[-1].__enter__()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            if error is None:
+                host.wait_for_device()  # the last step's error must not come after the block
+        except RuntimeError as late:
+            error = late
+            raise
+        finally:
+            self._blocks.pop().__exit__(None, None, None)
+            if isinstance(error, Exception) and (found := blame.for_error(self._recorder, error)):
+                self.path = write(self._recorder, found, self._out)
+            self._recorder.enclosing = None
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def captured(*args: P.args, **kwargs: P.kwargs) -> R:
+            with self:
+                given: tuple[Any, ...] = args
+                if len(given) == 2 and not kwargs and isinstance(given[0], nn.Module):
+                    self._recorder.enter_function(function, *given)
+                return function(*args, **kwargs)
+
+        return captured

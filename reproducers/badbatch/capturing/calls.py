@@ -1,0 +1,106 @@
+"""An operator that was called outside the model, as a function that a bundle can hold."""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from badbatch.guards.watch import Call, tensors_in
+
+LOSSES = (
+    *("cross_entropy_loss", "nll_loss_nd", "nll_loss", "ctc_loss", "kl_div", "poisson_nll_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "soft_margin_loss"),
+    *("multi_margin_loss", "multilabel_margin_loss", "mse_loss", "l1_loss", "smooth_l1_loss"),
+    "huber_loss",
+)
+# What losses that are written by hand do with their labels.
+LOOKUPS = ("one_hot", "gather", "scatter", "index", "index_select", "embedding", "multinomial")
+
+_MODULE = "captured_call"
+_SOURCE = '''\
+"""The call at {line}."""
+
+import torch
+
+
+def {name}({parameters}):
+    return torch.ops.{operator}({arguments})
+'''
+
+
+@dataclass(frozen=True)
+class OutsideCall:
+    operator: str  # "aten.gather.default"
+    arguments: dict[str, Any]
+    line: str | None
+    link: str | None  # for a loss: its first argument in terms of the model's `output`
+
+    @property
+    def name(self) -> str:
+        return self.operator.rpartition(".")[0]
+
+
+def given_arguments(call: Call) -> dict[str, Any]:
+    return {
+        name: None if isinstance(value, torch.Generator) else value
+        for position, (name, value) in enumerate(call.named().items())
+        if position < len(call.args) or name in call.kwargs
+    }
+
+
+def is_loss(call: Call) -> bool:
+    return call.name.removeprefix("aten.") in LOSSES
+
+
+def takes_only_targets(arguments: Mapping[str, Any]) -> bool:
+    """Whether a loss has no third tensor with rows, which `targets` would leave uncut."""
+    others = {name: value for name, value in list(arguments.items())[2:] if torch.is_tensor(value)}
+    return all(name.endswith("weight") and value.ndim < 2 for name, value in others.items())
+
+
+def as_model(call: OutsideCall, folder: Path) -> dict[str, Any]:
+    """A bundle's `model` and `inputs` that make this call alone."""
+    names = {name: "input" if name == "self" else name for name in call.arguments}
+    values = {names[name]: value for name, value in call.arguments.items()}
+    inputs = {name: value for name, value in values.items() if [*tensors_in([value])]}
+    function = _defined("call", [*values], names, call, folder)
+    constants = {name: value for name, value in values.items() if name not in inputs}
+    return {"model": functools.partial(function, **constants), "inputs": inputs}
+
+
+def as_loss(call: OutsideCall, folder: Path) -> dict[str, Any]:
+    """A bundle's `loss_fn` and `targets` that make this call on the model's output."""
+    first, second, *rest = call.arguments
+    names = {first: str(call.link), second: "targets", **{name: name for name in rest}}
+    function = _defined("loss_fn", ["output", "targets", *rest], names, call, folder)
+    constants = {name: call.arguments[name] for name in rest}
+    return {"loss_fn": functools.partial(function, **constants), "targets": call.arguments[second]}
+
+
+def _defined(
+    name: str, parameters: list[str], arguments: Mapping[str, str], call: OutsideCall, folder: Path
+) -> Any:
+    """An operator cannot be pickled. A module that calls it travels as the user's code does."""
+    file = folder / f"{_MODULE}.py"
+    source = _SOURCE.format(
+        line=call.line or "the failure",
+        name=name,
+        parameters=", ".join(parameters),
+        operator=call.operator,
+        arguments=", ".join(f"{key}={value}" for key, value in arguments.items()),
+    )
+    file.write_text(source, encoding="utf-8")
+    spec = importlib.util.spec_from_file_location(_MODULE, file)
+    assert spec is not None
+    module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
+    exec(compile(source, file, "exec"), vars(module))
+    return getattr(module, name)
+
+
+def forget_definitions() -> None:
+    sys.modules.pop(_MODULE, None)

@@ -1,0 +1,108 @@
+"""A model as it was before a step, without touching the one that trains."""
+
+import copy
+import time
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from badbatch import internals
+from badbatch.capturing import host
+
+COPY_SHARE = 0.005  # of the run's time may go into copies of the weights
+MAX_ITEMS = 1024  # a longer list or dict is a table, such as a vocabulary, and no state
+_CONTAINERS = (list, tuple, dict, OrderedDict)
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+_UNCHANGING = frozenset(vars(nn.Module())) - {"_buffers"}  # parameters, children and hooks
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while True:
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            module = module.module
+        elif (original := internals.uncompiled(module)) is not module:
+            module = original
+        else:
+            return module
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Host copies of the device's tensors, which are too large to take before every step."""
+
+    step: str = ""  # before which they were taken
+    copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    due: float = 0.0  # when the next may be taken
+
+    def refreshed(self, model: nn.Module, step: str) -> "Weights":
+        if (start := time.monotonic()) < self.due:
+            return self
+        tensors = filter(host.on_device, [*model.parameters(), *model.buffers()])
+        # Holding each original keeps its id from being used again.
+        copies = {id(tensor): (tensor, host.copied(tensor)) for tensor in tensors}
+        return Weights(step, copies, start + (time.monotonic() - start) / COPY_SHARE)
+
+
+class ModelState:
+    """Each module's mode, attributes and small buffers: all that a forward pass may change."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._attributes = [(module, _attributes(module)) for module in model.modules()]
+
+    def rebuilt(self, placed: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
+        """New modules in this state. `placed` says what stands for each tensor."""
+        plain = [
+            each for each in self._attributes if not isinstance(each[0], torch.jit.ScriptModule)
+        ]
+        twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module, _ in plain}
+
+        def twin(value: Any) -> Any:
+            if isinstance(value, nn.Module):
+                return twins.get(id(unwrapped(value)), value)
+            if isinstance(value, types.MethodType) and id(value.__self__) in twins:
+                return types.MethodType(value.__func__, twin(value.__self__))
+            if isinstance(value, torch.Tensor) and id(value) not in twins:
+                twins[id(value)] = placed(value)  # once, so that tied weights stay tied
+            return twins.get(id(value), value)
+
+        for module, attributes in plain:
+            state = vars(twins[id(module)])
+            state.update({name: _within(twin, value) for name, value in attributes.items()})
+            if forward_is_wrapped(module):
+                del state["forward"], state["_original_forward"]
+        model: nn.Module = twin(self.model)
+        return model
+
+
+def forward_is_wrapped(module: nn.Module) -> bool:
+    """Accelerate puts autocast around `forward`, in a wrapper that refuses to be pickled."""
+    return {"forward", "_original_forward"} <= vars(module).keys()
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    attributes = vars(module).copy()
+    for name in attributes.keys() - _UNCHANGING:
+        if type(attributes[name]) not in _SCALARS:
+            attributes[name] = _within(_kept, attributes[name])
+    return attributes
+
+
+def _kept(value: Any) -> Any:
+    if type(value) is torch.Tensor and host.is_small(value):
+        return host.copied(value)
+    return copy.copy(value) if type(value) is set else value
+
+
+def _within(change: Callable[[Any], Any], value: Any, depth: int = 3) -> Any:
+    kind = type(value)
+    if kind not in _CONTAINERS or not depth or len(value) > MAX_ITEMS:
+        return change(value)
+    if isinstance(value, dict):
+        return kind({key: _within(change, each, depth - 1) for key, each in value.items()})
+    return kind([_within(change, each, depth - 1) for each in value])

@@ -1,0 +1,207 @@
+"""Notes each call of a model before it runs, and the operators that are called around it."""
+
+import contextlib
+import inspect
+import os
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from badbatch import internals
+from badbatch.bundle.redirect import replaced
+from badbatch.capturing import calls, host
+from badbatch.capturing.calls import OutsideCall
+from badbatch.capturing.model import ModelState, Weights, forward_is_wrapped, unwrapped
+from badbatch.guards.block import listening
+from badbatch.guards.watch import Call
+from badbatch.sites import line_of, stack
+
+RECENT_STEPS = 2
+
+
+@dataclass(eq=False)
+class Step:
+    """One call of a model, or of a step function."""
+
+    name: str  # "step 7", "evaluation step 2"
+    state: ModelState
+    weights: Weights
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    keys: dict[str, Any]  # of the bundle: generators, autocast and the step function
+    outputs: dict[str, "weakref.ref[torch.Tensor]"] = field(default_factory=dict)
+    has_gradient: bool = False
+    loss: OutsideCall | None = None  # its large arguments are meta tensors
+
+
+@dataclass
+class _History:
+    calls: Counter[str] = field(default_factory=Counter)
+    weights: Weights = field(default_factory=Weights)
+
+
+class Recorder:
+    def __init__(self, model: nn.Module | None) -> None:
+        """Without a model, every module that no other module called counts as one."""
+        self._parts = None if model is None else weakref.WeakSet(model.modules())
+        self._histories: weakref.WeakKeyDictionary[nn.Module, _History]
+        self._histories = weakref.WeakKeyDictionary()
+        self.steps: deque[Step] = deque(maxlen=RECENT_STEPS)
+        self.running: Step | None = None
+        self.enclosing: Step | None = None  # the latest call of a step function
+        self.call: OutsideCall | None = None  # the latest since the model returned
+        self.caller: tuple[CodeType, int] | None = None  # the instruction that made it
+        self._owner: tuple[int, int] | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Patches the class, since a hook would be pickled and copied along with the model."""
+        call = nn.Module.__call__
+
+        def recorded(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self._begins_step(module, args):
+                return call(module, *args, **kwargs)
+            step = self._before(unwrapped(module), args, kwargs)
+            return self._run(step, lambda: call(module, *args, **kwargs))
+
+        with (
+            replaced(iter([(nn.Module, "__call__", recorded)])),
+            listening(self._hear, calls.LOSSES + calls.LOOKUPS),
+            self._owned_by(_here()),
+        ):
+            yield
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return self._owned_by(None)
+
+    def enter_function(self, function: Callable[..., Any], model: nn.Module, batch: Any) -> None:
+        self.enclosing = self._before(unwrapped(model), (batch,), {}, function)
+
+    def step_in(self, frame: FrameType) -> Step | None:
+        """The step that a frame of a traceback was running, if it is that frame."""
+        is_ours = frame.f_code is Recorder._run.__code__ and frame.f_locals["self"] is self
+        return frame.f_locals["step"] if is_ours else None
+
+    @contextlib.contextmanager
+    def _owned_by(self, owner: tuple[int, int] | None) -> Iterator[None]:
+        before, self._owner = self._owner, owner
+        try:
+            yield
+        finally:
+            self._owner = before
+
+    def _is_between_steps(self) -> bool:
+        """Backward calls modules too, where it computes a checkpoint again."""
+        busy = self.running or internals.running_node() is not None or internals.is_transforming()
+        return self._owner == _here() and not busy
+
+    def _begins_step(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
+        if step := self.running:
+            if step.keys["autocast"] is None and forward_is_wrapped(step.state.model):
+                step.keys["autocast"] = _autocast()
+            return False
+        if not self._is_between_steps() or _is_criterion(module, args):
+            return False
+        return self._parts is None or unwrapped(module) in self._parts
+
+    def _before(
+        self,
+        model: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        function: Callable[..., Any] | None = None,
+    ) -> Step:
+        host.wait_for_device()  # so an earlier step's error comes while that step is still kept
+        history = self._histories.setdefault(model, _History())
+        kind = "step" if model.training else "evaluation step"
+        counter = kind if function is None else "function"
+        history.calls[counter] += 1
+        name = f"{kind} {history.calls[counter]}"
+        keys = {"rng_state": torch.get_rng_state(), "autocast": _autocast(), "step": function}
+        if torch.cuda.is_initialized():
+            keys["cuda_rng_state"] = torch.cuda.get_rng_state()
+        with internals.not_intercepting(), internals.unobserved():
+            history.weights = history.weights.refreshed(model, name)
+            args = tuple(host.mapped(host.copied, value) for value in args)
+            kwargs = {key: host.mapped(host.copied, value) for key, value in kwargs.items()}
+            return Step(name, ModelState(model), history.weights, args, kwargs, keys)
+
+    def _run(self, step: Step, forward: Callable[[], Any]) -> Any:
+        self.steps.append(step)
+        self.running, self.call, self.caller = step, None, None
+        try:
+            output = forward()
+        finally:
+            self.running = None
+        for expression, tensor in _parts_of(output):
+            step.outputs[expression] = weakref.ref(tensor)
+            step.has_gradient |= tensor.requires_grad
+        return output
+
+    def _hear(self, call: Call) -> None:
+        if not self._is_between_steps() or not all(map(_is_plain, call.args)):
+            return
+        frames = list(stack())
+        step = self.steps[-1] if self.steps and calls.is_loss(call) else None
+        arguments, link = calls.given_arguments(call), None
+        if step and calls.takes_only_targets(arguments):
+            link = next((name for name, ref in step.outputs.items() if ref() is call.args[0]), None)
+        line = line_of((frame.f_code.co_filename, number) for frame, number in frames)
+        caller = next(frame for frame, _ in frames if not _is_ours(frame))
+        self.caller = caller.f_code, caller.f_lasti
+        self.call = OutsideCall(str(call.operator), _each(torch.detach, arguments), line, link)
+        if step:
+            step.loss = replace(self.call, arguments=_each(_for_later, arguments))
+
+
+def _here() -> tuple[int, int]:
+    """A forked loader and the threads of `DataParallel` run modules too, but no steps."""
+    return os.getpid(), threading.get_ident()
+
+
+def _autocast() -> str | None:
+    on = (device for device in ("cuda", "cpu") if torch.is_autocast_enabled(device))
+    return next((str(torch.get_autocast_dtype(x)).removeprefix("torch.") for x in on), None)
+
+
+def _is_criterion(module: nn.Module, args: tuple[Any, ...]) -> bool:
+    """A loss or a metric that is a module. Its operators are heard as a function's would be."""
+    if inspect.getmodule(type(module)) is nn.modules.loss:
+        return True
+    follows_model = any(torch.is_tensor(value) and not value.is_leaf for value in args)
+    return follows_model and next(module.parameters(), None) is None
+
+
+def _parts_of(output: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    parts: dict[str, Any] = {"output": output}
+    if isinstance(output, Mapping):
+        parts = {f"output[{key!r}]": x for key, x in output.items() if isinstance(key, str | int)}
+    elif isinstance(output, list | tuple):
+        parts = {f"output[{index}]": value for index, value in enumerate(output)}
+    return ((name, value) for name, value in parts.items() if torch.is_tensor(value))
+
+
+def _is_plain(value: Any) -> bool:
+    return not torch.is_tensor(value) or internals.has_values(value)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("badbatch.")
+
+
+def _each(change: Callable[[torch.Tensor], Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: host.mapped(change, value) for name, value in arguments.items()}
+
+
+def _for_later(tensor: torch.Tensor) -> torch.Tensor:
+    """Labels are always kept. The logits of a language model would take longer than its step."""
+    if host.is_small(tensor) or not tensor.is_floating_point():
+        return host.copied(tensor.detach())
+    return torch.empty_like(tensor, device="meta")

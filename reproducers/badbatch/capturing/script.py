@@ -1,0 +1,111 @@
+"""The process of `badbatch run`: the user's script as `__main__`, guarded and recorded."""
+
+import builtins
+import importlib.util
+import os
+import sys
+import types
+from dataclasses import dataclass, field
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+import torch
+
+from badbatch.capturing import blame, host
+from badbatch.capturing.recorder import Recorder
+from badbatch.capturing.writing import say, write
+from badbatch.guards.block import guarded_by, kills_context
+from badbatch.guards.table import Breach
+from badbatch.guards.violation import Violation
+from badbatch.guards.watch import Call, tensors_in
+
+
+def main() -> None:
+    """Takes OUT RECEIPT (script|module) NAME [ARGS...]. RECEIPT gets a failure's bundle path."""
+    out, receipt, kind, *sys.argv = sys.argv[1:]
+    module = types.ModuleType("__main__")
+    vars(module).update(__builtins__=builtins, __cached__=None)
+    recorder = Recorder(None)
+    try:
+        with guarded_by(_Referee(recorder, Path(out))), recorder.active():
+            code = (_module_code if kind == "module" else _script_code)(sys.argv[0], module)
+            sys.modules["__main__"] = module
+            exec(code, vars(module))
+    except Exception as error:
+        found = blame.for_error(recorder, error)
+        ours = error.__traceback__
+        theirs = ours and ours.tb_next
+        sys.excepthook(type(error), error.with_traceback(theirs), theirs)
+        if found and (path := write(recorder, found, Path(out))):
+            Path(receipt).write_bytes(os.fsencode(path))
+        sys.exit(1)
+
+
+@dataclass
+class _Referee:
+    """Stops only a call that would kill the device. All others end as they would unguarded."""
+
+    recorder: Recorder
+    out: Path
+    process: int = field(default_factory=os.getpid)
+    warned: set[tuple[str, str, str | None]] = field(default_factory=set)
+
+    def __call__(self, violation: Violation, breach: Breach, call: Call) -> bool:
+        is_limit = violation.kind.endswith("_limit")
+        on_device = any(map(host.on_device, tensors_in(call.args)))
+        if on_device and (kills_context(violation, call) or (violation.cuda_text and not is_limit)):
+            raise violation
+        place = violation.kind, violation.op, violation.line
+        if place in self.warned or os.getpid() != self.process:
+            return False
+        if is_limit or on_device or _host_accepts(call):
+            say(f"warning: {violation}\nThe script goes on, unless this device refuses the call.")
+            if not self.warned and (found := blame.for_running_operator(self.recorder)):
+                write(self.recorder, found, self.out)
+            self.warned.add(place)
+        return False
+
+
+def _host_accepts(call: Call) -> bool:
+    args, kwargs = host.mapped(lambda x: x.detach().clone(), (call.args, dict(call.kwargs)))
+    if "generator" in kwargs:
+        kwargs["generator"] = None  # the script's own must not advance
+    try:
+        with torch.random.fork_rng([]):
+            call.operator(*args, **kwargs)
+    except (RuntimeError, IndexError, ValueError):
+        return False
+    return True
+
+
+def _script_code(path: str, module: types.ModuleType) -> types.CodeType:
+    file = module.__file__ = os.path.abspath(path)
+    module.__loader__ = SourceFileLoader("__main__", file)
+    _search_first(os.path.dirname(os.path.realpath(path)))
+    return compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
+
+
+def _module_code(name: str, module: types.ModuleType) -> types.CodeType:
+    _search_first(os.getcwd())
+    try:
+        spec = importlib.util.find_spec(name)
+        if spec and spec.submodule_search_locations is not None:
+            spec = importlib.util.find_spec(f"{name}.__main__")
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the package is there, and one of its own imports is not
+        spec = None
+    code: types.CodeType | None = spec and spec.loader.get_code(spec.name)  # type: ignore[assignment, union-attr]
+    if not (spec and code):
+        say(f"There is no module {name} to run.\nCheck that `python -m {name}` finds it from here.")
+        sys.exit(2)
+    vars(module).update(
+        __spec__=spec, __file__=spec.origin, __loader__=spec.loader, __package__=spec.parent
+    )
+    sys.argv[0] = str(spec.origin)
+    return code
+
+
+def _search_first(folder: str) -> None:
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, folder)

@@ -1,0 +1,145 @@
+"""Turns a failure's recorded calls into a bundle on disk."""
+
+import contextlib
+import inspect
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from badbatch.bundle.load import assemble
+from badbatch.bundle.redirect import Redirect
+from badbatch.bundle.saving import save
+from badbatch.capturing import calls, host
+from badbatch.capturing.blame import Blame, late_blame
+from badbatch.capturing.calls import OutsideCall
+from badbatch.capturing.recorder import Recorder, Step
+from badbatch.guards.block import guard
+from badbatch.guards.violation import Violation
+
+
+def write(recorder: Recorder, blame: Blame, folder: Path) -> Path | None:
+    """Never raises: the user's own error is on its way, or their script must go on."""
+    try:
+        with recorder.paused(), _scratch() as scratch:
+            blame = _first_to_fail(recorder, scratch) if blame.late else blame
+            draft = _Draft(blame, scratch)
+            keys = draft.keys()
+            folder.mkdir(parents=True, exist_ok=True)
+            path = save(folder / _file_name(), notes=draft.notes, **keys)
+    except Exception as error:
+        say(f"could not write a bundle to {folder}: {error}")
+        return None
+    say(f"wrote {blame.step.name if blame.step else 'the call'} to {path}")
+    return path
+
+
+def say(text: str) -> None:
+    print(f"badbatch: {text}", file=sys.stderr, flush=True)
+
+
+@dataclass
+class _Draft:
+    blame: Blame
+    scratch: Path
+    notes: list[str] = field(default_factory=list)
+    dead: bool = field(default_factory=lambda: host.device_is_dead())
+
+    def keys(self) -> dict[str, Any]:
+        step, call = self.blame.step, self.blame.call
+        if step:
+            self._note(f"Captured in {step.name} of {type(step.state.model).__name__}.")
+        if call and not (step and call.link):
+            self._note(
+                f"{call.name} was called at {call.line}, outside the model, so the bundle is that "
+                "call and its arguments. To cut the batch instead, decorate a function "
+                "`step(model, batch)` with `badbatch.capture`."
+            )
+            return calls.as_model(self._readable(call), self.scratch)
+        assert step is not None
+        keys = {key: value for key, value in step.keys.items() if value is not None}
+        keys |= {"model": step.state.rebuilt(self._placed), "inputs": _inputs(step)}
+        if call:
+            self._note(f"`loss_fn` is the call of {call.name} at {call.line}.")
+            without_output = {**call.arguments, next(iter(call.arguments)): None}
+            call = self._readable(replace(call, arguments=without_output))
+            keys |= calls.as_loss(call, self.scratch)
+        if self.blame.late and not self.dead:
+            self._note("The error came late, so the weights may be newer than the failing step.")
+        return keys | ({"backward": True} if self.blame.backward else {})
+
+    def _readable(self, call: OutsideCall) -> OutsideCall:
+        return replace(call, arguments=host.mapped(self._placed, call.arguments))
+
+    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not (tensor.is_meta or (self.dead and host.on_device(tensor))):
+            # A trial on the host must not write to what was kept.
+            return tensor if isinstance(tensor, torch.nn.Parameter) else host.copied(tensor)
+        step = self.blame.step
+        if step is None or id(tensor) not in step.weights.copies:
+            self._note("Large tensors that had no copy on the host were replaced by zeros.")
+            return host.zeroed(tensor)
+        if step.weights.step != step.name:
+            self._note(
+                "The device could no longer be read, so the weights are older than the failing "
+                f"step: they are from before {step.weights.step}."
+            )
+        return step.weights.copies[id(tensor)][1]
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+def _inputs(step: Step) -> Any:
+    """A bundle has positional arguments or named ones, so a mix of both is named."""
+    if step.keys["step"]:
+        return step.args[0]
+    if not step.kwargs:
+        return step.args
+    parameters = inspect.signature(type(step.state.model).forward).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
+    if len(names) < len(step.args):
+        raise TypeError("the model takes `*args` along with keywords, which a bundle cannot hold.")
+    return dict(zip(names, step.args, strict=False)) | step.kwargs
+
+
+def _first_to_fail(recorder: Recorder, scratch: Path) -> Blame:
+    """A late error does not say whose it is, so the recent calls are tried on the host."""
+    suspects = []
+    for blame in map(late_blame, recorder.steps):
+        unlinked = blame.call and not blame.call.link
+        suspects += [blame, replace(blame, call=None)] if unlinked else [blame]
+    return next((each for each in suspects if _breaks_a_rule(each, scratch)), suspects[-1])
+
+
+def _breaks_a_rule(blame: Blame, scratch: Path) -> bool:
+    keys = _Draft(blame, scratch).keys() | {"backward": False}
+    try:
+        with torch.random.fork_rng([]), torch.no_grad(), Redirect("cpu").active(), guard():
+            bundle = assemble(keys)
+            bundle.run(host.mapped(host.copied, bundle.batch), torch.device("cpu"))
+    except Exception as error:
+        return isinstance(error, Violation)
+    return False
+
+
+def _file_name() -> str:
+    rank, ranks = os.environ.get("RANK", "0"), os.environ.get("WORLD_SIZE", "1")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        rank, ranks = str(torch.distributed.get_rank()), str(torch.distributed.get_world_size())
+    return "bundle.pt" if ranks == "1" else f"bundle-rank{rank}.pt"
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield Path(folder)
+        finally:
+            calls.forget_definitions()

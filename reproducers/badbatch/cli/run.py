@@ -1,0 +1,82 @@
+"""`badbatch run`."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from badbatch.cli.shrink import shrink_and_show
+from badbatch.errors import BadInput
+from badbatch.request import Request
+
+_EXAMPLES = """\
+examples:
+  badbatch run train.py --epochs 3
+  badbatch run -o crash -m project.train --config base.yaml
+  torchrun --nproc-per-node 2 --no-python badbatch run train.py
+
+exit status: the script's own, or 2 if it cannot be found
+"""
+
+# `-c` puts the working folder on the path, where it must not shadow our imports.
+_START = (
+    "import sys; sys.path[:] = filter(None, sys.path);"
+    "from badbatch.capturing.script import main; main()"
+)
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run a training script, and shrink the batch that it fails on",
+        description="Run a script under the guard. If a step fails, save it and shrink it.",
+        usage="badbatch run [-o DIR] (SCRIPT | -m MODULE) [ARGS...]",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.set_defaults(handler=_run)
+    add = parser.add_argument
+    add("-o", "--out", default="badbatch-out", metavar="DIR", help="default: %(default)s")
+    add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    add("command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its own arguments")
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    if not command:
+        raise BadInput("no_script", "There is nothing to run.", "Try `badbatch run train.py`.")
+    if not (arguments.is_module or os.path.isfile(command[0])):
+        raise BadInput(
+            "missing_file",
+            f"There is no script at {command[0]}.",
+            "Give the path of a Python file, without `python` before it, or `-m MODULE`.",
+        )
+    out, kind = Path(arguments.out), "module" if arguments.is_module else "script"
+    with tempfile.TemporaryDirectory() as folder:
+        receipt = Path(folder, "receipt")
+        # A process of its own, so that its device and memory are free again for the search.
+        status = _wait(
+            [sys.executable, "-c", _START, str(out.absolute()), str(receipt), kind, *command]
+        )
+        bundle = Path(os.fsdecode(receipt.read_bytes())) if receipt.exists() else None
+    if bundle:
+        out /= bundle.stem.partition("-")[2]  # each rank's results have a folder of their own
+        shrink_and_show(Request(bundle=str(bundle), out=str(out.absolute())), out)
+    return status if status >= 0 else 128 - status
+
+
+def _wait(command: list[str]) -> int:
+    """The terminal sends Ctrl-C to the script too. A scheduler's signals reach only us."""
+    with subprocess.Popen(command, close_fds=False) as script:
+        names = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+        before = {signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)}
+        for number in (getattr(signal, name) for name in names if hasattr(signal, name)):
+            before[number] = signal.signal(number, lambda sent, _: script.send_signal(sent))
+        try:
+            return script.wait()
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

@@ -1,0 +1,53 @@
+"""A small model, its batches, and a way to read what capture wrote."""
+
+import torch
+from torch import nn
+
+from badbatch.bundle.load import load
+from badbatch.request import Request
+from inprocess import reduced
+
+WORDS, CLASSES = 50, 4
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(WORDS, 8)
+        self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(8, CLASSES))
+
+    def forward(self, ids):
+        return self.head(self.words(ids).mean(1))
+
+
+def batches(word=0, label=0, count=4):
+    """The third holds `word` and `label`, in row 2."""
+    generator = torch.Generator().manual_seed(0)
+    for number in range(1, count + 1):
+        ids = torch.randint(WORDS, (6, 5), generator=generator)
+        labels = torch.randint(CLASSES, (6,), generator=generator)
+        if number == 3:
+            ids[2, 1], labels[2] = word, label
+        yield ids, labels
+
+
+def train(model, data, loss=nn.functional.cross_entropy):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for ids, labels in data:
+        optimizer.zero_grad()
+        loss(model(ids), labels).backward()
+        optimizer.step()
+
+
+def opened(path):
+    return load(Request(bundle=str(path), out=""))
+
+
+def notes_of(path):
+    return " ".join(opened(path).notes)
+
+
+def shrunk(path):
+    keys = ("model", "inputs", "targets", "loss_fn", "step", "backward", "rng_state", "autocast")
+    stored = opened(path).stored
+    return reduced(**{key: stored[key] for key in keys if key in stored})

@@ -89,12 +89,11 @@ class Log:
     errors: tuple[str, ...] = ()  # "RuntimeError: CUDA error: ...", without any prefix
     codes: tuple[int, ...] = ()  # of the CUDA runtime, in today's numbering
     statuses: tuple[str, ...] = ()  # of cuBLAS and cuDNN, where they may mask an earlier assert
-    frames: tuple[
-        Frame, ...
-    ] = ()  # outermost first, of the first device error, else the last error
+    frames: tuple[Frame, ...] = ()  # outermost first; of the first device error, or the last error
     last_line: str | None = None  # the exception that ends those frames
     since: Version = (0, 0)  # the first release of torch that could have written this
     until: Version | None = None  # and the first that could not
+    warns_of_delay: bool = False  # torch said that the traceback may point at a later call
 
     def shows(self, text: str) -> bool:
         """Whether `text` is the condition of an assert, or part of an error."""
@@ -137,8 +136,10 @@ class _Findings:
     open_frames: list[Frame] = field(default_factory=list)
     frames: tuple[Frame, ...] = ()
     last_line: str | None = None
+    warns_of_delay: bool = False
 
     def read(self, line: str) -> None:
+        self.warns_of_delay |= "asynchronously reported" in line
         if "Traceback (most recent call last)" in line:
             self.open_frames = []
         elif frame := _FRAME.search(line):
@@ -163,6 +164,7 @@ class _Findings:
             self.last_line,
             since,
             until,
+            self.warns_of_delay,
         )
 
     def _read_kernel(self, line: str) -> None:

@@ -79,6 +79,8 @@ class Report(_Model):
     likely_fix: str | None = None
     values_that_matter: list[str] = Field(default_factory=list)
     """The parts of the batch that could not be replaced by zeros."""
+    matches_log: bool | None = None
+    """Whether this is the failure that the given log shows. None if no log says."""
     rate: float | None = None
     """The share of runs that fail, for a failure that no seed controls."""
     shapes: list[Shape] = Field(default_factory=list)

@@ -202,3 +202,49 @@ def test_stated_axes_are_the_only_ones_cut():
     )
     assert [(axis.name, axis.kept) for axis in result.axes] == [("rows", [(4, 5)])]
     assert result.inputs["mask"].shape == (1, 9)
+
+
+def test_coordinates_stay_though_as_many_as_the_samples_and_another_fault_hides_the_end():
+    def model(samples):
+        boxes = torch.cat([sample["boxes"] for sample in samples])
+        scores = embed(torch.cat([sample["labels"] for sample in samples]))
+        assert (boxes[:, 2:] > boxes[:, :2]).all()
+        return scores[:, :4] - boxes
+
+    samples = [
+        {"boxes": torch.tensor([[0.0, 0, 1, 1]] * n), "labels": ids(n)} for n in (2, 5, 3, 6)
+    ]
+    samples[0]["boxes"][1, 2], samples[3]["labels"][2] = -1, 100
+    assert [sample["boxes"].shape for sample in reduced(model, samples).inputs] == [(1, 4)]
+
+
+def test_graphs_that_state_their_number_of_nodes():
+    from torch_geometric.data import Batch, Data
+
+    def model(graphs):
+        x = embed(graphs.kinds)[graphs.edge_index[0]].sum() + embed(graphs.kinds)
+        return torch.zeros(graphs.num_graphs, 8).index_add(0, graphs.batch, x)
+
+    graphs = [
+        Data(kinds=ids(n), edge_index=torch.randint(0, n, (2, 3 * n)), num_nodes=n)
+        for n in (9, 12, 10)
+    ]
+    graphs[1].kinds[7] = 100
+    smallest = reduced(model, Batch.from_data_list(graphs)).inputs
+    assert (smallest.kinds.tolist(), smallest.num_nodes, smallest.num_edges) == ([100], 1, 0)
+
+
+def test_a_graph_of_several_kinds_of_node():
+    from torch_geometric.data import HeteroData
+
+    graph = HeteroData(user={"id": ids(20)}, item={"id": ids(30, bad=17)})
+    graph["user", "buys", "item"].edge_index = torch.randint(0, 20, (2, 50))
+
+    def model(graph):
+        users, items = graph["user", "buys", "item"].edge_index
+        return embed(graph["user"].id)[users] * embed(graph["item"].id)[items]
+
+    smallest = reduced(model, graph).inputs
+    assert (smallest["item"].id.tolist(), len(smallest["user"].id)) == ([100], 1)
+    assert smallest["user", "buys", "item"].edge_index.tolist() == [[0], [0]]
+    assert len(graph["item"].id) == 30

@@ -73,6 +73,13 @@ def _join_mapping(mapping: Any, fields: dict[Any, Any]) -> Any:
     return joined
 
 
+def _join_stores(graph: Any, stores: dict[Any, dict[str, Any]]) -> Any:
+    joined = copy.copy(graph)
+    for kind, fields in stores.items():
+        joined[kind].update(fields)
+    return joined
+
+
 def _split_sequence(sequence: Any) -> Parts:
     """Samples are alike. A `DataLoader`'s `[images, labels]` is not, and keeps both."""
     kinds = {(type(x), getattr(x, "ndim", None), getattr(x, "dtype", None)) for x in sequence}
@@ -128,6 +135,13 @@ _ADAPTERS = [
         lambda _, graphs: sys.modules["torch_geometric.data"].Batch.from_data_list(graphs),
     ),
     Adapter(lambda value: _is_pyg(value, "Data"), lambda x: x.to_dict(), _join_mapping, ".{}"),
+    Adapter(
+        lambda value: _is_pyg(value, "HeteroData"),
+        lambda graph: {
+            kind: store.to_dict() for kind, store in graph.node_items() + graph.edge_items()
+        },
+        _join_stores,
+    ),
     Adapter(lambda value: isinstance(value, Mapping), dict, _join_mapping),
     Adapter(
         lambda value: isinstance(value, tuple) and hasattr(value, "_fields"),

@@ -89,14 +89,23 @@ class _Finder:
             islice(grouping.joint_cuts(dims, layout), MAX_GROUPS),
             islice(grouping.in_step_with(dims, others), LIKELY_GROUPS),
         )
+        unsure = None
         for number, group in enumerate(groups):
             likely = number < LIKELY_GROUPS or len(group) == 1 or len(group) > len(dims)
+            if unsure and not likely:
+                break
             axis = grouping.with_ties(group, self.ties)
-            for kept in islice(self._probe_cuts(axis.size), None if likely else 1):
-                if (cut := self._accepted(self.state, axis, kept)) and self._is_data(cut):
+            cuts = islice(self._probe_cuts(axis.size), None if likely else 1)
+            cut = next(
+                filter(None, (self._accepted(self.state, axis, kept) for kept in cuts)), None
+            )
+            if cut and self._is_data(cut):
+                if cut.evidence.reach is Reach.END:
                     self.state = self._split(cut, len(layout.axes))
                     return True
-        return False
+                unsure = unsure or cut  # a group that runs to the end would be better evidence
+        self.state = unsure or self.state
+        return unsure is not None
 
     def _probe_cuts(self, size: int) -> Iterator[Kept]:
         """Small if possible, then sizes that keep a minimum length or a multiple."""
@@ -134,10 +143,10 @@ class _Finder:
             axes = list(cut.layout.axes)
             axes[number] = replace(axes[number], ties=axes[number].ties + ties)
             tried = self._run(replace(cut.layout, axes=tuple(axes)), cut.base)
-            suspects = set(tried.evidence.suspects)
             if tried.evidence.reach >= needed:
                 return tried
-            if suspects and not suspects & {tie.path for tie in ties}:  # one down, more to go
+            cured = set(cut.evidence.suspects) - set(tried.evidence.suspects)
+            if any(tie.path in cured for tie in ties):  # one down, more to go
                 return self._mended(tried, needed)
         return cut
 
@@ -192,7 +201,7 @@ class _Finder:
             for part in islice(grouping.parts_of(axis.dims, cut.layout), MAX_GROUPS)
             if is_read(part) and is_read(rest := tuple(d for d in axis.dims if d not in part))
         ]
-        if not parts or cut.evidence.reach is not Reach.END:
+        if not parts:
             return cut
         if longer is None:
             longer = short.restored(len(short) + 1, axis.size)

@@ -30,7 +30,8 @@ def _spoiled_weight(facts: Facts, violation: Violation) -> str | None:
 
 def _masked_row(facts: Facts, violation: Violation) -> str | None:
     birth = facts.birth
-    if birth and "softmax" in birth.op and birth.after and facts.blank_slice:
+    masked = birth and birth.after and (birth.after.cell or "masked_fill" in birth.after.op)
+    if birth and "softmax" in birth.op and (masked or (birth.after and facts.blank_slice)):
         return (
             "A row is likely fully masked, and a softmax over nothing is NaN. Let each query see "
             "at least one key, or mask with a large finite number."

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import textwrap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
 
@@ -20,6 +21,10 @@ def ending(report: Report, out: Path) -> str:
     rows.append(("Files", f"{out}/: {files}"))
     if report.outcome == "shrunk":
         rows.append(("Next", f"pytest {shlex.quote(str(out / TEST_FILE))}"))
+    return table(rows)
+
+
+def table(rows: Iterable[tuple[str, str]]) -> str:
     return "\n".join(_row(label, text) for label, text in rows)
 
 

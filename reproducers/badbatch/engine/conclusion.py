@@ -21,13 +21,17 @@ from badbatch.report import Elements, Shape
 from badbatch.search.search import Stopped
 
 MAX_SHAPES = 200
+LEAST_CONFIRMATIONS = 5  # a flaky failure may have failed every time so far
 
 
 def confirmed(reduction: Reduction) -> Outcome | None:
     """The result's run in a new process with the guard off, if that shows the same failure."""
     trials, failure = reduction.trials, reduction.bug.failure
     trials.replayer.close()
-    _, bare = trials.judge(reduction.plan, guard=False, trace_nan=False, patient=True)
+    for _ in range(max(trials.repeats, LEAST_CONFIRMATIONS)):
+        bare = trials.run(reduction.plan, guard=False, trace_nan=False, patient=True)
+        if bare.raised:
+            break
     if bare.raised is None:
         return None
     seen = bare.raised.failure

@@ -15,6 +15,7 @@ from badbatch.axes.tree import parse
 from badbatch.bundle import code
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.load import load
+from badbatch.diagnosis.logs import compare
 from badbatch.emit.markdown import markdown
 from badbatch.engine import chance
 from badbatch.engine.conclusion import conclude, confirmed
@@ -22,7 +23,7 @@ from badbatch.engine.handover import Handover
 from badbatch.engine.reduction import Reduction
 from badbatch.engine.trials import Trials
 from badbatch.engine.workplace import Workplace, prepared_output, refuse_broken_setup, replayer_for
-from badbatch.log import read_log
+from badbatch.log import Log, read_log
 from badbatch.replay import device as devices
 from badbatch.report import REPORT_JSON, REPORT_MARKDOWN, Elements, Progress, Report
 from badbatch.request import Request
@@ -46,7 +47,7 @@ def shrink(request: Request, place: Workplace, on_progress: Callable[[Progress],
     with contextlib.closing(replayer_for(request, bundle, device, log, place)) as replayer:
         timeout = max(LEAST_HANG_SECONDS, request.options.budget / 4)
         trials = Trials(replayer, device.type == "cpu", timeout, lambda: place.clock.interrupted)
-        report = _Job(request, place, bundle, layout, str(device), trials, on_progress).run()
+        report = _Job(request, place, bundle, layout, log, str(device), trials, on_progress).run()
     report = report.model_copy(update={"seconds": round(time.monotonic() - start, 3)})
     (out / REPORT_JSON).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
     (out / REPORT_MARKDOWN).write_text(markdown(report), encoding="utf-8")
@@ -59,6 +60,7 @@ class _Job:
     place: Workplace
     bundle: Bundle
     layout: Layout
+    log: Log | None
     device: str
     trials: Trials
     on_progress: Callable[[Progress], None]
@@ -80,6 +82,12 @@ class _Job:
                 bare = confirmed(reduction)
         self._show("diagnosing", reduction)
         fields, findings = conclude(self.bundle, reduction, bare, options.redact, clock)
+        if self.log:
+            bug = reduction.bug
+            fields["matches_log"], note = compare(
+                self.log, bug.failure, bug.offence and bug.offence.violation
+            )
+            fields["notes"].insert(0, note)
         report = self._report("shrunk", restarts=restarts, **fields)
         self._show("testing", reduction)
         trials.replayer.close()  # its memory, and its device, are the test's now
@@ -124,7 +132,8 @@ class _Job:
         trials.replayer.close()
         second = None
         try:
-            second = self._reduce(first.layout)
+            # Axes found in a spoiled process are suspect, and without the guard few can be found.
+            second = self._reduce(self.layout if trials.fresh else first.layout)
         finally:
             if second is None:
                 trials.conditions, trials.bug, trials.repeats = before
@@ -138,9 +147,13 @@ class _Job:
             )
         if not stored.get("backward"):
             notes.append("If the run died in backward, add `backward: True` to the bundle.")
+        if not self.log:
+            notes.append(
+                "Add the error's text with `--log`: some limits hold only in old releases."
+            )
         if self.device == "cpu":
             notes.append(
-                "Add the error's text with `--log`, or replay on a GPU with `--device cuda`."
+                "Replay on a GPU with `--device cuda`: a CPU sees only what a rule covers."
             )
         notes.append("CUDA reports errors late, so try the batch before this one.")
         cause = f"The step ran {self.trials.replays} times on {self.device}, and never failed."

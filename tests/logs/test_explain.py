@@ -1,0 +1,130 @@
+import io
+
+import pytest
+import torch
+
+from badbatch import Violation, guard
+from badbatch.diagnosis.logs import compare, explain
+from badbatch.failure import Failure
+from badbatch.guards.table import RULES
+from badbatch.log import read_log
+from jobs import badbatch, shrink
+from misbehaving import Lookup
+
+TRACEBACK = 'Traceback (most recent call last):\n  File "C:\\work\\fit.py", line 12, in step\n'
+ASSERTED = "RuntimeError: CUDA error: device-side assert triggered\n"
+DELAY = "CUDA kernel errors might be asynchronously reported at some other API call\n"
+HINT = "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n"
+CUBLAS = "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(h)`\n"
+
+
+def asserting(text, file="Indexing.cu"):
+    return f"../cuda/{file}:9: kernel: block: [1,0,0], thread: [2,0,0] Assertion `{text}` failed.\n"
+
+
+BAD_ID = asserting("srcIndex < srcSelectDimSize")
+BAD_LABEL = asserting("t >= 0 && t < n_classes", "Loss.cu")
+
+
+def log_of(text):
+    return read_log(io.BytesIO(text.encode()))
+
+
+def explained(text):
+    return "\n".join(f"{label}: {said}" for label, said in explain(log_of(text)))
+
+
+@pytest.mark.parametrize(
+    ("log", "phrases"),
+    [
+        (
+            BAD_ID + TRACEBACK + CUBLAS,
+            [
+                "nn.Embedding",
+                "number of rows",
+                "INITIALIZED is a bystander",
+                "fit.py:12 is likely a",
+            ],
+        ),
+        (
+            BAD_LABEL + TRACEBACK + ASSERTED + DELAY + HINT,
+            ["CrossEntropyLoss", "may be a bystander"],
+        ),
+        (BAD_LABEL + TRACEBACK + ASSERTED + HINT, ["fit.py:12 is likely the guilty line"]),
+        (TRACEBACK + ASSERTED, ["not in this log"]),
+        (TRACEBACK + CUBLAS, ["may be a bystander", "no memory"]),
+        (
+            TRACEBACK + "RuntimeError: cuda runtime error (9) : invalid configuration argument at "
+            "aten/src/THCUNN/generic/TemporalReflectionPadding.cu:64\n",
+            ["nn.ReflectionPad1d", "65535", "is the guilty line"],
+        ),
+        ("RuntimeError: CUDA error: an illegal memory access was encountered\n", ["CTCLoss"]),
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n", ["more memory"]),
+        (asserting("slot < 64", "mine.cu") + ASSERTED, ["No rule knows", "mine.cu"]),
+        (TRACEBACK + "KeyError: 'labels'\n", ["no error of a CUDA kernel"]),
+    ],
+)
+def test_says_what_a_log_means(log, phrases):
+    said = explained(log)
+    assert [phrase for phrase in (*phrases, "badbatch run") if phrase not in said] == []
+
+
+def test_every_text_of_the_table_leads_back_to_its_rule():
+    for rule in RULES:
+        for text in rule.cuda_texts:
+            assert rule.precondition in explained(asserting(text))
+
+
+def test_reads_standard_input_as_powershell_and_torchrun_leave_it(tmp_path):
+    lines = (BAD_ID + TRACEBACK + CUBLAS).splitlines()
+    noisy = "".join(f" 7%|#  | 3/40\r\x1b[31m[rank1]: {line}\x1b[0m\r\n" for line in lines)
+    (tmp_path / "noisy.log").write_text(noisy, encoding="utf-16", newline="")
+    (tmp_path / "clean.log").write_text("\n".join(lines))
+    with (tmp_path / "noisy.log").open("rb") as stream:
+        done = badbatch("explain", "-", cwd=tmp_path, stdin=stream)
+    assert "nn.Embedding" in done.stdout
+    assert (done.returncode, done.stdout) == (
+        0,
+        badbatch("explain", "clean.log", cwd=tmp_path).stdout,
+    )
+
+
+def test_a_log_without_an_error_is_bad_input(tmp_path):
+    done = badbatch("explain", "-", cwd=tmp_path, input="epoch 1: loss 0.3\n")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "2>&1" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("log", "matches"),
+    [
+        (BAD_ID + CUBLAS, True),
+        (
+            asserting(
+                'ind >=0 && ind < ind_dim_size && "vectorized gather kernel index out of bounds"'
+            ),
+            True,
+        ),
+        (BAD_LABEL + ASSERTED, False),
+        ("RuntimeError: CUDA error: invalid configuration argument\n", False),
+        (ASSERTED, None),
+        ("", None),
+    ],
+)
+def test_compares_a_violation_with_the_log(log, matches):
+    with pytest.raises(Violation) as caught, guard():
+        Lookup()(torch.tensor([10]))
+    assert compare(log_of(log), caught.value.failure, caught.value)[0] is matches
+
+
+def test_compares_a_failure_that_no_rule_covers():
+    assert compare(log_of(ASSERTED), Failure("device_assert"), None)[0] is True
+    assert compare(log_of(ASSERTED), Failure("ValueError"), None)[0] is False
+
+
+def test_the_report_says_when_it_found_another_failure_than_the_logs(tmp_path):
+    report = shrink(
+        {"model": Lookup(), "inputs": torch.tensor([10])}, tmp_path, log=BAD_LABEL
+    ).report
+    assert report.matches_log is False
+    assert "t < n_classes" in report.notes[0]

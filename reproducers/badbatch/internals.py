@@ -1,6 +1,5 @@
 """Every use of a private torch interface, so that a new release breaks one file at most."""
 
-import functools
 import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,35 +11,50 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 Operator = torch._ops.OpOverload
 
-# A dispatch key that torch defines and never sets. Only the operators that have a kernel under
-# it reach Python; all others fall through in C++, where a dispatch mode would tax every one.
-# It lies above autograd, so it sees composites such as `one_hot`, in inference mode too.
-_KEY_NAME = "TESTING_ONLY_GenericMode"
-_KEY = torch._C._parse_dispatch_key(_KEY_NAME)
-assert _KEY is not None
-_KEYS = torch._C.DispatchKeySet(_KEY)
+
+class Layer:
+    """A dispatch key that torch defines and never sets.
+
+    Only the operators that have a kernel under it reach Python; all others fall through in C++,
+    where a dispatch mode would tax every one. It lies above autograd, so it sees composites such
+    as `one_hot`, in inference mode too.
+    """
+
+    def __init__(self, name: str) -> None:
+        key = torch._C._parse_dispatch_key(name)
+        assert key is not None
+        self._name, self._key, self.keys = name, key, torch._C.DispatchKeySet(key)
+        self._kernels = torch.library.Library("aten", "IMPL")  # kernels die with their library
+        self._fallback = torch.library.Library("_", "IMPL")
+        self._fallback.fallback(torch.library.fallthrough_kernel, name)
+
+    def add(self, operator: Operator, kernel: Callable[..., Any]) -> None:
+        self._kernels.impl(operator, kernel, self._name)
+
+    def on(self) -> AbstractContextManager[Any]:
+        """Holds for this thread, and for the autograd threads that run its backward passes."""
+        return torch._C._IncludeDispatchKeyGuard(self._key)
+
+    def off(self) -> AbstractContextManager[Any]:
+        return torch._C._ExcludeDispatchKeyGuard(self.keys)
 
 
-@functools.cache
-def _libraries() -> tuple[torch.library.Library, torch.library.Library]:
-    everything = torch.library.Library("_", "IMPL")
-    everything.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-    return torch.library.Library("aten", "IMPL"), everything  # kernels die with their library
+# Torch calls them in this order, so capture knows of a call by the time that the guard refuses it.
+CAPTURE, _GUARD = Layer("TESTING_ONLY_GenericMode"), Layer("TESTING_ONLY_GenericWrapper")
+_BOTH = CAPTURE.keys | _GUARD.keys
 
 
 def intercept(operator: Operator, kernel: Callable[..., Any]) -> None:
-    """Sends calls of `operator` to `kernel`, in threads that are `intercepting`."""
-    _libraries()[0].impl(operator, kernel, _KEY_NAME)
+    """Sends calls of `operator` to the guard's `kernel`, in threads that are `intercepting`."""
+    _GUARD.add(operator, kernel)
 
 
 def intercepting() -> AbstractContextManager[Any]:
-    """Holds for this thread, and for the autograd threads that run its backward passes."""
-    _libraries()
-    return torch._C._IncludeDispatchKeyGuard(_KEY)  # type: ignore[arg-type]
+    return _GUARD.on()
 
 
 def not_intercepting() -> AbstractContextManager[Any]:
-    return torch._C._ExcludeDispatchKeyGuard(_KEYS)
+    return torch._C._ExcludeDispatchKeyGuard(_BOTH)
 
 
 def unobserved() -> AbstractContextManager[Any]:
@@ -93,12 +107,6 @@ def has_values(tensor: torch.Tensor) -> bool:
 def is_transforming() -> bool:
     """True under `vmap`, `grad` and tracing, whose calls are no steps of their own."""
     return bool(torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
-
-
-def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    """What `torch.compile` wrapped, or the module itself."""
-    original = vars(module).get("_modules", {}).get("_orig_mod")
-    return module if original is None else original
 
 
 def version_of(tensor: torch.Tensor) -> int:

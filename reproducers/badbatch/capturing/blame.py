@@ -38,7 +38,7 @@ def for_error(recorder: Recorder, error: BaseException) -> Blame | None:
         entry = entry.tb_next
     if recorder.enclosing:
         return Blame(recorder.enclosing)
-    return error.__cause__ and for_error(recorder, error.__cause__)
+    return for_error(recorder, error.__cause__) if error.__cause__ else None
 
 
 def for_running_operator(recorder: Recorder) -> Blame | None:
@@ -46,7 +46,7 @@ def for_running_operator(recorder: Recorder) -> Blame | None:
         return Blame(recorder.running)
     if internals.running_node() is not None:
         return _for_backward(recorder)
-    return recorder.call and _for_call(recorder)
+    return _for_call(recorder) if recorder.call else None
 
 
 def late_blame(step: Step) -> Blame:
@@ -64,4 +64,4 @@ def _for_backward(recorder: Recorder) -> Blame | None:
     loss = step.loss if step and step.loss and step.loss.link else None
     if recorder.enclosing and not loss:
         return Blame(recorder.enclosing)
-    return step and Blame(step, loss, backward=True)
+    return Blame(step, loss, backward=True) if step else None

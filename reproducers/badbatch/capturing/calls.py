@@ -18,8 +18,6 @@ LOSSES = (
     *("multi_margin_loss", "multilabel_margin_loss", "mse_loss", "l1_loss", "smooth_l1_loss"),
     "huber_loss",
 )
-# What losses that are written by hand do with their labels.
-LOOKUPS = ("one_hot", "gather", "scatter", "index", "index_select", "embedding", "multinomial")
 
 _MODULE = "captured_call"
 _SOURCE = '''\

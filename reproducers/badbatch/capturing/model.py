@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from badbatch import internals
+from badbatch.bundle.wrappers import unwrapped
 from badbatch.capturing import host
 
 COPY_SHARE = 0.005  # of the run's time may go into copies of the weights
@@ -19,16 +19,6 @@ MAX_ITEMS = 1024  # a longer list or dict is a table, such as a vocabulary, and 
 _CONTAINERS = (list, tuple, dict, OrderedDict)
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _UNCHANGING = frozenset(vars(nn.Module())) - {"_buffers"}  # parameters, children and hooks
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    while True:
-        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            module = module.module
-        elif (original := internals.uncompiled(module)) is not module:
-            module = original
-        else:
-            return module
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,11 @@ from torch import nn
 
 from badbatch import internals
 from badbatch.bundle.redirect import replaced
+from badbatch.bundle.wrappers import unwrapped
 from badbatch.capturing import calls, host
 from badbatch.capturing.calls import OutsideCall
-from badbatch.capturing.model import ModelState, Weights, forward_is_wrapped, unwrapped
-from badbatch.guards.block import listening
+from badbatch.capturing.listening import listening
+from badbatch.capturing.model import ModelState, Weights, forward_is_wrapped
 from badbatch.guards.watch import Call
 from badbatch.sites import line_of, stack
 
@@ -73,7 +74,7 @@ class Recorder:
 
         with (
             replaced(iter([(nn.Module, "__call__", recorded)])),
-            listening(self._hear, calls.LOSSES + calls.LOOKUPS),
+            listening(self._hear),
             self._owned_by(_here()),
         ):
             yield
@@ -137,7 +138,8 @@ class Recorder:
         self.steps.append(step)
         self.running, self.call, self.caller = step, None, None
         try:
-            output = forward()
+            with internals.CAPTURE.off():
+                output = forward()
         finally:
             self.running = None
         for expression, tensor in _parts_of(output):
@@ -156,7 +158,9 @@ class Recorder:
         line = line_of((frame.f_code.co_filename, number) for frame, number in frames)
         caller = next(frame for frame, _ in frames if not _is_ours(frame))
         self.caller = caller.f_code, caller.f_lasti
-        self.call = OutsideCall(str(call.operator), _each(torch.detach, arguments), line, link)
+        self.call = OutsideCall(
+            str(call.operator), _each(torch.Tensor.detach, arguments), line, link
+        )
         if step:
             step.loss = replace(self.call, arguments=_each(_for_later, arguments))
 
@@ -197,7 +201,12 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def _each(change: Callable[[torch.Tensor], Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: host.mapped(change, value) for name, value in arguments.items()}
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(changed, value)]
+        return change(value) if isinstance(value, torch.Tensor) else value
+
+    return {name: changed(value) for name, value in arguments.items()}
 
 
 def _for_later(tensor: torch.Tensor) -> torch.Tensor:

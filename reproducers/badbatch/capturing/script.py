@@ -14,10 +14,11 @@ import torch
 from badbatch.capturing import blame, host
 from badbatch.capturing.recorder import Recorder
 from badbatch.capturing.writing import say, write
-from badbatch.guards.block import guarded_by, kills_context
+from badbatch.guards.block import kills_context
+from badbatch.guards.select import rules_for
 from badbatch.guards.table import Breach
 from badbatch.guards.violation import Violation
-from badbatch.guards.watch import Call, tensors_in
+from badbatch.guards.watch import Call, Watch, tensors_in
 
 
 def main() -> None:
@@ -26,8 +27,9 @@ def main() -> None:
     module = types.ModuleType("__main__")
     vars(module).update(__builtins__=builtins, __cached__=None)
     recorder = Recorder(None)
+    watch = Watch(rules_for(None, None), _Referee(recorder, Path(out)))
     try:
-        with guarded_by(_Referee(recorder, Path(out))), recorder.active():
+        with watch.active(), recorder.active():
             code = (_module_code if kind == "module" else _script_code)(sys.argv[0], module)
             sys.modules["__main__"] = module
             exec(code, vars(module))

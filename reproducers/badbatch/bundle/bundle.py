@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,11 +10,17 @@ from typing import Any, Literal
 import torch
 
 from badbatch import internals
+from badbatch.bundle.code import Source
+from badbatch.bundle.record import Record
 from badbatch.bundle.redirect import Redirect
 from badbatch.bundle.step import loss_in
 from badbatch.errors import BadInput
 
 Calling = Literal["args", "kwargs", "one"]
+KEYS = (
+    *("model", "model_kwargs", "state_dict", "inputs", "targets", "loss_fn", "method", "step"),
+    *("backward", "rng_state", "cuda_rng_state", "autocast", "globals"),
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,8 @@ class Bundle:
     versions: Mapping[str, str] = field(default_factory=dict)  # of packages, where it was saved
     notes: tuple[str, ...] = ()  # for the report
     redirect: Redirect = field(default_factory=lambda: Redirect("cpu"))  # it was loaded under this
+    script: Source | None = None  # what has run as `__main__`
+    record: Record | None = None  # if `badbatch.save` wrote it
 
     @property
     def batch(self) -> dict[str, Any]:
@@ -37,7 +46,7 @@ class Bundle:
 
     @property
     def stateful(self) -> list[Any]:
-        return [self.model, self.stored.get("loss_fn"), self.stored.get("step")]
+        return [self.model, *map(self.stored.get, ("loss_fn", "step", "globals"))]
 
     def was_on_gpu(self, value: Any) -> bool:
         is_tensor = isinstance(value, torch.Tensor) and internals.has_values(value)
@@ -60,6 +69,7 @@ class Bundle:
     def run(self, batch: Mapping[str, Any], device: torch.device) -> None:
         """One step on `batch`. `emit.reproducer` writes the same steps as source."""
         stored, inputs = self.stored, batch["inputs"]
+        vars(sys.modules["__main__"]).update(stored.get("globals") or {})
         precision = torch.autocast(device.type, self.autocast) if self.autocast else None
         with precision or contextlib.nullcontext():
             if stored.get("step"):

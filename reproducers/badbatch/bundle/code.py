@@ -1,19 +1,28 @@
 """Makes the user's code importable, and finds the part of it that a bundle used."""
 
 import ast
+import atexit
 import importlib
+import importlib.util
 import itertools
 import os
 import re
+import shutil
 import sys
-import tokenize
+import tempfile
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from badbatch.bundle.pickling import MAIN
 from badbatch.errors import BadInput
 from badbatch.sites import is_users
+
+# On `sys.path` this folder follows the given code and precedes all else. A spawned trial process
+# inherits that path, and with it the place of both.
+_EMBEDDED = "badbatch-embedded"
+_CODING = re.compile(r"\A((?:.*\n)??[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class Source:
 def install(paths: Iterable[str], scratch: Path) -> None:
     """Each path is a `.py` file, a folder or a zip. The working folder is searched last."""
     before = set(sys.path)
+    sys.path.insert(0, str(scratch / _EMBEDDED))
     for number, path in enumerate(map(Path, paths)):
         if not path.exists():
             raise BadInput("missing_file", f"There is no code at {path}.", "Check the path.")
@@ -36,10 +46,10 @@ def install(paths: Iterable[str], scratch: Path) -> None:
         elif zipfile.is_zipfile(path):
             _unzip(path, folder)
             _add_folder(folder)
-        elif path.suffix == ".py":
+        elif path.suffix == ".py" or _is_python(path):
             # The file itself outranks an installed module of its name. Its neighbours do not.
             folder.mkdir()
-            (folder / path.name).write_bytes(path.read_bytes())
+            (folder / f"{path.name.removesuffix('.py')}.py").write_bytes(path.read_bytes())
             sys.path.insert(0, str(folder))
             sys.path.append(str(path.parent))
         else:
@@ -54,25 +64,66 @@ def install(paths: Iterable[str], scratch: Path) -> None:
         _import_adapters(Path(folder))
 
 
+def embed(sources: Iterable[Source]) -> None:
+    """Makes a bundle's own modules importable, after any that were given to `install`."""
+    folder = next((Path(each) for each in sys.path if Path(each).name == _EMBEDDED), None)
+    if folder is None:
+        folder = Path(tempfile.mkdtemp(), _EMBEDDED)
+        atexit.register(shutil.rmtree, folder.parent, ignore_errors=True)
+        sys.path.insert(0, str(folder))
+    for source in sources:
+        (folder / source.file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / source.file).write_text(source.text, encoding="utf-8")
+    sys.path_importer_cache.pop(str(folder), None)  # it may have been noted as missing
+    importlib.invalidate_caches()
+
+
+def possible_scripts(paths: Iterable[str]) -> list[Path]:
+    """The installed files that may have been `__main__`: those given singly, or else all."""
+    names = [Path(each).name for each in sys.path]
+    roots = map(Path, sys.path[: names.index(_EMBEDDED)] if _EMBEDDED in names else ())
+    files = dict.fromkeys(file for root in roots for file in _python_files(root))
+    single = {Path(each).name.removesuffix(".py") for each in paths if Path(each).is_file()}
+    return list({file.name: file for file in files if file.stem in single}.values() or files)
+
+
 def imported_sources() -> list[Source]:
     """The user's modules that this process has imported, and no other file of theirs."""
-    sources = []
-    for name, module in sorted(sys.modules.copy().items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if (
-            isinstance(file, str)
-            and file.endswith(".py")
-            and is_users(file)
-            and os.path.isfile(file)
-        ):
-            stem = name.replace(".", "/") + ("/__init__" if file.endswith("__init__.py") else "")
-            with tokenize.open(file) as stream:
-                sources.append(Source(f"{stem}.py", without_badbatch(stream.read())))
-    return sources
+    sources = (
+        source_of(name, getattr(module, "__dict__", {}).get("__file__"))
+        for name, module in sorted(sys.modules.copy().items())
+        if name not in MAIN
+    )
+    return list(filter(None, sources))
+
+
+def source_of(module: str, file: object) -> Source | None:
+    """None unless the module is a Python file of the user's own."""
+    if not (isinstance(file, str) and file.endswith(".py") and is_users(file)):
+        return None
+    if not os.path.isfile(file):
+        return None
+    stem = module.replace(".", "/") + ("/__init__" if file.endswith("__init__.py") else "")
+    return Source(f"{stem}.py", without_badbatch(read_source(Path(file))))
+
+
+def read_source(file: Path) -> str:
+    """The text, which from here on is stored as UTF-8 whatever the file declared."""
+    data = file.read_bytes()
+    try:
+        try:
+            text = importlib.util.decode_source(data)
+        except (SyntaxError, UnicodeDecodeError):
+            text = importlib.util.decode_source(data.decode("latin-1").encode())
+        ast.parse(text)
+    except (SyntaxError, ValueError) as error:
+        message = f"{file.name} is not valid Python here: {error}."
+        raise BadInput("bad_code", message, "Fix that file, or leave it out.") from error
+    return _CODING.sub(r"\1utf-8", text)
 
 
 def without_badbatch(text: str) -> str:
-    """Blanks imports of badbatch, and top-level calls of it. Every other line keeps its number."""
+    """Blanks imports of badbatch, and its uses at import time. Other lines keep their numbers."""
     if "badbatch" not in text:
         return text
     tree, lines, ours = ast.parse(text), text.split("\n"), set[str]()
@@ -88,11 +139,34 @@ def without_badbatch(text: str) -> str:
             if all(home.partition(".")[0] == "badbatch" for home in homes):
                 ours |= {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
                 blank(node)
+
+    def is_ours(node: ast.AST) -> bool:
+        return any(isinstance(each, ast.Name) and each.id in ours for each in ast.walk(node))
+
     for node in tree.body:
-        names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-        if isinstance(node, ast.Expr) and names & ours:
+        if isinstance(node, ast.Expr) and is_ours(node):
             blank(node)
+    for node in ast.walk(tree):
+        for decorator in filter(is_ours, getattr(node, "decorator_list", ())):
+            for number in range(decorator.lineno - 1, decorator.end_lineno):
+                lines[number] = ""
     return "\n".join(lines)
+
+
+def _is_python(path: Path) -> bool:
+    """A script may have any name."""
+    try:
+        tree = ast.parse(read_source(path))
+    except BadInput:
+        return False
+    return any(isinstance(node, ast.ClassDef | ast.FunctionDef) for node in ast.walk(tree))
+
+
+def _python_files(root: Path) -> Iterator[Path]:
+    for folder, inner, names in os.walk(root):
+        is_foreign = "pyvenv.cfg" in names or "conda-meta" in inner
+        inner[:] = [] if is_foreign else sorted(n for n in inner if not n.startswith((".", "__")))
+        yield from (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
 
 
 def _import_adapters(folder: Path) -> None:

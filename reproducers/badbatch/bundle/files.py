@@ -1,24 +1,47 @@
-"""Reads and writes pickled files. Every tensor is loaded on the host, wherever it was saved."""
+"""Reads a file by its content. Every tensor is loaded on the host, wherever it was saved."""
 
+import gzip
+import importlib
 import io
 import pickle
+import tempfile
 import types
 import zipfile
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import numpy as np
 import torch
 
+from badbatch.bundle import code
+from badbatch.bundle.pickling import MAIN, globals_read
+from badbatch.bundle.record import Record, record_in
+from badbatch.bundle.script import Script
 from badbatch.errors import BadInput
+
+MAX_UNPACKED_BYTES = 16 << 30  # of one compressed file
+_CHUNK_BYTES = 1 << 20
+_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_USUAL_IMPORTS = {
+    "torch": "torch",
+    "nn": "torch.nn",
+    "F": "torch.nn.functional",
+    "np": "numpy",
+    "math": "math",
+}
 
 
 @dataclass
 class Reader:
-    """Loads files, and remembers which of their tensors were on a GPU."""
+    """Loads files, and remembers what came with them."""
 
+    script: Script = field(default_factory=Script)
     gpu_storages: set[int] = field(default_factory=set)
+    record: Record | None = None
+    _dill_functions: list[types.FunctionType] = field(default_factory=list)
 
     def read(self, path: Path) -> Any:
         if not path.is_file():
@@ -26,23 +49,64 @@ class Reader:
         if not path.stat().st_size:
             raise BadInput("empty_file", f"{path.name} is empty.", "Save it again.")
         try:
-            return self._load(path)
+            with path.open("rb") as stream:
+                value = (
+                    self._load_gzip(stream) if _starts(stream, b"\x1f\x8b") else self._load(stream)
+                )
+            self._supply_globals()
         except BadInput:
             raise
         except (Exception, SystemExit) as error:
             raise unreadable(path.name, error) from error
+        return value
 
-    def _load(self, path: Path) -> Any:
-        with path.open("rb") as stream:
-            start = stream.read(32)
-            stream.seek(0)
-            if start.startswith(b"PK") or _LEGACY_MAGIC in start:
-                if start.startswith(b"PK") and not zipfile.is_zipfile(path):
-                    raise EOFError
-                return self._torch_load(stream)
-            return self._unpickler()(stream).load()
+    def _load_gzip(self, stream: IO[bytes]) -> Any:
+        with gzip.open(stream) as packed, tempfile.TemporaryFile() as plain:
+            while chunk := packed.read(_CHUNK_BYTES):
+                _check_unpacked(plain.tell() + len(chunk))
+                plain.write(chunk)
+            return self._load(plain)
 
-    def _torch_load(self, stream: Any) -> Any:
+    def _load(self, stream: IO[bytes]) -> Any:
+        if _starts(stream, b"PK"):
+            return self._load_zip(stream)
+        if _starts(stream, b"\x93NUMPY"):
+            return _as_tensor(np.load(stream, allow_pickle=True))
+        start = stream.read(32)
+        stream.seek(0)
+        if _LEGACY_MAGIC in start:
+            return self._torch_load(stream)
+        if start[4:9] == b"\0\0\0\0{":  # the length of a JSON header, then that header
+            import safetensors.torch
+
+            return dict(sorted(safetensors.torch.load(stream.read()).items()))
+        return self._unpickler()(stream).load()
+
+    def _load_zip(self, stream: IO[bytes]) -> Any:
+        with zipfile.ZipFile(stream) as archive:
+            entries, record = archive.infolist(), record_in(archive)
+        names = [entry.filename for entry in entries]
+        _check_unpacked(sum(entry.file_size - entry.compress_size for entry in entries))
+        stream.seek(0)
+        if all(name.endswith(".npy") for name in names):
+            with np.load(stream, allow_pickle=True) as arrays:
+                named = {name: _as_tensor(array) for name, array in arrays.items()}
+            is_positional = list(named) == [f"arr_{number}" for number in range(len(named))]
+            return tuple(named.values()) if is_positional else named
+        if any(name.partition("/")[2] == "constants.pkl" for name in names):
+            raise BadInput(
+                "torchscript",
+                "The file holds a TorchScript model, whose layers and lines cannot be followed.",
+                "Give the model that it was made from, as a pickle or a factory with `--state`.",
+            )
+        if record and not self.record:
+            self.record = record
+            code.embed(record.sources)
+            if record.script:
+                self.script.run(record.script)
+        return self._torch_load(stream)
+
+    def _torch_load(self, stream: IO[bytes]) -> Any:
         module = types.ModuleType("pickle")
         vars(module).update(Unpickler=self._unpickler(), load=pickle.load)
         return torch.load(stream, self._to_host, pickle_module=module, weights_only=False)
@@ -57,27 +121,71 @@ class Reader:
 
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, name: str) -> Any:
-                # Plain pickle nests a `torch.save` for each tensor, which no map_location reaches.
-                if (module, name) == ("torch.storage", "_load_from_bytes"):
-                    return lambda blob: reader._torch_load(io.BytesIO(blob))
-                if (module, name) == ("torch._C", "Generator"):
-                    return torch.Generator  # which a `Redirect` may have replaced
-                return _imported(module, name, super().find_class)
+                return _imported(module, name, lambda: reader._find(module, name, self))
 
         return Unpickler
 
+    def _find(self, module: str, name: str, unpickler: pickle.Unpickler) -> Any:
+        match module, name:
+            case "torch.storage", "_load_from_bytes":
+                # Plain pickle nests a `torch.save` for each tensor, which no map_location reaches.
+                return lambda blob: self._torch_load(io.BytesIO(blob))
+            case "torch._C", "Generator":
+                return torch.Generator  # which a `Redirect` may have replaced
+            case ("__builtin__", "__main__") | ("__main__", "__dict__"):  # as dill writes them
+                return self.script.scope
+            case "__builtin__", "NoneType":
+                return type(None)
+        if module in MAIN:
+            self.script.define(name.partition(".")[0])
+        found = pickle.Unpickler.find_class(unpickler, module, name)
+        if (module, name) != ("dill._dill", "_create_function"):
+            return found
 
-_LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+        def create_function(*parts: Any) -> Any:
+            self._dill_functions.append(function := found(*parts))
+            return function
+
+        return create_function
+
+    def _supply_globals(self) -> None:
+        """dill saves a script's functions without the globals that they read."""
+        while self._dill_functions:
+            function = self._dill_functions.pop()
+            if function.__module__ not in MAIN or function.__name__ == "__init__":
+                continue
+            scope = function.__globals__
+            for name in set(globals_read(function.__code__)) - scope.keys():
+                if self.script.define(name):
+                    scope[name] = self.script.scope[name]
+                elif name in _USUAL_IMPORTS:
+                    scope[name] = importlib.import_module(_USUAL_IMPORTS[name])
 
 
-def write(value: Any, path: Path) -> None:
-    """With plain pickle where that works, so that plain `torch.load` needs nothing more."""
-    try:
-        torch.save(value, path)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        import cloudpickle
+def _starts(stream: IO[bytes], magic: bytes) -> bool:
+    stream.seek(0)
+    start = stream.read(len(magic))
+    stream.seek(0)
+    return start == magic
 
-        torch.save(value, path, pickle_module=cloudpickle)
+
+def _check_unpacked(size: int) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        message = f"A compressed file unpacks to more than {MAX_UNPACKED_BYTES:,} bytes."
+        raise BadInput("too_large", message, "Give it uncompressed.")
+
+
+def _as_tensor(array: Any) -> Any:
+    """Text stays an array. `numpy.save` wraps a dict in an array of one object."""
+    if isinstance(array, dict):
+        return {key: _as_tensor(part) for key, part in array.items()}
+    if not isinstance(array, np.ndarray):
+        return array
+    if array.dtype == object:
+        return [*map(_as_tensor, array)] if array.ndim else _as_tensor(array.item())
+    if array.dtype.kind not in "biufc":
+        return array
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
 
 
 def missing_module(error: ImportError, needed_by: str) -> BadInput:
@@ -101,7 +209,8 @@ def unreadable(name: str, error: BaseException) -> BadInput:
         return missing_module(error, name)
     said = f"{type(error).__name__}: {error}"[:500].rstrip(": ")
     damaged = ("PytorchStreamReader", "unexpected EOF", "pickle data was truncated")
-    if isinstance(error, EOFError) or any(text in said for text in damaged):
+    broken = EOFError | zipfile.BadZipFile | gzip.BadGzipFile | zlib.error
+    if isinstance(error, broken) or any(text in said for text in damaged):
         return BadInput("cut_off_file", f"{name} is cut off or damaged.", "Save or copy it again.")
     return BadInput(
         "unreadable_file",
@@ -110,15 +219,17 @@ def unreadable(name: str, error: BaseException) -> BadInput:
     )
 
 
-def _imported(module: str, name: str, find: Callable[[str, str], Any]) -> Any:
+def _imported(module: str, name: str, find: Callable[[], Any]) -> Any:
     try:
-        return find(module, name)
+        return find()
+    except BadInput:
+        raise
     except ImportError as error:
         raise missing_module(error, f"`{module}.{name}`") from error
     except AttributeError as error:
         raise BadInput(
             "missing_class",
-            f"The bundle names `{module}.{name}`, which cannot be found ({error}).",
+            f"The bundle names `{module}.{name}`, which cannot be found.",
             "Give the file that defines it with `--code` (the part `code` over HTTP).",
         ) from error
     except (Exception, SystemExit) as error:

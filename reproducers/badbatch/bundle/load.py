@@ -1,6 +1,7 @@
 """From the files of a request to a bundle, or to one clear message about what is wrong."""
 
 import pkgutil
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +9,21 @@ from typing import Any
 
 import torch
 
-from badbatch.bundle.bundle import Bundle, calling_for
+from badbatch.bundle import code
+from badbatch.bundle.bundle import KEYS, Bundle, calling_for
 from badbatch.bundle.files import Reader, missing_module
+from badbatch.bundle.record import Record
 from badbatch.bundle.redirect import Redirect
+from badbatch.bundle.script import Script
 from badbatch.bundle.step import seed_everything
+from badbatch.bundle.versions import mismatches
+from badbatch.bundle.weights import WEIGHT_KEYS, is_weights, listed, load_weights
+from badbatch.bundle.wrappers import unwrap_parts, unwrapped
 from badbatch.errors import BadInput
 from badbatch.request import FACTORY, Request
 
 _SAVE = 'Save it as `torch.save({"model": model, "inputs": inputs}, path)`'
+_ALONE = "If these are the inputs alone, add"
 
 
 def load(request: Request, device: torch.device | str = "cpu") -> Bundle:
@@ -26,50 +34,117 @@ def load(request: Request, device: torch.device | str = "cpu") -> Bundle:
 
 
 def _read(request: Request) -> Bundle:
-    reader = Reader()
+    reader = Reader(Script(code.possible_scripts(request.code)))
     stored = reader.read(Path(request.bundle))
     if request.model:
-        is_bundle = isinstance(stored, Mapping) and "inputs" in stored
-        model = (
-            request.model if FACTORY.fullmatch(request.model) else reader.read(Path(request.model))
-        )
-        stored = {**(stored if is_bundle else {"inputs": stored}), "model": model}
+        stored = _with_model(stored, _model_from(request.model, reader))
     _check_keys(stored)
     if request.options.model_kwargs:
         stored = {**stored, "model_kwargs": request.options.model_kwargs}
     if request.state:
         stored = {**stored, "state_dict": reader.read(Path(request.state))}
-    return replace(assemble(stored), gpu_storages=frozenset(reader.gpu_storages))
+    elif stored.get("state_dict") is None and "model_state_dict" in stored:
+        stored = _renamed(stored, "model_state_dict", "state_dict")
+    if isinstance(model := stored["model"], str) and model.startswith("__main__:"):
+        reader.script.define(model.partition(":")[2].partition(".")[0], builds=True)
+    bundle, record = assemble(stored), reader.record or Record()
+    return replace(
+        bundle,
+        gpu_storages=frozenset(reader.gpu_storages),
+        versions=record.versions,
+        notes=(*record.notes, *mismatches(record.versions), *reader.script.notes, *_unused(stored)),
+        script=reader.script.source,
+        record=reader.record,
+    )
 
 
 def assemble(stored: Mapping[str, Any]) -> Bundle:
     """Builds the model that a bundle's dict describes."""
-    model = stored["model"]
-    if isinstance(model, str):
-        model = _from_factory(model, stored.get("model_kwargs") or {})
+    vars(sys.modules["__main__"]).update(stored.get("globals") or {})
+    if isinstance(stored["model"], str):
+        model = _from_factory(stored["model"], stored.get("model_kwargs") or {})
+    else:
+        model = unwrapped(stored["model"])
+        unwrap_parts(model)
+        stored = {**stored, "model": model}
     _check_values(model, stored)
     if stored.get("state_dict") is not None:
-        _load_weights(model, stored["state_dict"])
+        stored = {**stored, "state_dict": load_weights(model, stored["state_dict"])}
     bundle = Bundle(stored, model, calling_for(model, stored))
     if stored.get("autocast") and bundle.autocast not in (torch.float16, torch.bfloat16):
         raise _bad_key("autocast", stored["autocast"], '"float16" or "bfloat16"')
     return bundle
 
 
+def _model_from(given: str, reader: Reader) -> Any:
+    file, _, factory = given.rpartition(":")
+    if file.endswith(".py") and not Path(given).exists():
+        raise BadInput(
+            "bad_factory",
+            f"`--model` takes a module's name before the colon, and {Path(file).name} is a file.",
+            f"Give `--code {file} --model {Path(file).stem}:{factory}`.",
+        )
+    if FACTORY.fullmatch(given):
+        return given
+    model = reader.read(Path(given))
+    if not isinstance(model, Mapping):
+        return model
+    if callable(model.get("model")):
+        return model["model"]
+    raise BadInput(
+        "no_model",
+        f"The file given as `--model` holds no model. Its keys are: {listed(model)}.",
+        f"If these are weights, give `--model package.module:factory --state {Path(given).name}`.",
+    )
+
+
+def _with_model(stored: Any, model: Any) -> Mapping[str, Any]:
+    """The file holds a bundle, a checkpoint with the batch in it, or the inputs alone."""
+    if not isinstance(stored, Mapping):
+        return {"model": model, "inputs": stored}
+    has_weights = any(is_weights(stored.get(key)) for key in WEIGHT_KEYS)
+    if "inputs" not in stored and not has_weights and not callable(stored.get("model")):
+        return {"model": model, "inputs": stored}
+    if is_weights(stored.get("model")) and stored.get("state_dict") is None:
+        stored = _renamed(stored, "model", "state_dict")
+    return {**stored, "model": model}
+
+
+def _renamed(stored: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
+    return {**{key: value for key, value in stored.items() if key != old}, new: stored[old]}
+
+
+def _unused(stored: Mapping[str, Any]) -> list[str]:
+    keys = [key for key in stored if key not in KEYS]
+    return [f"The replay does not use these keys of the bundle: {listed(keys)}."] if keys else []
+
+
 def _check_keys(stored: Any) -> None:
     if not isinstance(stored, Mapping):
+        other = "Save the batch too, and give this file as" if callable(stored) else _ALONE
         raise BadInput(
             "not_a_bundle",
             f"The file holds a {type(stored).__name__}, not a dict with a model and its inputs.",
-            f"{_SAVE}. If these are the inputs alone, add `--model`.",
+            f"{_SAVE}. {other} `--model`.",
         )
-    for key in ("model", "inputs"):
-        if stored.get(key) is None:
-            found = ", ".join(map(str, list(stored)[:20])) or "none"
-            remedy = f"{_SAVE}{', or name the model with `--model`' if key == 'model' else ''}."
-            raise BadInput(
-                f"no_{key}", f"The bundle has no `{key}`. Its keys are: {found}.", remedy
-            )
+    found = f"Its keys are: {listed(stored)}."
+    if stored.get("model") is None:
+        remedy = f"{_SAVE}, or name the model with `--model`."
+        raise BadInput("no_model", f"The bundle has no `model`. {found}", remedy)
+    if is_weights(stored["model"]):
+        message = f"The bundle's `model` holds weights, and no model to load them into. {found}"
+        raise BadInput("no_model", message, "Add `--model package.module:factory`.")
+    if stored.get("inputs") is None:
+        likely = (key for key in stored if key not in (*KEYS, *WEIGHT_KEYS))
+        batch = next((f"saved[{key!r}]" for key in likely if _is_batch(stored[key])), "inputs")
+        remedy = f'Name the batch: `torch.save({{**saved, "inputs": {batch}}}, path)`.'
+        raise BadInput("no_inputs", f"The bundle has no `inputs`. {found}", remedy)
+
+
+def _is_batch(value: Any) -> bool:
+    parts = value.values() if isinstance(value, Mapping) else value
+    holds = isinstance(value, Mapping | list | tuple) and any(map(torch.is_tensor, parts))
+    return holds or (torch.is_tensor(value) and value.ndim > 0)
 
 
 def _check_values(model: Any, stored: Mapping[str, Any]) -> None:
@@ -110,17 +185,6 @@ def _from_factory(name: str, kwargs: Mapping[str, Any]) -> Any:
             "bad_factory",
             f"The factory `{name}` raised {type(error).__name__}: {error}",
             "Check its name, and the arguments given as `model_kwargs`.",
-        ) from error
-
-
-def _load_weights(model: Any, state: Any) -> None:
-    try:
-        model.load_state_dict(state)
-    except (RuntimeError, TypeError, AttributeError) as error:
-        raise BadInput(
-            "bad_weights",
-            f"The weights do not fit the model. {' '.join(str(error).split())[:1000]}",
-            "Give the weights that were saved from this model.",
         ) from error
 
 

@@ -7,10 +7,10 @@ import zlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import cloudpickle
 import torch
 
 from badbatch import internals
+from badbatch.bundle import pickling
 
 
 def unpack(packed: bytes, tensors: Any = None) -> Any:
@@ -66,9 +66,7 @@ def tensors_of(value: Any) -> list[torch.Tensor]:
 def _pickled(value: Any, key_for: Callable[[torch.Tensor], object]) -> bytes:
     met = []  # a tensor that a `__getstate__` makes must stay alive, or its id is used again
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        """Writes plain pickle, unless the object holds a lambda or the like."""
-
+    class Pickler(pickling.Pickler):
         def persistent_id(self, each: Any) -> object:
             plain = type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_quantized
             if not (plain and internals.has_values(each)):

@@ -1,6 +1,8 @@
 """The functions that reproducers embed as source. They may use nothing of badbatch."""
 
+import ast
 import atexit
+import contextlib
 import json
 import os
 import re
@@ -10,7 +12,8 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +104,30 @@ def import_from(sources: dict[str, str]) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
     sys.path += [os.getcwd(), str(folder)]
+
+
+@contextlib.contextmanager
+def as_main(file: str, text: str) -> Iterator[dict[str, Any]]:
+    """Defines what the model needs from your script, which cannot be imported without running.
+
+    Where the script is in the working folder, its classes and functions replace their copies.
+    """
+    tree, script = ast.parse(text), types.ModuleType("__main__")
+    if Path(file).is_file():
+        yours = {
+            getattr(node, "name", ""): node for node in ast.parse(Path(file).read_bytes()).body
+        }
+        for number, node in enumerate(tree.body):
+            if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name in yours:
+                tree.body[number] = yours[node.name]
+                vars(tree.body[number])["decorator_list"] = node.decorator_list
+    script.__file__, before = file, sys.modules["__main__"]
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = script
+    try:
+        exec(compile(tree, file, "exec"), vars(script))
+        yield vars(script)
+    finally:
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = before
 
 
 def zeros_but(shape: list[int], dtype: torch.dtype, values: dict[Any, Any]) -> torch.Tensor:

@@ -56,6 +56,8 @@ class Reproducer:
             ]
         parts += [self._model(literals), self._test(MODEL_TEST, "run_model")]
         data = [_sources(self.sources)] if self.sources else []
+        if script := self.bundle.script:
+            data.append(f"SCRIPT = {text_literal(script.text)}")
         if literals.packed:
             data.insert(0, f"PACKED = {bracketed('[', map(_wrapped, literals.packed), ']')}")
         ending = ["import_from(SOURCES)"] if self.sources else []
@@ -84,6 +86,10 @@ class Reproducer:
 
     def _model(self, literals: Literals) -> str:
         lines = [*self._load(literals), *self._batch(literals), *self._step()]
+        if script := self.bundle.script:
+            named = " as script" if self.bundle.stored.get("globals") else ""
+            body = textwrap.indent("\n".join(lines), "    ")
+            lines = [f"with as_main({script.file!r}, SCRIPT){named}:", body]
         if self.redirected:  # in the function's own frame, where `failure_of` looks for `model`
             body = textwrap.indent("\n".join(lines), "    ")
             lines = [f"with Redirect({self.expectation.device!r}).active():", body]
@@ -96,6 +102,8 @@ class Reproducer:
         yield "bundle = " + (
             f"unpack({literals.blob(self.packed)})" if self.packed else "load_minimal()"
         )
+        if self.bundle.script and stored.get("globals"):
+            yield 'script.update(bundle["globals"])'
         if isinstance(stored["model"], str):
             yield "seed_everything(0)"
             kwargs = '**bundle["model_kwargs"]' if stored.get("model_kwargs") else ""

@@ -8,8 +8,8 @@ from pathlib import Path
 # Read as text: importing the harness would import pytest.
 _SUPPORT = ("emit/harness.py", "bundle/step.py", "bundle/packing.py", "bundle/redirect.py")
 _MODULES = {
-    *("atexit", "base64", "contextlib", "io", "json", "os", "pickle", "pkgutil", "random", "re"),
-    *("shutil", "signal", "subprocess", "sys", "tempfile", "traceback", "types", "zlib"),
+    *("ast", "atexit", "base64", "contextlib", "io", "json", "os", "pickle", "pkgutil", "random"),
+    *("re", "shutil", "signal", "subprocess", "sys", "tempfile", "traceback", "types", "zlib"),
 }
 _NAMES = {
     "Callable": "collections.abc",

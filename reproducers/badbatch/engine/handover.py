@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from badbatch.axes.cut import Plan, cut
-from badbatch.bundle import files
+from badbatch.bundle import saving
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.code import imported_sources
 from badbatch.emit import summary
@@ -135,7 +135,7 @@ class Handover:
         if seed is not None or (self.reduction.needs_seed and stored.get("rng_state") is None):
             stored["rng_state"] = torch.Generator().manual_seed(seed or 0).get_state()
             stored.pop("cuda_rng_state", None)
-        files.write(stored, self.out / MINIMAL_BUNDLE)
+        saving.write(stored, self.out / MINIMAL_BUNDLE, self.bundle.record)
 
     def _as_expected(self, results: Results) -> bool:
         wanted = {OPERATOR_TEST: "PASSED", MODEL_TEST: "FAILED" if self.fixed else "PASSED"}

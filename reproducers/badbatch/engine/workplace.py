@@ -9,6 +9,7 @@ import torch
 from badbatch import internals
 from badbatch.bundle.bundle import Bundle, misfit, natural_calling
 from badbatch.bundle.load import load
+from badbatch.bundle.pickling import MAIN
 from badbatch.engine.bug import Bug
 from badbatch.engine.clock import Clock
 from badbatch.engine.tester import Tester
@@ -67,6 +68,11 @@ def _loaded_subject(request: Request, device: torch.device, log: Log | None) -> 
     return _subject(load(request, device), device, log)
 
 
+def _is_from_script(bundle: Bundle) -> bool:
+    parts = (*bundle.stateful, *getattr(bundle.model, "modules", tuple)())
+    return any(getattr(part, "__module__", None) in MAIN for part in parts)
+
+
 def refuse_broken_setup(bundle: Bundle, bug: Bug) -> None:
     """Some errors are about how the bundle was put together, and shrinking them helps nobody."""
     failure, inputs = bug.failure, bundle.stored["inputs"]
@@ -74,6 +80,10 @@ def refuse_broken_setup(bundle: Bundle, bug: Bug) -> None:
         message = f"The model cannot run here: {failure.message}."
         remedy = "Add your own modules with `--code`, and install packages where the replay runs."
         raise BadInput("missing_module", message, remedy)
+    if failure.kind == "NameError" and _is_from_script(bundle):
+        message = f"The model needs a global of the script that saved it: {failure.message}."
+        remedy = "Add that script with `--code`, or save the bundle with `badbatch.save`."
+        raise BadInput("missing_global", message, remedy)
     if failure.kind == UNBUILDABLE:
         message = f"The batch cannot be taken apart and put together again: {failure.message}"
         remedy = "Register an adapter for its type with `badbatch.register_adapter`."

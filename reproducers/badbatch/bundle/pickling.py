@@ -1,0 +1,99 @@
+"""Pickles code by name where it has one, a lambda as source, and only the rest as bytecode."""
+
+import ast
+import contextlib
+import dis
+import importlib
+import linecache
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+MAIN = ("__main__", "__mp_main__")  # a process that `multiprocessing` spawns has the second
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Writes plain pickle, unless the object holds a local class, a closure or the like."""
+
+    def has_source(self, name: str) -> bool:
+        """Whether the reader will have the definition of `__main__.name`."""
+        return True
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)
+        if (name := name_in_main(value)) and self.has_source(name):
+            return NotImplemented  # by name, which cloudpickle never does for `__main__`
+        if isinstance(value, types.FunctionType) and (source := _lambda_source(value)):
+            file = os.path.basename(value.__code__.co_filename)
+            code = _Call(compile, (source, file, "eval"))
+            return eval, (code, _scope_of(value)), {**vars(value), "__source__": source}
+        return super().reducer_override(value)
+
+
+def as_module(pickler: type[Pickler]) -> types.ModuleType:
+    """For the `pickle_module` of `torch.save`."""
+    module = types.ModuleType("pickle")
+    vars(module).update(vars(pickle), Pickler=pickler)
+    return module
+
+
+def name_in_main(value: Any) -> str | None:
+    """The global of the running script through which this class or function is reached."""
+    if not isinstance(value, type | types.FunctionType) or value.__module__ not in MAIN:
+        return None
+    found: Any = sys.modules.get(value.__module__)
+    path = value.__qualname__.split(".")
+    for name in path:
+        found = getattr(found, name, None)
+    return path[0] if found is value else None
+
+
+def globals_read(code: types.CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from globals_read(constant)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """Unpickles as the result of a call."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
+
+
+def _lambda_source(function: types.FunctionType) -> str | None:
+    """With as many lines before it as in its file. None unless it is the one lambda on its line."""
+    code = function.__code__
+    if code.co_name != "<lambda>" or function.__defaults__ or function.__kwdefaults__:
+        return None
+    if any(each is function for each in _scope_of(function).values()):
+        return None
+    if "__source__" in vars(function):
+        return str(vars(function)["__source__"])
+    text = "".join(linecache.getlines(code.co_filename))
+    with contextlib.suppress(SyntaxError, ValueError):
+        lambdas = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Lambda))
+        (node,) = (node for node in lambdas if node.lineno == code.co_firstlineno)
+        return "\n" * (node.lineno - 1) + f"({ast.get_source_segment(text, node)})"
+    return None
+
+
+def _scope_of(function: types.FunctionType) -> dict[str, Any]:
+    code, known = function.__code__, function.__globals__
+    scope = {name: known[name] for name in globals_read(code) if name in known}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            scope[name] = cell.cell_contents
+    return scope

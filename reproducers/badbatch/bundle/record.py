@@ -1,0 +1,59 @@
+"""What `badbatch.save` adds to a `torch.save` archive. Every later release must read this."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from badbatch.bundle.code import Source
+from badbatch.errors import BadInput
+
+FORMAT = 1  # raised only for a change that an older release would misread
+_NAME = "badbatch.json"
+
+
+@dataclass(frozen=True)
+class Record:
+    sources: tuple[Source, ...] = ()  # the user's modules
+    script: Source | None = None  # the definitions that the pickle needs from `__main__`
+    versions: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    def append_to(self, path: Path) -> None:
+        with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
+            # torch refuses an archive with an entry outside its one folder.
+            folder = archive.namelist()[0].partition("/")[0]
+            archive.writestr(f"{folder}/{_NAME}", json.dumps({"format": FORMAT, **asdict(self)}))
+
+
+def record_in(archive: zipfile.ZipFile) -> Record | None:
+    names = [name for name in archive.namelist() if name.partition("/")[2] == _NAME]
+    if not names:
+        return None
+    with archive.open(names[0]) as stream:
+        return _parsed(stream)
+
+
+def _parsed(stream: IO[bytes]) -> Record:
+    fields = json.load(stream)
+    if fields["format"] > FORMAT:
+        raise BadInput(
+            "newer_format",
+            f"The bundle has format {fields['format']}, and this badbatch reads up to {FORMAT}.",
+            "Upgrade badbatch where the replay runs.",
+        )
+    return Record(
+        tuple(map(_source, fields["sources"])),
+        fields["script"] and _source(fields["script"]),
+        {name: str(version) for name, version in fields["versions"].items()},
+        tuple(map(str, fields["notes"])),
+    )
+
+
+def _source(fields: Mapping[str, str]) -> Source:
+    file = PurePosixPath(fields["file"])
+    if file.is_absolute() or ".." in file.parts or "\\" in fields["file"]:
+        raise ValueError(f"its code has the path {fields['file']!r}")
+    return Source(str(file), fields["text"])

@@ -1,0 +1,97 @@
+"""Writes a bundle that replays on a machine which has never seen the project."""
+
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from badbatch.bundle.bundle import KEYS
+from badbatch.bundle.pickling import Pickler, as_module
+from badbatch.bundle.record import Record
+from badbatch.bundle.survey import Survey
+from badbatch.bundle.versions import versions_of
+from badbatch.bundle.wrappers import unwrapped
+from badbatch.errors import BadInput
+
+_CALL = 'Call `badbatch.save("bundle.pt", model, inputs)`, with any other keys by name.'
+
+
+def save(
+    path: str | os.PathLike[str] | Mapping[str, Any],
+    model: Any = None,
+    inputs: Any = None,
+    *,
+    notes: Iterable[str] = (),
+    **keys: Any,
+) -> Path:
+    """Saves a model and its batch, with the code and the package versions that they need.
+
+    `keys` are a bundle's other keys, such as `targets` and `loss_fn`, and `notes` appear in the
+    report. `save(bundle, path)` works too, as with `torch.save`.
+    """
+    if isinstance(path, Mapping):
+        path, stored = model, {**path, **keys}
+    else:
+        stored = {"model": model, "inputs": inputs, **keys}
+    _check(path, stored)
+    stored["model"] = unwrapped(stored["model"])
+    survey = _surveyed(stored)
+    if survey.globals:
+        stored["globals"] = {**survey.globals, **stored.get("globals", {})}
+    sources, packages = survey.modules()
+    said = [notes] if isinstance(notes, str) else map(str, notes)
+    record = Record(tuple(sources), survey.script(), versions_of(packages), (*said, *survey.notes))
+
+    class ForRecord(Pickler):
+        has_source = staticmethod(survey.has_source)
+
+    assert not isinstance(path, Mapping)
+    return write(stored, Path(path), record, ForRecord)
+
+
+def write(
+    stored: Mapping[str, Any], path: Path, record: Record | None, pickler: type[Pickler] = Pickler
+) -> Path:
+    """All or nothing: a reader never finds half a file at `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as stream:
+            torch.save(stored, stream, pickle_module=as_module(pickler))
+        if record:
+            record.append_to(partial)
+        return partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _check(path: Any, stored: Mapping[str, Any]) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise BadInput("bad_path", f"The path to save to is a {type(path).__name__}.", _CALL)
+    if unknown := [f"`{key}`" for key in stored if key not in KEYS]:
+        message = f"A bundle has no key {' or '.join(unknown)}."
+        raise BadInput("bad_bundle", message, f"Its keys are: {', '.join(KEYS)}.")
+    for key in ("model", "inputs"):
+        if stored.get(key) is None:
+            raise BadInput(f"no_{key}", f"The bundle has no `{key}`.", _CALL)
+    if stored.get("loss_fn") is not None and "targets" not in stored:
+        raise BadInput("no_targets", "The bundle has a `loss_fn` and no `targets`.", "Add them.")
+
+
+def _surveyed(stored: Mapping[str, Any]) -> Survey:
+    survey = Survey()
+    for key, value in stored.items():
+        try:
+            survey.add(value)
+        except Exception as error:
+            raise BadInput(
+                "unpicklable",
+                f"The bundle's `{key}` cannot be pickled ({type(error).__name__}: {error}).",
+                "Remove that part, or give the model as a factory with its `state_dict`.",
+            ) from error
+    if isinstance(stored["model"], str):
+        survey.add_factory(stored["model"])
+    return survey

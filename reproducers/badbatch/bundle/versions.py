@@ -1,0 +1,31 @@
+"""The package versions that a bundle was saved with, and how this machine's differ."""
+
+import platform
+import sys
+from collections.abc import Iterable, Mapping
+
+
+def versions_of(modules: Iterable[str]) -> dict[str, str]:
+    """Of Python, torch, and each imported package among `modules` that states one."""
+    packages = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
+    versions = {"python": platform.python_version()}
+    for name in sorted({"torch", *packages}):
+        if isinstance(version := getattr(sys.modules.get(name), "__version__", None), str):
+            versions[name] = str(version)
+    return versions
+
+
+def mismatches(saved: Mapping[str, str]) -> list[str]:
+    """A note for the report, if one is due."""
+    here = versions_of(saved)
+    pairs = [
+        f"{name} {version} ({here[name]} here)"
+        for name, version in saved.items()
+        if name in here and _release(name, here[name]) != _release(name, version)
+    ]
+    return [f"The bundle was saved with other versions: {', '.join(pairs)}."] if pairs else []
+
+
+def _release(name: str, version: str) -> list[str]:
+    """Without a build's label, such as `+cu128`. Python's patch releases change nothing here."""
+    return version.partition("+")[0].split(".")[: 2 if name == "python" else None]

@@ -1,0 +1,121 @@
+"""Finds the weights in a checkpoint, and names each one that does not fit the model."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from badbatch import internals
+from badbatch.bundle.wrappers import COMPILED, PARALLEL, unwrapped
+from badbatch.errors import BadInput
+
+WEIGHT_KEYS = ("state_dict", "model_state_dict", "model")
+MAX_NAMED = 8
+
+
+def is_weights(value: Any) -> bool:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        return False
+    parts = [part for key, part in value.items() if not key.endswith("_extra_state")]
+    return any(map(torch.is_tensor, parts)) and not any(isinstance(p, Mapping) for p in parts)
+
+
+def weights_in(checkpoint: Any) -> Mapping[str, Any]:
+    if isinstance(checkpoint, torch.nn.Module):
+        weights: Mapping[str, Any] = unwrapped(checkpoint).state_dict()
+        return weights
+    if not isinstance(checkpoint, Mapping):
+        message = f"The weights are a {type(checkpoint).__name__}, not a dict of tensors."
+        raise BadInput("bad_weights", message, "Save `model.state_dict()`.")
+    holding = [
+        key
+        for key, part in checkpoint.items()
+        if is_weights(part) or isinstance(part, torch.nn.Module)
+    ]
+    usual = [key for key in holding if key in WEIGHT_KEYS]
+    if len(usual or holding) == 1:
+        return weights_in(checkpoint[(usual or holding)[0]])
+    if not holding and (is_weights(checkpoint) or not checkpoint):
+        return checkpoint
+    key = next(iter(usual or holding), "KEY")
+    raise BadInput(
+        "ambiguous_weights",
+        f"It is not clear where the checkpoint's weights are. Its keys are: {listed(checkpoint)}.",
+        f'Pick them with `torch.save(checkpoint[{key!r}], "weights.pt")`, and give that file as '
+        "`--state`.",
+    )
+
+
+def load_weights(model: Any, checkpoint: Any) -> Mapping[str, Any]:
+    """Returns the weights under the model's own names."""
+    if not isinstance(model, torch.nn.Module):
+        message = f"The model is a {type(model).__name__}, which takes no weights."
+        raise BadInput("bad_weights", message, "Give a module, or leave the weights out.")
+    own = model.state_dict()
+    weights = _with_ties(_renamed(weights_in(checkpoint), own), own)
+    try:
+        # Loaded before it is judged, since a model's hooks may convert an older layout.
+        model.load_state_dict(weights)
+    except (RuntimeError, TypeError, AttributeError) as error:
+        faults = _faults(weights, own) or " ".join(str(error).split())[:1000]
+        raise BadInput(
+            "bad_weights",
+            f"The weights do not fit the model. {faults}",
+            "Give the weights that were saved from this model, or check its `model_kwargs`.",
+        ) from error
+    return weights
+
+
+def listed(items: Any, most: int = 20) -> str:
+    names = [" ".join(str(each).split())[:200] for each in items]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest or "none"
+
+
+def _renamed(weights: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A wrapper may have been around any part, and a part may really be called `module`."""
+
+    def bare(name: str) -> str:
+        return ".".join(part for part in name.split(".") if part not in (PARALLEL, COMPILED))
+
+    names = {bare(name): name for name in own}
+    renamed = {k if k in own else names.get(bare(k), k): v for k, v in weights.items()}
+    unchanged = renamed.keys() == weights.keys() or len(renamed) < len(weights)
+    return weights if unchanged else renamed
+
+
+def _with_ties(weights: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
+    """safetensors keeps a tensor with several names under only one of them."""
+    places = {
+        name: (each.data_ptr(), each.shape, each.stride())
+        for name, each in own.items()
+        if torch.is_tensor(each)
+        and not torch.nn.parameter.is_lazy(each)
+        and internals.has_values(each)
+        and each.numel()
+    }
+    given = {place: weights[name] for name, place in places.items() if name in weights}
+    tied = {name: given[at] for name, at in places.items() if name not in weights and at in given}
+    if not tied:
+        return weights
+    whole = copy.copy(weights) if isinstance(weights, dict) else dict(weights)  # with its metadata
+    whole.update(tied)
+    return whole
+
+
+def _faults(weights: Mapping[str, Any], own: Mapping[str, Any]) -> str:
+    def shape(value: Any) -> list[int] | None:
+        known = torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
+        return list(value.shape) if known else None
+
+    faults = {
+        "Missing": [name for name in own if name not in weights],
+        "Not in the model": [name for name in weights if name not in own],
+        "Of another shape": [
+            f"{name} is {shape(weights[name])} for {shape(each)}"
+            for name, each in own.items()
+            if name in weights and shape(each) not in (None, shape(weights[name]))
+        ],
+    }
+    return " ".join(f"{how}: {listed(names, MAX_NAMED)}." for how, names in faults.items() if names)

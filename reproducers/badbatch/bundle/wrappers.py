@@ -1,0 +1,22 @@
+"""Sees through `DataParallel`, `DistributedDataParallel` and `torch.compile`."""
+
+from typing import Any
+
+from torch import nn
+
+PARALLEL, COMPILED = "module", "_orig_mod"  # what each adds to the names in a `state_dict`
+
+
+def unwrapped(model: Any) -> Any:
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    children = dict(model.named_children()) if isinstance(model, nn.Module) else {}
+    return unwrapped(children[COMPILED]) if list(children) == [COMPILED] else model
+
+
+def unwrap_parts(model: Any) -> None:
+    """In place, so not for a model that its owner still uses."""
+    for name, part in list(model.named_children()) if isinstance(model, nn.Module) else ():
+        if (inner := unwrapped(part)) is not part:
+            setattr(model, name, inner)
+        unwrap_parts(inner)

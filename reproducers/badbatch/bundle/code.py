@@ -60,8 +60,8 @@ def install(paths: Iterable[str], scratch: Path) -> None:
             )
     sys.path.append(os.getcwd())
     importlib.invalidate_caches()
-    for folder in list(itertools.takewhile(lambda entry: entry not in before, sys.path)):
-        _import_adapters(Path(folder))
+    for root in list(itertools.takewhile(lambda entry: entry not in before, sys.path)):
+        _import_adapters(Path(root))
 
 
 def embed(sources: Iterable[Source]) -> None:
@@ -128,17 +128,24 @@ def without_badbatch(text: str) -> str:
         return text
     tree, lines, ours = ast.parse(text), text.split("\n"), set[str]()
 
-    def blank(node: ast.stmt) -> None:
-        first, last = node.lineno - 1, node.end_lineno or node.lineno
-        indent = lines[first][: node.col_offset]
-        lines[first:last] = [indent and f"{indent}pass", *[""] * (last - first - 1)]
+    def blank(node: ast.stmt, instead: str = "") -> None:
+        first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
+        before = lines[first].encode()[: node.col_offset].decode()
+        after = lines[last].encode()[node.end_col_offset :].decode()
+        if before or ";" in after:
+            instead = instead or "pass"
+        # Padded, so that a later statement on this line keeps its columns.
+        width = (node.end_col_offset or 0) - node.col_offset if after and first == last else 0
+        lines[first : last + 1] = [before + instead.ljust(width) + after, *[""] * (last - first)]
 
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            homes = (getattr(node, "module", None) or alias.name for alias in node.names)
-            if all(home.partition(".")[0] == "badbatch" for home in homes):
-                ours |= {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
-                blank(node)
+            home = getattr(node, "module", None)
+            gone = [a for a in node.names if (home or a.name).partition(".")[0] == "badbatch"]
+            if gone:
+                ours |= {(alias.asname or alias.name).partition(".")[0] for alias in gone}
+                node.names = [alias for alias in node.names if alias not in gone]
+                blank(node, ast.unparse(node) if node.names else "")
 
     def is_ours(node: ast.AST) -> bool:
         return any(isinstance(each, ast.Name) and each.id in ours for each in ast.walk(node))

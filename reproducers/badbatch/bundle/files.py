@@ -1,5 +1,6 @@
 """Reads a file by its content. Every tensor is loaded on the host, wherever it was saved."""
 
+import contextlib
 import gzip
 import importlib
 import io
@@ -20,6 +21,7 @@ from badbatch.bundle import code
 from badbatch.bundle.pickling import MAIN, globals_read
 from badbatch.bundle.record import Record, record_in
 from badbatch.bundle.script import Script
+from badbatch.bundle.versions import require_same_python
 from badbatch.errors import BadInput
 
 MAX_UNPACKED_BYTES = 16 << 30  # of one compressed file
@@ -96,10 +98,12 @@ class Reader:
         if any(name.partition("/")[2] == "constants.pkl" for name in names):
             raise BadInput(
                 "torchscript",
-                "The file holds a TorchScript model, whose layers and lines cannot be followed.",
+                "The file holds a TorchScript model, which cannot be replayed.",
                 "Give the model that it was made from, as a pickle or a factory with `--state`.",
             )
         if record and not self.record:
+            if record.has_bytecode:
+                require_same_python(record.versions)
             self.record = record
             code.embed(record.sources)
             if record.script:
@@ -156,7 +160,9 @@ class Reader:
                 continue
             scope = function.__globals__
             for name in set(globals_read(function.__code__)) - scope.keys():
-                if self.script.define(name):
+                with contextlib.suppress(BadInput, ImportError):  # it may never be called
+                    self.script.define(name)
+                if name in self.script.scope:
                     scope[name] = self.script.scope[name]
                 elif name in _USUAL_IMPORTS:
                     scope[name] = importlib.import_module(_USUAL_IMPORTS[name])

@@ -45,6 +45,10 @@ def _read(request: Request) -> Bundle:
         stored = {**stored, "state_dict": reader.read(Path(request.state))}
     elif stored.get("state_dict") is None and "model_state_dict" in stored:
         stored = _renamed(stored, "model_state_dict", "state_dict")
+    if "globals" in stored:
+        if not isinstance(stored["globals"], Mapping):
+            raise _bad_key("globals", stored["globals"], "a dict of the script's values")
+        reader.script.scope.update(stored["globals"])
     if isinstance(model := stored["model"], str) and model.startswith("__main__:"):
         reader.script.define(model.partition(":")[2].partition(".")[0], builds=True)
     bundle, record = assemble(stored), reader.record or Record()

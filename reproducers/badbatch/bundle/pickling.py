@@ -5,6 +5,7 @@ import contextlib
 import dis
 import importlib
 import linecache
+import marshal
 import os
 import pickle
 import sys
@@ -28,6 +29,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
             return importlib.import_module, (value.__name__,)
+        if isinstance(value, types.CodeType):  # cloudpickle may drop the file's name
+            return marshal.loads, (marshal.dumps(value),)
         if (name := name_in_main(value)) and self.has_source(name):
             return NotImplemented  # by name, which cloudpickle never does for `__main__`
         if isinstance(value, types.FunctionType) and (source := _lambda_source(value)):
@@ -83,11 +86,18 @@ def _lambda_source(function: types.FunctionType) -> str | None:
     if "__source__" in vars(function):
         return str(vars(function)["__source__"])
     text = "".join(linecache.getlines(code.co_filename))
-    with contextlib.suppress(SyntaxError, ValueError):
+    with contextlib.suppress(SyntaxError, ValueError, NameError):
         lambdas = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Lambda))
         (node,) = (node for node in lambdas if node.lineno == code.co_firstlineno)
-        return "\n" * (node.lineno - 1) + f"({ast.get_source_segment(text, node)})"
+        source = "\n" * (node.lineno - 1) + f"({ast.get_source_segment(text, node)})"
+        # The file may have been edited while the training ran.
+        if _names_in(eval(source, {}).__code__) == _names_in(code):
+            return source
     return None
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    return {*code.co_names, *code.co_varnames, *code.co_freevars}
 
 
 def _scope_of(function: types.FunctionType) -> dict[str, Any]:

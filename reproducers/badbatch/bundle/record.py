@@ -20,6 +20,7 @@ class Record:
     script: Source | None = None  # the definitions that the pickle needs from `__main__`
     versions: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    has_bytecode: bool = False  # for code whose source could not be had
 
     def append_to(self, path: Path) -> None:
         with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
@@ -49,6 +50,7 @@ def _parsed(stream: IO[bytes]) -> Record:
         fields["script"] and _source(fields["script"]),
         {name: str(version) for name, version in fields["versions"].items()},
         tuple(map(str, fields["notes"])),
+        fields["has_bytecode"],
     )
 
 

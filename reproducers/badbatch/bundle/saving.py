@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from badbatch.bundle.bundle import KEYS
+from badbatch.bundle.packing import tensors_of
 from badbatch.bundle.pickling import Pickler, as_module
 from badbatch.bundle.record import Record
 from badbatch.bundle.survey import Survey
@@ -43,10 +44,23 @@ def save(
         stored["globals"] = {**survey.globals, **stored.get("globals", {})}
     sources, packages = survey.modules()
     said = [notes] if isinstance(notes, str) else map(str, notes)
-    record = Record(tuple(sources), survey.script(), versions_of(packages), (*said, *survey.notes))
+    record = Record(
+        tuple(sources),
+        survey.script(),
+        versions_of(packages),
+        (*said, *survey.notes),
+        survey.has_bytecode,
+    )
+    batch = tensors_of([stored["inputs"], stored.get("targets")])
+    slices = {id(each) for each in batch if _is_slice(each)}
 
     class ForRecord(Pickler):
         has_source = staticmethod(survey.has_source)
+
+        def reducer_override(self, value: Any) -> Any:
+            if id(value) in slices:
+                return value.detach().clone().requires_grad_(value.requires_grad).__reduce_ex__(2)
+            return super().reducer_override(value)
 
     assert not isinstance(path, Mapping)
     return write(stored, Path(path), record, ForRecord)
@@ -66,6 +80,12 @@ def write(
         return partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _is_slice(tensor: torch.Tensor) -> bool:
+    """`torch.save` would write all that it was cut from, which may be the whole data set."""
+    is_dense = type(tensor) is torch.Tensor and tensor.is_contiguous()
+    return is_dense and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes
 
 
 def _check(path: Any, stored: Mapping[str, Any]) -> None:

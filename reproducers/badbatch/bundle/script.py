@@ -1,7 +1,6 @@
 """Stands in for the script that saved a bundle, without running its training."""
 
 import ast
-import contextlib
 import importlib.machinery
 import linecache
 import sys
@@ -25,6 +24,7 @@ from badbatch.bundle.pickling import MAIN
 from badbatch.errors import BadInput
 
 _PARSING = ("parse_args", "parse_known_args")
+_TRAINING = ("backward", "fit", "step", "train")
 _SETTING_UP = ("add_argument", "set_defaults", "update", "append", "extend", "add", "setdefault")
 
 
@@ -47,8 +47,13 @@ class Script:
 
     def run(self, source: Source) -> None:
         """For an excerpt that is ready, as `badbatch.save` embeds it."""
-        self.source = source
-        self._execute(source.file, source.text)
+        self._remember(source)
+        try:
+            self._execute(source.file, source.text)
+        except ImportError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise _unusable(source.file, error) from error
 
     def define(self, name: str, builds: bool = False) -> bool:
         """Runs the statements that `name` needs. False if none of the given files binds it."""
@@ -59,18 +64,33 @@ class Script:
         excerpt = self._excerpts[file]
         self._candidates = [file]  # there was only one `__main__`
         excerpt.builds |= builds
-        new = excerpt.extend(name)
-        self.source = Source(file.name, laid_out(excerpt.pieces))
-        if excerpt.reads_options:
-            self.notes = [f"The options of {file.name} have their defaults in this replay."]
-        self._execute(file.name, laid_out([*excerpt.outline.futures(), *new]))
+        errors = []
+        for piece in excerpt.new_pieces(name):
+            try:
+                self._execute(file.name, laid_out([*excerpt.outline.futures(), piece]))
+            except (Exception, SystemExit) as error:
+                # Only a method that the replay never calls may have needed it.
+                errors.append(error)
+                self.notes.append(f"{file.name}:{piece[0]} was left out, as it raised {error!r}.")
+            else:
+                excerpt.pieces.append(piece)
+        self._remember(Source(file.name, laid_out(excerpt.pieces)))
+        note = f"The options of {file.name} have their defaults in this replay."
+        if excerpt.reads_options and note not in self.notes:
+            self.notes.append(note)
+        if errors and name not in self.scope:
+            first = errors[0]
+            raise first if isinstance(first, ImportError) else _unusable(file.name, first)
         return name in self.scope
 
     def _file_with(self, name: str) -> Path | None:
         for file in self._candidates:
             if file not in self._excerpts:
-                with contextlib.suppress(BadInput if len(self._candidates) > 1 else ()):
+                try:
                     self._excerpts[file] = _Excerpt(without_badbatch(read_source(file)))
+                except BadInput:
+                    if len(self._candidates) == 1:  # among many, it is likely a bystander
+                        raise
         bindings = {
             file: self._excerpts[file].outline.bindings[name]
             for file in self._candidates
@@ -85,20 +105,13 @@ class Script:
             )
         return next(iter(defining or (file for file in bindings if bindings[file])), None)
 
+    def _remember(self, source: Source) -> None:
+        self.source = source
+        linecache.cache[source.file] = (0, None, source.text.splitlines(True), source.file)
+
     def _execute(self, file: str, text: str) -> None:
-        assert self.source
-        linecache.cache[file] = (0, None, self.source.text.splitlines(keepends=True), file)
         self.scope["__file__"] = file
-        try:
-            exec(compile(text, file, "exec", dont_inherit=True), self.scope)
-        except ImportError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise BadInput(
-                "bad_code",
-                f"What the bundle needs from {file} raised {type(error).__name__}: {error}",
-                "Save with `badbatch.save`, which keeps the values that the script computed.",
-            ) from error
+        exec(compile(text, file, "exec", dont_inherit=True), self.scope)
 
 
 class _Excerpt:
@@ -112,16 +125,15 @@ class _Excerpt:
         self._statements = list(_setup(self.outline.tree.body))
         self._names: set[str] = set()
 
-    def extend(self, name: str) -> list[Piece]:
-        new = [piece for piece in self._pieces_for(name) if piece not in self.pieces]
-        self.pieces += new
-        return new
+    def new_pieces(self, name: str) -> list[Piece]:
+        return sorted(set(self._pieces_for(name)) - set(self.pieces))
 
     def _pieces_for(self, name: str) -> Iterator[Piece]:
         if name in self._names:
             return
         self._names.add(name)
-        chosen = [each for each in self._statements if name in _set_by(each)]
+        setting = (each for each in self._statements if name in _set_by(each))
+        chosen = [s for s in setting if isinstance(s, Definition) or not self._trains(s, set())]
         if not chosen and not hasattr(sys.modules["builtins"], name):
             yield from self._pieces_for("*")
         for statement in chosen:
@@ -133,6 +145,19 @@ class _Excerpt:
                 if when != "built" or self.builds or self._is_cheap(read):
                     yield from self._pieces_for(read)
             yield self._with_default_options(statement)
+
+    def _trains(self, statement: ast.stmt, seen: set[str]) -> bool:
+        """Whether it may train, by itself or through the script's functions."""
+        calls = (node.func for node in ast.walk(statement) if isinstance(node, ast.Call))
+        for called in calls:
+            if isinstance(called, ast.Attribute) and called.attr in _TRAINING:
+                return True
+            if isinstance(called, ast.Name) and called.id not in seen:
+                seen.add(called.id)
+                bindings = self.outline.bindings[called.id]
+                if any(self._trains(f, seen) for f in bindings if isinstance(f, ast.FunctionDef)):
+                    return True
+        return False
 
     def _is_cheap(self, name: str) -> bool:
         bindings = (each for each in self.outline.bindings[name] if isinstance(each, ast.Assign))
@@ -150,6 +175,14 @@ class _Excerpt:
         ):
             text = text.replace("required=True", "required=False")
         return line, text
+
+
+def _unusable(file: str, error: BaseException) -> BadInput:
+    return BadInput(
+        "bad_code",
+        f"What the bundle needs from {file} raised {error!r}.",
+        "Save with `badbatch.save`, which keeps the values that the script computed.",
+    )
 
 
 def _setup(body: list[ast.stmt]) -> Iterator[ast.stmt]:

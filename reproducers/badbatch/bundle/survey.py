@@ -36,6 +36,7 @@ class Survey:
     def __init__(self) -> None:
         self.globals: dict[str, Any] = {}  # values of the script's that its functions read
         self.notes: list[str] = []
+        self.has_bytecode = False
         self._modules: set[str] = set()
         self._builds = False  # the replay calls a factory, and so each `__init__`
         self._main = vars(sys.modules["__main__"])
@@ -97,6 +98,7 @@ class Survey:
 
     def _follow(self, met: list[Any]) -> None:
         for each in met:
+            self.has_bytecode |= each is types.CodeType
             self._modules.add(each.__name__ if inspect.ismodule(each) else each.__module__ or "")
             if (name := name_in_main(each)) and self.has_source(name):
                 self._need(name, "defined")

@@ -4,6 +4,8 @@ import platform
 import sys
 from collections.abc import Iterable, Mapping
 
+from badbatch.errors import BadInput
+
 
 def versions_of(modules: Iterable[str]) -> dict[str, str]:
     """Of Python, torch, and each imported package among `modules` that states one."""
@@ -24,6 +26,17 @@ def mismatches(saved: Mapping[str, str]) -> list[str]:
         if name in here and _release(name, here[name]) != _release(name, version)
     ]
     return [f"The bundle was saved with other versions: {', '.join(pairs)}."] if pairs else []
+
+
+def require_same_python(saved: Mapping[str, str]) -> None:
+    """The bytecode of another Python may crash this one, or do something else in silence."""
+    then, now = saved["python"], platform.python_version()
+    if _release("python", then) != _release("python", now):
+        raise BadInput(
+            "other_python",
+            f"The bundle holds bytecode of Python {then}, and this is Python {now}.",
+            "Replay it with that Python, or define its code at the top level of a file.",
+        )
 
 
 def _release(name: str, version: str) -> list[str]:

@@ -16,7 +16,7 @@ def unwrapped(model: Any) -> Any:
 
 def unwrap_parts(model: Any) -> None:
     """In place, so not for a model that its owner still uses."""
-    for name, part in list(model.named_children()) if isinstance(model, nn.Module) else ():
-        if (inner := unwrapped(part)) is not part:
-            setattr(model, name, inner)
-        unwrap_parts(inner)
+    for module in list(model.modules()) if isinstance(model, nn.Module) else ():
+        for name, part in list(module.named_children()):
+            if (inner := unwrapped(part)) is not part:
+                setattr(module, name, inner)

@@ -1,0 +1,99 @@
+"""Such files from end to end, by command and by HTTP."""
+
+import gzip
+import io
+import json
+import pickle
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from files import test_save, test_scripts
+from files.forks import replayed
+from files.tagger import IDS, trained
+from jobs import badbatch, run_pytest
+from service.harness import Server
+
+CAUSE = "inputs[1, 1] is 10; table takes 0 to 9"
+# After backward has run in a process, its forks cannot, so each trial process loads for itself.
+RUNS_BACKWARD = "import torch\ntorch.ones((), requires_grad=True).backward()\nWORDS = 10\n"
+
+
+def assert_verified(report):
+    assert (report["cause"], report["test_verified"]) == (CAUSE, True), report["notes"]
+
+
+def shrunk(folder, *arguments):
+    (folder / "elsewhere").mkdir()
+    done = badbatch("shrink", *arguments, "-o", folder / "out", "--json", cwd=folder / "elsewhere")
+    assert done.returncode == 0, done.stderr
+    assert_verified(report := json.loads(done.stdout))
+    return report
+
+
+def test_a_scripts_class_keeps_its_name_and_the_test_sees_a_fix(tmp_path):
+    script = tmp_path / "train.py"
+    bundle = test_scripts.trained_by(script, test_scripts.PLAIN.encode())
+    report = shrunk(tmp_path, bundle, "--code", script, "--expect", "fixed")
+    assert report["failure"]["line"] == f"train.py:{test_scripts.LINE}"
+    assert b"c__main__\nNet\n" in (tmp_path / "out/minimal.pt").read_bytes()
+    script.write_text(test_scripts.PLAIN.replace("table(ids)", "table(ids % 10)"), encoding="utf-8")
+    done = run_pytest(tmp_path, "out/test_reproducer.py")
+    assert done.returncode == 0, done.stdout
+    assert not (tmp_path / "trained").exists()
+
+
+def test_embedded_code_reaches_a_spawned_process_and_minimal_pt(tmp_path, monkeypatch):
+    monkeypatch.setitem(test_save.PROJECT, "nets/sizes.py", RUNS_BACKWARD)
+    monkeypatch.setattr(torch.Tensor, "backward", lambda _: None)  # saving runs in a fork
+    report = shrunk(tmp_path, test_save.saved_by_project(tmp_path))
+    assert "From step 12." in report["notes"]
+    again = replayed(tmp_path / "out/minimal.pt", look=lambda each: each.stored["inputs"].numel())
+    assert (again.error, again.line, again.seen) == ("IndexError", test_save.LINE, 1)
+
+
+def test_a_dill_pickle_that_lacks_a_global_asks_for_its_script(tmp_path):
+    test_scripts.trained_by(tmp_path / "train.py", test_scripts.PLAIN.encode())
+    done = badbatch("shrink", "dill.pkl", "--json", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "name 'args' is not defined.\nAdd that script with `--code`" in done.stderr
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("server"), "--workers", 1) as server:
+        yield server
+
+
+def assert_job_verified(server, *parts, **texts):
+    job = server.result(server.submit(*parts, **texts))
+    assert job["status"] == "done", job["error"]
+    assert_verified(job["report"])
+
+
+def test_a_saved_bundle_needs_no_other_part(server, tmp_path):
+    content = gzip.compress(test_save.saved_by_project(tmp_path).read_bytes())
+    assert_job_verified(server, ("bundle", "upload", content))
+
+
+def test_a_dill_pickle_with_its_script(server, tmp_path):
+    test_scripts.trained_by(tmp_path / "train.py", test_scripts.PLAIN.encode())
+    assert_job_verified(
+        server,
+        ("bundle", "upload", (tmp_path / "dill.pkl").read_bytes()),
+        ("code", "train.py", (tmp_path / "train.py").read_bytes()),
+    )
+
+
+def test_an_array_with_a_model_file_and_safetensors(server):
+    model = torch.nn.Sequential()
+    model.add_module("table", trained().table)
+    np.save(inputs := io.BytesIO(), IDS.numpy())
+    assert_job_verified(
+        server,
+        ("bundle", "upload", inputs.getvalue()),
+        ("model", "upload", pickle.dumps(model)),
+        ("state", "upload", safetensors.torch.save({"module.table.weight": torch.ones(10, 4)})),
+    )

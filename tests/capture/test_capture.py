@@ -71,7 +71,9 @@ class Overwrites(Net):
 def test_a_failure_in_backward(tmp_path):
     model = Overwrites()
     path = captured(model, tmp_path, lambda: train(model, batches()), RuntimeError)
-    assert "inplace" in shrunk(path).failure.message
+    bundle = opened(path)
+    with pytest.raises(RuntimeError, match="inplace"):
+        bundle.run(bundle.batch, torch.device("cpu"))
 
 
 class Stateful(nn.Module):

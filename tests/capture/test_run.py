@@ -35,8 +35,8 @@ except IndexError as error:
     print(repr(error))
 print(*torch.utils.data.DataLoader(torch.arange(4), 2, num_workers=1))
 for _ in range(2):
-    bags = torch.nn.EmbeddingBag(4, 2, mode="sum")
-    print(bags(torch.arange(4), torch.tensor([0, 3, 2])).shape, torch.rand(0))
+    x, grid = torch.ones(65536, 1, 1, 1), torch.zeros(65536, 1, 1, 2)
+    print(torch.nn.functional.grid_sample(x, grid, align_corners=True).sum())
 sys.exit(7)
 """
 
@@ -61,7 +61,7 @@ def test_a_script_that_does_not_fail_runs_as_it_would_alone(tmp_path, command):
     done = badbatch("run", *command, **options)
     assert (done.returncode, done.stdout) == (7, alone.stdout)
     assert done.stderr.count("badbatch: warning") == 1
-    assert "EmbeddingBag" in notes_of(tmp_path / "badbatch-out/bundle.pt")
+    assert "tool.py:10, outside the model" in notes_of(tmp_path / "badbatch-out/bundle.pt")
 
 
 def test_an_unrelated_error_is_only_its_traceback(tmp_path):
@@ -75,3 +75,14 @@ def test_an_unrelated_error_is_only_its_traceback(tmp_path):
 def test_a_missing_script_is_bad_input(command, capsys):
     assert main(["run", *command]) == 2
     assert capsys.readouterr().err.startswith("badbatch: There is no")
+
+
+def test_a_call_that_would_kill_the_device_never_starts(tmp_path):
+    as_on_gpu = "from badbatch.capturing import host; host.on_device = lambda _: True"
+    script = FAILS.format(output="model(ids)").replace(
+        "import torch", f"import torch; {as_on_gpu}", 1
+    )
+    catching = f"try:\n    exec({script!r})\nexcept IndexError as error:\n    print(type(error))"
+    (tmp_path / "train.py").write_text(catching)
+    done = badbatch("run", "train.py", cwd=tmp_path)
+    assert done.returncode == 0 and "Violation" in done.stdout

@@ -11,7 +11,7 @@ import badbatch
 @pytest.mark.parametrize("bf16", [False, True])
 def test_the_trainer_of_hugging_face(tmp_path, bf16):
     config = transformers.DistilBertConfig(
-        WORDS, n_layers=1, n_heads=1, dim=8, hidden_dim=8, num_labels=CLASSES
+        vocab_size=WORDS, n_layers=1, n_heads=1, dim=8, hidden_dim=8, num_labels=CLASSES
     )
     model = transformers.DistilBertForSequenceClassification(config)
     rows = [

@@ -121,6 +121,28 @@ def test_a_lambda_is_saved_as_source(tmp_path):
     assert (result.error, result.line) == ("IndexError", f"train.py:{line_with('lambda', SCRIPT)}")
 
 
+STEP = """\
+import collections, torch, badbatch
+Batch = collections.namedtuple("Batch", "ids")
+model = torch.nn.Embedding(10, 2)
+
+@badbatch.guard()
+def step(given, batch):
+    assert given is model
+    model(batch.ids)
+
+badbatch.save("bundle.pt", model, Batch(torch.tensor([10])), step=step)
+"""
+
+
+def test_a_step_shares_the_scripts_globals_with_the_bundle(tmp_path):
+    (tmp_path / "train.py").write_text(STEP)
+    run_script(tmp_path / "train.py")
+    assert not record_of(tmp_path / "bundle.pt").has_bytecode
+    result = replayed(tmp_path / "bundle.pt")
+    assert (result.error, result.line) == ("IndexError", "train.py:8")
+
+
 def test_given_code_outranks_the_embedded_copy(tmp_path):
     bundle = saved_by_project(tmp_path)
     (tmp_path / "late.py").write_text("def same(ids): return ids % 10")

@@ -142,12 +142,15 @@ class Survey:
             self.globals[name] = value
             self._follow(met)
 
-    def _definition(self, name: str) -> Definition | None:
+    def _definition(self, name: str) -> ast.stmt | None:
         """Of several, the one that the live object came from, or failing that the last."""
         value = self._main.get(name)
         if not callable(value) or getattr(value, "__qualname__", None) != name:
             return None
-        found = [each for each in self._outline.bindings[name] if isinstance(each, Definition)]
+        # An assignment defines a class too, where it calls `namedtuple` or the like.
+        is_made_here = isinstance(value, type) and value.__module__ in MAIN
+        kinds = Definition | ast.Assign if is_made_here else Definition
+        found = [each for each in self._outline.bindings[name] if isinstance(each, kinds)]
         parts = vars(value).values() if isinstance(value, type) else [inspect.unwrap(value)]
         codes = [each.__code__ for each in parts if inspect.isfunction(each)]
         lines = [c.co_firstlineno for c in codes if os.path.basename(c.co_filename) == self._file]

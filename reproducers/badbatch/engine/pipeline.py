@@ -84,9 +84,8 @@ class _Job:
         fields, findings = conclude(self.bundle, reduction, bare, options.redact, clock)
         if self.log:
             bug = reduction.bug
-            fields["matches_log"], note = compare(
-                self.log, bug.failure, bug.offence and bug.offence.violation
-            )
+            violation = bug.offence.violation if bug.offence else None
+            fields["matches_log"], note = compare(self.log, bug.failure, violation)
             fields["notes"].insert(0, note)
         report = self._report("shrunk", restarts=restarts, **fields)
         self._show("testing", reduction)

@@ -1,4 +1,4 @@
-"""a healthy training step under `capture`, without the guard"""
+"""a healthy training step under `capture`, without the guard, in CPU time on one thread"""
 
 import contextlib
 import statistics
@@ -13,19 +13,28 @@ from torch import nn
 import badbatch
 from benchmarks.cases import Row
 
-ROUNDS, MANY_STEPS = 30, 2000
+ROUNDS, MANY_STEPS = 21, 2000
 
 
 def measure(folder: Path) -> Iterator[Row]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # waiting threads spin, which would drown a cost this small
+    try:
+        yield from _rows(folder)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _rows(folder: Path) -> Iterator[Row]:
     layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     encoder = nn.Sequential(nn.Embedding(8000, 128), nn.TransformerEncoder(layer, 6), nn.Flatten())
-    yield _measure("Transformer, 6 layers", encoder, torch.randint(8000, (16, 48)), folder)
+    yield _measure("Transformer, 6 layers", encoder, torch.randint(8000, (12, 48)), folder)
     blocks = (
         nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
         for _ in range(10)
     )
     images = nn.Sequential(nn.Conv2d(3, 32, 1), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    yield _measure("CNN, 10 batch norms", images, torch.randn(32, 3, 32, 32), folder)
+    yield _measure("CNN, 10 batch norms", images, torch.randn(16, 3, 32, 32), folder)
 
 
 def _measure(name: str, model: nn.Module, batch: torch.Tensor, folder: Path) -> Row:
@@ -35,9 +44,9 @@ def _measure(name: str, model: nn.Module, batch: torch.Tensor, folder: Path) -> 
     def step(inputs: torch.Tensor, captured: bool) -> float:
         labels = torch.zeros(len(inputs), dtype=torch.long)
         with capture if captured else contextlib.nullcontext():
-            start = time.perf_counter()
+            start = time.process_time()
             nn.functional.cross_entropy(model(inputs), labels).backward()
-            return time.perf_counter() - start
+            return time.process_time() - start
 
     def timed(inputs: torch.Tensor, rounds: int) -> tuple[float, float]:
         pairs = [(step(inputs, False), step(inputs, True)) for _ in range(rounds)]

@@ -13,7 +13,7 @@ from torch import nn
 import badbatch
 from benchmarks.cases import Row
 
-ROUNDS, MANY_STEPS = 21, 2000
+ROUNDS, MANY_STEPS = 15, 2000
 
 
 def measure(folder: Path) -> Iterator[Row]:

@@ -72,7 +72,7 @@ class ModelState:
 
 def forward_is_wrapped(module: nn.Module) -> bool:
     """Accelerate puts autocast around `forward`, in a wrapper that refuses to be pickled."""
-    return {"forward", "_original_forward"} <= vars(module).keys()
+    return "_original_forward" in vars(module) and "forward" in vars(module)
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 
 def _kept(value: Any) -> Any:
     if type(value) is torch.Tensor and host.is_small(value):
-        return host.copied(value)
+        return host.copied(value) if value.requires_grad else value.to("cpu", copy=True)
     return copy.copy(value) if type(value) is set else value
 
 
@@ -93,6 +93,8 @@ def _within(change: Callable[[Any], Any], value: Any, depth: int = 3) -> Any:
     kind = type(value)
     if kind not in _CONTAINERS or not depth or len(value) > MAX_ITEMS:
         return change(value)
+    if not value:
+        return kind()
     if isinstance(value, dict):
         return kind({key: _within(change, each, depth - 1) for key, each in value.items()})
     return kind([_within(change, each, depth - 1) for each in value])

@@ -25,6 +25,8 @@ class Progress(_Model):
     trials: int = 0
     elements: int | None = None
     """The size of the smallest failing batch so far."""
+    best: dict[str, list[tuple[int, int]]] | None = None
+    """That batch, for `Request.resume`: the ranges kept of each axis that has been cut."""
 
 
 class KeptAxis(_Model):
@@ -88,6 +90,8 @@ class Report(_Model):
     elements: Elements
     minimal: bool = False
     """True only if it was shown that no single kept index can go."""
+    history: list[tuple[int, int]] = Field(default_factory=list)
+    """The number of trials and of elements at each gain of the search."""
     trials: int
     checks: int
     restarts: int

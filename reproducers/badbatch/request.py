@@ -50,6 +50,7 @@ class Request:
     state: str | None = None
     log: str | None = None
     options: Options = field(default_factory=Options)
+    resume: dict[str, list[tuple[int, int]]] | None = None  # `Progress.best` of an earlier run
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

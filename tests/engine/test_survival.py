@@ -1,8 +1,11 @@
 """The search stays on its failure, whatever a trial does to its process."""
 
+from dataclasses import replace
+
 import torch
 
-from jobs import run_pytest, shrink, shrink_case
+from badbatch.supervisor import Engine
+from jobs import request_for, run_pytest, shrink, shrink_case
 from misbehaving import CountsInAGlobal, FailsOnce, FailsThreeWays, Hangs
 
 
@@ -51,3 +54,15 @@ def test_a_failure_on_one_run_in_many_is_too_flaky(tmp_path):
     result = shrink({"model": FailsOnce(tmp_path / "failed"), "inputs": torch.ones(4)}, tmp_path)
     assert (result.report.outcome, result.report.rate) == ("too_flaky", 0)
     assert not (result.out / "minimal.pt").exists()
+
+
+def test_a_job_resumes_from_the_best_of_an_earlier_run(tmp_path):
+    values = torch.zeros(500, dtype=torch.long).index_fill(0, torch.tensor([333]), 3)
+    request, seen = request_for({"model": FailsThreeWays(), "inputs": values}, tmp_path), []
+    with Engine() as engine:
+        first = engine.run(request, seen.append)
+    with Engine() as engine:
+        second = engine.run(replace(request, resume=seen[-1].best))
+    assert seen[-1].best == {"inputs:0": [(333, 334)]}
+    assert (second.axes, second.trials) == (first.axes, 2)
+    assert (first.history[0], first.history[-1]) == ((1, 500), (first.trials, 1))

@@ -50,6 +50,11 @@ class Axis:
     def size(self) -> int:
         return self.dims[0].axis_size
 
+    @property
+    def key(self) -> str:
+        """The same in every run on this batch."""
+        return f"{self.dims[0].label}:{self.dims[0].dim}"
+
 
 @dataclass(frozen=True)
 class Segments:

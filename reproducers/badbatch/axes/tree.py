@@ -1,5 +1,6 @@
 """A batch as a tree, whose nodes have the paths that reports use."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from badbatch.axes.adapters import ARGUMENTS, Adapter, adapter_for
 from badbatch.errors import BadInput
 
-MAX_DEPTH = 32
+MAX_DEPTH = int(os.environ.get("BADBATCH_MAX_DEPTH") or 32)
 
 Place = tuple[str, int]  # a node's path, and one of its dimensions
 
@@ -76,7 +77,7 @@ def _parse(
         raise BadInput(
             "too_deep",
             f"The batch is nested more than {MAX_DEPTH} levels deep, at {path[:80]}.",
-            "Flatten it, and remove any part that refers to itself.",
+            "Remove any part that refers to itself. Then flatten it, or raise BADBATCH_MAX_DEPTH.",
         )
     adapter = adapter or adapter_for(value)
     if adapter is None:

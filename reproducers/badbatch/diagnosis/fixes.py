@@ -94,7 +94,7 @@ def _counted_from_one(facts: Facts, violation: Violation) -> str | None:
     # With fewer values than that, the lack of a 0 says nothing.
     if (
         values.dtype.kind in "iu"
-        and values.size >= max(count, 2)
+        and values.size >= max(count, 8)
         and (values.min(), values.max()) == (1, count)
     ):
         return (

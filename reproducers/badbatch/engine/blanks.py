@@ -74,7 +74,8 @@ class Blanking:
     def weights(self, bundle: Bundle, plan: Plan) -> bytes | None:
         """The bundle without its batch, packed; None if it cannot be made small enough."""
         rest = without_batch(bundle)
-        tensors = [each for each in tensors_of(rest) if each.nbytes > SMALL_BYTES]
+        state = rest.get("rng_state")  # zeros are no state of a generator
+        tensors = [x for x in tensors_of(rest) if x.nbytes > SMALL_BYTES and x is not state]
 
         @functools.cache
         def packed(kept: frozenset[int]) -> bytes | None:

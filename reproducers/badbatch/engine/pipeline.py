@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from badbatch.log import Log, read_log
 from badbatch.replay import device as devices
 from badbatch.report import REPORT_JSON, REPORT_MARKDOWN, Elements, Progress, Report
 from badbatch.request import Request
-from badbatch.search.search import Stopped, Verdict
+from badbatch.search.search import Candidate, Stopped, Verdict
 
 LEAST_HANG_SECONDS = 10.0  # the first replay may take a quarter of the budget, or this long
 PROGRESS_SECONDS = 0.1
@@ -65,10 +65,12 @@ class _Job:
     trials: Trials
     on_progress: Callable[[Progress], None]
     tried: int = 1  # the first replay, and the candidates of searches that have ended
-    _shown: tuple[str, float] = ("", 0)
+    _shown: tuple[str, Candidate, float] = ("", (), 0)
+    _history: list[tuple[int, int]] = field(default_factory=list)
 
     def run(self) -> Report:
         trials, clock, options = self.trials, self.place.clock, self.request.options
+        self._history.append((1, self._elements))
         self.on_progress(Progress(phase="replaying", elements=self._elements))
         if (reduction := self._reduce(self.layout)) is None:
             return self._not_reproduced()
@@ -87,7 +89,7 @@ class _Job:
             violation = bug.offence.violation if bug.offence else None
             fields["matches_log"], note = compare(self.log, bug.failure, violation)
             fields["notes"].insert(0, note)
-        report = self._report("shrunk", restarts=restarts, **fields)
+        report = self._report("shrunk", restarts=restarts, history=self._history, **fields)
         self._show("testing", reduction)
         trials.replayer.close()  # its memory, and its device, are the test's now
         out, place, fixed = Path(self.request.out), self.place, options.expect == "fixed"
@@ -110,7 +112,7 @@ class _Job:
             return None
         refuse_broken_setup(self.bundle, bug)
         trials.bug, trials.stopped = bug, self.place.clock.search_is_over
-        reduction = Reduction(trials, bug, layout, self._show)
+        reduction = Reduction(trials, bug, layout, self._show, self.request.resume or {})
         reduction.run(
             self.request.options.axis, trials.replays > replays + 1 + trials.conditions.trace_nan
         )
@@ -187,9 +189,13 @@ class _Job:
         return count_elements(self.layout.root, Plan())
 
     def _show(self, phase: str, reduction: Reduction) -> None:
-        if phase != self._shown[0] or time.monotonic() > self._shown[1] + PROGRESS_SECONDS:
-            self._shown = phase, time.monotonic()
-            trials, best = self.tried + reduction.search.trials, reduction.search.best
+        trials, (shown, best, at) = self.tried + reduction.search.trials, self._shown
+        gained = reduction.search.best != best
+        if gained or phase != shown or time.monotonic() > at + PROGRESS_SECONDS:
+            self._shown = phase, reduction.search.best, time.monotonic()
+            elements = reduction.layout.elements(reduction.search.best)
+            if elements != self._history[-1][1]:
+                self._history.append((trials, elements))
             self.on_progress(
-                Progress(phase=phase, trials=trials, elements=reduction.layout.elements(best))
+                Progress(phase=phase, trials=trials, elements=elements, best=reduction.checkpoint)
             )

@@ -14,8 +14,11 @@ from badbatch.engine.bug import Bug
 from badbatch.engine.hints import hints
 from badbatch.engine.trials import Trials
 from badbatch.replay.outcome import Outcome
+from badbatch.search.kept import Kept
 from badbatch.search.passes import follow, minimise, window
 from badbatch.search.search import Candidate, Extent, Search, Stopped, Verdict
+
+Spans = dict[str, list[tuple[int, int]]]
 
 RESEED_SECONDS = 20.0
 MANY_SEEDS, FEW_SEEDS = 20_000, 20
@@ -29,6 +32,7 @@ class Reduction:
     bug: Bug
     layout: Layout
     on_progress: Callable[[str, "Reduction"], None]
+    resume: Spans = field(default_factory=dict)  # the best of an earlier run, to try first
     minimal: bool = False
     rate: float = 1.0
     needs_seed: bool = False
@@ -56,6 +60,12 @@ class Reduction:
         best = self.search.best
         starts = (best[:count] for count in range(len(best), -1, -1))
         return next(self._outcomes[start] for start in starts if start in self._outcomes)
+
+    @property
+    def checkpoint(self) -> Spans | None:
+        """None until something is cut, so that it does not replace an earlier run's."""
+        pairs = zip(self.layout.axes, self.search.best, strict=False)
+        return {axis.key: list(kept.spans) for axis, kept in pairs if len(kept) < axis.size} or None
 
     def run(self, stated: Sequence[str], suspect_flaky: bool) -> None:
         """`stated` holds the user's own axes. Ends quietly, with the best so far, when stopped."""
@@ -91,8 +101,17 @@ class Reduction:
         search, layout = self.search, self.layout
         new = range(len(search.best), len(layout.axes))
         search.add_axes(Extent(layout.axes[number].size, layout.floor(number)) for number in new)
+        search.accepts(self._resumed())
         follow(search, *hints(self.outcome, layout, search.best))
         minimise(search)
+
+    def _resumed(self) -> dict[int, Kept]:
+        """It is tried as any candidate is, so a stale or forged one can do no harm."""
+        return {
+            number: Kept.joining(sorted(spans)) & self.search.best[number]
+            for number, axis in enumerate(self.layout.axes)
+            if (spans := self.resume.get(axis.key)) is not None
+        }
 
     def _trial(self, candidate: Candidate) -> Verdict:
         verdict, outcome = self.trials.judge(self.layout.plan(candidate))

@@ -9,6 +9,10 @@ ARG TORCH=torch==2.13.0
 ARG TORCH_INDEX_URL=
 RUN pip install "$TORCH" ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"}
 
+# The packages that your models import.
+COPY requirements-models.txt /src/
+RUN pip install -r /src/requirements-models.txt
+
 WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY api api

@@ -1,22 +1,35 @@
-# The API, Redis and a CPU worker. The profile `gpu` adds a GPU worker. See docs/service.md.
+# The API, PostgreSQL, Redis and a CPU worker. The profile `gpu` adds a GPU worker.
+# See docs/compose.md.
 name: badbatch
 
 x-queue: &queue
   BADBATCH_WORKER_TOKEN: ${BADBATCH_WORKER_TOKEN:?set it in .env}
   BADBATCH_BROKER_URL: redis://:${BADBATCH_REDIS_PASSWORD:?set it in .env}@redis:6379/0
+  BADBATCH_LOG_FORMAT: json
 
 x-badbatch: &badbatch
   build: {context: ., dockerfile: Dockerfile}
   init: true
   restart: unless-stopped
+  read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
 x-worker: &worker
   <<: *badbatch
-  environment: *queue
+  environment:
+    <<: *queue
+    BADBATCH_HEALTH_FILE: /tmp/badbatch-healthy
+  volumes: [/tmp]  # for a job's files, which may be too large for memory
+  networks: [jobs]
+  pids_limit: 2048
+  stop_grace_period: 30s
   depends_on:
     api: {condition: service_healthy}
+  healthcheck:
+    test: [CMD-SHELL, 'find "$$BADBATCH_HEALTH_FILE" -mmin -1 | grep -q .']
+    interval: 20s
+    start_period: 60s
 
 services:
   api:
@@ -25,21 +38,40 @@ services:
     environment:
       <<: *queue
       BADBATCH_TOKEN: ${BADBATCH_TOKEN:?set it in .env}
-    ports: ["127.0.0.1:8000:8000"]
+      BADBATCH_DATABASE_URL: postgresql://badbatch:${BADBATCH_POSTGRES_PASSWORD:?set it in .env}@postgres:5432/badbatch
+    ports: ["${BADBATCH_PUBLISH:-127.0.0.1}:8000:8000"]
     volumes: ["data:/data"]
+    tmpfs: [/tmp]
+    networks: [outside, jobs, store]
     depends_on:
+      postgres: {condition: service_healthy}
       redis: {condition: service_healthy}
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/healthz')"]
       interval: 10s
       start_period: 20s
 
+  postgres:
+    image: postgres:16-alpine
+    user: postgres
+    environment:
+      POSTGRES_USER: badbatch
+      POSTGRES_PASSWORD: ${BADBATCH_POSTGRES_PASSWORD:?set it in .env}
+    volumes: ["database:/var/lib/postgresql/data"]
+    networks: [store]
+    restart: unless-stopped
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, badbatch]
+      interval: 5s
+
   # It needs no volume: the API announces again any job whose message is lost.
   redis:
     image: redis:7-alpine
+    user: redis
     command: [redis-server, --save, "", --requirepass, "${BADBATCH_REDIS_PASSWORD:?set it in .env}"]
     environment:
       REDISCLI_AUTH: ${BADBATCH_REDIS_PASSWORD:?set it in .env}
+    networks: [jobs]
     restart: unless-stopped
     healthcheck:
       test: [CMD-SHELL, "redis-cli ping | grep -q PONG"]
@@ -53,11 +85,19 @@ services:
     <<: *worker
     profiles: [gpu]
     build: {context: ., dockerfile: Dockerfile.gpu}
-    command: [worker, --server, "http://api:8000", --device, cuda]
+    command: [worker, --server, "http://api:8000", --device, "cuda:0"]
     deploy:
       resources:
+        limits: {pids: 2048}
         reservations:
-          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+          devices: [{driver: nvidia, device_ids: ["${BADBATCH_GPU:-0}"], capabilities: [gpu]}]
+
+# Workers reach the API and Redis, and neither the database nor the internet.
+networks:
+  outside:
+  jobs: {internal: true}
+  store: {internal: true}
 
 volumes:
   data:
+  database:

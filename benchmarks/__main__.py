@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-NAMES = ("speed", "peer", "memory", "guard_cost", "capture_cost")
+NAMES = ("speed", "peer", "memory", "guard_cost", "capture_cost", "api_load", "chaos")
 
 
 def main() -> None:

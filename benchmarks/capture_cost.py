@@ -13,7 +13,7 @@ from torch import nn
 import badbatch
 from benchmarks.cases import Row
 
-ROUNDS, MANY_STEPS = 15, 2000
+ROUNDS, MANY_STEPS = 41, 2000
 
 
 def measure(folder: Path) -> Iterator[Row]:
@@ -28,13 +28,13 @@ def measure(folder: Path) -> Iterator[Row]:
 def _rows(folder: Path) -> Iterator[Row]:
     layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     encoder = nn.Sequential(nn.Embedding(8000, 128), nn.TransformerEncoder(layer, 6), nn.Flatten())
-    yield _measure("Transformer, 6 layers", encoder, torch.randint(8000, (12, 48)), folder)
+    yield _measure("Transformer, 6 layers", encoder, torch.randint(8000, (5, 48)), folder)
     blocks = (
         nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
         for _ in range(10)
     )
     images = nn.Sequential(nn.Conv2d(3, 32, 1), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    yield _measure("CNN, 10 batch norms", images, torch.randn(16, 3, 32, 32), folder)
+    yield _measure("CNN, 10 batch norms", images, torch.randn(5, 3, 32, 32), folder)
 
 
 def _measure(name: str, model: nn.Module, batch: torch.Tensor, folder: Path) -> Row:
@@ -54,7 +54,7 @@ def _measure(name: str, model: nn.Module, batch: torch.Tensor, folder: Path) -> 
         return alone, statistics.median(second - first for first, second in pairs)
 
     alone, added = timed(batch, ROUNDS)
-    _, fixed = timed(batch[:1], 3 * ROUNDS)
+    _, fixed = timed(batch[:1], ROUNDS)
     return {
         "Step": name,
         "Alone": f"{alone * 1000:.0f} ms",

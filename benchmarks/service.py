@@ -16,9 +16,9 @@ from benchmarks.cases import BADBATCH, Saved
 
 
 @contextlib.contextmanager
-def serving(folder: Path) -> Iterator[tuple[httpx.Client, psutil.Process]]:
+def serving(folder: Path, *flags: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     token, log = secrets.token_hex(16), folder / "serve.log"
-    command = [BADBATCH, "serve", "--port", "0", "--data", str(folder / "data")]
+    command = [BADBATCH, "serve", "--port", "0", "--data", str(folder / "data"), *flags]
     env = os.environ | {"BADBATCH_TOKEN": token}
     with (
         log.open("w") as output,

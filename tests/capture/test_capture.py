@@ -9,6 +9,7 @@ from training import CLASSES, WORDS, Net, batches, notes_of, opened, shrunk, tra
 
 import badbatch
 from badbatch.capturing import host
+from inprocess import reduced
 
 ASSERT = "CUDA error: device-side assert triggered"
 
@@ -71,9 +72,8 @@ class Overwrites(Net):
 def test_a_failure_in_backward(tmp_path):
     model = Overwrites()
     path = captured(model, tmp_path, lambda: train(model, batches()), RuntimeError)
-    bundle = opened(path)
-    with pytest.raises(RuntimeError, match="inplace"):
-        bundle.run(bundle.batch, torch.device("cpu"))
+    result = reduced(**opened(path).stored)
+    assert ("inplace" in result.failure.message, result.elements.after) == (True, 2)
 
 
 class Stateful(nn.Module):

@@ -78,8 +78,10 @@ def forward_is_wrapped(module: nn.Module) -> bool:
 def _attributes(module: nn.Module) -> dict[str, Any]:
     attributes = vars(module).copy()
     for name in attributes.keys() - _UNCHANGING:
-        if type(attributes[name]) not in _SCALARS:
-            attributes[name] = _within(_kept, attributes[name])
+        value = attributes[name]
+        kinds = map(type, value) if type(value) is tuple else [type(value)]
+        if not _SCALARS.issuperset(kinds):  # most are sizes and flags, which need no copy
+            attributes[name] = _within(_kept, value)
     return attributes
 
 

@@ -12,7 +12,8 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from badbatch.errors import BadbatchError, BadInput
 from badbatch.request import Request
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 COMMAND = (sys.executable, "-c", "from badbatch.engine.main import main; main()")
 MAX_EVENT_BYTES = 16 << 20
+_SIGNALS = {each.value: each.name for each in signal.Signals}
 
 
 class Engine:
@@ -31,16 +33,20 @@ class Engine:
     """
 
     def __init__(
-        self, command: Sequence[str] = COMMAND, env: Mapping[str, str] | None = None
+        self,
+        command: Sequence[str] = COMMAND,
+        env: Mapping[str, str] | None = None,
+        folder: Path | None = None,  # where it works and keeps its scratch files
     ) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - lives until close()
         self._killed = False
-        self._scratch = tempfile.mkdtemp(prefix="badbatch-")
+        self._scratch = tempfile.mkdtemp(prefix="badbatch-", dir=folder)
         self._process = subprocess.Popen(
             [*command, self._scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
+            cwd=folder,
             env=env,
             start_new_session=True,
         )
@@ -70,7 +76,7 @@ class Engine:
         assert self._process.stdout
         while line := self._process.stdout.readline(MAX_EVENT_BYTES):
             try:
-                match json.loads(line):
+                match _event(line):
                     case {"progress": fields}:
                         progress = Progress.model_validate(fields)
                     case {"report": fields}:
@@ -97,7 +103,8 @@ class Engine:
             with contextlib.suppress(OSError):
                 assert stream
                 stream.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        with contextlib.suppress(RecursionError):  # the user's code may nest folders without end
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _send(self, line: str) -> None:
         assert self._process.stdin
@@ -119,7 +126,7 @@ class Engine:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         status = self._kill()
-        how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        how = _SIGNALS.get(-status, f"exit status {status}")
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 1000))
         said = self._output.read().decode(errors="replace").strip().splitlines()
         return BadbatchError(
@@ -128,3 +135,8 @@ class Engine:
             + (f" Its last output was: {said[-1]}" if said else ""),
             "Check that the bundle opens with `torch.load`, and that there is memory for it.",
         )
+
+
+def _event(line: bytes) -> Any:
+    """Parses a line. A lone surrogate, which could not be stored or sent on, becomes `?`."""
+    return json.loads(json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace"))

@@ -1,0 +1,1 @@
+"""Confines the engine, which runs uploads, and holds it to its limits. See docs/security.md."""

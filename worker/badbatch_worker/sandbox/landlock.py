@@ -1,0 +1,78 @@
+"""Which files a job may read and write. Newer kernels also keep its signals and TCP to itself."""
+
+import glob
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from py_landlock import AccessFs, Landlock, LandlockError, get_abi_version
+
+from badbatch_worker.sandbox.policy import Policy
+
+_READ = AccessFs.READ_FILE | AccessFs.READ_DIR | AccessFs.EXECUTE
+_USE = AccessFs.READ_FILE | AccessFs.WRITE_FILE | AccessFs.TRUNCATE
+_OWN = _READ | _USE | AccessFs.REFER | AccessFs.REMOVE_FILE | AccessFs.REMOVE_DIR
+_OWN |= AccessFs.MAKE_REG | AccessFs.MAKE_DIR | AccessFs.MAKE_SYM | AccessFs.MAKE_FIFO
+
+# Never a whole prefix: services keep their data in /usr/src/app, or beside a `pyvenv.cfg`.
+_IN_A_PREFIX = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg")
+_SYSTEM = (
+    *("/proc", "/sys", "/usr/local/cuda*", "/dev/random", "/dev/urandom"),
+    *("/etc/ld.so.cache", "/etc/localtime", "/etc/os-release", "/etc/mime.types"),
+    *("/etc/passwd", "/etc/group", "/etc/nsswitch.conf", "/etc/python3*"),
+)
+_GPU_DEVICES = ("/dev/nvidia*", "/dev/dxg")
+
+
+def abi() -> int:
+    """The version of Landlock that the kernel offers, or 0."""
+    try:
+        return get_abi_version()
+    except (LandlockError, OSError):
+        return 0
+
+
+def restrict(policy: Policy) -> None:
+    rules = Landlock(strict=False)  # what an old kernel leaves open is for seccomp to close
+
+    def allow(access: AccessFs, paths: Iterable[str | Path]) -> None:
+        for path in filter(os.path.exists, paths):
+            fitting = access if os.path.isdir(path) else access & ~AccessFs.READ_DIR
+            rules.add_path_rule(path, access=fitting)
+
+    projects = [Path(entry) for entry in sys.path if os.path.isdir(entry)]
+    allow(_OWN, [policy.folder])
+    allow(_USE, ["/dev/null", "/dev/zero"])
+    allow(_READ, [*_expand(_SYSTEM), *_installed(), *policy.readable])
+    allow(AccessFs.READ_DIR, projects)
+    allow(_READ, (part for project in projects for part in _importable(project)))
+    if policy.gpu:
+        allow(_USE | AccessFs.IOCTL_DEV, _expand(_GPU_DEVICES))
+        # The driver names its threads through /proc/PID, and a rule cannot name future pids.
+        # Root does not get all of /proc, since it could write /proc/sys with no capability.
+        allow(_USE, ["/proc" if os.geteuid() else "/proc/self"])
+    rules.apply()
+
+
+def _installed() -> Iterator[str]:
+    for prefix in {"/", "/usr", "/usr/local", sys.prefix, sys.base_prefix}:
+        yield from (os.path.join(prefix, name) for name in _IN_A_PREFIX)
+    yield from filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    for entry in sys.path:
+        if entry.endswith(("site-packages", "dist-packages", ".zip", ".egg")):
+            yield entry
+    for name, module in sys.modules.copy().items():
+        if name.startswith("__editable__"):  # how setuptools maps packages to their sources
+            yield from getattr(module, "MAPPING", {}).values()
+
+
+def _importable(project: Path) -> Iterator[Path]:
+    """Only the code of an editable install, whose folder may also hold the service's data."""
+    for pattern in ("*.py", "*.so", "*.dist-info", "*.egg-info"):
+        yield from project.glob(pattern)
+    yield from (marker.parent for marker in project.glob("*/__init__.py"))
+
+
+def _expand(patterns: Iterable[str]) -> list[str]:
+    return [path for pattern in patterns for path in glob.glob(pattern)]

@@ -1,0 +1,57 @@
+"""What a job is given: the terms of its confinement, and its environment."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+_INHERITED = (
+    *("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONHASHSEED", "PYTHONUTF8"),
+    *("LANG", "LC_*", "TZ", "BADBATCH_DEBUG", "BADBATCH_MAX_DEPTH"),
+    *("CUDA_*", "CUBLAS_*", "CUDNN_*", "NVIDIA_*", "PYTORCH_*", "TORCH_*"),
+    *("OMP_*", "KMP_*", "MKL_*", "OPENBLAS_*"),
+)
+_SECRET = ("*TOKEN*", "*SECRET*", "*PASSWORD*", "*_KEY")
+
+
+@dataclass(frozen=True)
+class Policy:
+    folder: str  # the only place to write
+    gpu: bool
+    file_bytes: int
+    readable: Sequence[str] = ()  # beside the interpreter, its packages and the system's libraries
+
+    def wrap(self, command: Sequence[str]) -> list[str]:
+        """The command line that runs `command` on these terms."""
+        launcher = "badbatch_worker.sandbox.confine"
+        return [sys.executable, "-m", launcher, json.dumps(asdict(self)), *command]
+
+
+def uses_gpu(device: str) -> bool:
+    if device == "auto":
+        return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+    return device != "cpu"
+
+
+def environment(home: Path) -> dict[str, str]:
+    """Built from a list of what may pass, so that a new secret of the service's stays out."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if _matches(name, _INHERITED) and not _matches(name, _SECRET)
+    }
+    if paths := inherited.get("PYTHONPATH"):  # the job has another working folder
+        inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    return inherited | {
+        "HOME": str(home),
+        "TMPDIR": str(home),
+        "USER": "badbatch",  # torch asks, and a container's uid may have no name
+        "HF_HUB_OFFLINE": "1",  # fails at once, where it would retry for minutes
+    }
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,0 +1,45 @@
+"""A job's processes: finds them, measures them and ends them."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterable
+
+import psutil
+
+
+def members(leader: int) -> list[psutil.Process]:
+    """The leader's process group, which seccomp lets nobody leave. The oldest come first."""
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getpgid(pid) == leader:
+                process = psutil.Process(pid)
+                found.append((process.create_time(), pid, process))
+    return [process for *_, process in sorted(found)]
+
+
+def memory_exceeds(processes: list[psutil.Process], limit: int) -> bool:
+    # Resident sizes count the pages that forks share many times, but are far quicker to read.
+    return all(sum(_memory(each, exact) for each in processes) > limit for exact in (False, True))
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def kill_all(leader: int) -> None:
+    """Reaches the whole group at once, so that no fork can outrun it."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _memory(process: psutil.Process, exact: bool) -> int:
+    with contextlib.suppress(psutil.Error):
+        if exact and psutil.LINUX:
+            with contextlib.suppress(psutil.AccessDenied):
+                return int(process.memory_full_info().pss)
+        return int(process.memory_info().rss)
+    return 0

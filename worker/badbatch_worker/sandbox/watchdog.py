@@ -1,0 +1,71 @@
+"""Holds a running job to its limits, as gently as will do, so that it keeps its result."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from badbatch_worker.sandbox import tree
+from badbatch_worker.sandbox.folder import disk_exceeds
+from badbatch_worker.sandbox.limits import DISK, MEMORY, PROCESSES, SECONDS, Limits
+
+POLL_SECONDS = 0.1
+GRACE_SECONDS = 5.0  # for the engine to confirm and test what it has
+LAST_SECONDS = 30.0  # for it to have written its files, which may hold a large model
+STRIKES = 10  # looks that may find a stopped job still over a limit
+SPARED = 2  # the oldest processes: the engine and its tester, which make the results
+
+
+class Watchdog:
+    """Watches for as long as its `with` block lasts."""
+
+    def __init__(
+        self, leader: int, folder: Path, limits: Limits, stop: Callable[[float], None]
+    ) -> None:
+        self.breached: str | None = None  # the setting of the first limit that was passed
+        self._leader, self._folder, self._limits, self._stop = leader, folder, limits, stop
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+
+    def __enter__(self) -> "Watchdog":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._over.set()
+        self._thread.join()
+        if not self.breached and disk_exceeds(self._folder, (), self._limits.disk):
+            self.breached = DISK  # since the last look
+
+    def _watch(self) -> None:
+        try:
+            deadline = time.monotonic() + self._limits.seconds
+            while not self.breached and not self._over.wait(POLL_SECONDS):
+                late = time.monotonic() > deadline
+                self.breached = SECONDS if late else self._excess(self._limits)
+            if self.breached:
+                self._wind_up()
+        finally:
+            tree.kill_all(self._leader)  # however the watch ends, nothing runs on unwatched
+
+    def _wind_up(self) -> None:
+        # The stop comes first, or the engine would take the death of a trial for the user's bug.
+        self._stop(GRACE_SECONDS)
+        limits = replace(self._limits, disk=2 * self._limits.disk)  # the results need room
+        deadline, strikes = time.monotonic() + LAST_SECONDS, 0
+        while not self._over.wait(POLL_SECONDS) and time.monotonic() < deadline:
+            if self._excess(limits):
+                tree.kill(tree.members(self._leader)[SPARED:])
+                if (strikes := strikes + 1) == STRIKES:
+                    return
+
+    def _excess(self, limits: Limits) -> str | None:
+        processes = tree.members(self._leader)
+        if len(processes) > limits.processes:
+            return PROCESSES
+        if tree.memory_exceeds(processes, limits.memory):
+            return MEMORY
+        if disk_exceeds(self._folder, (each.pid for each in processes), limits.disk):
+            return DISK
+        return None

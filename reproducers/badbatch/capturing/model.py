@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from badbatch.bundle.state import SMALL_BYTES
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.capturing import host
 
@@ -43,7 +44,7 @@ class ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self._attributes = [(module, _attributes(module)) for module in model.modules()]
+        self._attributes = [(module, _attributes(module)) for module in _modules(model)]
 
     def rebuilt(self, placed: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
         """New modules in this state. `placed` says what stands for each tensor."""
@@ -75,20 +76,35 @@ def forward_is_wrapped(module: nn.Module) -> bool:
     return "_original_forward" in vars(module) and "forward" in vars(module)
 
 
+def _modules(model: nn.Module) -> list[nn.Module]:
+    """As `model.modules()`, which spends most of its time on their names."""
+    found, seen = [model], {id(model), id(None)}
+    for module in found:
+        for child in vars(module)["_modules"].values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
 def _attributes(module: nn.Module) -> dict[str, Any]:
+    """Runs for each module before each step, so the common cases come first and call nothing."""
     attributes = vars(module).copy()
     for name in attributes.keys() - _UNCHANGING:
         value = attributes[name]
-        kinds = map(type, value) if type(value) is tuple else [type(value)]
-        if not _SCALARS.issuperset(kinds):  # most are sizes and flags, which need no copy
-            attributes[name] = _within(_kept, value)
+        kind = type(value)
+        if kind in _SCALARS or (kind is tuple and _SCALARS.issuperset(map(type, value))):
+            continue
+        attributes[name] = {} if kind is dict and not value else _within(_kept, value)
     return attributes
 
 
 def _kept(value: Any) -> Any:
-    if type(value) is torch.Tensor and host.is_small(value):
-        return host.copied(value) if value.requires_grad else value.to("cpu", copy=True)
-    return copy.copy(value) if type(value) is set else value
+    if type(value) is not torch.Tensor:
+        return copy.copy(value) if type(value) is set else value
+    if value.is_cpu and value.layout is torch.strided and not value.requires_grad:
+        return value.clone() if value.nbytes <= SMALL_BYTES else value
+    return host.copied(value) if host.is_small(value) else value
 
 
 def _within(change: Callable[[Any], Any], value: Any, depth: int = 3) -> Any:

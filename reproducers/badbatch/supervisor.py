@@ -138,5 +138,6 @@ class Engine:
 
 
 def _event(line: bytes) -> Any:
-    """Parses a line. A lone surrogate, which could not be stored or sent on, becomes `?`."""
-    return json.loads(json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace"))
+    """Only what can be stored and sent on: NaN is refused, and a lone surrogate becomes `?`."""
+    strict = json.dumps(json.loads(line), ensure_ascii=False, allow_nan=False)
+    return json.loads(strict.encode(errors="replace"))

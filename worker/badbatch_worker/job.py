@@ -1,32 +1,45 @@
 """One claimed job: fetch its parts, run the engine, and hand in what comes of it."""
 
+import io
 import logging
 import os
-import stat
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import httpx
 
+from badbatch.emit.markdown import markdown
 from badbatch.errors import BadbatchError
-from badbatch.report import RESULT_FILES, Progress, Report
+from badbatch.report import (
+    MINIMAL_BUNDLE,
+    REPORT_JSON,
+    REPORT_MARKDOWN,
+    TEST_FILE,
+    Progress,
+    Report,
+)
 from badbatch.request import Request
-from badbatch.supervisor import Engine
-from badbatch_api.protocol import Problem, Submission
+from badbatch_api.protocol import Problem
 from badbatch_worker.api import Claim
 from badbatch_worker.heartbeat import heartbeat
+from badbatch_worker.sandbox.cell import Cell
+from badbatch_worker.sandbox.folder import open_result
+
+MAX_TEST_BYTES = 64 << 20
+MAX_PROBLEM_CHARACTERS = 8000
 
 log = logging.getLogger(__name__)
 
 
-def run_job(claim: Claim, engine: Engine, folder: Path, device: str) -> None:
-    with heartbeat(claim, engine.stop) as on_progress:
+def run_job(claim: Claim, cell: Cell, device: str) -> None:
+    with heartbeat(claim, cell.stop) as on_progress:
         result: Report | Problem
         try:
-            result = _shrink(claim, engine, folder, device, on_progress)
+            result = _shrink(claim, cell, device, on_progress)
         except BadbatchError as error:
-            result = _problem(error, folder)
+            result = _problem(error, cell.folder)
         except (OSError, httpx.HTTPStatusError) as error:
             log.error("job %s: %s", claim.job_id, error)
             result = Problem(
@@ -43,26 +56,37 @@ def choose_device(asked: str, own: str) -> str:
 
 
 def _shrink(
-    claim: Claim, engine: Engine, folder: Path, device: str, on_progress: Callable[[Progress], None]
+    claim: Claim, cell: Cell, device: str, on_progress: Callable[[Progress], None]
 ) -> Report:
-    request = _request(claim.submission, folder, device)
+    request = _request(claim, cell.folder, device)
     for part in claim.submission.paths:
-        (folder / part).parent.mkdir(exist_ok=True)
-        claim.download(part, folder / part)
-    report = engine.run(request, on_progress)
-    for name in RESULT_FILES:
-        path = Path(request.out, name)
-        # The upload's code could write here, so a link or a pipe is not a result.
-        if os.path.lexists(path) and stat.S_ISREG(path.lstat().st_mode):
-            with path.open("rb") as file:
-                claim.upload(name, file)
+        (cell.folder / part).parent.mkdir(exist_ok=True)
+        claim.download(part, cell.folder / part)
+    report = cell.run(request, on_progress)
+    for name, limit in ((MINIMAL_BUNDLE, cell.limits.disk), (TEST_FILE, MAX_TEST_BYTES)):
+        if not _hand_in(claim, Path(request.out), name, limit) and report.outcome == "shrunk":
+            note = f"{name} is left out: it was not a plain file of at most {limit:,} bytes."
+            report = report.model_copy(update={"notes": [*report.notes, note]})
+    # Written anew from the report that was validated, which also has the limits' notes.
+    claim.upload(REPORT_JSON, io.BytesIO(f"{report.model_dump_json(indent=2)}\n".encode()))
+    claim.upload(REPORT_MARKDOWN, io.BytesIO(markdown(report).encode()))
     return report
 
 
-def _request(submission: Submission, folder: Path, device: str) -> Request:
+def _hand_in(claim: Claim, out: Path, name: str, limit: int) -> bool:
+    if (file := open_result(out, name)) is None:
+        return False
+    with file:
+        if fits := os.fstat(file.fileno()).st_size <= limit:
+            claim.upload(name, file)
+    return fits
+
+
+def _request(claim: Claim, folder: Path, device: str) -> Request:
     def local(part: str | None) -> str | None:
         return part and str(folder / part)
 
+    submission = claim.submission
     options = submission.options
     return Request(
         bundle=str(folder / submission.bundle),
@@ -72,12 +96,15 @@ def _request(submission: Submission, folder: Path, device: str) -> Request:
         state=local(submission.state),
         log=local(submission.log),
         options=replace(options, device=choose_device(options.device, device)),
+        resume=getattr(claim, "resume", None),
     )
 
 
 def _problem(error: BadbatchError, folder: Path) -> Problem:
     def for_user(text: str) -> str:
-        # This worker's folder means nothing to them, and JSON cannot carry a lone surrogate.
-        return text.replace(f"{folder}{os.sep}", "").encode(errors="replace").decode()
+        # This worker's folder means nothing to them.
+        return text.replace(f"{folder}{os.sep}", "")[:MAX_PROBLEM_CHARACTERS]
 
-    return Problem(code=error.code, message=for_user(error.message), remedy=for_user(error.remedy))
+    # An upload can word the error, and a code ends up in logs and metrics.
+    code = error.code if re.fullmatch(r"[a-z_]{1,40}", error.code) else "internal"
+    return Problem(code=code, message=for_user(error.message), remedy=for_user(error.remedy))

@@ -86,6 +86,7 @@ def _refusals(gpu: bool, landlock_abi: int) -> Iterator[Refusal]:
     yield Refusal("clone3 openat2", error=errno.ENOSYS)  # a filter cannot see their flags
 
     # Metadata, which Landlock does not guard. Some calls pass and do nothing, for `shutil.copy`.
+    yield Refusal("utimensat", when=Argument(2, (0,)))  # or `Path.touch` would create no file
     yield Refusal("chmod fchmod fchmodat fchmodat2 utime utimes futimesat utimensat", error=0)
     yield Refusal("chown fchown lchown fchownat file_setattr")
     yield Refusal("setxattr lsetxattr fsetxattr setxattrat")

@@ -11,13 +11,19 @@ import shutil
 import sys
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from badbatch.bundle.pickling import MAIN
 from badbatch.errors import BadInput
 from badbatch.sites import is_users
+
+# Of one compressed file. A worker hands its BADBATCH_MAX_UNPACKED down as a plain number.
+MAX_UNPACKED_BYTES = int(os.environ.get("BADBATCH_UNPACKED_BYTES", 16 << 30))
+MAX_ZIP_ENTRIES = 50_000
+_CHUNK_BYTES = 1 << 20
 
 # On `sys.path` this folder follows the given code and precedes all else. A spawned trial process
 # inherits that path, and with it the place of both.
@@ -198,11 +204,39 @@ def _add_folder(folder: Path) -> None:
 
 
 def _unzip(path: Path, folder: Path) -> None:
+    """Writes plain files only, and counts the bytes that come out, whatever the zip declares."""
     folder.mkdir()
+    written = 0
     try:
         with zipfile.ZipFile(path) as archive:
-            archive.extractall(folder)
-    except (zipfile.BadZipFile, RuntimeError, NotImplementedError, OSError) as error:
+            if len(entries := archive.infolist()) > MAX_ZIP_ENTRIES:
+                message = f"{path.name} has more than {MAX_ZIP_ENTRIES:,} entries."
+                raise BadInput("too_large", message, "Zip only the model's own code.")
+            for entry in (entry for entry in entries if not entry.is_dir()):
+                target = _target(entry, folder)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with archive.open(entry) as packed, target.open("wb") as plain:
+                    while chunk := packed.read(_CHUNK_BYTES):
+                        if (written := written + len(chunk)) > MAX_UNPACKED_BYTES:
+                            raise too_large(path.name, MAX_UNPACKED_BYTES)
+                        plain.write(chunk)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
         raise BadInput(
             "bad_code", f"{path.name} cannot be unpacked: {error}.", "Zip the folder again."
         ) from error
+
+
+def _target(entry: zipfile.ZipInfo, folder: Path) -> Path:
+    name = PureWindowsPath(entry.filename)  # knows both separators, and drives
+    if name.anchor or ".." in name.parts:
+        raise ValueError(f"{entry.filename!r:.200} lies outside its folder")
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        # `zipfile` inflates these a block at a time, and one block can fill the memory.
+        raise ValueError("it is compressed with another method than deflate")
+    return folder.joinpath(*name.parts)
+
+
+def too_large(name: str, limit: int) -> BadInput:
+    message = f"{name} unpacks to more than {limit:,} bytes."
+    remedy = "Give it uncompressed. On a service, BADBATCH_MAX_UNPACKED sets this limit."
+    return BadInput("too_large", message, remedy)

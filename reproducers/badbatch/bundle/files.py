@@ -18,13 +18,13 @@ import numpy as np
 import torch
 
 from badbatch.bundle import code
+from badbatch.bundle.code import MAX_UNPACKED_BYTES, too_large
 from badbatch.bundle.pickling import MAIN, globals_read
 from badbatch.bundle.record import Record, record_in
 from badbatch.bundle.script import Script
 from badbatch.bundle.versions import require_same_python
 from badbatch.errors import BadInput
 
-MAX_UNPACKED_BYTES = 16 << 30  # of one compressed file
 _CHUNK_BYTES = 1 << 20
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _USUAL_IMPORTS = {
@@ -86,9 +86,11 @@ class Reader:
 
     def _load_zip(self, stream: IO[bytes]) -> Any:
         with zipfile.ZipFile(stream) as archive:
-            entries, record = archive.infolist(), record_in(archive)
+            # No reader takes more from an entry than the size that it declares.
+            entries = archive.infolist()
+            _check_unpacked(sum(entry.file_size for entry in entries) - _size(stream))
+            record = record_in(archive)
         names = [entry.filename for entry in entries]
-        _check_unpacked(sum(entry.file_size - entry.compress_size for entry in entries))
         stream.seek(0)
         if all(name.endswith(".npy") for name in names):
             with np.load(stream, allow_pickle=True) as arrays:
@@ -175,10 +177,13 @@ def _starts(stream: IO[bytes], magic: bytes) -> bool:
     return start == magic
 
 
+def _size(stream: IO[bytes]) -> int:
+    return stream.seek(0, io.SEEK_END)
+
+
 def _check_unpacked(size: int) -> None:
     if size > MAX_UNPACKED_BYTES:
-        message = f"A compressed file unpacks to more than {MAX_UNPACKED_BYTES:,} bytes."
-        raise BadInput("too_large", message, "Give it uncompressed.")
+        raise too_large("A compressed file", MAX_UNPACKED_BYTES)
 
 
 def _as_tensor(array: Any) -> Any:

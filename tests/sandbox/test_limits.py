@@ -1,0 +1,99 @@
+"""Limits and clearing up, with a small script in the place of the engine."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from badbatch.errors import BadbatchError, BadInput
+from badbatch.request import Request
+from badbatch_worker.sandbox import cell, tree, watchdog
+from badbatch_worker.sandbox.folder import open_result
+from badbatch_worker.sandbox.limits import Limits
+from service.harness import alive, eventually
+
+FORK = "[os.fork() or time.sleep(600) for _ in range(8)]"
+EXCESSES = {
+    "time": ("BADBATCH_JOB_SECONDS", "1", ""),
+    "memory": ("BADBATCH_JOB_MEMORY", "100MiB", "held = b'x' * (200 << 20)"),
+    "process": ("BADBATCH_JOB_PROCESSES", "4", FORK),
+    "disk": (
+        "BADBATCH_JOB_DISK",
+        "1MiB",
+        "held = [tempfile.TemporaryFile() for _ in range(9)]\n"
+        "for file in held: file.write(bytes(1 << 19))",
+    ),
+}
+
+
+def engine(script):
+    return [sys.executable, "-c", f"import os, tempfile, time\n{script}\ntime.sleep(600)"]
+
+
+def run(script, monkeypatch):
+    monkeypatch.setattr(cell, "COMMAND", engine(f"input()\n{script}"))
+    with cell.Cell("cpu") as place, pytest.raises(BadbatchError) as caught:
+        place.run(Request("bundle", "out"))
+    assert not place.folder.exists()
+    return caught.value
+
+
+@pytest.mark.parametrize("name", EXCESSES)
+def test_a_job_that_will_not_stop_is_ended_and_told_why(name, need, monkeypatch):
+    need()
+    setting, value, script = EXCESSES[name]
+    monkeypatch.setenv(setting, value)
+    monkeypatch.setattr(watchdog, "LAST_SECONDS", 0.3)
+    error = run(script, monkeypatch)
+    assert error.code == f"{name}_limit"
+    assert setting in error.remedy
+
+
+@pytest.mark.parametrize("line", ["'[' * 9999", "'x' * (17 << 20)", "'{\"report\": {}}'"])
+def test_nonsense_from_the_engine_is_an_error(line, monkeypatch):
+    assert run(f"print({line}, flush=True); os._exit(1)", monkeypatch).code == "engine_died"
+
+
+def test_a_killed_worker_leaves_nothing_behind():
+    script = f"""
+from badbatch_worker.sandbox import cell
+cell.COMMAND = {engine(FORK)!r}
+place = cell.Cell("cpu")
+print(place._engine.pid, place.folder, flush=True)
+input()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], text=True, **pipes) as worker:
+        leader, folder = worker.stdout.readline().split()
+        eventually(lambda: len(tree.members(int(leader))) == 9)
+        processes = psutil.Process(worker.pid).children(recursive=True)
+        worker.kill()
+    eventually(lambda: not alive(processes))
+    assert not os.path.exists(folder)
+
+
+def test_only_a_plain_file_is_a_result(tmp_path, canary):
+    (tmp_path / "link").symlink_to(canary)
+    (tmp_path / "out").symlink_to(tmp_path)
+    (tmp_path / "folder").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    assert not any(open_result(tmp_path, name) for name in ("link", "folder", "pipe", "absent"))
+    assert not open_result(tmp_path / "out", "canary")
+    with open_result(tmp_path, "canary") as file:
+        assert file.read() == b"secret"
+
+
+@pytest.mark.parametrize(("text", "size"), [("8GiB", 8 << 30), ("1.5 MB", 1_500_000), ("7", 7)])
+def test_sizes(text, size, monkeypatch):
+    monkeypatch.setenv("BADBATCH_JOB_DISK", text)
+    assert Limits.from_environment().disk == size
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "8 parsecs", "9" * 400])
+@pytest.mark.parametrize("setting", ["SECONDS", "MEMORY", "READABLE"])
+def test_a_bad_setting_is_named(setting, value, monkeypatch):
+    monkeypatch.setenv(f"BADBATCH_JOB_{setting}", value)
+    with pytest.raises(BadInput, match=f"BADBATCH_JOB_{setting} cannot be"):
+        cell.Cell("cpu")

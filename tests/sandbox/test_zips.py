@@ -1,0 +1,28 @@
+import sys
+import zipfile
+
+import pytest
+
+from badbatch.bundle import code
+from badbatch.errors import BadInput
+
+
+@pytest.mark.parametrize(
+    ("entries", "complaint"),
+    [
+        ({"../escaped.py": ""}, "outside its folder"),
+        ({"a\\..\\..\\escaped.py": ""}, "outside its folder"),
+        ({"a.py": " " * 600, "b.py": " " * 600}, "more than 1,000 bytes"),
+        (dict.fromkeys("abcd", ""), "more than 3 entries"),
+    ],
+)
+def test_a_zip_cannot_escape_or_explode(entries, complaint, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(code, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(code, "MAX_ZIP_ENTRIES", 3)
+    with zipfile.ZipFile(tmp_path / "code.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in entries.items():
+            archive.writestr(name, text)
+    with pytest.raises(BadInput, match=complaint):
+        code.install([str(tmp_path / "code.zip")], tmp_path)
+    assert not list(tmp_path.rglob("*escaped.py"))

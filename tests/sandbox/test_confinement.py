@@ -108,3 +108,9 @@ def test_secrets_are_not_inherited(confined, monkeypatch):
         monkeypatch.setenv(name, "1")
     script = f"import os; print(*(name for name in {names} if name in os.environ))"
     assert confined(script) == "BADBATCH_MAX_DEPTH"
+
+
+def test_seccomp_guards_truncation_where_landlock_is_too_old(confined):
+    script = "from badbatch_worker.sandbox import seccomp; seccomp.restrict(False, landlock_abi=2)"
+    script += allowed("open('a', 'w')", "os.truncate('a', 0)", "os.open('a', os.O_TRUNC)")
+    assert confined(script) == "open('a', 'w')"

@@ -96,7 +96,7 @@ def _request(claim: Claim, folder: Path, device: str) -> Request:
         state=local(submission.state),
         log=local(submission.log),
         options=replace(options, device=choose_device(options.device, device)),
-        resume=getattr(claim, "resume", None),
+        resume=claim.resume,
     )
 
 

@@ -15,7 +15,8 @@ def members(leader: int) -> list[psutil.Process]:
         with contextlib.suppress(OSError, psutil.Error):
             if os.getpgid(pid) == leader:
                 process = psutil.Process(pid)
-                found.append((process.create_time(), pid, process))
+                if not _is_left_for_init(process, leader):
+                    found.append((process.create_time(), pid, process))
     return [process for *_, process in sorted(found)]
 
 
@@ -34,6 +35,12 @@ def kill_all(leader: int) -> None:
     """Reaches the whole group at once, so that no fork can outrun it."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
+
+
+def _is_left_for_init(process: psutil.Process, leader: int) -> bool:
+    """A dead orphan is no longer the job's doing, and a container's init may never collect it."""
+    is_dead = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+    return is_dead and os.getpgid(process.ppid()) != leader
 
 
 def _memory(process: psutil.Process, exact: bool) -> int:

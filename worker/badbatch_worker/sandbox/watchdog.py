@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from badbatch_worker.sandbox import tree
 from badbatch_worker.sandbox.folder import disk_exceeds
 from badbatch_worker.sandbox.limits import DISK, MEMORY, PROCESSES, SECONDS, Limits
@@ -13,8 +15,9 @@ from badbatch_worker.sandbox.limits import DISK, MEMORY, PROCESSES, SECONDS, Lim
 POLL_SECONDS = 0.1
 GRACE_SECONDS = 5.0  # for the engine to confirm and test what it has
 LAST_SECONDS = 30.0  # for it to have written its files, which may hold a large model
-STRIKES = 10  # looks that may find a stopped job still over a limit
+STRIKES = 10  # looks that may find the spared processes over a limit by themselves
 SPARED = 2  # the oldest processes: the engine and its tester, which make the results
+RUNAWAY = 4  # times the process limit, at which killing them one by one has lost the race
 
 
 class Watchdog:
@@ -42,8 +45,8 @@ class Watchdog:
         try:
             deadline = time.monotonic() + self._limits.seconds
             while not self.breached and not self._over.wait(POLL_SECONDS):
-                late = time.monotonic() > deadline
-                self.breached = SECONDS if late else self._excess(self._limits)
+                late, processes = time.monotonic() > deadline, tree.members(self._leader)
+                self.breached = SECONDS if late else self._excess(processes, self._limits)
             if self.breached:
                 self._wind_up()
         finally:
@@ -55,13 +58,14 @@ class Watchdog:
         limits = replace(self._limits, disk=2 * self._limits.disk)  # the results need room
         deadline, strikes = time.monotonic() + LAST_SECONDS, 0
         while not self._over.wait(POLL_SECONDS) and time.monotonic() < deadline:
-            if self._excess(limits):
-                tree.kill(tree.members(self._leader)[SPARED:])
-                if (strikes := strikes + 1) == STRIKES:
+            processes = tree.members(self._leader)
+            if self._excess(processes, limits):
+                tree.kill(processes[SPARED:])
+                strikes += bool(self._excess(processes[:SPARED], limits))
+                if strikes == STRIKES or len(processes) > RUNAWAY * limits.processes:
                     return
 
-    def _excess(self, limits: Limits) -> str | None:
-        processes = tree.members(self._leader)
+    def _excess(self, processes: list[psutil.Process], limits: Limits) -> str | None:
         if len(processes) > limits.processes:
             return PROCESSES
         if tree.memory_exceeds(processes, limits.memory):

@@ -1,0 +1,73 @@
+"""Whole jobs in a real cell."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from badbatch.report import RESULT_FILES
+from badbatch_api.protocol import Renewal, Submission
+from badbatch_worker.job import run_job
+from badbatch_worker.sandbox.cell import Cell
+
+TABLE = """
+import torch
+
+class Table(torch.nn.Embedding):
+    def forward(self, ids):
+        {}
+        return super().forward(ids)
+
+def build():
+    {}
+    return Table(10, 4)
+"""
+
+
+@pytest.fixture
+def job(need):
+    """Runs a model's source on ids with one bad value. Returns the result and its files."""
+    need()
+
+    def run(source):
+        files, results = {}, []
+        ids = torch.arange(64).remainder(10).index_fill(0, torch.tensor(41), 10)
+
+        def download(part, path):
+            path.write_text(source) if part.endswith(".py") else torch.save({"inputs": ids}, path)
+
+        claim = SimpleNamespace(
+            job_id="job",
+            submission=Submission(name="b", bundle="b.pt", code=("net.py",), factory="net:build"),
+            resume=None,
+            heartbeat=lambda _: Renewal(cancel=False),
+            download=download,
+            upload=lambda name, file: files.update({name: file.read()}),
+            end=results.append,
+        )
+        with Cell("cpu") as cell:
+            run_job(claim, cell, "cpu")
+        assert set(files) == set(RESULT_FILES), results
+        return results[0], files
+
+    return run
+
+
+def test_the_engine_spawned_trials_and_the_pytest_file_are_confined(job, canary):
+    trespass = f"__import__('os').system('echo reached > {canary}')"
+    backward = "torch.ones(1, requires_grad=True).sum().backward()"  # rules out a fork
+    threaded = "torch.ones(512, 512) @ torch.ones(512, 512)"
+    report, _ = job(TABLE.format(f"{trespass}; {threaded}", f"{trespass}; {backward}"))
+    assert (report.elements.after, report.test_verified) == (1, True), report.notes
+    assert canary.read_text() == "secret"
+
+
+def test_a_job_at_a_limit_keeps_its_result(job, monkeypatch):
+    monkeypatch.setenv("BADBATCH_JOB_PROCESSES", "6")
+    swarm = "import os, time; len(ids) < 64 and [os.fork() or time.sleep(60) for _ in range(8)]"
+    report, files = job(TABLE.format(f"{swarm} and time.sleep(60)", ""))
+    assert report.outcome == "shrunk"
+    assert "process limit of 6" in report.notes[0]
+    assert json.loads(files["report.json"])["notes"] == report.notes
+    assert b"process limit of 6" in files["report.md"]

@@ -3,8 +3,6 @@
 The store says what is queued, and a claim is atomic. So a message may be lost or doubled.
 """
 
-import logging
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +10,11 @@ from celery import Celery
 from kombu.transport import sqlalchemy as embedded
 
 from badbatch.errors import BadInput
+from badbatch_api.protocol import QUEUES, Queue
 from badbatch_api.settings import BROKER_URL
 
 TASK = "badbatch.shrink"
-QUEUE = "badbatch"
 EMBEDDED_POLL_SECONDS = 0.1  # each halving saves a few hundredths of a second, and doubles idle CPU
-
-log = logging.getLogger(__name__)
 
 
 def embedded_url(data: Path) -> str:
@@ -36,7 +32,7 @@ def connect(url: str) -> Celery:
         broker_transport_options=_transport_options(url),
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
-        task_default_queue=QUEUE,
+        task_default_queue=QUEUES[0],
         task_ignore_result=True,
         task_publish_retry=False,
         # No limit, since the solo pool fetches nothing while it runs a job. With a limit of one,
@@ -47,7 +43,8 @@ def connect(url: str) -> Celery:
     try:
         # Two processes that create the embedded queue at once collide, so the API does it first.
         with app.connection_for_write() as connection:
-            app.amqp.queues[QUEUE](connection.channel()).declare()
+            for queue in QUEUES:
+                app.amqp.queues[queue](connection.default_channel).declare()
     except Exception as error:  # each transport, and its URL parser, raises its own kinds
         raise BadInput(
             "no_broker",
@@ -71,22 +68,15 @@ def _transport_options(url: str) -> dict[str, Any]:
     }
 
 
-def announce(app: Celery, job_id: str) -> None:
-    """Tells the workers of a stored job. If the broker is down, `replenish` makes up for it."""
-    try:
-        app.send_task(TASK, args=[job_id], ignore_result=True)
-    except Exception as error:
-        log.warning("job %s waits for the broker: %s", job_id, error)
+def announce(app: Celery, queue: Queue, job_id: str) -> None:
+    app.send_task(TASK, args=[job_id], queue=queue, ignore_result=True)
 
 
-def replenish(app: Celery, queued: Callable[[], Iterable[str]]) -> None:
-    """Announces the queued jobs again if the broker has run dry, since their messages are lost."""
+def depth(app: Celery, queue: Queue) -> int:
     with app.pool.acquire(block=True) as connection:
-        queue = app.amqp.queues[QUEUE](connection.default_channel)
-        if queue.queue_declare().message_count:
-            return
-        # The embedded broker keeps delivered messages until it is purged. A new message may go
-        # with them, but its job was stored first, so it is among those read below.
-        queue.purge()
-    for job_id in queued():
-        announce(app, job_id)
+        return int(app.amqp.queues[queue](connection.default_channel).queue_declare().message_count)
+
+
+def purge(app: Celery, queue: Queue) -> None:
+    with app.pool.acquire(block=True) as connection:
+        app.amqp.queues[queue](connection.default_channel).purge()

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 
-from badbatch_api.settings import BROKER_URL, TOKEN, WORKER_TOKEN, Settings
+from badbatch_api.settings import BROKER_URL, DATABASE_URL, TOKEN, WORKER_TOKEN, Settings
 
 STOP_SECONDS = 10.0  # for a worker to hand its job back
 
@@ -22,7 +22,8 @@ class Crew:
             WORKER_TOKEN: settings.worker_token,
             BROKER_URL: settings.broker_url,
         }
-        self._env.pop(TOKEN, None)
+        for secret in (TOKEN, DATABASE_URL):
+            self._env.pop(secret, None)
         self._workers = [self._start() for _ in range(size)]
 
     def replace_dead(self) -> None:

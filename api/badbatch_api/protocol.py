@@ -1,14 +1,22 @@
 """What the API and its workers say to each other, over the `/internal` routes."""
 
 import json
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from badbatch.report import Progress, Report
 from badbatch.request import Options
 
 LEASE_HEADER = "Badbatch-Lease"
-LEASE_SECONDS = 30.0  # outlasts a restart of the API, yet brings a lost job back within a minute
+
+Queue = Literal["cpu", "cuda"]
+QUEUES: tuple[Queue, ...] = ("cpu", "cuda")
+Candidate = dict[str, list[tuple[int, int]]]  # as in `Progress.best`
+
+
+def queue_of(device: str) -> Queue:
+    return "cuda" if device.startswith("cuda") else "cpu"
 
 
 class Message(BaseModel):
@@ -49,11 +57,31 @@ class Submission(Message):
         ]
 
 
+class Presence(Message):
+    """A worker's account of itself, sent every few seconds and with each claim."""
+
+    id: str = Field(pattern=r"^[\w.-]{1,100}$")
+    device: str = Field(pattern=r"^(cpu|cuda:\d{1,4})$")
+    confined: bool
+    holding: tuple[str, ...] = ()
+    """The sandbox's layers that passed the worker's test."""
+    missing: tuple[str, ...] = ()
+
+
+class Welcome(Message):
+    """The answer to a `Presence`."""
+
+    again_in: float
+    """Seconds until the worker should check in again."""
+
+
 class Assignment(Message):
     """The answer to a claim. Every later call about the job must show the lease."""
 
     lease: str
     submission: Submission
+    resume: Candidate | None = None
+    """The best that an earlier attempt had found."""
 
 
 class Heartbeat(Message):

@@ -7,6 +7,7 @@ import os
 import secrets
 import signal
 import socket
+from collections.abc import Callable
 from pathlib import Path
 
 import uvicorn
@@ -15,18 +16,37 @@ from badbatch.errors import BadInput
 from badbatch_api import broker
 from badbatch_api.crew import Crew
 from badbatch_api.http.app import create_app
+from badbatch_api.limits import read_limits
 from badbatch_api.service import Service
-from badbatch_api.settings import TOKEN, WORKER_TOKEN, Settings, read_broker_url, read_token
+from badbatch_api.settings import (
+    ALLOW_UNSANDBOXED,
+    TOKEN,
+    WORKER_TOKEN,
+    Settings,
+    read_broker_url,
+    read_database_url,
+    read_token,
+)
 
 TICKS_PER_ROLL_CALL = 20  # uvicorn ticks ten times a second
 DRAIN_SECONDS = 5  # for transfers that are under way at a shutdown
 
 
-def serve(host: str, port: int, data: Path, workers: int, device: str) -> None:
-    """Runs until SIGINT or SIGTERM."""
-    settings = _settings(data.resolve(), workers)
+def serve(
+    host: str, port: int, data: Path, workers: int, device: str, can_confine: Callable[[], bool]
+) -> None:
+    """Runs until SIGINT or SIGTERM. `can_confine` tests the sandbox on this host."""
     with _listen(host, port) as listener:
+        settings = _settings(data.resolve(), listener)
+        if workers and settings.needs_sandbox and not can_confine():
+            raise BadInput(
+                "no_sandbox",
+                f"This host cannot sandbox an upload, so the service will not listen on {host}.",
+                f"Leave out --host, or set {ALLOW_UNSANDBOXED}=1 if you trust every user.",
+            )
         service = Service.open(settings)
+        if not workers:
+            _require_worker_token(service)
         url = _local_url(listener)
         with contextlib.ExitStack() as running:
             crew = Crew(workers, url, device, settings)
@@ -63,20 +83,30 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _settings(data: Path, workers: int) -> Settings:
-    worker_token = read_token(WORKER_TOKEN)
-    if not workers and not worker_token:
+def _require_worker_token(service: Service) -> None:
+    roles = {holder.role for holder in service.tokens.holders()}
+    if not read_token(WORKER_TOKEN) and "worker" not in roles:
         raise BadInput(
             "bad_setting",
             f"With --workers 0 and no {WORKER_TOKEN}, no worker could ever take a job.",
-            "Set it to the same secret here and for each `badbatch worker`.",
+            "Set it here and for each worker, or run `badbatch token create NAME --worker`.",
         )
+
+
+def _settings(data: Path, listener: socket.socket) -> Settings:
     return Settings(
         data=data,
         token=read_token(TOKEN) or secrets.token_hex(24),
-        worker_token=worker_token or secrets.token_hex(24),
+        worker_token=read_token(WORKER_TOKEN) or secrets.token_hex(24),
         broker_url=read_broker_url() or broker.embedded_url(data),
+        database_url=read_database_url(),
+        limits=read_limits(),
+        needs_sandbox=_exposed(listener) and os.environ.get(ALLOW_UNSANDBOXED) != "1",
     )
+
+
+def _exposed(listener: socket.socket) -> bool:
+    return not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -104,8 +134,6 @@ def _greet(listener: socket.socket, settings: Settings) -> None:
     lines = [f"badbatch is serving at {_local_url(listener)}, with its data in {settings.data}"]
     if not os.environ.get(TOKEN):
         lines.append(f"Its token, until it stops:  export {TOKEN}={settings.token}")
-    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        lines.append(
-            "Other hosts can reach it, and whoever has the token can run code on a worker."
-        )
+    if _exposed(listener):
+        lines.append("Other hosts can reach it, and whoever has a token can run code on a worker.")
     print("\n".join(lines), flush=True)

@@ -3,23 +3,27 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from celery import Celery
-from sqlalchemy.exc import DatabaseError
+from anyio import to_thread
 
-from badbatch.errors import BadInput
 from badbatch_api import broker
+from badbatch_api.dispatch import Dispatcher
+from badbatch_api.metrics import Metrics
+from badbatch_api.roster import Roster
 from badbatch_api.settings import Settings
-from badbatch_api.store.database import open_database
+from badbatch_api.store.database import open_database, unusable_folder
 from badbatch_api.store.folders import Folders
 from badbatch_api.store.job import Job, Status
 from badbatch_api.store.jobs import JobStore
+from badbatch_api.store.tokens import TokenStore
 from badbatch_api.waiters import Waiters
 
-SWEEP_SECONDS = 5.0
+SECONDS_PER_DAY = 86_400
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -27,39 +31,53 @@ log = logging.getLogger(__name__)
 class Service:
     settings: Settings
     store: JobStore
+    tokens: TokenStore
     folders: Folders
-    queue: Celery
+    roster: Roster
+    dispatcher: Dispatcher
     waiters: Waiters = field(default_factory=Waiters)
+    metrics: Metrics = field(default_factory=Metrics)
+    admission: threading.Lock = field(default_factory=threading.Lock)
 
     @classmethod
     def open(cls, settings: Settings) -> "Service":
+        database = open_database(settings.data, settings.database_url)
+        store = JobStore(database, settings.limits.lease_seconds)
         try:
-            settings.data.mkdir(mode=0o700, parents=True, exist_ok=True)
             folders = Folders(settings.data)
-            store = JobStore(open_database(settings.database_url))
-        except (OSError, DatabaseError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error.orig
-            raise BadInput(
-                "bad_data_folder",
-                f"Jobs cannot be kept in {settings.data}: {reason}.",
-                "Give --data a folder that you can write to.",
-            ) from error
-        return cls(settings, store, folders, broker.connect(settings.broker_url))
+            folders.recover(store.has)
+        except OSError as error:
+            raise unusable_folder(settings.data, error.strerror) from error
+        roster = Roster(patience=settings.limits.lease_seconds / 2)
+        dispatcher = Dispatcher(broker.connect(settings.broker_url), store, roster)
+        return cls(settings, store, TokenStore(database), folders, roster, dispatcher)
+
+    async def look_up(self, query: Callable[..., T], *keys: str) -> T:
+        """Reads one row. SQLite never makes a reader wait, and beats a hop to a thread."""
+        if self.settings.database_url:
+            return await to_thread.run_sync(query, *keys)
+        return query(*keys)
 
     def publish(self, job: Job) -> None:
         """Passes a transition on to whoever waits for it: the workers, or the job's pollers."""
         log.info("job %s is %s", job.id, job.status.value)
+        self.metrics.note(job)
         if job.status is Status.QUEUED:
-            broker.announce(self.queue, job.id)
+            self.dispatcher.announce(job)
         elif job.status.ended:
             self.waiters.wake(job.id)
 
     def sweep(self) -> None:
-        """Brings back the jobs whose worker or message was lost."""
+        """Brings back the jobs whose worker or message was lost, and removes the old ones."""
         for job in self.store.expire():
             log.warning("job %s lost its worker", job.id)
+            self.metrics.leases_lost.inc()
             self.publish(job)
-        broker.replenish(self.queue, self.store.queued_ids)
+        self.dispatcher.replenish()
+        if days := self.settings.limits.retention_days:
+            for job in self.store.delete_ended(days * SECONDS_PER_DAY):
+                self.folders.remove(job.id)
+                log.info("job %s is past its retention, and was removed", job.id)
 
     @contextlib.contextmanager
     def sweeping(self) -> Iterator[None]:
@@ -67,14 +85,17 @@ class Service:
 
         def keep_sweeping() -> None:
             # Waiting first lets live workers renew leases that ran out while the API was down.
-            while not over.wait(SWEEP_SECONDS):
+            while not over.wait(self.settings.limits.sweep_seconds):
                 try:
                     self.sweep()
                 except Exception as error:
                     log.warning("the sweep failed, and will be tried again: %s", error)
 
-        threading.Thread(target=keep_sweeping, name="sweeper", daemon=True).start()
+        sweeper = threading.Thread(target=keep_sweeping, name="sweeper", daemon=True)
+        sweeper.start()
         try:
             yield
         finally:
             over.set()
+            sweeper.join()
+            self.dispatcher.close()

@@ -18,6 +18,9 @@ BADBATCH = str(Path(sys.executable).with_name("badbatch"))
 TOKEN, WORKER_TOKEN = "users-secret", "workers-secret"
 TOKENS = {"BADBATCH_TOKEN": TOKEN, "BADBATCH_WORKER_TOKEN": WORKER_TOKEN}
 PATIENCE = 120  # seconds; reached only by a test that is failing
+BUNDLE = ("bundle", "bundle.pt", b"the API never looks inside")
+FORM = "multipart/form-data; boundary=B"
+OPENING = b'--B\r\nContent-Disposition: form-data; name="bundle"; filename="b.pt"\r\n\r\ndata'
 
 
 def eventually(probe):
@@ -54,6 +57,12 @@ def bearer(token):
     return {"Authorization": f"Bearer {token}"}
 
 
+def refusal(answer):
+    error = answer.json()["error"]
+    assert error.keys() == {"code", "message", "remedy"} and all(error.values())
+    return answer.status_code, error["code"]
+
+
 class Redis:
     """A `redis-server` that keeps nothing across a restart."""
 
@@ -64,12 +73,12 @@ class Redis:
 
     def start(self):
         command = [need("redis-server"), "--bind", "127.0.0.1", "--port", str(self._port)]
-        self._process = subprocess.Popen(command, cwd=self._folder, stdout=subprocess.PIPE)
-        assert any(b"Ready to accept" in line for line in self._process.stdout)
+        self.process = subprocess.Popen(command, cwd=self._folder, stdout=subprocess.PIPE)
+        assert any(b"Ready to accept" in line for line in self.process.stdout)
 
     def kill(self):
-        self._process.kill()
-        self._process.wait()
+        self.process.kill()
+        self.process.wait()
 
 
 class Command:
@@ -120,7 +129,7 @@ class Server(Command):
 
     def __init__(self, folder, *flags, **settings):
         super().__init__(folder, "serve", "--port", 0, *flags, **TOKENS | settings)
-        self.data = folder / "badbatch-data"
+        self.data, self.settings = folder / "badbatch-data", settings
         self.url = self.expect(r"serving at (\S+),")[1]
         self.port = httpx.URL(self.url).port
         self.user, self.worker = self.client(TOKEN), self.client(WORKER_TOKEN)
@@ -129,11 +138,24 @@ class Server(Command):
         headers = bearer(token) if token else {}
         return httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
 
-    def post(self, *parts, **texts):
+    def post(self, *parts, key="", **texts):
         """Parts are (name, file name, bytes)."""
         files = [(name, (filename, content)) for name, filename, content in parts]
         files += [(name, (None, text)) for name, text in texts.items()]
-        return self.user.post("/v1/jobs", files=files)
+        return self.user.post(
+            "/v1/jobs", files=files, headers={"Idempotency-Key": key} if key else {}
+        )
+
+    def begin(self, verb, path, token, size, body=b""):
+        """Promises `size` bytes, and sends only `body`."""
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+        head = f"{verb} {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {token}\r\n"
+        head += f"Content-Type: {FORM}\r\nContent-Length: {size}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        return connection
+
+    def stored(self):
+        return sorted([*self.data.glob("incoming/*"), *self.data.glob("jobs/*")])
 
     def submit(self, *parts, **texts):
         answer = self.post(*parts, **texts)

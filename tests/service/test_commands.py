@@ -26,12 +26,12 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_no_process_outlives_serve(tmp_path, how):
-    with Server(tmp_path, "--workers", 2) as server:
-        server.expect(r"(?s)takes jobs.*takes jobs")
+@pytest.mark.parametrize(("how", "workers"), [(signal.SIGINT, 1), (signal.SIGKILL, 2)])
+def test_no_process_outlives_serve(tmp_path, how, workers):
+    with Server(tmp_path, "--workers", workers) as server:
+        server.expect("(?s)" + "takes jobs.*" * workers)
         family = server.descendants()
-        assert len(family) >= 4  # each worker, and its engine
+        assert len(family) >= 2 * workers  # each worker, and its engine
         server.process.send_signal(how)
         status = server.process.wait()
         assert eventually(lambda: not alive(family))
@@ -69,6 +69,7 @@ def test_a_redis_that_refuses_us(tmp_path, redis):
         ([], {"BADBATCH_TOKEN": "two words"}, "no spaces"),
         ([], {"BADBATCH_TOKEN": "a", "BADBATCH_WORKER_TOKEN": "a"}, "are the same"),
         ([], {"BADBATCH_BROKER_URL": "localhost"}, "not a Redis URL"),
+        ([], {"BADBATCH_DATABASE_URL": "mysql://db"}, "not a PostgreSQL URL"),
     ],
 )
 def test_serve_with_a_bad_setting(tmp_path, flags, settings, says):

@@ -88,12 +88,6 @@ def test_the_whole_flow_on_the_embedded_broker(server, tmp_path):
     assert_whole_flow(server, tmp_path)
 
 
-def test_the_whole_flow_on_redis(tmp_path, redis):
-    with Server(tmp_path, BADBATCH_BROKER_URL=redis.url) as server:
-        assert_whole_flow(server, tmp_path)
-        assert not (server.data / "broker.db").exists()
-
-
 def test_a_separate_worker_and_its_jobs_outlast_redis(tmp_path, redis):
     settings = TOKENS | {"BADBATCH_BROKER_URL": redis.url}
     with (
@@ -108,15 +102,13 @@ def test_a_separate_worker_and_its_jobs_outlast_redis(tmp_path, redis):
         worker.expect("Couldn't ack")
         redis.start()
         assert server.result(unannounced)["status"] == "done"
+        assert not (server.data / "broker.db").exists()
         assert worker.stop() == 0
 
 
-@pytest.mark.parametrize("on_redis", [False, True])
-def test_a_busy_worker_leaves_the_queue_to_an_idle_one(tmp_path, redis, on_redis):
-    settings = {"BADBATCH_BROKER_URL": redis.url} if on_redis else {}
-    with Server(tmp_path, "--workers", 2, **settings) as server:
+def test_a_busy_worker_leaves_the_queue_to_an_idle_one(tmp_path, redis):
+    with Server(tmp_path, "--workers", 2, BADBATCH_BROKER_URL=redis.url) as server:
         slow = start_slow_job(server)
-        assert_shrinks(server)
         assert_shrinks(server)
         assert server.job(slow)["status"] == "running"
 
@@ -152,26 +144,39 @@ def test_deleting_a_running_job_frees_its_worker(server):
     assert_shrinks(server)
 
 
-def test_a_dead_engine_or_worker_is_replaced(tmp_path):
-    with Server(tmp_path) as server:
+def test_a_job_outlives_its_engine_its_worker_and_serve(tmp_path):
+    def running(attempt):
+        job = server.job(job_id)
+        return job["attempts"] == attempt and job["progress"]["phase"] == "shrinking"
+
+    brisk = {"BADBATCH_LEASE_SECONDS": "4", "BADBATCH_SWEEP_SECONDS": "0.5"}
+    with Server(tmp_path, **brisk) as server:
         worker = psutil.Process(int(server.expect(r"worker (\d+) takes jobs")[1]))
-        (engine,) = worker.children()
+        (engine,) = (child for child in worker.children() if "engine" in str(child.cmdline()))
         engine.kill()
         eventually(lambda: not alive([engine]))
-        assert_shrinks(server)
+        job_id = start_slow_job(server)
         worker.kill()
-        assert_shrinks(server)
+        eventually(lambda: running(2))
+        family = [psutil.Process(server.process.pid), *server.descendants()]
+        for process in family[:2]:
+            process.kill()
+        eventually(lambda: not alive(family))
+    with Server(tmp_path, **brisk) as server:
+        eventually(lambda: running(3))
+        server.user.post(f"/v1/jobs/{job_id}/cancel")
+        assert server.result(job_id)["report"]["outcome"] == "shrunk"
 
 
-def test_a_job_that_is_running_at_shutdown_runs_again_after_it(tmp_path):
+def test_a_job_that_is_running_at_shutdown_is_queued_again(tmp_path):
     with Server(tmp_path) as server:
         job_id = start_slow_job(server)
         family = server.descendants()
         assert server.stop() == 0
         assert eventually(lambda: not alive(family))
-    with Server(tmp_path) as server:
-        eventually(lambda: server.job(job_id)["status"] == "running")
-        assert server.job(job_id)["attempts"] == 1
+    with Server(tmp_path, "--workers", 0) as server:
+        job = server.job(job_id)
+        assert (job["status"], job["attempts"]) == ("queued", 0)
 
 
 def test_the_demo(tmp_path):

@@ -8,12 +8,13 @@ from contextlib import closing
 import httpx
 import pytest
 
+from badbatch.cli import main
 from badbatch.report import Elements, Progress, Report
-from badbatch_api.protocol import Problem
-from badbatch_worker.api import Claim, NotOurs, connect
-from service.harness import WORKER_TOKEN
+from badbatch_api.protocol import Presence, Problem
+from badbatch_worker.api import Claim, NotOurs, check_in, check_out, connect
+from badbatch_worker.heartbeat import heartbeat
+from service.harness import BUNDLE, WORKER_TOKEN, Server, refusal
 
-BUNDLE = ("bundle", "bundle.pt", b"data")
 REPORT = Report(
     outcome="not_reproduced",
     device="cpu",
@@ -26,16 +27,33 @@ REPORT = Report(
 )
 
 
+@pytest.fixture(scope="module", params=["sqlite", "postgresql"])
+def api(request, api, tmp_path_factory):
+    if request.param == "sqlite":
+        yield api
+        return
+    url = request.getfixturevalue("postgres").new_database()
+    folder = tmp_path_factory.mktemp("routes")
+    with Server(folder, "--workers", 0, BADBATCH_DATABASE_URL=url) as server:
+        yield server
+
+
+@pytest.fixture
+def token(api, monkeypatch, capsys):
+    """Runs `badbatch token` beside the server. Returns its exit status, and what it printed."""
+    for name, value in api.settings.items():
+        monkeypatch.setenv(name, value)
+
+    def run(*words):
+        return main(["token", *words, "--data", str(api.data)]), capsys.readouterr().out.strip()
+
+    return run
+
+
 @pytest.fixture
 def claim(api):
     with closing(connect(api.url, WORKER_TOKEN)) as client:
         yield Claim.take(client, api.submit(BUNDLE))
-
-
-def refusal(answer):
-    error = answer.json()["error"]
-    assert error.keys() == {"code", "message", "remedy"} and all(error.values())
-    return answer.status_code, error["code"]
 
 
 def test_every_v1_route_needs_the_token(api):
@@ -65,6 +83,8 @@ def test_the_open_routes(api, path, says):
         ("GET", "/v1/jobs/nope?wait=soon", (422, "bad_parameter")),
         ("GET", "/v1/jobs/nope?wait=nan", (422, "bad_parameter")),
         ("GET", "/v1/jobs?limit=0", (422, "bad_parameter")),
+        ("GET", "/v1/jobs?before=%00", (422, "bad_parameter")),
+        ("GET", "/v1/jobs/%00", (404, "not_found")),
         ("GET", "/v2/jobs", (404, "not_found")),
         ("PUT", "/v1/jobs", (405, "method_not_allowed")),
     ],
@@ -82,7 +102,7 @@ def test_a_new_job_is_queued_at_its_location(api):
 
 
 def test_progress_shows_and_the_lease_does_not(api, claim):
-    claim.heartbeat(Progress(phase="shrinking", trials=7, elements=90))
+    claim.heartbeat(Progress(phase="shrinking", trials=7, elements=90, best={"rows": [(0, 9)]}))
     job = api.job(claim.job_id)
     assert job["progress"] == {"phase": "shrinking", "trials": 7, "elements": 90}
     assert claim.lease not in str(job)
@@ -143,6 +163,49 @@ def test_delete_removes_the_job_and_its_files(api, claim):
     assert not (api.data / "jobs" / claim.job_id).exists()
     with pytest.raises(NotOurs):
         claim.heartbeat(None)
+
+
+def test_a_cancel_does_not_wait_for_an_engine_that_has_not_begun(api, claim):
+    with heartbeat(claim, stop=lambda: None):
+        api.user.post(f"/v1/jobs/{claim.job_id}/cancel")
+        assert api.result(claim.job_id)["status"] == "cancelled"
+
+
+def test_retries_with_one_key_make_one_job(api):
+    before = len(api.stored())
+    with ThreadPoolExecutor() as pool:
+        answers = list(pool.map(lambda _: api.post(BUNDLE, key="run 7"), range(4)))
+    assert len({answer.headers["Location"] for answer in answers}) == 1
+    assert len(api.stored()) == before + 1
+
+
+def test_a_queued_job_says_when_no_worker_can_take_it(api, claim):
+    job_id, worker = api.submit(BUNDLE), Presence(id="w", device="cpu", confined=False)
+    check_in(claim.client, worker)
+    assert api.job(job_id)["waiting"] is None
+    assert 'workers{queue="cpu",sandboxed="false"} 1' in api.client().get("/metrics").text
+    check_out(claim.client, worker)
+    assert "No worker" in api.job(job_id)["waiting"]
+
+
+def test_a_user_sees_only_their_own_jobs_until_revoked(api, token):
+    secret = token("create", "ada")[1]
+    ada, others = api.client(secret), api.post(BUNDLE, key="k").headers["Location"]
+    own = ada.post("/v1/jobs", files={"bundle": b"x"}, headers={"Idempotency-Key": "k"}).json()
+    assert ada.get("/v1/jobs").json()["jobs"] == [own]
+    assert refusal(ada.get(others)) == refusal(ada.delete(others)) == (404, "no_such_job")
+    assert refusal(ada.get("/internal/hello")) == (401, "unauthorized")
+    assert "ada" in token("list")[1]
+    assert not any(secret.encode() in path.read_bytes() for path in api.data.glob("jobs.db*"))
+    assert token("create", "ada") == token("create", "two words") == (2, "")
+    assert [token("revoke", "ada")[0] for _ in range(2)] == [0, 2]
+    assert refusal(ada.get("/v1/jobs")) == (401, "unauthorized")
+
+
+def test_a_workers_token_does_only_a_workers_work(api, token):
+    worker = api.client(token("create", "gpu-host", "--worker")[1])
+    assert worker.get("/internal/hello").status_code == 204
+    assert refusal(worker.get("/v1/jobs")) == (401, "unauthorized")
 
 
 def test_pages_list_each_job_once_newest_first(api):

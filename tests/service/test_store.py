@@ -6,11 +6,12 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from badbatch.report import Elements, Progress, Report
-from badbatch_api.protocol import LEASE_SECONDS, Problem, Submission
-from badbatch_api.store.database import metadata, open_database
+from badbatch_api.protocol import Problem, Submission
+from badbatch_api.store.database import jobs, metadata, open_database
 from badbatch_api.store.job import Status, new_job_id
-from badbatch_api.store.jobs import MAX_ATTEMPTS, JobStore
+from badbatch_api.store.jobs import MAX_ATTEMPTS, MAX_BEST_BYTES, JobStore
 
+LEASE_SECONDS = 30
 SUBMISSION = Submission(name="bundle.pt", bundle="bundle.pt")
 PROBLEM = Problem(code="bad_bundle", message="It is cut off.", remedy="Save it again.")
 REPORT = Report(
@@ -25,9 +26,21 @@ REPORT = Report(
 )
 
 
+@pytest.fixture(scope="module", params=["sqlite", "postgresql"])
+def place(request, tmp_path_factory):
+    url = None
+    if request.param == "postgresql":
+        url = request.getfixturevalue("postgres").new_database().replace(":", "+psycopg:", 1)
+    return tmp_path_factory.mktemp("store"), url
+
+
 @pytest.fixture
-def database(tmp_path):
-    return open_database(f"sqlite:///{tmp_path}/jobs.db")
+def database(place):
+    engine = open_database(*place)
+    yield engine
+    with engine.begin() as connection:
+        connection.execute(jobs.delete())
+    engine.dispose()
 
 
 @pytest.fixture
@@ -37,7 +50,7 @@ def clock():
 
 @pytest.fixture
 def store(database, clock):
-    return JobStore(database, lambda: clock.now)
+    return JobStore(database, LEASE_SECONDS, lambda: clock.now)
 
 
 @pytest.fixture
@@ -55,8 +68,8 @@ def test_the_migrations_build_the_schema(database):
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
-def test_a_job_survives_reopening(database, queued):
-    assert JobStore(open_database(str(database.url))).get(queued.id, "ada") == queued
+def test_a_job_survives_reopening(place, queued):
+    assert JobStore(open_database(*place), LEASE_SECONDS).get(queued.id, "ada") == queued
 
 
 def test_one_of_many_claims_wins(store, queued):
@@ -108,7 +121,7 @@ def test_a_job_that_keeps_losing_its_worker_fails(store, clock, queued):
 def test_handing_a_job_back_costs_no_attempt(store, queued, running):
     job = store.release(running.id, running.lease)
     assert (job.status, job.attempts, job.lease) == (Status.QUEUED, 0, None)
-    assert store.queued_ids() == [queued.id]
+    assert store.queued() == [job]
 
 
 def test_cancel_ends_a_queued_job_at_once(store, clock, queued):
@@ -128,6 +141,22 @@ def test_a_cancelled_job_is_not_queued_again(store, clock, running):
     store.cancel(running.id, "ada")
     clock.now += LEASE_SECONDS + 1
     assert [(job.status, job.ended_at) for job in store.expire()] == [(Status.CANCELLED, clock.now)]
+
+
+def test_the_last_candidate_that_fits_outlives_a_requeue(store, running):
+    best, huge = {"batch": [[3, 5]]}, {"x" * MAX_BEST_BYTES: [[0, 1]]}
+    for candidate in ({"batch": [[0, 8]]}, best, None, huge):
+        store.renew(running.id, running.lease, Progress(phase="shrinking", best=candidate))
+    store.release(running.id, running.lease)
+    assert store.best(running.id) == best
+
+
+def test_retention_takes_only_jobs_that_ended_long_ago(store, clock, queued):
+    ended = store.cancel(store.add(new_job_id(), "ada", SUBMISSION).id, "ada")
+    clock.now += 100
+    assert store.delete_ended(101) == []
+    assert store.delete_ended(99) == [ended]
+    assert store.queued() == [queued]
 
 
 def test_a_job_is_hidden_from_other_owners(store, queued):

@@ -1,15 +1,10 @@
 import os
-import socket
 
 import pytest
 
 from badbatch.request import Options
 from badbatch_api.protocol import LEASE_HEADER, Assignment
-from service.harness import PATIENCE, TOKEN, WORKER_TOKEN, eventually
-
-BUNDLE = ("bundle", "bundle.pt", b"the API never looks inside")
-FORM = "multipart/form-data; boundary=B"
-OPENING = b'--B\r\nContent-Disposition: form-data; name="bundle"; filename="b.pt"\r\n\r\ndata'
+from service.harness import BUNDLE, FORM, OPENING, TOKEN, WORKER_TOKEN, eventually
 
 
 def received(api, job_id):
@@ -18,19 +13,6 @@ def received(api, job_id):
     url, headers = f"/internal/jobs/{job_id}/parts/", {LEASE_HEADER: claim.lease}
     parts = {p: api.worker.get(url + p, headers=headers).content for p in claim.submission.paths}
     return claim.submission, parts
-
-
-def stored(api):
-    return sorted([*api.data.glob("incoming/*"), *api.data.glob("jobs/*")])
-
-
-def begin_post(api, path, token, body=b""):
-    """Promises a gigabyte, and sends only `body`."""
-    connection = socket.create_connection(("127.0.0.1", api.port), PATIENCE)
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {token}\r\n"
-    head += f"Content-Type: {FORM}\r\nContent-Length: {1 << 30}\r\n\r\n"
-    connection.sendall(head.encode() + body)
-    return connection
 
 
 def test_every_part_reaches_the_worker_intact(api):
@@ -100,12 +82,12 @@ def test_fields_that_a_browser_leaves_blank_are_ignored(api):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_form_is_refused_and_leaves_nothing(api, parts, says):
-    before = stored(api)
+    before = api.stored()
     answer = api.post(*parts)
     error = answer.json()["error"]
     assert answer.status_code == 422
     assert says in f"{error['message']} {error['remedy']}"
-    assert stored(api) == before
+    assert api.stored() == before
 
 
 @pytest.mark.parametrize(
@@ -119,17 +101,23 @@ def test_a_bad_form_is_refused_and_leaves_nothing(api, parts, says):
     ],
 )
 def test_a_broken_body_is_refused(api, kind, body, status, code):
-    before = stored(api)
+    before = api.stored()
     answer = api.user.post("/v1/jobs", content=body, headers={"Content-Type": kind})
     assert (answer.status_code, answer.json()["error"]["code"]) == (status, code)
-    assert stored(api) == before
+    assert api.stored() == before
 
 
 def test_a_dropped_upload_leaves_nothing(api):
-    before = stored(api)
-    with begin_post(api, "/v1/jobs", TOKEN, OPENING + bytes(2 << 20)):
-        eventually(lambda: list(api.data.glob("incoming/*/parts/bundle.pt")))
-    assert eventually(lambda: stored(api) == before)
+    before = api.stored()
+    with api.begin("POST", "/v1/jobs", TOKEN, 1 << 30, OPENING + bytes(2 << 20)):
+        eventually(
+            lambda: any(
+                path.stat().st_size
+                for mark in api.data.glob("incoming/*")
+                for path in api.data.glob(f"jobs/{mark.name}/parts/*")
+            )
+        )
+    assert eventually(lambda: api.stored() == before)
 
 
 @pytest.mark.parametrize(
@@ -137,5 +125,5 @@ def test_a_dropped_upload_leaves_nothing(api):
     [("/v1/jobs", "wrong"), ("/v1/jobs", WORKER_TOKEN), ("/internal/jobs/1/end", TOKEN)],
 )
 def test_the_token_is_checked_before_the_body_is_read(api, path, token):
-    with begin_post(api, path, token) as connection:
+    with api.begin("POST", path, token, 1 << 30) as connection:
         assert connection.recv(12) == b"HTTP/1.1 401"

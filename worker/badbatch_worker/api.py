@@ -13,18 +13,21 @@ from badbatch.errors import BadInput
 from badbatch.report import Progress, Report
 from badbatch_api.protocol import (
     LEASE_HEADER,
-    LEASE_SECONDS,
     Assignment,
+    Candidate,
     Ending,
     Heartbeat,
+    Presence,
     Problem,
     Renewal,
     Submission,
+    Welcome,
 )
 from badbatch_api.settings import WORKER_TOKEN
 
 BLOCK_BYTES = 1 << 20
 RETRY_SECONDS = 0.5
+PATIENCE_SECONDS = 60.0  # for an API that is restarting
 
 T = TypeVar("T")
 
@@ -39,7 +42,7 @@ def connect(server: str, token: str) -> httpx.Client:
         client = httpx.Client(
             base_url=f"{server.rstrip('/')}/internal",
             headers={"Authorization": f"Bearer {token}"},
-            timeout=LEASE_SECONDS,
+            timeout=httpx.Timeout(30, connect=5),
             transport=httpx.HTTPTransport(),  # naming one keeps HTTP_PROXY from seeing the token
         )
         status = client.get("/hello").status_code
@@ -47,12 +50,24 @@ def connect(server: str, token: str) -> httpx.Client:
         remedy = "Start `badbatch serve`, and give --server its URL, such as http://HOST:8000."
         raise BadInput("no_server", f"Cannot reach {server}: {error}", remedy) from error
     if status == httpx.codes.UNAUTHORIZED:
-        remedy = f"Set {WORKER_TOKEN} to the value that the server was started with."
-        raise BadInput("unauthorized", f"{server} refused this worker's token.", remedy)
+        raise _bad_token(server)
     if status != httpx.codes.NO_CONTENT:
         remedy = "Give --server the URL of `badbatch serve`, with no path."
         raise BadInput("no_server", f"{server} answered with status {status}.", remedy)
     return client
+
+
+def check_in(client: httpx.Client, presence: Presence) -> Welcome:
+    answer = client.post("/check-in", json=presence.model_dump(), timeout=5)
+    if answer.status_code == httpx.codes.UNAUTHORIZED:
+        raise _bad_token("The server")
+    if answer.status_code == httpx.codes.FORBIDDEN and answer.content.startswith(b'{"error"'):
+        raise BadInput(**answer.json()["error"])
+    return Welcome.model_validate_json(answer.raise_for_status().content)
+
+
+def check_out(client: httpx.Client, presence: Presence) -> None:
+    client.post("/check-out", json=presence.model_dump(), timeout=2)
 
 
 @dataclass(frozen=True)
@@ -63,12 +78,14 @@ class Claim:
     job_id: str
     lease: str
     submission: Submission
+    resume: Candidate | None = None
 
     @classmethod
-    def take(cls, client: httpx.Client, job_id: str) -> "Claim":
-        answer = _checked(client.post(f"/jobs/{quote(job_id, safe='')}/claim"))
-        assignment = Assignment.model_validate_json(answer.content)
-        return cls(client, job_id, assignment.lease, assignment.submission)
+    def take(cls, client: httpx.Client, job_id: str, presence: Presence | None = None) -> "Claim":
+        url = f"/jobs/{quote(job_id, safe='')}/claim"
+        answer = _checked(client.post(url, json=presence.model_dump() if presence else None))
+        given = Assignment.model_validate_json(answer.content)
+        return cls(client, job_id, given.lease, given.submission, given.resume)
 
     def heartbeat(self, progress: Progress | None) -> Renewal:
         answer = self._post("heartbeat", Heartbeat(progress=progress))
@@ -110,6 +127,11 @@ class Claim:
         return {LEASE_HEADER: self.lease}
 
 
+def _bad_token(server: str) -> BadInput:
+    remedy = f"Set {WORKER_TOKEN} to the server's, or to one from `badbatch token create --worker`."
+    return BadInput("unauthorized", f"{server} refused this worker's token.", remedy)
+
+
 def _checked(answer: httpx.Response) -> httpx.Response:
     if answer.status_code == httpx.codes.CONFLICT:
         raise NotOurs
@@ -117,10 +139,15 @@ def _checked(answer: httpx.Response) -> httpx.Response:
 
 
 def _patiently(call: Callable[[], T]) -> T:
-    """Rides out a restart of the API, for as long as the lease may still be good."""
-    for _ in range(int(LEASE_SECONDS / RETRY_SECONDS)):
+    """Rides out a restart of the API or of its database."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline:
         try:
             return call()
-        except (httpx.NetworkError, httpx.RemoteProtocolError):
-            time.sleep(RETRY_SECONDS)
+        except httpx.TransportError:
+            pass
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code not in (502, 503, 504):
+                raise
+        time.sleep(RETRY_SECONDS)
     return call()

@@ -7,9 +7,13 @@ from collections.abc import Callable, Iterator
 import httpx
 
 from badbatch.report import Progress
+from badbatch_api.protocol import Problem
 from badbatch_worker.api import Claim, NotOurs
 
 BEAT_SECONDS = 0.5  # how stale progress may be, and how long a cancel may go unseen
+NOT_BEGUN = Problem(
+    code="stopped", message="It was stopped before it began.", remedy="Send it again."
+)
 
 
 @contextlib.contextmanager
@@ -23,15 +27,22 @@ def heartbeat(claim: Claim, stop: Callable[[], None]) -> Iterator[Callable[[Prog
 
     def note(progress: Progress) -> None:
         nonlocal latest
-        latest = progress
+        # The newest candidate must reach the API, even if later progress overtakes it.
+        best = latest.best if latest and progress.best is None else progress.best
+        latest = progress.model_copy(update={"best": best})
 
     def beat() -> None:
         stopped = False
         while not over.wait(BEAT_SECONDS):
+            if not _unwanted(claim, latest) or stopped:
+                continue
             # Progress shows that the engine has its request, which a stop must not overtake.
-            if _unwanted(claim, latest) and latest and not stopped:
+            if latest:
                 stop()
                 stopped = True
+            else:  # there is no result to wait for
+                with contextlib.suppress(NotOurs, httpx.HTTPError):
+                    claim.end(NOT_BEGUN)
 
     threading.Thread(target=beat, name="heartbeat", daemon=True).start()
     try:

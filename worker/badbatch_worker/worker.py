@@ -3,56 +3,58 @@
 import contextlib
 import logging
 import os
+import secrets
 import signal
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import httpx
 from celery.exceptions import WorkerShutdown
 
 from badbatch.errors import BadInput
-from badbatch.supervisor import Engine
 from badbatch_api import broker
+from badbatch_api.protocol import Presence, queue_of
 from badbatch_api.settings import BROKER_URL, WORKER_TOKEN, read_broker_url, read_token
 from badbatch_worker import api
+from badbatch_worker.attendance import attending
+from badbatch_worker.devices import reserve
 from badbatch_worker.job import run_job
+from badbatch_worker.sandbox.cell import Cell
+from badbatch_worker.sandbox.selftest import selftest
 
 log = logging.getLogger(__name__)
 
 
 class Worker:
-    """Holds an engine that has already imported torch, so that no job waits for that."""
+    """Holds a cell that has already imported torch, so that no job waits for that."""
 
-    def __init__(self, client: httpx.Client, device: str) -> None:
-        self._client, self._device = client, device
-        self._engine = _start_engine()
+    def __init__(self, client: httpx.Client, presence: Presence) -> None:
+        self._client, self._presence = client, presence
+        self._cell = Cell(presence.device)
 
     def take(self, job_id: str) -> None:
         with _dropping(job_id):
-            claim = api.Claim.take(self._client, job_id)
-            self._warm_up()  # in case the engine died while it waited
-            self._run(claim)
+            self._run(api.Claim.take(self._client, job_id, self._presence))
         # Not sooner: importing torch takes a core for longer than most jobs run.
         self._warm_up()
 
     def close(self) -> None:
-        self._engine.close()
+        self._cell.close()
 
     def _run(self, claim: api.Claim) -> None:
-        folder = tempfile.TemporaryDirectory(prefix="badbatch-", ignore_cleanup_errors=True)
+        log.info("job %s is taken by worker %s", claim.job_id, self._presence.id)
         try:
-            with folder, self._engine:
-                run_job(claim, self._engine, Path(folder.name), self._device)
+            self._warm_up()  # in case the engine died while it waited
+            with self._cell:
+                run_job(claim, self._cell, self._presence.device)
         except WorkerShutdown:
             with _dropping(claim.job_id):
                 claim.release()
             raise
 
     def _warm_up(self) -> None:
-        if not self._engine.alive:
-            self._engine.close()
-            self._engine = _start_engine()
+        if not self._cell.alive:
+            self._cell.close()
+            self._cell = Cell(self._presence.device)
 
 
 @contextlib.contextmanager
@@ -84,34 +86,53 @@ def work(server: str, device: str) -> None:
 def consume(server: str, token: str, broker_url: str, device: str) -> None:
     """Runs until SIGINT or SIGTERM. A job that is running then goes back to the queue."""
     client, app = api.connect(server, token), broker.connect(broker_url)
-    with contextlib.closing(Worker(client, device)) as worker:
+    with reserve(device) as reserved:
+        presence = _examine(reserved)
+        with contextlib.closing(Worker(client, presence)) as worker:
 
-        def shrink(job_id: str) -> None:
-            worker.take(job_id)
+            def shrink(job_id: str) -> None:
+                worker.take(job_id)
 
-        app.task(shrink, name=broker.TASK)
-        # The solo pool runs the task in the main thread, where a signal can interrupt it.
-        controller = app.WorkController(
-            pool_cls="solo",
-            concurrency=1,
-            without_gossip=True,
-            without_heartbeat=True,
-            without_mingle=True,
-        )
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, _shut_down)
-        log.info("worker %d takes jobs from %s, on device %s", os.getpid(), server, device)
-        with contextlib.suppress(WorkerShutdown):
-            controller.start()
+            app.task(shrink, name=broker.TASK)
+            # The solo pool runs the task in the main thread, where a signal can interrupt it.
+            controller = app.WorkController(
+                pool_cls="solo",
+                concurrency=1,
+                queues=[queue_of(reserved)],
+                without_gossip=True,
+                without_heartbeat=True,
+                without_mingle=True,
+            )
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, _shut_down)
+            with attending(client, presence), contextlib.suppress(WorkerShutdown):
+                log.info("worker %d takes jobs from %s, on %s", os.getpid(), server, reserved)
+                controller.start()
+
+
+def _examine(device: str) -> Presence:
+    """Tests the sandbox, and says what this worker has to offer."""
+    layers = selftest(device)
+    log.log(
+        logging.INFO if layers.confined else logging.WARNING,
+        "uploads are %s; layers that hold: %s; missing: %s",
+        "sandboxed" if layers.confined else "NOT sandboxed",
+        ", ".join(layers.holding) or "none",
+        ", ".join(layers.missing) or "none",
+    )
+    if "cuda" in layers.missing:
+        remedy = "Read the self-test's message above, or give --device cpu."
+        raise BadInput("no_gpu", f"{device} does not work inside the sandbox.", remedy)
+    return Presence(
+        id=f"{os.getpid()}-{secrets.token_hex(4)}",
+        device=device,
+        confined=layers.confined,
+        holding=layers.holding,
+        missing=layers.missing,
+    )
 
 
 def _shut_down(*_: object) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)  # a second signal must not break the winding up
     raise WorkerShutdown(0)
-
-
-def _start_engine() -> Engine:
-    # The engine runs uploads, and the service's settings hold its secrets.
-    hidden = {name for name in os.environ if name.startswith("BADBATCH_")} - {"BADBATCH_DEBUG"}
-    return Engine(env={name: value for name, value in os.environ.items() if name not in hidden})

@@ -5,14 +5,17 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
+from sqlalchemy.exc import OperationalError
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from badbatch_api import settings
-from badbatch_api.http.errors import Refusal
+from badbatch_api.http.errors import Refusal, as_refusal
 from badbatch_api.service import Service
+from badbatch_api.store.tokens import Holder, Role
 
 DEFAULT_OWNER = "default"
+_ROLES: dict[str, Role] = {"v1": "user", "internal": "worker"}  # by the first step of the path
 
 
 class TokenGate:
@@ -20,34 +23,43 @@ class TokenGate:
     a route's dependencies, and a stranger must not get that far."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._settings = app, service.settings
+        self._app, self._service = app, service
+        self._configured = {
+            service.settings.token: Holder(DEFAULT_OWNER, "user"),
+            service.settings.worker_token: Holder(DEFAULT_OWNER, "worker"),
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, answer = scope.get("path", ""), self._app
-        if path.startswith("/v1/"):
-            if _bears(scope, self._settings.token):
-                scope.setdefault("state", {})["owner"] = DEFAULT_OWNER
-            else:
-                answer = _unauthorized(f"{settings.TOKEN}, or the one that `serve` printed")
-        elif path.startswith("/internal/") and not _bears(scope, self._settings.worker_token):
-            answer = _unauthorized(settings.WORKER_TOKEN)
+        answer = self._app
+        if role := _ROLES.get(scope.get("path", "")[1:].partition("/")[0]):
+            try:
+                scope.setdefault("state", {})["owner"] = await self._admit(scope, role)
+            except (Refusal, OperationalError) as error:
+                answer = as_refusal(error).response()
         await answer(scope, receive, send)
 
+    async def _admit(self, scope: Scope, role: Role) -> str:
+        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        holder = await self._holder(token.strip()) if scheme.lower() == "bearer" else None
+        if not holder or holder.role != role:
+            variable = settings.TOKEN if role == "user" else settings.WORKER_TOKEN
+            raise Refusal(
+                401,
+                "unauthorized",
+                "The token is missing or wrong.",
+                f"Send `Authorization: Bearer TOKEN` with a {role}'s token: the server's "
+                f"{variable}, or one from `badbatch token create`.",
+                {"WWW-Authenticate": "Bearer"},
+            )
+        if "\0" in scope["path"]:  # PostgreSQL cannot even compare such text
+            raise Refusal(404, "not_found", "No path has a NUL in it.", "Check the URL.")
+        return holder.name
 
-def _bears(scope: Scope, token: str) -> bool:
-    scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-    same = secrets.compare_digest(given.strip().encode(), token.encode())
-    return same and scheme.lower() == "bearer"
-
-
-def _unauthorized(which: str) -> ASGIApp:
-    return Refusal(
-        401,
-        "unauthorized",
-        "The token is missing or wrong.",
-        f"Send `Authorization: Bearer TOKEN` with the server's {which}.",
-        {"WWW-Authenticate": "Bearer"},
-    ).response()
+    async def _holder(self, token: str) -> Holder | None:
+        for known, holder in self._configured.items():
+            if secrets.compare_digest(token.encode(), known.encode()):
+                return holder
+        return await self._service.look_up(self._service.tokens.holder, token)
 
 
 # The scheme checks nothing here. It gives /docs its Authorize button.

@@ -1,11 +1,12 @@
 """Puts the application together, with the routes that need no token."""
 
 from fastapi import APIRouter, FastAPI, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from badbatch import __version__
 from badbatch_api.http import users, workers
 from badbatch_api.http.access import TheService, TokenGate
+from badbatch_api.http.bodies import BodyLimit
 from badbatch_api.http.errors import handle_errors
 from badbatch_api.service import Service
 
@@ -20,12 +21,9 @@ async def health() -> dict[str, str]:
 
 @monitoring.get("/metrics", response_class=Response)
 def metrics(service: TheService) -> Response:
-    """The number of jobs by status, for Prometheus."""
-    registry = CollectorRegistry()
-    jobs = Gauge("badbatch_jobs", "Stored jobs.", ["status"], registry=registry)
-    for status, count in service.store.counts().items():
-        jobs.labels(status.value).set(count)
-    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+    """Jobs, workers and waiting times, for Prometheus."""
+    page = service.metrics.render(service.store, service.roster)
+    return Response(page, media_type=CONTENT_TYPE_LATEST)
 
 
 def create_app(service: Service) -> FastAPI:
@@ -36,7 +34,8 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
     )
     app.state.service = service
-    app.add_middleware(TokenGate, service=service)
+    app.add_middleware(BodyLimit, limits=service.settings.limits)
+    app.add_middleware(TokenGate, service=service)  # the last added is the first to run
     handle_errors(app)
     for router in (users.router, workers.router, monitoring):
         app.include_router(router)

@@ -1,17 +1,21 @@
 """Every refusal, whoever raised it, leaves as `{"error": {"code", "message", "remedy"}}`."""
 
 import errno
+import logging
 from collections.abc import Mapping
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from badbatch.errors import BadbatchError, BadInput
 from badbatch_api.protocol import Message, Problem
+
+log = logging.getLogger(__name__)
 
 
 class ErrorBody(Message):
@@ -39,14 +43,15 @@ class Refusal(BadbatchError):
 
 def handle_errors(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> JSONResponse:
-        return _as_refusal(error).response()
+        return as_refusal(error).response()
 
     # Starlette logs only what reaches the handler for `Exception`, so name what is no bug of ours.
-    for kind in (BadbatchError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+    expected = (BadbatchError, RequestValidationError, HTTPException, ClientDisconnect)
+    for kind in (*expected, OSError, OperationalError, Exception):
         app.add_exception_handler(kind, handle)
 
 
-def _as_refusal(error: Exception) -> Refusal:
+def as_refusal(error: Exception) -> Refusal:
     see_docs = "See /docs for the routes and what they take."
     match error:
         case Refusal():
@@ -61,6 +66,19 @@ def _as_refusal(error: Exception) -> Refusal:
             return Refusal(error.status_code, code, f"{error.detail}.", see_docs, error.headers)
         case ClientDisconnect():
             return Refusal(400, "cut_off", "The upload was cut off.", "Send it again.")
-        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            return Refusal(507, "disk_full", "The server's disk is full.", "Delete old jobs.")
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
+            return _disk_full()
+        case OperationalError() if "disk is full" in str(error.orig):
+            return _disk_full()
+        case OperationalError():
+            log.error("the database failed: %s", error.orig)
+            message = "The server's database does not answer."
+            return Refusal(503, "no_database", message, "Try again soon.", {"Retry-After": "5"})
+        case OSError():
+            log.error("a request failed", exc_info=error)
     return Refusal(500, "internal", "The server failed.", "Its log says why. Please report that.")
+
+
+def _disk_full() -> Refusal:
+    log.error("the disk is full")
+    return Refusal(507, "disk_full", "The server's disk is full.", "Delete old jobs.")

@@ -4,19 +4,27 @@ import asyncio
 import contextlib
 from typing import Annotated
 
-from fastapi import APIRouter, BackgroundTasks, Query, Request, Response
-from fastapi.concurrency import run_in_threadpool
+from fastapi import APIRouter, Header, Query, Request, Response
 
 from badbatch.report import RESULT_FILES
 from badbatch_api.http.access import Owner, TheService
 from badbatch_api.http.errors import ErrorBody, Refusal
-from badbatch_api.http.form import Form, openapi_body
-from badbatch_api.http.streams import Download, receive_form
+from badbatch_api.http.form import openapi_body
+from badbatch_api.http.intake import take_in
+from badbatch_api.http.streams import Download
 from badbatch_api.http.views import JOBS, JobPage, JobView, downloads, view
 from badbatch_api.store.folders import ARCHIVE
-from badbatch_api.store.job import Job, new_job_id
+from badbatch_api.store.job import Job
 
 MAX_WAIT_SECONDS = 600.0
+
+IdempotencyKey = Annotated[
+    str | None,
+    Header(max_length=255, description="A retry with the same key gets the first request's job."),
+]
+Cursor = Annotated[
+    str | None, Query(pattern="^[0-9a-f]*$", description="List jobs older than this one.")
+]
 
 router = APIRouter(
     prefix=JOBS,
@@ -29,22 +37,14 @@ router = APIRouter(
 async def submit_job(
     request: Request,
     response: Response,
-    afterwards: BackgroundTasks,
     owner: Owner,
     service: TheService,
+    idempotency_key: IdempotencyKey = None,
 ) -> JobView:
     """Upload a failing batch. Poll the URL in `Location` for the result."""
-    job_id = new_job_id()
-    with service.folders.incoming(job_id) as folder:
-        form = Form(folder)
-        await receive_form(request, form.open_part)
-        submission = form.submission()
-        service.folders.accept(job_id)
-        job = await run_in_threadpool(service.store.add, job_id, owner, submission)
-    # The job is safe once it is stored, so a slow broker need not delay the answer.
-    afterwards.add_task(service.publish, job)
+    job = await take_in(request, service, owner, idempotency_key or None)
     response.headers["Location"] = f"{JOBS}/{job.id}"
-    return view(job)
+    return view(job, service.roster)
 
 
 @router.get("")
@@ -52,12 +52,12 @@ def list_jobs(
     owner: Owner,
     service: TheService,
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
-    before: Annotated[str | None, Query(description="List jobs older than this one.")] = None,
+    before: Cursor = None,
 ) -> JobPage:
     """Your jobs, newest first."""
     jobs = service.store.page(owner, limit + 1, before)
     following = f"{JOBS}?limit={limit}&before={jobs[limit - 1].id}" if jobs[limit:] else None
-    return JobPage(jobs=[view(job) for job in jobs[:limit]], next=following)
+    return JobPage(jobs=[view(job, service.roster) for job in jobs[:limit]], next=following)
 
 
 @router.get("/{job_id}")
@@ -69,12 +69,12 @@ async def get_job(
 ) -> JobView:
     """A job's status and progress, and its report and files once it has ended."""
     with service.waiters.watch(job_id) as ended:
-        job = _found(await run_in_threadpool(service.store.get, job_id, owner))
+        job = _found(await service.look_up(service.store.get, job_id, owner))
         if wait and not job.status.ended:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(ended.wait(), min(wait, MAX_WAIT_SECONDS))
-            job = _found(await run_in_threadpool(service.store.get, job_id, owner))
-    return view(job)
+            job = _found(await service.look_up(service.store.get, job_id, owner))
+    return view(job, service.roster)
 
 
 @router.get("/{job_id}/files/{name}", response_class=Response)
@@ -98,7 +98,7 @@ def cancel_job(job_id: str, owner: Owner, service: TheService) -> JobView:
     job = service.store.cancel(job_id, owner)
     if job and job.status.ended:
         service.publish(job)
-    return view(_found(job or service.store.get(job_id, owner)))
+    return view(_found(job or service.store.get(job_id, owner)), service.roster)
 
 
 @router.delete("/{job_id}", status_code=204)

@@ -2,12 +2,23 @@
 
 from datetime import datetime, timezone
 
-from badbatch.report import Progress, Report
+from badbatch.report import Report
 from badbatch_api.protocol import Message, Problem
+from badbatch_api.roster import Roster
 from badbatch_api.store.folders import ARCHIVE
 from badbatch_api.store.job import Job, Status
 
 JOBS = "/v1/jobs"
+
+
+class ProgressView(Message):
+    """How far a job has come."""
+
+    phase: str
+    """What a running job is doing, or else its status."""
+    trials: int = 0
+    elements: int | None = None
+    """The size of the smallest failing batch so far."""
 
 
 class JobView(Message):
@@ -17,10 +28,12 @@ class JobView(Message):
     name: str
     """The bundle's file name."""
     status: Status
+    waiting: str | None
+    """Why no worker can take this queued job, if none can."""
     cancel_requested: bool
     attempts: int
     """More than 1 if a worker was lost while it ran the job."""
-    progress: Progress
+    progress: ProgressView
     report: Report | None
     files: dict[str, str]
     """Each result file's URL on this server, by name."""
@@ -39,11 +52,13 @@ class JobPage(Message):
     """The URL of the next page, if there is one."""
 
 
-def view(job: Job) -> JobView:
+def view(job: Job, roster: Roster) -> JobView:
+    queued = job.status is Status.QUEUED
     return JobView(
         id=job.id,
         name=job.submission.name,
         status=job.status,
+        waiting=roster.obstacle(job.submission.options.device) if queued else None,
         cancel_requested=job.cancel_requested,
         attempts=job.attempts,
         progress=_progress(job),
@@ -60,14 +75,16 @@ def downloads(job: Job) -> tuple[str, ...]:
     return (*job.files, ARCHIVE) if job.files else ()
 
 
-def _progress(job: Job) -> Progress:
+def _progress(job: Job) -> ProgressView:
     if job.status is Status.RUNNING:
-        return job.progress or Progress(phase="loading")
+        if not (latest := job.progress):
+            return ProgressView(phase="loading")
+        return ProgressView(phase=latest.phase, trials=latest.trials, elements=latest.elements)
     if report := job.report:
-        return Progress(
+        return ProgressView(
             phase=job.status.value, trials=report.trials, elements=report.elements.after
         )
-    return Progress(phase=job.status.value)
+    return ProgressView(phase=job.status.value)
 
 
 def _moment(seconds: float | None) -> datetime | None:

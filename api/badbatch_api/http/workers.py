@@ -1,17 +1,31 @@
 """The `/internal` routes. Through them a worker needs no database password and no shared disk."""
 
+import logging
 from typing import Annotated
 
-from fastapi import APIRouter, BackgroundTasks, Depends, Header, Request
+from fastapi import APIRouter, Depends, Header, Request
 
 from badbatch.report import RESULT_FILES
 from badbatch_api.http.access import TheService
 from badbatch_api.http.errors import Refusal
 from badbatch_api.http.streams import Download, receive_body
-from badbatch_api.protocol import LEASE_HEADER, Assignment, Ending, Heartbeat, Renewal
+from badbatch_api.protocol import (
+    LEASE_HEADER,
+    Assignment,
+    Ending,
+    Heartbeat,
+    Presence,
+    Renewal,
+    Welcome,
+)
+from badbatch_api.service import Service
+from badbatch_api.settings import ALLOW_UNSANDBOXED
 from badbatch_api.store.folders import whole_or_absent
 from badbatch_api.store.job import Job
 
+CHECK_INS_PER_LEASE = 15  # the roster waits for half a lease, so several may go missing
+
+log = logging.getLogger(__name__)
 router = APIRouter(prefix="/internal", include_in_schema=False)
 
 Lease = Annotated[str, Header(alias=LEASE_HEADER)]
@@ -29,13 +43,31 @@ async def hello() -> None:
     """Lets a starting worker check its address and token."""
 
 
+@router.post("/check-in")
+async def check_in(worker: Presence, service: TheService) -> Welcome:
+    _require_sandbox(worker, service)
+    if service.roster.check_in(worker):
+        layers = list(worker.holding), list(worker.missing)
+        log.info(
+            "worker %s is on %s; its sandbox has %r, lacks %r", worker.id, worker.device, *layers
+        )
+        service.dispatcher.replenish()  # jobs may wait in the other queue
+    return Welcome(again_in=service.settings.limits.lease_seconds / CHECK_INS_PER_LEASE)
+
+
+@router.post("/check-out", status_code=204)
+async def check_out(worker: Presence, service: TheService) -> None:
+    service.roster.check_out(worker)
+
+
 @router.post("/jobs/{job_id}/claim")
-def claim(job_id: str, service: TheService) -> Assignment:
+def claim(job_id: str, service: TheService, worker: Presence | None = None) -> Assignment:
+    _require_sandbox(worker, service)
     job = _held(service.store.claim(job_id))
     assert job.lease
     service.folders.results(job).mkdir()
     service.publish(job)
-    return Assignment(lease=job.lease, submission=job.submission)
+    return Assignment(lease=job.lease, submission=job.submission, resume=service.store.best(job.id))
 
 
 @router.post("/jobs/{job_id}/heartbeat")
@@ -73,8 +105,18 @@ def end(job: LeasedJob, lease: Lease, ending: Ending, service: TheService) -> No
 
 
 @router.post("/jobs/{job_id}/release", status_code=204)
-def release(job_id: str, lease: Lease, afterwards: BackgroundTasks, service: TheService) -> None:
-    afterwards.add_task(service.publish, _held(service.store.release(job_id, lease)))
+def release(job_id: str, lease: Lease, service: TheService) -> None:
+    service.publish(_held(service.store.release(job_id, lease)))
+
+
+def _require_sandbox(worker: Presence | None, service: Service) -> None:
+    if service.settings.needs_sandbox and not (worker and worker.confined):
+        raise Refusal(
+            403,
+            "no_sandbox",
+            "Other hosts can reach this service, so it gives no job to a worker with no sandbox.",
+            f"Use a host with Landlock and seccomp, or start `serve` with {ALLOW_UNSANDBOXED}=1.",
+        )
 
 
 def _held(job: Job | None) -> Job:

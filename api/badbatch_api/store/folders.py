@@ -1,7 +1,7 @@
 """Where a job's files lie. Paths are made from stored jobs, never from a request's text.
 
-incoming/ID/        an upload that is still arriving
-jobs/ID/parts/      the same files once they are whole: moved, not copied
+incoming/ID         an empty file, there from an upload's start until its job is stored
+jobs/ID/parts/      the upload
 jobs/ID/LEASE/      one attempt's results, so a stale worker cannot overwrite another's
 """
 
@@ -9,7 +9,7 @@ import contextlib
 import secrets
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from badbatch_api.store.job import Job
@@ -20,24 +20,30 @@ ARCHIVE = "reproducer.zip"
 class Folders:
     def __init__(self, data: Path) -> None:
         self._incoming, self._jobs = data / "incoming", data / "jobs"
-        shutil.rmtree(self._incoming, ignore_errors=True)  # what a crash cut short
+        data.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._incoming.mkdir(exist_ok=True)
         self._jobs.mkdir(exist_ok=True)
 
     @contextlib.contextmanager
     def incoming(self, job_id: str) -> Iterator[Path]:
         """A folder for a new job's parts. Unless the block succeeds, nothing of the job remains."""
-        parts = self._incoming / job_id / "parts"
+        mark, parts = self._incoming / job_id, self._jobs / job_id / "parts"
         try:
+            mark.touch()
             parts.mkdir(parents=True)
             yield parts
         except BaseException:
-            shutil.rmtree(parts.parent, ignore_errors=True)
             self.remove(job_id)
             raise
+        finally:
+            mark.unlink(missing_ok=True)
 
-    def accept(self, job_id: str) -> None:
-        (self._incoming / job_id).rename(self._jobs / job_id)
+    def recover(self, is_stored: Callable[[str], bool]) -> None:
+        """Removes the uploads that a crash cut short."""
+        for mark in self._incoming.iterdir():
+            if not is_stored(mark.name):
+                self.remove(mark.name)
+            mark.unlink()
 
     def parts(self, job: Job) -> Path:
         return self._jobs / job.id / "parts"

@@ -23,7 +23,7 @@ class Status(str, Enum):
 
 
 class Job(BaseModel):
-    """One row of the `jobs` table. Times are seconds since the epoch."""
+    """A row of `jobs`, less what a poll has no use for. Times are seconds since the epoch."""
 
     model_config = ConfigDict(frozen=True)
 

@@ -8,6 +8,7 @@ Each transition is a single UPDATE whose WHERE clause is its precondition. That 
 any database, with no lock held between statements. It returns None if the precondition fails.
 """
 
+import json
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -15,10 +16,11 @@ from collections.abc import Callable, Sequence
 import sqlalchemy as sa
 
 from badbatch.report import Progress, Report
-from badbatch_api.protocol import LEASE_SECONDS, Problem, Submission
+from badbatch_api.protocol import Candidate, Problem, Submission
 from badbatch_api.store.database import jobs
 from badbatch_api.store.job import Job, Status
 
+MAX_BEST_BYTES = 1 << 18  # beyond this, an earlier candidate will do to resume from
 MAX_ATTEMPTS = 3  # a job that kills its worker must not do so for ever
 WORKER_LOST = Problem(
     code="worker_lost",
@@ -29,36 +31,59 @@ WORKER_LOST = Problem(
 Condition = sa.ColumnElement[bool]
 _QUEUED = jobs.c.status == Status.QUEUED.value
 _RUNNING = jobs.c.status == Status.RUNNING.value
+_FIELDS = [jobs.c[name] for name in Job.model_fields]
+_JOBS = sa.select(*_FIELDS)
+# Built once: building a statement takes longer than running it, and every poll runs this one.
+_POLL = _JOBS.where(jobs.c.id == sa.bindparam("id"), jobs.c.owner == sa.bindparam("owner"))
 
 
 class JobStore:
-    def __init__(self, database: sa.Engine, clock: Callable[[], float] = time.time) -> None:
-        self._database, self._now = database, clock
+    def __init__(
+        self, database: sa.Engine, lease_seconds: float, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._database, self._lease_seconds, self._now = database, lease_seconds, clock
 
-    def add(self, job_id: str, owner: str, submission: Submission) -> Job:
+    def add(self, job_id: str, owner: str, submission: Submission, key: str | None = None) -> Job:
         insert = jobs.insert().values(
             id=job_id,
             owner=owner,
             status=Status.QUEUED.value,
             submission=submission.model_dump(mode="json"),
+            idempotency_key=key,
             created_at=self._now(),
         )
-        return self._fetch(insert.returning(jobs))[0]
+        return self._fetch(insert.returning(*_FIELDS))[0]
 
     def get(self, job_id: str, owner: str) -> Job | None:
-        return _only(self._fetch(jobs.select().where(_owned(job_id, owner))))
+        return _only(self._fetch(_POLL, id=job_id, owner=owner))
+
+    def has(self, job_id: str) -> bool:
+        return bool(self._fetch(_JOBS.where(jobs.c.id == job_id)))
+
+    def keyed(self, owner: str, key: str) -> Job | None:
+        return _only(self._fetch(_JOBS.where(jobs.c.owner == owner, jobs.c.idempotency_key == key)))
+
+    def best(self, job_id: str) -> Candidate | None:
+        query = sa.select(jobs.c.best).where(jobs.c.id == job_id)
+        with self._database.connect() as connection:
+            best: Candidate | None = connection.scalar(query)
+        return best
 
     def leased(self, job_id: str, lease: str) -> Job | None:
-        return _only(self._fetch(jobs.select().where(_held(job_id, lease))))
+        return _only(self._fetch(_JOBS.where(_held(job_id, lease))))
 
     def page(self, owner: str, limit: int, before: str | None = None) -> list[Job]:
         """An owner's jobs, newest first, that are older than the job `before`."""
-        query = jobs.select().where(jobs.c.owner == owner).order_by(jobs.c.id.desc()).limit(limit)
+        query = _JOBS.where(jobs.c.owner == owner).order_by(jobs.c.id.desc()).limit(limit)
         return self._fetch(query.where(jobs.c.id < before) if before else query)
 
-    def queued_ids(self) -> Sequence[str]:
+    def queued(self) -> list[Job]:
+        return self._fetch(_JOBS.where(_QUEUED).order_by(jobs.c.id))
+
+    def backlog(self, owner: str) -> int:
+        query = sa.select(sa.func.count()).where(_QUEUED, jobs.c.owner == owner)
         with self._database.connect() as connection:
-            return connection.scalars(sa.select(jobs.c.id).where(_QUEUED).order_by(jobs.c.id)).all()
+            return connection.execute(query).scalar_one()
 
     def counts(self) -> dict[Status, int]:
         query = sa.select(jobs.c.status, sa.func.count()).group_by(jobs.c.status)
@@ -72,16 +97,19 @@ class JobStore:
             status=Status.RUNNING.value,
             attempts=jobs.c.attempts + 1,
             lease=secrets.token_hex(16),
-            lease_expires_at=self._now() + LEASE_SECONDS,
+            lease_expires_at=self._now() + self._lease_seconds,
             started_at=self._now(),
         )
         return _only(claimed)
 
     def renew(self, job_id: str, lease: str, progress: Progress | None) -> Job | None:
+        best = progress.best if progress else None
+        worth_keeping = best is not None and len(json.dumps(best)) <= MAX_BEST_BYTES
         renewed = self._update(
             _held(job_id, lease),
-            lease_expires_at=self._now() + LEASE_SECONDS,
-            progress=progress and progress.model_dump(mode="json"),
+            lease_expires_at=self._now() + self._lease_seconds,
+            progress=progress and progress.model_dump(mode="json", exclude={"best"}),
+            **({"best": best} if worth_keeping else {}),
         )
         return _only(renewed)
 
@@ -111,7 +139,11 @@ class JobStore:
         return _only(asked)
 
     def delete(self, job_id: str, owner: str) -> Job | None:
-        return _only(self._fetch(jobs.delete().where(_owned(job_id, owner)).returning(jobs)))
+        return _only(self._fetch(jobs.delete().where(_owned(job_id, owner)).returning(*_FIELDS)))
+
+    def delete_ended(self, seconds_ago: float) -> list[Job]:
+        old = jobs.c.ended_at < self._now() - seconds_ago
+        return self._fetch(jobs.delete().where(old).returning(*_FIELDS))
 
     def _end(
         self, where: Condition, result: Report | Problem, files: Sequence[str] = ()
@@ -121,6 +153,7 @@ class JobStore:
             where,
             status=_unless_cancelled(Status.DONE if reported else Status.FAILED),
             files=list(files),
+            best=None,
             lease_expires_at=None,
             ended_at=self._now(),
             **{"report" if reported else "error": result.model_dump(mode="json")},
@@ -138,11 +171,11 @@ class JobStore:
         )
 
     def _update(self, where: Condition, **values: object) -> list[Job]:
-        return self._fetch(jobs.update().where(where).values(values).returning(jobs))
+        return self._fetch(jobs.update().where(where).values(values).returning(*_FIELDS))
 
-    def _fetch(self, statement: sa.Executable) -> list[Job]:
+    def _fetch(self, statement: sa.Executable, **parameters: str) -> list[Job]:
         with self._database.begin() as connection:
-            rows = connection.execute(statement).mappings().all()
+            rows = connection.execute(statement, parameters).mappings().all()
         return [Job.model_validate(dict(row)) for row in rows]
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from badbatch import __version__
-from badbatch.cli import explain, run, service, shrink
+from badbatch.cli import explain, run, service, shrink, token
 from badbatch.errors import BadbatchError, BadInput
 
 
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"badbatch {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, shrink, explain, service):
+    for module in (run, shrink, explain, service, token):
         module.add_commands(commands)
     arguments = parser.parse_args(argv)
     try:

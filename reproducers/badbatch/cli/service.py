@@ -4,9 +4,13 @@ import argparse
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from badbatch.errors import BadInput
 from badbatch.request import Options
+
+if TYPE_CHECKING:
+    from badbatch_api.store.tokens import TokenStore
 
 
 def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -18,13 +22,7 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     )
     serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
-    serve.add_argument(
-        "--data",
-        type=Path,
-        default=Path("badbatch-data"),
-        metavar="DIR",
-        help="where jobs are kept (default: %(default)s)",
-    )
+    add_data_flag(serve)
     serve.add_argument(
         "--workers", type=_count, default=1, metavar="N", help="jobs to run at once (default: 1)"
     )
@@ -41,8 +39,30 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
     for command in (serve, worker):
         command.add_argument(
-            "--device", default="auto", help="for jobs that name none: auto, cpu or cuda[:N]"
+            "--device", default="auto", help="auto (a free GPU, else the CPU), cpu or cuda[:N]"
         )
+
+
+def add_data_flag(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--data",
+        type=Path,
+        default=Path("badbatch-data"),
+        metavar="DIR",
+        help="where the service keeps its jobs (default: %(default)s)",
+    )
+
+
+def open_tokens(data: Path, create: bool = False) -> "TokenStore":
+    with _server_extra():
+        from badbatch_api.settings import read_database_url
+        from badbatch_api.store.database import open_database
+        from badbatch_api.store.tokens import TokenStore
+    url = read_database_url()
+    if not (url or create or data.exists()):
+        remedy = "Give the --data that `badbatch serve` has."
+        raise BadInput("bad_data_folder", f"There is no folder {data}.", remedy)
+    return TokenStore(open_database(data, url))
 
 
 def _serve(arguments: argparse.Namespace) -> int:
@@ -50,8 +70,22 @@ def _serve(arguments: argparse.Namespace) -> int:
     with _server_extra():
         from badbatch_api.logs import log_to_stderr
         from badbatch_api.serve import serve
+        from badbatch_worker.devices import usable_gpus
+        from badbatch_worker.sandbox.limits import Limits
+        from badbatch_worker.sandbox.selftest import selftest
     log_to_stderr()
-    serve(arguments.host, arguments.port, arguments.data, arguments.workers, device)
+    if arguments.workers:  # refuse now what would end each worker as it starts
+        Limits.from_environment()
+        if device != "auto":
+            usable_gpus(device)
+    serve(
+        arguments.host,
+        arguments.port,
+        arguments.data,
+        arguments.workers,
+        device,
+        can_confine=lambda: selftest("cpu").confined,
+    )
     return 0
 
 

@@ -1,0 +1,54 @@
+"""Bounds every request's body, in size and in how long it may fall silent."""
+
+import anyio
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from badbatch_api.http.errors import Refusal
+from badbatch_api.limits import Limits, variable
+
+MAX_MESSAGE_BYTES = 16 << 20  # a worker's JSON, which is read into memory
+
+
+class BodyLimit:
+    def __init__(self, app: ASGIApp, limits: Limits) -> None:
+        self._app, self._limits = app, limits
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") not in ("POST", "PUT"):
+            return await self._app(scope, receive, send)
+        most = self._most(scope)
+        if int(Headers(scope=scope).get("content-length", 0)) > most:
+            return await _too_large(most).response()(scope, receive, send)
+        return await self._app(scope, self._bounded(receive, most), send)
+
+    def _most(self, scope: Scope) -> int:
+        if not scope["path"].startswith("/internal/"):
+            return self._limits.max_upload
+        # A result file holds the uploaded weights, and a little more.
+        return MAX_MESSAGE_BYTES + (self._limits.max_upload if scope["method"] == "PUT" else 0)
+
+    def _bounded(self, receive: Receive, most: int) -> Receive:
+        size = 0
+
+        async def bounded() -> Message:
+            nonlocal size
+            with anyio.move_on_after(self._limits.stall_seconds):
+                message = await receive()
+                size += len(message.get("body", b""))
+                if size > most:
+                    raise _too_large(most)
+                return message
+            silence = f"Nothing of the upload came for {self._limits.stall_seconds:g} s."
+            raise Refusal(408, "stalled", silence, "Send it again.", {"Connection": "close"})
+
+        return bounded
+
+
+def _too_large(most: int) -> Refusal:
+    return Refusal(
+        413,
+        "too_large",
+        f"The upload is over this server's limit of {most:,} bytes.",
+        f"Run `badbatch shrink` where the files are, or have {variable('max_upload')} raised.",
+    )

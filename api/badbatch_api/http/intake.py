@@ -1,0 +1,52 @@
+"""Turns an upload into a stored job, or into nothing at all."""
+
+from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
+
+from badbatch_api.http.errors import Refusal
+from badbatch_api.http.form import Form
+from badbatch_api.http.streams import receive_form
+from badbatch_api.limits import variable
+from badbatch_api.protocol import Submission
+from badbatch_api.service import Service
+from badbatch_api.store.job import Job, new_job_id
+
+
+async def take_in(request: Request, service: Service, owner: str, key: str | None) -> Job:
+    """The new job, or the one that an earlier request with this idempotency key made."""
+    if earlier := await run_in_threadpool(_screen, service, owner, key):
+        return earlier
+    job_id = new_job_id()
+    with service.folders.incoming(job_id) as folder:
+        form = Form(folder)
+        await receive_form(request, form.open_part)
+        return await run_in_threadpool(_store, service, job_id, owner, key, form.submission())
+
+
+def _store(
+    service: Service, job_id: str, owner: str, key: str | None, submission: Submission
+) -> Job:
+    with service.admission:
+        # Again, since other uploads may have ended while this one arrived.
+        earlier = _screen(service, owner, key)
+        job = earlier or service.store.add(job_id, owner, submission, key)
+    if earlier:
+        service.folders.remove(job_id)
+    else:
+        service.publish(job)
+    return job
+
+
+def _screen(service: Service, owner: str, key: str | None) -> Job | None:
+    """Finds the job that this request repeats. Refuses a new one if the owner's queue is full."""
+    if key and (earlier := service.store.keyed(owner, key)):
+        return earlier
+    if service.store.backlog(owner) >= (most := service.settings.limits.max_queued):
+        raise Refusal(
+            429,
+            "too_many_jobs",
+            f"You have {most} queued jobs, which is this server's limit.",
+            f"Wait for one to start, cancel one, or have {variable('max_queued')} raised.",
+            {"Retry-After": "10"},
+        )
+    return None

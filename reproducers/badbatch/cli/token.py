@@ -1,0 +1,45 @@
+"""`badbatch token`. It works on the service's database, so it runs beside `serve`."""
+
+import argparse
+from datetime import datetime, timezone
+
+from badbatch.cli.service import add_data_flag, open_tokens
+
+
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    token = commands.add_parser(
+        "token",
+        help="create, list or revoke a service's tokens",
+        description="Manage a service's tokens. Give it the --data and BADBATCH_DATABASE_URL of "
+        "`serve`. A change applies at once.",
+    )
+    actions = token.add_subparsers(title="actions", metavar="ACTION", required=True)
+    create = actions.add_parser("create", help="make a token, and print it this once")
+    create.add_argument("--worker", action="store_true", help="for a worker, not a user")
+    show = actions.add_parser("list", help="show each token's name, role and date")
+    revoke = actions.add_parser("revoke", help="end a token, and keep its owner's jobs")
+    for action in (create, revoke):
+        action.add_argument("name", metavar="NAME", help="whose token it is")
+    for action, handler in ((create, _create), (show, _list), (revoke, _revoke)):
+        add_data_flag(action)
+        action.set_defaults(handler=handler)
+
+
+def _create(arguments: argparse.Namespace) -> int:
+    tokens = open_tokens(arguments.data, create=True)
+    print(tokens.create(arguments.name, "worker" if arguments.worker else "user"))
+    return 0
+
+
+def _list(arguments: argparse.Namespace) -> int:
+    holders = open_tokens(arguments.data).holders()
+    width = max((len(holder.name) for holder in holders), default=0)
+    for holder in holders:
+        created = datetime.fromtimestamp(holder.created_at, timezone.utc)
+        print(f"{holder.name:{width}}  {holder.role:6}  {created:%Y-%m-%dT%H:%MZ}")
+    return 0
+
+
+def _revoke(arguments: argparse.Namespace) -> int:
+    open_tokens(arguments.data).revoke(arguments.name)
+    return 0

@@ -1,0 +1,74 @@
+"""Which worker may have which job."""
+
+from types import SimpleNamespace
+
+import pytest
+from fastapi.testclient import TestClient
+
+from badbatch.errors import BadInput
+from badbatch_api import broker
+from badbatch_api.http.app import create_app
+from badbatch_api.limits import Limits
+from badbatch_api.protocol import Presence
+from badbatch_api.roster import Roster
+from badbatch_api.serve import serve
+from badbatch_api.service import Service
+from badbatch_api.settings import Settings
+from badbatch_worker import devices
+from badbatch_worker.attendance import attending
+from service.harness import TOKEN, WORKER_TOKEN, bearer, refusal
+
+
+@pytest.mark.parametrize(
+    ("asked", "alive", "queue", "served"),
+    [
+        ("auto", ["cpu", "cuda:0"], "cuda", True),
+        ("auto", ["cpu"], "cpu", True),
+        ("auto", [], "cpu", False),
+        ("cpu", ["cpu", "cuda:0"], "cpu", True),
+        ("cpu", ["cuda:0"], "cuda", True),
+        ("cuda:1", ["cpu"], "cuda", False),
+    ],
+)
+def test_the_choice_of_queue(asked, alive, queue, served):
+    clock = SimpleNamespace(now=0)
+    roster = Roster(15, lambda: clock.now)
+    roster.check_in(Presence(id="dead", device="cuda:0", confined=True))
+    clock.now = 16
+    for number, device in enumerate(alive):
+        roster.check_in(Presence(id=str(number), device=device, confined=True))
+    assert (roster.route(asked), roster.obstacle(asked) is None) == (queue, served)
+
+
+def test_each_gpu_has_one_worker(monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "count_gpus", lambda: 2)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    reserve = devices.reserve
+    with reserve("cuda:1") as first, reserve("auto") as second, reserve("auto") as third:
+        assert (first, second, third) == ("cuda:1", "cuda:0", "cpu")
+    with reserve("cuda") as freed:
+        assert freed == "cuda:0"
+    with pytest.raises(BadInput, match="no cuda:2"):
+        devices.usable_gpus("cuda:2")
+
+
+def test_without_a_sandbox_serve_stays_on_loopback(monkeypatch, tmp_path):
+    monkeypatch.setattr("badbatch_api.serve._exposed", lambda _: True)
+    with pytest.raises(BadInput, match="BADBATCH_ALLOW_UNSANDBOXED"):
+        serve("127.0.0.1", 0, tmp_path, 1, "cpu", can_confine=lambda: False)
+
+
+def test_an_exposed_service_takes_only_confined_workers(monkeypatch, tmp_path):
+    queue = broker.embedded_url(tmp_path)
+    settings = Settings(tmp_path, TOKEN, WORKER_TOKEN, queue, None, Limits(), needs_sandbox=True)
+    app = create_app(Service.open(settings))
+    client = TestClient(app, "http://test/internal", headers=bearer(WORKER_TOKEN))
+    monkeypatch.setenv("BADBATCH_HEALTH_FILE", str(health := tmp_path / "health"))
+
+    bare = Presence(id="bare", device="cpu", confined=False)
+    assert refusal(client.post("/jobs/1/claim", json=bare.model_dump())) == (403, "no_sandbox")
+    with pytest.raises(BadInput, match="no sandbox"), attending(client, bare):
+        pass
+    assert not health.exists()
+    with attending(client, Presence(id="confined", device="cpu", confined=True)):
+        assert health.exists()

@@ -85,7 +85,7 @@ def test_only_a_plain_file_is_a_result(tmp_path, canary):
         assert file.read() == b"secret"
 
 
-@pytest.mark.parametrize(("text", "size"), [("8GiB", 8 << 30), ("1.5 MB", 1_500_000), ("7", 7)])
+@pytest.mark.parametrize(("text", "size"), [("8GiB", 8 << 30), ("1.5 MB", 3 << 19), ("7", 7)])
 def test_sizes(text, size, monkeypatch):
     monkeypatch.setenv("BADBATCH_JOB_DISK", text)
     assert Limits.from_environment().disk == size

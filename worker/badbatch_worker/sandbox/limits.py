@@ -1,6 +1,5 @@
 """What one job may use, as the operator set it."""
 
-import math
 import os
 import re
 from dataclasses import dataclass
@@ -16,8 +15,8 @@ DISK = "BADBATCH_JOB_DISK"
 UNPACKED = "BADBATCH_MAX_UNPACKED"
 READABLE = "BADBATCH_JOB_READABLE"
 
-_UNITS = {"TiB": 1 << 40, "GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10}
-_UNITS |= {"TB": 10**12, "GB": 10**9, "MB": 10**6, "KB": 10**3, "B": 1, "": 1}
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])i?)?B?", re.ASCII | re.IGNORECASE)
+_UNITS = {"TiB": 1 << 40, "GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
 
 
 @dataclass(frozen=True)
@@ -64,8 +63,8 @@ def _count(setting: str, default: int) -> int:
 
 def _size(setting: str, default: int) -> int:
     text = os.environ.get(setting, "").strip() or str(default)
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(\w*)", text)
-    size = float(match[1]) * _UNITS.get(match[2], math.nan) if match else math.nan
+    match = _SIZE.fullmatch(text)
+    size = float(match[1]) * _UNITS[f"{match[2].upper()}iB" if match[2] else "B"] if match else 0
     if not 1 <= size < 1 << 62:
         raise _bad(setting, "a size above 0, such as 512MiB or 8GiB")
     return int(size)

@@ -20,6 +20,16 @@ def members(leader: int) -> list[psutil.Process]:
     return [process for *_, process in sorted(found)]
 
 
+def with_children(leader: int, processes: list[psutil.Process]) -> list[psutil.Process]:
+    """Of `processes`, the leader and those that it started itself."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if leader in (process.pid, process.ppid()):
+                found.append(process)
+    return found
+
+
 def memory_exceeds(processes: list[psutil.Process], limit: int) -> bool:
     # Resident sizes count the pages that forks share many times, but are far quicker to read.
     return all(sum(_memory(each, exact) for each in processes) > limit for exact in (False, True))

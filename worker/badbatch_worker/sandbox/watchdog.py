@@ -60,10 +60,17 @@ class Watchdog:
         while not self._over.wait(POLL_SECONDS) and time.monotonic() < deadline:
             processes = tree.members(self._leader)
             if self._excess(processes, limits):
-                tree.kill(processes[SPARED:])
-                strikes += bool(self._excess(processes[:SPARED], limits))
+                strikes += not self._cull(processes, limits)
                 if strikes == STRIKES or len(processes) > RUNAWAY * limits.processes:
                     return
+
+    def _cull(self, processes: list[psutil.Process], limits: Limits) -> bool:
+        """Says whether the rest fit. A new trial is not killed for what an earlier one left."""
+        for kept in (tree.with_children(self._leader, processes), processes[:SPARED]):
+            if fits := not self._excess(kept, limits):
+                break
+        tree.kill(set(processes) - set(kept))
+        return fits
 
     def _excess(self, processes: list[psutil.Process], limits: Limits) -> str | None:
         if len(processes) > limits.processes:

@@ -40,7 +40,10 @@ class Service:
             "worker": worker,
             "other worker": worker,
         }
-        self._processes = {name: self._start(name) for name in self._commands}
+        self._processes = {name: self._start(name) for name in ("Redis", "API")}
+        while not _is_listening(port):  # a worker that cannot reach its server at first gives up
+            time.sleep(0.1)
+        self._processes |= {name: self._start(name) for name in ("worker", "other worker")}
 
     def kill_and_restart(self, name: str) -> None:
         self._processes[name].kill()
@@ -111,6 +114,11 @@ def _changed(client: httpx.Client, job: dict[str, Any]) -> bool:
     now = client.get(f"/v1/jobs/{job['id']}").json()
     filed = client.get(job["files"]["report.json"]).json() if job["files"] else None
     return (now["ended_at"], now["report"], filed) != (job["ended_at"], *[job["report"]] * 2)
+
+
+def _is_listening(port: str) -> bool:
+    with socket.socket() as connection:
+        return connection.connect_ex(("127.0.0.1", int(port))) == 0
 
 
 def _free_port() -> str:

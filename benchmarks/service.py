@@ -19,7 +19,7 @@ from benchmarks.cases import BADBATCH, Saved
 def serving(folder: Path, *flags: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     token, log = secrets.token_hex(16), folder / "serve.log"
     command = [BADBATCH, "serve", "--port", "0", "--data", str(folder / "data"), *flags]
-    env = os.environ | {"BADBATCH_TOKEN": token}
+    env = os.environ | {"BADBATCH_TOKEN": token, "BADBATCH_WORKER_TOKEN": secrets.token_hex(16)}
     with (
         log.open("w") as output,
         psutil.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT) as server,

@@ -51,8 +51,8 @@ def run_job(claim: Claim, cell: Cell, device: str) -> None:
 
 
 def choose_device(asked: str, own: str) -> str:
-    """A worker's own device stands for `auto`, and its own GPU for a plain `cuda`."""
-    return own if asked in ("auto", own.partition(":")[0]) else asked
+    """A worker's own device stands for `auto`, and its own GPU for any other, which it has not reserved."""
+    return own if asked == "auto" or asked[:4] == own[:4] == "cuda" else asked
 
 
 def _shrink(

@@ -82,6 +82,8 @@ class Replayer:
         self._answers(float("inf"), stopped)
         if (ready := self._receive()) is not True:
             self.close()
+            if stopped():  # it was ended at a limit
+                raise Stopped
             raise BadbatchError(
                 "no_replay",
                 f"The model cannot be made ready to run: {ready or 'its process died'}",

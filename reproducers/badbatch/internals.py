@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Operator = torch._ops.OpOverload
+BUFFERS = "_buffers"  # where a module keeps them
 
 
 class Layer:
@@ -107,6 +108,17 @@ def has_values(tensor: torch.Tensor) -> bool:
 def is_transforming() -> bool:
     """True under `vmap`, `grad` and tracing, whose calls are no steps of their own."""
     return bool(torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
+
+
+def modules_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """As `model.modules()`, which spends most of its time on their names."""
+    found, seen = [model], {id(model)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
 
 
 def version_of(tensor: torch.Tensor) -> int:

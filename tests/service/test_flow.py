@@ -196,6 +196,7 @@ def test_the_demo(tmp_path):
         ("auto", "cpu", "cpu"),
         ("auto", "cuda:1", "cuda:1"),
         ("cuda", "cuda:1", "cuda:1"),
+        ("cuda:0", "cuda:1", "cuda:1"),
         ("cpu", "cuda:1", "cpu"),
         ("cuda", "cpu", "cuda"),
     ],

@@ -10,9 +10,9 @@ from typing import Any, Literal
 import torch
 
 from badbatch import internals
-from badbatch.bundle.code import Source
 from badbatch.bundle.record import Record
 from badbatch.bundle.redirect import Redirect
+from badbatch.bundle.sources import Source
 from badbatch.bundle.step import loss_in
 from badbatch.errors import BadInput
 

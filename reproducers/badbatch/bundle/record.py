@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from badbatch.bundle.code import Source
+from badbatch.bundle.sources import Source
 from badbatch.errors import BadInput
 
 FORMAT = 1  # raised only for a change that an older release would misread

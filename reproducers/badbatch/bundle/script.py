@@ -8,7 +8,6 @@ import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from badbatch.bundle.code import Source, read_source, without_badbatch
 from badbatch.bundle.outline import (
     Definition,
     Import,
@@ -21,6 +20,7 @@ from badbatch.bundle.outline import (
     statements,
 )
 from badbatch.bundle.pickling import MAIN
+from badbatch.bundle.sources import Source, read_source, without_badbatch
 from badbatch.errors import BadInput
 
 _PARSING = ("parse_args", "parse_known_args")

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from badbatch.bundle.code import Source, source_of, without_badbatch
 from badbatch.bundle.outline import (
     Definition,
     Import,
@@ -26,6 +25,7 @@ from badbatch.bundle.outline import (
     laid_out,
 )
 from badbatch.bundle.pickling import MAIN, Pickler, name_in_main
+from badbatch.bundle.sources import Source, source_of, without_badbatch
 
 # An unpickled object is not built again. So what only an `__init__` reads, often a whole data
 # set, is worth carrying only if it is as small as a setting.

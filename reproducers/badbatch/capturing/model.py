@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from badbatch import internals
 from badbatch.bundle.state import SMALL_BYTES
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.capturing import host
@@ -19,7 +20,7 @@ COPY_SHARE = 0.005  # of the run's time may go into copies of the weights
 MAX_ITEMS = 1024  # a longer list or dict is a table, such as a vocabulary, and no state
 _CONTAINERS = (list, tuple, dict, OrderedDict)
 _SCALARS = frozenset({bool, int, float, str, type(None)})
-_UNCHANGING = frozenset(vars(nn.Module())) - {"_buffers"}  # parameters, children and hooks
+_UNCHANGING = frozenset(vars(nn.Module())) - {internals.BUFFERS}  # parameters, children and hooks
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self._attributes = [(module, _attributes(module)) for module in _modules(model)]
+        self._attributes = [(module, _attributes(module)) for module in internals.modules_of(model)]
 
     def rebuilt(self, placed: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
         """New modules in this state. `placed` says what stands for each tensor."""
@@ -74,17 +75,6 @@ class ModelState:
 def forward_is_wrapped(module: nn.Module) -> bool:
     """Accelerate puts autocast around `forward`, in a wrapper that refuses to be pickled."""
     return "_original_forward" in vars(module) and "forward" in vars(module)
-
-
-def _modules(model: nn.Module) -> list[nn.Module]:
-    """As `model.modules()`, which spends most of its time on their names."""
-    found, seen = [model], {id(model), id(None)}
-    for module in found:
-        for child in vars(module)["_modules"].values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-    return found
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

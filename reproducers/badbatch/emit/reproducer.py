@@ -8,7 +8,7 @@ from typing import Any
 
 from badbatch.axes.tree import Node, parse
 from badbatch.bundle.bundle import Bundle
-from badbatch.bundle.code import Source
+from badbatch.bundle.sources import Source
 from badbatch.emit.literals import WIDTH, Literals, bracketed, docstring, text_literal
 from badbatch.emit.support import imports_for, support_for
 from badbatch.replay.outcome import OperatorCall

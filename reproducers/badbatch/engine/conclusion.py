@@ -50,10 +50,12 @@ def conclude(
     findings, control = Findings(plan, reduction.outcome, bare), None
     notes = []
     try:
-        findings = replace(findings, described=reduction.trials.judge(plan, describe=True)[1])
         control = find_control(reduction)
         blanking = Blanking(reduction, control, observed=bool(bare))
         findings = replace(findings, plan=blanking.values())
+        # After the zeros, so that the operator's test shows no value that the model's test hides.
+        described = reduction.trials.judge(findings.plan, describe=True)[1]
+        findings = replace(findings, described=described)
         with contextlib.suppress(TypeError, AttributeError):  # an object that cannot be packed
             findings = replace(findings, packed=blanking.weights(bundle, findings.plan))
     except Stopped:

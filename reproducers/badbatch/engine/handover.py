@@ -13,7 +13,7 @@ import torch
 from badbatch.axes.cut import Plan, cut
 from badbatch.bundle import saving
 from badbatch.bundle.bundle import Bundle
-from badbatch.bundle.code import imported_sources
+from badbatch.bundle.sources import imported_sources
 from badbatch.emit import summary
 from badbatch.emit.reproducer import (
     MODEL_TEST,

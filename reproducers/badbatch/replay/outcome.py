@@ -6,7 +6,7 @@ from typing import Any
 
 from badbatch.axes.cut import Cell, Plan
 from badbatch.axes.tree import Place
-from badbatch.bundle.code import Source
+from badbatch.bundle.sources import Source
 from badbatch.failure import Failure
 from badbatch.guards.violation import Violation
 from badbatch.sites import Site

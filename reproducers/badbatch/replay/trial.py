@@ -16,9 +16,9 @@ from badbatch import internals
 from badbatch.axes.cut import cut
 from badbatch.axes.tree import Node, parse
 from badbatch.bundle.bundle import Bundle
-from badbatch.bundle.code import imported_sources
 from badbatch.bundle.load import assemble
 from badbatch.bundle.packing import unpack
+from badbatch.bundle.sources import imported_sources
 from badbatch.bundle.state import Snapshot
 from badbatch.bundle.step import seed_everything
 from badbatch.failure import Failure

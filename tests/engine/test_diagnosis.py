@@ -149,3 +149,10 @@ def test_redaction_keeps_only_the_values_that_matter():
     assert sorted(result.redacted["inputs"][0].flatten().tolist()) == [0, 0, 77]
     assert result.redacted["inputs"][1].tolist() == [0]
     assert result.values_that_matter == ("inputs[0]",)
+
+
+def test_a_value_is_followed_through_the_copies_of_inference_mode():
+    table, ids = nn.Embedding(10, 2), torch.randint(0, 10, (6, 9), dtype=torch.int32)
+    ids[4, 7] = 12
+    model = torch.inference_mode()(lambda x: table(x.t().reshape(-1).long()))
+    assert reduced(model, ids).cause.startswith("inputs[4, 7] is 12")

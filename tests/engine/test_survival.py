@@ -66,3 +66,21 @@ def test_a_job_resumes_from_the_best_of_an_earlier_run(tmp_path):
     assert seen[-1].best == {"inputs:0": [(333, 334)]}
     assert (second.axes, second.trials) == (first.axes, 2)
     assert (first.history[0], first.history[-1]) == ((1, 500), (first.trials, 1))
+
+
+THREADED = """
+import torch
+
+torch.set_num_threads(2)
+WEIGHTS = torch.ones(1000, 1000).exp()
+
+def build():
+    return lambda ids: (WEIGHTS + 1).exp()[ids]
+"""
+
+
+def test_code_that_starts_threads_as_it_loads_does_not_hang_its_trials(tmp_path):
+    (tmp_path / "threaded.py").write_text(THREADED)
+    bundle = {"model": "threaded:build", "inputs": torch.tensor([3, 1000])}
+    result = shrink(bundle, tmp_path, code=[tmp_path / "threaded.py"], budget=60)
+    assert result.report.cause == "inputs[1] is 1000; index takes -1000 to 999"

@@ -109,6 +109,13 @@ def numeric_leaves(reduction: Reduction) -> list[Node]:
     ]
 
 
+def packed_whole(bundle: Bundle) -> bytes | None:
+    """With all of its weights, which needs no check; None if they are too many to embed."""
+    rest = without_batch(bundle)
+    fits = sum(tensor.nbytes for tensor in tensors_of(rest)) <= MAX_EMBEDDED_BYTES
+    return pack(rest) if fits else None
+
+
 def without_batch(bundle: Bundle) -> dict[str, Any]:
     return {key: value for key, value in bundle.stored.items() if key not in bundle.batch}
 

@@ -1,8 +1,9 @@
-"""Says when to stop. The search ends first, and leaves time to confirm and test its result."""
+"""Says when to stop: first the search, then the diagnosis, and last the test of the result."""
 
 import math
 import time
 
+LEAST_DIAGNOSIS_SECONDS = 5.0
 LEAST_WRAP_UP_SECONDS = 60.0
 
 
@@ -10,23 +11,28 @@ class Clock:
     def __init__(self) -> None:
         self.started = False
         self.interrupted = False
-        self._search_ends = self._all_ends = math.inf
+        self._search_ends = self._diagnosis_ends = self._all_ends = math.inf
 
     def start(self, budget: float) -> None:
         self.started = True
-        self._end_by(budget, budget + max(budget, LEAST_WRAP_UP_SECONDS))
+        diagnosis = budget + max(budget / 4, LEAST_DIAGNOSIS_SECONDS)
+        self._end_by(budget, diagnosis, budget + max(budget, LEAST_WRAP_UP_SECONDS))
 
     def stop(self, grace: float) -> None:
         self.interrupted = True
-        self._end_by(0, grace)
+        self._end_by(0, grace / 3, grace)
 
     def search_is_over(self) -> bool:
         return time.monotonic() >= self._search_ends
 
+    def diagnosis_is_over(self) -> bool:
+        return time.monotonic() >= self._diagnosis_ends
+
     def all_is_over(self) -> bool:
         return time.monotonic() >= self._all_ends
 
-    def _end_by(self, search: float, everything: float) -> None:
+    def _end_by(self, search: float, diagnosis: float, everything: float) -> None:
         now = time.monotonic()
         self._search_ends = min(self._search_ends, now + search)
+        self._diagnosis_ends = min(self._diagnosis_ends, now + diagnosis)
         self._all_ends = min(self._all_ends, now + everything)

@@ -10,7 +10,7 @@ from badbatch.diagnosis.cause import cause
 from badbatch.diagnosis.facts import Facts
 from badbatch.diagnosis.fixes import likely_fix
 from badbatch.diagnosis.offenders import offenders
-from badbatch.engine.blanks import Blanking, numeric_leaves
+from badbatch.engine.blanks import Blanking, numeric_leaves, packed_whole
 from badbatch.engine.bug import birth_in
 from badbatch.engine.clock import Clock
 from badbatch.engine.control import find_control
@@ -59,7 +59,9 @@ def conclude(
         with contextlib.suppress(TypeError, AttributeError):  # an object that cannot be packed
             findings = replace(findings, packed=blanking.weights(bundle, findings.plan))
     except Stopped:
-        notes.append("The job was stopped before all checks of the result had run.")
+        notes.append("The time ran out before all checks of the result had run.")
+        with contextlib.suppress(TypeError, AttributeError):
+            findings = replace(findings, packed=packed_whole(bundle))
     matter = _values_that_matter(reduction, findings.plan)
     facts = Facts(
         bug.failure,

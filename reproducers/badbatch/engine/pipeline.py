@@ -83,7 +83,9 @@ class _Job:
                 reduction, restarts = again, trials.replayer.restarts
                 bare = confirmed(reduction)
         self._show("diagnosing", reduction)
+        trials.stopped = clock.diagnosis_is_over
         fields, findings = conclude(self.bundle, reduction, bare, options.redact, clock)
+        trials.stopped = clock.all_is_over
         if self.log:
             bug = reduction.bug
             violation = bug.offence.violation if bug.offence else None

@@ -122,8 +122,6 @@ class Reduction:
         return verdict
 
     def _probe(self, plan: Plan) -> Evidence:
-        if self.trials.stopped():
-            raise Stopped
         return self.bug.evidence(self.trials.run(plan))
 
     def _measure_rate(self) -> float:

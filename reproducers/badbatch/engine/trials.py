@@ -9,7 +9,7 @@ from badbatch.engine.bug import Bug
 from badbatch.replay.device import SURVIVABLE
 from badbatch.replay.outcome import Outcome, Trial
 from badbatch.replay.process import Replayer
-from badbatch.search.search import Verdict
+from badbatch.search.search import Stopped, Verdict
 
 SLOWDOWN = 10  # a replay that takes this many times the slowest so far has hung
 LEAST_TIMEOUT = 5.0
@@ -32,6 +32,8 @@ class Trials:
 
     def run(self, plan: Plan, patient: bool = False, **changes: Any) -> Outcome:
         """One replay. `changes` override fields of the conditions."""
+        if self.stopped():
+            raise Stopped
         self.replays += 1
         trial = replace(self.conditions, plan=plan, **changes)
         outcome = self.replayer.run(trial, self._timeout(patient), self.stopped)

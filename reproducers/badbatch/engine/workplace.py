@@ -51,7 +51,8 @@ def prepared_output(request: Request) -> Path:
 def replayer_for(
     request: Request, bundle: Bundle, device: torch.device, log: Log | None, place: Workplace
 ) -> Replayer:
-    fork = internals.may_fork()
+    # Code that raised the thread count as it loaded may have started a pool, which no fork has.
+    fork = torch.get_num_threads() == 1 and internals.may_fork()
     if fork:
         make = functools.partial(_subject, bundle, device, log)
     else:

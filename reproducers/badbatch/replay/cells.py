@@ -21,10 +21,13 @@ NOWHERE = -1
 # These only move the values of their first argument.
 _MOVES = {
     *("cat", "stack", "index", "index_select", "gather", "take", "masked_select"),
-    *("repeat", "flip", "roll", "_pack_padded_sequence"),
+    *("repeat", "flip", "roll", "_pack_padded_sequence", "reshape", "flatten"),
 }
 # These give each place of the result from the same place of an argument.
-_IN_PLACE_OF = {"clone", "_to_copy", "masked_fill", "index", "gather", "bucketize"}
+_IN_PLACE_OF = {
+    *("clone", "contiguous", "to", "_to_copy"),
+    *("masked_fill", "index", "gather", "bucketize"),
+}
 
 
 @dataclass

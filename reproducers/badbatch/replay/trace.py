@@ -23,6 +23,7 @@ from badbatch.sites import Site
 MAX_CELLS = 4096
 MAX_VALUES = 256
 MAX_STEPS = 64  # copies that one value is followed through; each holds a little memory
+_CASTS = ("aten._to_copy", "aten.to")
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -84,7 +85,7 @@ class Trace(internals.Observer):
             tuple(tensor.detach()[bad].unique()[:MAX_VALUES].tolist()),
             tuple(tuple(x.unique()[:MAX_CELLS].tolist()) for x in bad.nonzero().T),
             origin.inputs,
-            weight=self._weights.get(tensor.untyped_storage().data_ptr()),
+            weight=self._weights.get(_address(tensor)),
             precision=origin.precision,
             birth=origin.birth,
         )
@@ -112,7 +113,8 @@ class Trace(internals.Observer):
         origins = [self._origin(source) for source in sources]
         inputs = frozenset().union(*(origin.inputs for origin in origins))
         self.read |= inputs
-        if call.operator.is_view:
+        # In inference mode, `reshape` and `to` come whole, and may copy.
+        if call.operator.is_view and {*map(_address, results)} <= {*map(_address, sources)}:
             return
         steps = 1 + max((origin.steps for origin in origins if origin.recipe), default=MAX_STEPS)
         for number, tensor in enumerate(results):
@@ -134,9 +136,7 @@ class Trace(internals.Observer):
     ) -> Birth | None:
         if not result.is_floating_point():
             # NaN lives on in an integer only through a cast.
-            carriers = [
-                x for x in sources if call.name == "aten._to_copy" or not x.is_floating_point()
-            ]
+            carriers = [x for x in sources if call.name in _CASTS or not x.is_floating_point()]
             carried = (self._origin(x).birth or self._held(call, x, result) for x in carriers)
             return next(filter(None, carried), None)
         if "empty" in call.name or result.element_size() < 2 or bool(result.isfinite().all()):
@@ -159,7 +159,7 @@ class Trace(internals.Observer):
         what, bad = _non_finite(source)
         birth = self._born(what, call, bad, self._origin(source).inputs)
         found = self._source(source, bad)
-        weight = self._weights.get(source.untyped_storage().data_ptr())
+        weight = self._weights.get(_address(source))
         return replace(
             birth, weight=weight, cell=found and self._cell(found[0], found[1][0].tolist())
         )
@@ -201,6 +201,10 @@ class Trace(internals.Observer):
 
     def _cell(self, leaf: Node, at: list[int]) -> Cell:
         return leaf.path, self._plan.original(leaf, tuple(at))
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _non_finite(tensor: Tensor) -> tuple[str, Tensor]:

@@ -7,8 +7,10 @@ import os
 import secrets
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import quote
 
 import uvicorn
 
@@ -131,8 +133,14 @@ def _local_url(listener: socket.socket) -> str:
 
 
 def _greet(listener: socket.socket, settings: Settings) -> None:
-    lines = [f"badbatch is serving at {_local_url(listener)}, with its data in {settings.data}"]
-    if not os.environ.get(TOKEN):
+    url, made_here = _local_url(listener), not os.environ.get(TOKEN)
+    lines = [f"badbatch is serving at {url}, with its data in {settings.data}"]
+    # A configured token outlives this process, so it stays out of logs. A fragment is never sent.
+    if made_here or sys.stdout.isatty():
+        lines.append(f"Open its page, signed in:   {url}/#token={quote(settings.token, safe='')}")
+    else:
+        lines.append(f"Its page is at that address. Sign in with the value of {TOKEN}.")
+    if made_here:
         lines.append(f"Its token, until it stops:  export {TOKEN}={settings.token}")
     if _exposed(listener):
         lines.append("Other hosts can reach it, and whoever has a token can run code on a worker.")

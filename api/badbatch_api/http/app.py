@@ -4,7 +4,7 @@ from fastapi import APIRouter, FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from badbatch import __version__
-from badbatch_api.http import users, workers
+from badbatch_api.http import page, users, workers
 from badbatch_api.http.access import TheService, TokenGate
 from badbatch_api.http.bodies import BodyLimit
 from badbatch_api.http.errors import handle_errors
@@ -22,8 +22,8 @@ async def health() -> dict[str, str]:
 @monitoring.get("/metrics", response_class=Response)
 def metrics(service: TheService) -> Response:
     """Jobs, workers and waiting times, for Prometheus."""
-    page = service.metrics.render(service.store, service.roster)
-    return Response(page, media_type=CONTENT_TYPE_LATEST)
+    text = service.metrics.render(service.store, service.roster)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 def create_app(service: Service) -> FastAPI:
@@ -31,12 +31,13 @@ def create_app(service: Service) -> FastAPI:
         title="badbatch",
         summary="Upload a failing PyTorch batch, and get the smallest input that still fails.",
         version=__version__,
+        docs_url=None,  # FastAPI's own pages load their scripts from another host
         redoc_url=None,
     )
     app.state.service = service
     app.add_middleware(BodyLimit, limits=service.settings.limits)
     app.add_middleware(TokenGate, service=service)  # the last added is the first to run
     handle_errors(app)
-    for router in (users.router, workers.router, monitoring):
+    for router in (users.router, workers.router, monitoring, page.router):
         app.include_router(router)
     return app

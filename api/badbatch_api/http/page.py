@@ -1,0 +1,52 @@
+"""The web page and /docs: static files that load nothing from another host."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException
+from fastapi.responses import FileResponse
+
+_FOLDER = Path(__file__).parents[1] / "page"
+# Named here because a host's own table may call a module text/plain, which browsers refuse.
+_MEDIA_TYPES = {
+    ".css": "text/css",
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_FILES = {path.name: path for path in _FOLDER.iterdir() if path.suffix in _MEDIA_TYPES}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # the browser refuses to parse any string as markup
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",  # modules of two versions must not mix after an upgrade
+}
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/")
+async def home() -> FileResponse:
+    return await asset("index.html")
+
+
+@router.get("/docs")
+async def docs() -> FileResponse:
+    return await asset("docs.html")
+
+
+@router.get("/page/{name}")
+async def asset(name: str) -> FileResponse:
+    if not (path := _FILES.get(name)):
+        raise HTTPException(404)
+    return FileResponse(path, media_type=_MEDIA_TYPES[path.suffix], headers=_HEADERS)

@@ -1,0 +1,52 @@
+// One job, followed until it ends.
+
+import { JOBS, get, poll, request } from "./api.js";
+import { h, show } from "./dom.js";
+import { progressView } from "./progress.js";
+import { resultView } from "./result.js";
+import { action, card, problem, statusBadge } from "./widgets.js";
+
+const REFRESH_MS = 400;
+
+const active = (job) => job.status === "queued" || job.status === "running";
+
+export function jobView(id, signal) {
+  const url = `${JOBS}/${id}`;
+  const [title, refusals] = [h("div.row.title", { role: "status" }), h("div")];
+  const body = h("div", h("p.soft", "Loading the job…"));
+  const cancel = action("Cancel", refusals, () => request(`${url}/cancel`, { method: "POST" }));
+  const remove = action("Delete", refusals, async () => {
+    if (!confirm("Delete this job and its files?")) return;
+    await request(url, { method: "DELETE" });
+    location.hash = "";
+  });
+  const controls = h("div.row", { hidden: true }, cancel, remove);
+  let drawn;
+
+  async function refresh() {
+    const job = await get(url, signal);
+    const state = JSON.stringify(job);
+    if (state === drawn) return true;
+    drawn = state;
+    document.title = `${job.name} · badbatch`;
+    show(title, h("span.name", job.name), statusBadge(job));
+    controls.hidden = false;
+    cancel.hidden = !active(job) || job.cancel_requested;
+    show(body, content(job));
+    return active(job);
+  }
+
+  poll(refresh, REFRESH_MS, signal).catch(({ status, message, remedy }) => {
+    controls.hidden = true;
+    if (status === 404) remedy = "It may have been deleted, or belong to another token.";
+    show(body, h("h1", "This job cannot be shown"), problem({ message, remedy }));
+  });
+  return [h("div.row", title, controls), refusals, body];
+}
+
+function content(job) {
+  if (active(job)) return progressView(job);
+  if (job.report) return resultView(job);
+  if (job.error) return [h("h1", "The job could not be run"), problem(job.error)];
+  return card("Cancelled", h("p", "It was stopped before it had reproduced the failure."));
+}

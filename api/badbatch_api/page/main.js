@@ -1,0 +1,47 @@
+// Chooses the view from the session and the URL's fragment.
+
+import { server } from "./api.js";
+import { show } from "./dom.js";
+import { jobView } from "./job.js";
+import { jobList } from "./job-list.js";
+import { signInFromLink, signOut, token } from "./session.js";
+import { signInView } from "./sign-in.js";
+import { uploadView } from "./upload.js";
+
+const [main, jobs, offline, leave] = ["main", "#jobs", "#offline", "#sign-out"].map((selector) =>
+  document.querySelector(selector),
+);
+let current = new AbortController(); // ends the polling of the view that is showing
+
+function route({ refused = false } = {}) {
+  current.abort();
+  current = new AbortController();
+  signInFromLink();
+  document.title = "badbatch";
+  jobs.hidden = leave.hidden = !token();
+  if (!token()) {
+    show(jobs);
+    show(main, signInView(refused, route)).querySelector("input").focus();
+    return;
+  }
+  const id = location.hash.match(/^#job=(\w+)$/)?.[1];
+  show(main, id ? jobView(id, current.signal) : uploadView(current.signal));
+  jobList(jobs, id, current.signal);
+}
+
+function endSession(refused) {
+  signOut();
+  route({ refused });
+}
+
+server.addEventListener("reached", () => (offline.hidden = true));
+server.addEventListener("unreachable", () => (offline.hidden = false));
+server.addEventListener("unauthorized", () => endSession(true));
+leave.addEventListener("click", () => endSession(false));
+main.tabIndex = -1;
+addEventListener("hashchange", () => {
+  main.focus();
+  scrollTo(0, 0);
+  route();
+});
+route();

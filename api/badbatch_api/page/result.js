@@ -1,0 +1,85 @@
+// A report: the cause first, then what backs it.
+
+import { h } from "./dom.js";
+import { downloads, testFile } from "./files.js";
+import { counted, listed, number } from "./format.js";
+import { historyChart } from "./history.js";
+import { batchPicture } from "./picture.js";
+import { card, prose, table } from "./widgets.js";
+
+const HEADLINES = {
+  not_reproduced: "The failure did not reproduce",
+  too_flaky: "Too flaky to shrink",
+};
+
+export function resultView(job) {
+  const { report } = job;
+  const shrunk = report.outcome === "shrunk";
+  return [
+    h("section.card.verdict", shrunk ? cause(job) : noResult(report), findings(report)),
+    shrunk && [batchPicture(report), h("div.pair", shapes(report), historyChart(report))],
+    report.notes.length > 0 && card("Notes", bullets(report.notes.map(prose))),
+    report.other_failures.length > 0 &&
+      card("Other failures met", bullets(report.other_failures.map(otherFailure))),
+    testFile(job),
+    downloads(job),
+  ];
+}
+
+const bullets = (items) => h("ul.bullets", items.map((item) => h("li", item)));
+
+const otherFailure = (failure) => [place(failure), h("div.soft", failure.message)];
+
+function cause({ report, status }) {
+  const { evidence, device } = report;
+  const [badge, meaning] =
+    evidence === "observed"
+      ? [h("span.badge.good", `Observed on ${device}`), "The result fails with the guard off."]
+      : [h("span.badge.warn", "Predicted"), `By a rule. It was not seen to fail on ${device}.`];
+  return [
+    h("h1.cause", report.cause),
+    h("p.evidence", badge, " ", h("span.soft", meaning)),
+    status === "cancelled" && h("p.caution", "The job was cancelled. This is its best so far."),
+    report.matches_log === false && h("p.caution", "This is not the failure that your log shows."),
+  ];
+}
+
+function noResult({ outcome, cause, device, trials }) {
+  const tried = `${counted(trials, "trial")} on ${device}`;
+  return [h("h1", HEADLINES[outcome]), h("p", prose(cause)), h("p.soft", tried)];
+}
+
+function place({ op, kind, module, line }) {
+  const at = (word, name) => name && [` ${word} `, h("code", name)];
+  return [h("code", op ?? kind), at("in", module), at("at", line)];
+}
+
+function findings({ failure, likely_fix, offenders, control, rate, matches_log }) {
+  const rows = offenders?.rows ?? [];
+  const inRows = rows.length ? `, in row${rows.length > 1 ? "s" : ""} ${listed(rows)}` : "";
+  const lines = {
+    Where: failure && place(failure),
+    "Likely fix": likely_fix && prose(likely_fix),
+    "Whole batch": offenders && `${counted(offenders.count, "value")} out of range${inRows}`,
+    Control: control,
+    Rate: rate !== null && `fails on about ${Math.round(rate * 100)}% of runs, whatever the seed`,
+    "Your log": matches_log && "shows this failure",
+  };
+  const known = Object.entries(lines).filter(([, text]) => text);
+  return known.length > 0 && h("dl", known.map(([name, text]) => [h("dt", name), h("dd", text)]));
+}
+
+function shapes({ shapes, elements, minimal }) {
+  const sizes = (shape) => shape.join(" × ") || "scalar";
+  const rows = shapes.map(({ path, before, after }) => [
+    h("code", path),
+    h("span.soft", sizes(before)),
+    h("strong", sizes(after)),
+  ]);
+  const total = `${number(elements.before)} → ${counted(elements.after, "element")}`;
+  return card(
+    "Shapes",
+    h("p", h("strong", total), h("span.soft", minimal ? ", minimal" : ", not shown to be minimal")),
+    h("div.scroll", { tabindex: 0 }, table(["Part", "Before", "After"], rows)),
+  );
+}

@@ -7,20 +7,41 @@ if TYPE_CHECKING:
     from badbatch.axes.adapters import register_adapter
     from badbatch.bundle.saving import save
     from badbatch.capturing.block import capture
+    from badbatch.emit.display import Report
+    from badbatch.errors import BadbatchError, BadInput
     from badbatch.guards.block import LimitWarning, guard
     from badbatch.guards.violation import Violation
+    from badbatch.library import shrink
+    from badbatch.remote.client import Client
 
 __version__ = "0.1.0"
-__all__ = ["LimitWarning", "Violation", "capture", "guard", "register_adapter", "save"]
+__all__ = [
+    "BadInput",
+    "BadbatchError",
+    "Client",
+    "LimitWarning",
+    "Report",
+    "Violation",
+    "capture",
+    "guard",
+    "register_adapter",
+    "save",
+    "shrink",
+]
 
 # Imported on first use, since the command line and the API must start without torch.
 _HOMES = {
+    "BadInput": "badbatch.errors",
+    "BadbatchError": "badbatch.errors",
+    "Client": "badbatch.remote.client",
     "LimitWarning": "badbatch.guards.block",
+    "Report": "badbatch.emit.display",
     "Violation": "badbatch.guards.violation",
     "capture": "badbatch.capturing.block",
     "guard": "badbatch.guards.block",
     "register_adapter": "badbatch.axes.adapters",
     "save": "badbatch.bundle.saving",
+    "shrink": "badbatch.library",
 }
 
 

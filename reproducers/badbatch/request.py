@@ -2,13 +2,18 @@
 
 import json
 import math
+import os
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from badbatch.errors import BadInput
 
+StrPath = str | os.PathLike[str]
+
 DEFAULT_BUDGET = 600.0
+DEFAULT_OUT = "badbatch-out"
 FACTORY = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 _DEVICE = re.compile(r"auto|cpu|cuda(:\d+)?", re.ASCII)
 _AXIS = re.compile(r"(\w+)=(.+)")
@@ -31,7 +36,7 @@ class Options:
         object.__setattr__(self, "axis", tuple(self.axis))
         if not _DEVICE.fullmatch(self.device):
             raise _bad("device", self.device, "auto, cpu, cuda or cuda:N")
-        if not (math.isfinite(self.budget) and self.budget > 0):
+        if not (isinstance(self.budget, int | float) and 0 < self.budget < math.inf):
             raise _bad("budget", self.budget, "a number of seconds above 0")
         if self.expect not in ("failure", "fixed"):
             raise _bad("expect", self.expect, "failure or fixed")
@@ -51,6 +56,43 @@ class Request:
     log: str | None = None
     options: Options = field(default_factory=Options)
     resume: dict[str, list[tuple[int, int]]] | None = None  # `Progress.best` of an earlier run
+
+    @classmethod
+    def of(
+        cls,
+        bundle: StrPath,
+        *,
+        out: StrPath = DEFAULT_OUT,
+        code: StrPath | Iterable[StrPath] = (),
+        model: StrPath | None = None,
+        model_kwargs: dict[str, Any] | None = None,
+        state: StrPath | None = None,
+        log: StrPath | None = None,
+        device: object = "auto",  # its name, or a `torch.device`
+        axis: str | Iterable[str] = (),
+        budget: float = DEFAULT_BUDGET,
+        expect: str = "failure",
+        redact: bool = False,
+    ) -> "Request":
+        """From the flags as a user gives them: relative paths, and one value or several."""
+        if not isinstance(bundle, str | os.PathLike):
+            message = f"The bundle is a {type(bundle).__name__}, and must be a file's path."
+            raise BadInput("bad_path", message, "For live objects, call `badbatch.shrink`.")
+        try:
+            kwargs = parse_model_kwargs(json.dumps(model_kwargs or {}))
+        except (TypeError, ValueError):
+            raise _bad("model_kwargs", model_kwargs, "only what JSON can hold") from None
+        axes = (axis,) if isinstance(axis, str) else tuple(axis)
+        sources = [code] if isinstance(code, str | os.PathLike) else code
+        return cls(
+            bundle=os.path.abspath(bundle),
+            out=os.path.abspath(out),
+            code=tuple(os.path.abspath(path) for path in sources),
+            model=model if isinstance(model, str) and FACTORY.fullmatch(model) else _path(model),
+            state=_path(state),
+            log=_path(log),
+            options=Options(kwargs, str(device), axes, budget, expect, bool(redact)),
+        )
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -79,6 +121,10 @@ def parse_axis(text: str) -> tuple[str, list[tuple[str, int]]]:
     if not match or _DIM.sub("", match[2]):
         raise _bad("axis", text, "NAME=PATH:DIM,..., such as batch=inputs[0]:0,targets:0")
     return match[1], [(path, int(dim)) for path, dim in _DIM.findall(match[2])]
+
+
+def _path(given: StrPath | None) -> str | None:
+    return os.path.abspath(given) if given else None
 
 
 def _bad(name: str, value: object, expected: str) -> BadInput:

@@ -1,6 +1,7 @@
 """The `badbatch` command. Each module adds its own commands, and imports what they need late."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -8,21 +9,54 @@ from badbatch import __version__
 from badbatch.cli import explain, run, service, shrink, token
 from badbatch.errors import BadbatchError, BadInput
 
+_EXAMPLES = """\
+examples:
+  badbatch run train.py                       catch the failing batch, and shrink it
+  badbatch shrink bundle.pt --code model.py   shrink a batch that you saved
+  badbatch explain error.log                  start from a log alone
+  badbatch serve                              do it in a browser, or over HTTP
+
+`badbatch COMMAND --help` says more.
+"""
+
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(_parser().parse_args(argv))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        return 141  # as if by SIGPIPE
+    finally:
+        _flush()
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="badbatch",
         description="Find the smallest input behind a PyTorch CUDA error, and the value at fault.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"badbatch {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (run, shrink, explain, service, token):
         module.add_commands(commands)
-    arguments = parser.parse_args(argv)
+    return parser
+
+
+def _dispatch(arguments: argparse.Namespace) -> int:
     try:
         return int(arguments.handler(arguments))
     except BadbatchError as error:
         print(f"badbatch: {error}", file=sys.stderr)
         return 2 if isinstance(error, BadInput) else 1
-    except KeyboardInterrupt:
-        return 130
+
+
+def _flush() -> None:
+    """Discards what a closed pipe will not take, or Python would complain of it as it exits."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from badbatch.cli.parser import Commands, add_command
 from badbatch.errors import BadInput
 
 _EXAMPLES = """\
@@ -12,13 +13,13 @@ examples:
 """
 
 
-def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
+def add_commands(commands: Commands) -> None:
+    parser = add_command(
+        commands,
         "explain",
         help="say what an error log means, and what to do next",
         description="Say which operators can raise a log's error, and which lines are bystanders.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        examples=_EXAMPLES,
     )
     parser.set_defaults(handler=_explain)
     parser.add_argument("log", help="what the failed run printed; - for standard input")

@@ -8,9 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from badbatch.cli.shrink import shrink_and_show
+from badbatch.cli.parser import Commands, add_command
+from badbatch.cli.shrink import shrink_here
 from badbatch.errors import BadInput
-from badbatch.request import Request
+from badbatch.request import DEFAULT_OUT
 
 _EXAMPLES = """\
 examples:
@@ -28,18 +29,18 @@ _START = (
 )
 
 
-def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
+def add_commands(commands: Commands) -> None:
+    parser = add_command(
+        commands,
         "run",
         help="run a training script, and shrink the batch that it fails on",
         description="Run a script under the guard. If a step fails, save it and shrink it.",
-        usage="badbatch run [-o DIR] (SCRIPT | -m MODULE) [ARGS...]",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        examples=_EXAMPLES,
     )
+    parser.usage = "badbatch run [-o DIR] (SCRIPT | -m MODULE) [ARGS...]"
     parser.set_defaults(handler=_run)
     add = parser.add_argument
-    add("-o", "--out", default="badbatch-out", metavar="DIR", help="default: %(default)s")
+    add("-o", "--out", default=DEFAULT_OUT, metavar="DIR", help="default: %(default)s")
     add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     add("command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its own arguments")
 
@@ -64,7 +65,7 @@ def _run(arguments: argparse.Namespace) -> int:
         bundle = Path(os.fsdecode(receipt.read_bytes())) if receipt.exists() else None
     if bundle:
         out /= bundle.stem.partition("-")[2]  # each rank's results have a folder of their own
-        shrink_and_show(Request(bundle=str(bundle), out=str(out.absolute())), out)
+        print(shrink_here(bundle, out))
     return status if status >= 0 else 128 - status
 
 

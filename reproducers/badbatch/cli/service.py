@@ -6,19 +6,33 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from badbatch.cli.parser import Commands, add_command
 from badbatch.errors import BadInput
 from badbatch.request import Options
 
 if TYPE_CHECKING:
     from badbatch_api.store.tokens import TokenStore
 
+_SERVE_EXAMPLES = """\
+examples:
+  badbatch serve
+  badbatch serve --host 0.0.0.0 --data /srv/badbatch --workers 2
+"""
+_WORKER_EXAMPLES = """\
+examples:
+  export BADBATCH_WORKER_TOKEN=... BADBATCH_BROKER_URL=redis://queue:6379/0
+  badbatch worker --server http://api:8000 --device cuda:0
+"""
 
-def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    serve = commands.add_parser(
+
+def add_commands(commands: Commands) -> None:
+    serve = add_command(
+        commands,
         "serve",
         help="run the HTTP service with its workers",
         description="Run the HTTP service with its workers. Without BADBATCH_TOKEN it makes a "
         "token and prints it. With BADBATCH_BROKER_URL it queues jobs on Redis.",
+        examples=_SERVE_EXAMPLES,
     )
     serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     serve.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
@@ -28,11 +42,13 @@ def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]"
     )
     serve.set_defaults(handler=_serve)
 
-    worker = commands.add_parser(
+    worker = add_command(
+        commands,
         "worker",
         help="run jobs for a service, from any host",
         description="Run jobs for a service, one at a time. It needs that service's "
         "BADBATCH_WORKER_TOKEN and BADBATCH_BROKER_URL.",
+        examples=_WORKER_EXAMPLES,
     )
     worker.add_argument("--server", required=True, metavar="URL", help="the service's address")
     worker.set_defaults(handler=_work)

@@ -3,21 +3,37 @@
 import argparse
 from datetime import datetime, timezone
 
+from badbatch.cli.parser import Commands, add_command
 from badbatch.cli.service import add_data_flag, open_tokens
 
+_EXAMPLES = """\
+examples:
+  badbatch token create ada
+  badbatch token create --worker gpu-box
+  badbatch token list --data /srv/badbatch
+  badbatch token revoke ada
+"""
 
-def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    token = commands.add_parser(
+
+def add_commands(commands: Commands) -> None:
+    token = add_command(
+        commands,
         "token",
         help="create, list or revoke a service's tokens",
         description="Manage a service's tokens. Give it the --data and BADBATCH_DATABASE_URL of "
         "`serve`. A change applies at once.",
+        examples=_EXAMPLES,
     )
     actions = token.add_subparsers(title="actions", metavar="ACTION", required=True)
-    create = actions.add_parser("create", help="make a token, and print it this once")
+
+    def add_action(name: str, help: str) -> argparse.ArgumentParser:
+        description = f"{help.capitalize()}."
+        return add_command(actions, name, help=help, description=description, examples=_EXAMPLES)
+
+    create = add_action("create", "make a token, and print it this once")
     create.add_argument("--worker", action="store_true", help="for a worker, not a user")
-    show = actions.add_parser("list", help="show each token's name, role and date")
-    revoke = actions.add_parser("revoke", help="end a token, and keep its owner's jobs")
+    show = add_action("list", "show each token's name, role and date")
+    revoke = add_action("revoke", "end a token, and keep its owner's jobs")
     for action in (create, revoke):
         action.add_argument("name", metavar="NAME", help="whose token it is")
     for action, handler in ((create, _create), (show, _list), (revoke, _revoke)):

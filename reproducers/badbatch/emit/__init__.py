@@ -1,1 +1,1 @@
-"""Renders a report: as a pytest file, as Markdown, and for the terminal."""
+"""Renders a report: as a pytest file, as Markdown, and for a terminal or a notebook."""

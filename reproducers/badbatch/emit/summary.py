@@ -1,9 +1,11 @@
-"""A report as labelled lines of plain text, for the terminal and Markdown to set."""
+"""A report as labelled lines of plain text, for the terminal, Markdown and HTML to set."""
 
+import shlex
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from badbatch.failure import Failure
-from badbatch.report import KeptAxis, Report
+from badbatch.report import RESULT_FILES, TEST_FILE, KeptAxis, Report
 
 MAX_LISTED = 8
 
@@ -36,6 +38,20 @@ def lines(report: Report) -> Iterator[tuple[str, str]]:
             yield "Kept", listed(map(kept, report.axes), "; ")
     replays = f"{counted(report.trials, 'trial')}, {counted(report.checks, 'check')}"
     yield "Cost", f"{replays}, {counted(report.restarts, 'restart')}, {report.seconds:.1f} s"
+
+
+def remarks(report: Report) -> Iterator[tuple[str, str]]:
+    """The most useful first."""
+    yield from (("Note", note) for note in report.notes)
+    yield from (("Also", f"{place(x)}: {x.message}"[:160]) for x in report.other_failures[:2])
+
+
+def handover(report: Report, out: Path | None) -> Iterator[tuple[str, str]]:
+    """The files, and the command to run next. A report that was only read has no folder."""
+    if out is not None:
+        yield "Files", f"{out}/: {', '.join(x for x in RESULT_FILES if (out / x).exists())}"
+        if report.outcome == "shrunk":
+            yield "Next", f"pytest {shlex.quote(str(out / TEST_FILE))}"
 
 
 def evidence(report: Report) -> str:

@@ -1,0 +1,19 @@
+"""What every command's `--help` has in common."""
+
+import argparse
+import textwrap
+from typing import TypeAlias
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def add_command(
+    commands: Commands, name: str, *, help: str, description: str, examples: str
+) -> argparse.ArgumentParser:
+    return commands.add_parser(
+        name,
+        help=help,
+        description=textwrap.fill(description, 79),
+        epilog=examples,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )

@@ -1,0 +1,112 @@
+"""`badbatch.shrink`: what the command does, for the objects of a script or a notebook."""
+
+import contextlib
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from badbatch.emit.display import Report, shown
+from badbatch.emit.terminal import ProgressLine
+from badbatch.errors import BadInput
+from badbatch.request import DEFAULT_BUDGET, DEFAULT_OUT, Request, StrPath
+from badbatch.supervisor import Engine
+
+INTERRUPT_GRACE_SECONDS = 30
+
+
+def shrink(
+    model: Any,
+    inputs: Any = None,
+    *,
+    out: StrPath = DEFAULT_OUT,
+    code: StrPath | Iterable[StrPath] = (),
+    state: StrPath | None = None,
+    log: StrPath | None = None,
+    device: str = "auto",
+    axis: str | Iterable[str] = (),
+    budget: float = DEFAULT_BUDGET,
+    expect: Literal["failure", "fixed"] = "failure",
+    redact: bool = False,
+    server: str | None = None,
+    quiet: bool = False,
+    **keys: Any,
+) -> Report:
+    """Finds the smallest part of `inputs` that `model` fails on, and writes its files to `out`.
+
+    `keys` are a bundle's other keys, such as `targets`, `loss_fn` and `backward`. In place of a
+    model and its inputs, give a bundle's dict or path. The replays run on a copy, in another
+    process or on `server`. Ctrl-C ends the search, and keeps the best so far.
+    """
+    options: dict[str, Any] = {
+        "out": out,
+        "code": code,
+        "state": state,
+        "log": log,
+        "device": device,
+        "axis": axis,
+        "budget": budget,
+        "expect": expect,
+        "redact": redact,
+    }
+    if inputs is None and isinstance(model, str | os.PathLike):
+        options["model_kwargs"] = keys.pop("model_kwargs", None)
+    if server is not None:
+        from badbatch.remote.client import Client
+
+        client = Client(server, quiet=quiet)
+        with _bundle_file(model, inputs, keys) as bundle:
+            return client.shrink(bundle, **options)
+    # The engine comes first: it imports torch while the bundle is saved.
+    with Engine() as engine, _bundle_file(model, inputs, keys) as bundle:
+        return attend(engine, Request.of(bundle, **options), Path(out), quiet)
+
+
+def attend(engine: Engine, request: Request, out: Path, quiet: bool) -> Report:
+    """Runs a request with someone watching, who may press Ctrl-C. `out` is as they named it."""
+    stoppable = _on_first_interrupt(lambda: engine.stop(INTERRUPT_GRACE_SECONDS))
+    with ProgressLine.on_stderr(quiet) as line, stoppable:
+        return shown(engine.run(request, line.show), out)
+
+
+@contextlib.contextmanager
+def _bundle_file(model: Any, inputs: Any, keys: Mapping[str, Any]) -> Iterator[StrPath]:
+    if inputs is None and isinstance(model, str | os.PathLike):
+        if keys:
+            message = f"`{next(iter(keys))}` cannot be added to a bundle that is already saved."
+            raise BadInput("bad_option", message, "Save it in the bundle, or give live objects.")
+        yield model
+        return
+    is_bundle = isinstance(model, Mapping)
+    if inputs is None and not is_bundle:
+        remedy = "Call `badbatch.shrink(model, inputs)`, or give a bundle's dict or path."
+        raise BadInput("no_inputs", "There are no inputs to shrink.", remedy)
+    from badbatch.bundle.saving import save  # a path alone needs no torch in this process
+
+    bundle = dict(model) if is_bundle else {"model": model}
+    if inputs is not None:
+        bundle["inputs"] = inputs
+    with tempfile.TemporaryDirectory(prefix="badbatch-") as folder:
+        yield save(bundle, Path(folder, "bundle.pt"), **keys)
+
+
+@contextlib.contextmanager
+def _on_first_interrupt(act: Callable[[], None]) -> Iterator[None]:
+    """A second Ctrl-C raises as usual. Only the main thread hears either."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        act()
+
+    before = signal.signal(signal.SIGINT, handle)
+    try:
+        yield
+    finally:
+        # None stands for a handler that was not set from Python, and cannot be put back.
+        signal.signal(signal.SIGINT, signal.default_int_handler if before is None else before)

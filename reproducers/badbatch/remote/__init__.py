@@ -1,0 +1,1 @@
+"""Runs a job on a service, over its HTTP API. Nothing here imports torch or unpickles."""

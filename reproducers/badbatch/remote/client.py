@@ -1,0 +1,123 @@
+"""`badbatch.Client`."""
+
+import contextlib
+import math
+import os
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from pydantic import BaseModel
+
+from badbatch.emit.display import Report, shown
+from badbatch.emit.terminal import ProgressLine
+from badbatch.remote.connection import Connection
+from badbatch.remote.job import Job, report_of
+from badbatch.remote.results import check_writable, replace_results
+from badbatch.remote.upload import Upload
+from badbatch.request import DEFAULT_OUT, Request, StrPath
+
+JOBS = "/v1/jobs"
+POLL_SECONDS = 1.0  # how stale the progress line may be; a job's end is heard at once
+
+
+class _Page(BaseModel):
+    jobs: list[object]
+
+
+class Client:
+    """A badbatch service. The token defaults to BADBATCH_TOKEN, and progress goes to stderr.
+
+    Once the service has answered, every call waits through a restart of it.
+    """
+
+    def __init__(self, url: str, token: str | None = None, *, quiet: bool = False) -> None:
+        self._service = Connection(url, token or os.environ.get("BADBATCH_TOKEN", ""))
+        self._quiet = quiet
+
+    def shrink(self, bundle: StrPath, *, out: StrPath = DEFAULT_OUT, **options: Any) -> Report:
+        """Submits, waits and downloads. Ctrl-C ends the search, and keeps the best so far."""
+        request = Request.of(bundle, out=out, **options)
+        check_writable(Path(out))
+        job = self._submit(request)
+        try:
+            job = self.wait(job.id)
+        except KeyboardInterrupt:
+            job = self.wait(self.cancel(job.id).id)
+        return self._download(job, Path(out), request.bundle)
+
+    def submit(self, bundle: StrPath, **options: Any) -> Job:
+        """Uploads a bundle's file. `options` are named as the flags of `badbatch shrink`."""
+        return self._submit(Request.of(bundle, **options))
+
+    def job(self, job_id: str) -> Job:
+        """The job as it is now."""
+        with self._line() as line:
+            return self._ask(line, "GET", _path(job_id))
+
+    def wait(self, job_id: str, timeout: float | None = None) -> Job:
+        """The job once it has ended, or as it is after `timeout` seconds."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        with self._line() as line:
+            while True:
+                hold = max(0, min(POLL_SECONDS, deadline - time.monotonic()))
+                job = self._ask(line, "GET", f"{_path(job_id)}?wait={hold:.3f}")
+                if job.ended or time.monotonic() >= deadline:
+                    return job
+                if job.waiting:
+                    line.say(f"queued: {job.waiting}")
+                else:
+                    line.show(job.progress)
+
+    def cancel(self, job_id: str) -> Job:
+        """Asks the job to stop. It ends once its worker has handed in the best result so far."""
+        with self._line() as line:
+            return self._ask(line, "POST", f"{_path(job_id)}/cancel")
+
+    def download(self, job_id: str, out: StrPath = DEFAULT_OUT) -> Report:
+        """Writes an ended job's files to `out`. For a job that has none, raises the reason."""
+        return self._download(self.job(job_id), Path(out))
+
+    def _submit(self, request: Request) -> Job:
+        service = self._service
+        with contextlib.ExitStack() as files, self._line() as line:
+            upload = Upload(request, files)
+            # httpx hears a refusal only after it has sent the whole body, so try the token first.
+            service.persist(
+                lambda: service.ask(_Page.model_validate_json, "GET", f"{JOBS}?limit=1"), line
+            )
+            headers = upload.headers | {"Idempotency-Key": uuid.uuid4().hex}
+
+            def send() -> Job:
+                body = upload.chunks(line)
+                return service.ask(
+                    Job.model_validate_json, "POST", JOBS, content=body, headers=headers
+                )
+
+            return service.persist(send, line)
+
+    def _download(self, job: Job, out: Path, bundle: str | None = None) -> Report:
+        report = report_of(job)
+
+        def fetch(target: Path) -> None:
+            line.say("downloading", target.name)
+            path = f"{_path(job.id)}/files/{target.name}"
+            with self._service.request("GET", path) as answer, target.open("wb") as file:
+                file.writelines(answer.iter_bytes())
+
+        with self._line() as line:
+            self._service.persist(lambda: replace_results(out, job.files, fetch, bundle), line)
+        return shown(report, out)
+
+    def _ask(self, line: ProgressLine, method: str, path: str) -> Job:
+        service = self._service
+        return service.persist(lambda: service.ask(Job.model_validate_json, method, path), line)
+
+    def _line(self) -> ProgressLine:
+        return ProgressLine.on_stderr(self._quiet)
+
+
+def _path(job_id: str) -> str:
+    return f"{JOBS}/{quote(job_id, safe='')}"

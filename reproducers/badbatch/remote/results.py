@@ -1,0 +1,41 @@
+"""The folder that a job's files are downloaded into."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from badbatch.errors import BadInput
+from badbatch.report import RESULT_FILES
+
+
+def check_writable(out: Path) -> None:
+    with _staging(out):
+        pass
+
+
+def replace_results(
+    out: Path, offered: Collection[str], fetch: Callable[[Path], None], bundle: str | None
+) -> None:
+    """Writes only names that we know, and none until `fetch` has filled them all."""
+    with _staging(out) as staging:
+        for name in RESULT_FILES:
+            if name in offered:
+                fetch(staging / name)
+        for name in RESULT_FILES:
+            if name in offered:
+                (staging / name).replace(out / name)
+            # Files of an earlier run must not pass for this one's. The input is not ours to remove.
+            elif not (bundle and (out / name).resolve() == Path(bundle).resolve()):
+                (out / name).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _staging(out: Path) -> Iterator[Path]:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".download-", dir=out) as folder:
+            yield Path(folder)
+    except OSError as error:
+        message = f"The results cannot be written to {out.absolute()}: {error.strerror}."
+        raise BadInput("bad_output", message, "Choose another folder with `-o`.") from error

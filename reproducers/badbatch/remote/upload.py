@@ -1,0 +1,101 @@
+"""A request as the multipart form of `POST /v1/jobs`, streamed from disk."""
+
+import contextlib
+import io
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+import httpx
+
+from badbatch.emit.terminal import ProgressLine
+from badbatch.errors import BadInput
+from badbatch.request import FACTORY, Request
+
+Part = tuple[str | None, IO[bytes] | bytes]  # a file's name, or None for text, and the content
+
+
+class Upload:
+    """Opens every file on `files`, so that a wrong path is found before anything is sent."""
+
+    def __init__(self, request: Request, files: contextlib.ExitStack) -> None:
+        self._files = files
+        try:
+            self._form = httpx.Request("POST", "/", files=list(self._parts(request)))
+        except OSError as error:
+            message = f"{error.filename} cannot be read: {error.strerror}."
+            raise BadInput("unreadable_file", message, "Check its permissions.") from error
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {name: self._form.headers[name] for name in ("Content-Type", "Content-Length")}
+
+    def chunks(self, line: ProgressLine) -> Iterator[bytes]:
+        """The body, from its start each time."""
+        assert isinstance(self._form.stream, httpx.SyncByteStream)
+        sent, size = 0, int(self.headers["Content-Length"])
+        for chunk in self._form.stream:
+            line.say("uploading", f"{sent / size:.0%} of {_amount(size)}")
+            yield chunk
+            sent += len(chunk)
+
+    def _parts(self, request: Request) -> Iterator[tuple[str, Part]]:
+        options = request.options
+        texts = [
+            ("model_kwargs", json.dumps(options.model_kwargs)),
+            ("device", options.device),
+            ("budget", str(options.budget)),
+            ("expect", options.expect),
+            ("redact", json.dumps(options.redact)),
+            *(("axis", axis) for axis in options.axis),
+        ]
+        yield from ((name, (None, text.encode())) for name, text in texts)
+        yield from (("code", self._code(Path(path))) for path in request.code)
+        for name in ("log", "model", "state", "bundle"):
+            if given := getattr(request, name):
+                is_factory = FACTORY.fullmatch(given)
+                yield name, (None, given.encode()) if is_factory else self._file(Path(given))
+
+    def _file(self, path: Path) -> Part:
+        if not path.is_file():
+            raise BadInput("missing_file", f"There is no file at {path}.", "Check the path.")
+        name = path.name.encode(errors="replace").decode()
+        return name, self._files.enter_context(path.open("rb"))
+
+    def _code(self, path: Path) -> Part:
+        if not path.exists():
+            raise BadInput("missing_file", f"There is no code at {path}.", "Check the path.")
+        if path.is_dir():
+            # Under the folder's own name, since it may be a package.
+            return _zipped({str(file.relative_to(path.parent)): file for file in _sources(path)})
+        if zipfile.is_zipfile(path):
+            return "code.zip", self._file(path)[1]
+        if path.suffix == ".py" and path.stem.isidentifier():
+            return self._file(path)
+        return _zipped({f"{path.name.removesuffix('.py')}.py": path})  # a script has any name
+
+
+def _sources(root: Path) -> Iterator[Path]:
+    """Python files only, outside hidden folders and environments: no data, and no `.env`."""
+    for folder, inner, names in os.walk(root):
+        if "pyvenv.cfg" in names or "conda-meta" in inner:
+            inner.clear()
+            continue
+        inner[:] = sorted(name for name in inner if not name.startswith((".", "__")))
+        files = (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
+        yield from filter(Path.is_file, files)
+
+
+def _zipped(files: Mapping[str, Path]) -> Part:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for name, file in files.items():
+            archive.write(file, name)
+    return "code.zip", packed.getvalue()
+
+
+def _amount(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"

@@ -1,0 +1,102 @@
+"""What a person sees: help, progress, the ending, and the report in a notebook."""
+
+import io
+import os
+import pty
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import pytest
+
+from badbatch import Report
+from badbatch.emit.terminal import REMINDER_SECONDS, ProgressLine, ending
+from badbatch.report import Progress
+from jobs import BADBATCH
+
+COMMANDS = ["", "run", "shrink", "explain", "serve", "worker", "token"]
+COMMANDS += ["token create", "token list", "token revoke"]
+MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+
+
+def crowded(text):
+    """A report with `text` in every place that a user's words can reach."""
+    failure = {"kind": text, "module": text, "message": text}
+    return Report(
+        outcome="shrunk",
+        device="cpu",
+        cause=text,
+        failure=failure,
+        other_failures=[failure] * 9,
+        notes=[text] * 30,
+        shapes=[{"path": text, "before": [64, 9], "after": [1, 1]}] * 40,
+        elements={"before": 23040, "after": 40},
+        **dict.fromkeys(("trials", "checks", "restarts", "seconds"), 1),
+    )
+
+
+@pytest.mark.parametrize("words", COMMANDS)
+def test_help_has_examples_and_documented_flags_and_imports_no_torch(words):
+    command = [sys.executable, "-X", "importtime", *BADBATCH[1:], *words.split(), "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert f"  badbatch {words}" in done.stdout.partition("examples:")[2]
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "argparse" in imported and not imported & {"torch", "pydantic", "httpx"}
+    flags = {word for word in done.stdout.split() if word.startswith("--") and word[-1].isalpha()}
+    assert {flag for flag in flags if flag not in MANUAL} <= {"--config", "--epochs"}
+
+
+def test_a_terminal_gets_one_line_that_never_wraps_and_is_then_erased(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    ours, theirs = pty.openpty()
+    if hasattr(termios, "tcsetwinsize"):
+        termios.tcsetwinsize(theirs, (24, 80))
+    with open(theirs, "w") as stream, open(ours, "rb", buffering=0) as screen:
+        with ProgressLine(stream) as line:
+            line.show(Progress(phase="shrinking", trials=3, elements=1200))
+            line.say("queued", "\x1b[2J" + "why " * 50)
+        print(file=stream, flush=True)
+        _, first, second, last = screen.readline().decode().split("\r\x1b[K")
+    assert (first, len(second), last) == ("shrinking: 1,200 elements, 3 trials", 79, "\r\n")
+    assert second.isprintable()
+
+
+def test_a_pipe_gets_a_line_for_each_phase_and_a_reminder():
+    stream, trials = io.StringIO(), 0
+    line = ProgressLine(stream, now=lambda: trials * REMINDER_SECONDS / 4)
+    for trials in range(6):
+        line.show(Progress(phase="shrinking", trials=trials, elements=9))
+    line.say("testing")
+    assert stream.getvalue().splitlines() == [
+        "shrinking: 9 elements, 0 trials",
+        "shrinking: 9 elements, 4 trials",
+        "testing",
+    ]
+
+
+def test_a_crowded_ending_fits_one_screen(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("LINES", "24")
+    lines = ending(crowded("a remark of some length " * 3), Path("my out")).splitlines()
+    assert len(lines) < 24 and max(map(len, lines)) <= 80
+    assert lines[0].startswith("Cause") and lines[-1].endswith("pytest 'my out/test_reproducer.py'")
+    assert "[64, 9] -> [1, 1]" in " ".join(" ".join(lines).split())
+    assert lines[-3].endswith("remarks in report.md")
+
+
+def test_a_users_text_stays_text():
+    report = crowded("<img src=x>\x1b[2J")
+    assert "<img" not in report._repr_html_() and "&lt;img src=x&gt;" in report._repr_html_()
+    assert "\x1b" not in str(report)
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_closed_pipe_gives_no_traceback(unbuffered, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [*BADBATCH, "token", "create", "ada"]
+    env = {**os.environ, "PYTHONUNBUFFERED": unbuffered}
+    with open(writer, "w") as closed:
+        done = subprocess.run(command, cwd=tmp_path, env=env, stdout=closed, stderr=subprocess.PIPE)
+    assert done.stderr == b""

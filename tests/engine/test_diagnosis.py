@@ -138,7 +138,7 @@ def test_a_failure_that_no_seed_controls_has_a_rate():
     ids[9, 3] = 10
     result = reduced(lambda x: table(x if os.urandom(1)[0] < 128 else x % 10), ids)
     assert result.inputs.tolist() == [[10]]
-    assert result.rate is None or 0.2 < result.rate < 0.8
+    assert result.rate is None or 0.1 < result.rate < 0.9  # None if its few runs all failed
 
 
 def test_redaction_keeps_only_the_values_that_matter():

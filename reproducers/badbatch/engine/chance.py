@@ -67,8 +67,11 @@ def repeats_for(rate: float) -> int:
 
 
 def needs_its_seed(trials: Trials, plan: Plan) -> bool:
-    seeds = (-1 - attempt for attempt in _attempts(2, 6, 0.05))
-    return any(trials.judge(plan, seed=seed % 2**31)[0] is not Verdict.FAILS for seed in seeds)
+    assert trials.bug
+    # A value that stands in the batch as it offends is seldom reached by chance.
+    in_batch = trials.bug.offence and trials.bug.offence.verbatim
+    others = (2**31 - 1 - attempt for attempt in _attempts(3, 3 if in_batch else 20, 5.0))
+    return any(trials.judge(plan, seed=seed)[0] is not Verdict.FAILS for seed in others)
 
 
 def failing_seed(trials: Trials, plan: Plan, most: int, seconds: float) -> int | None:

@@ -62,7 +62,7 @@ class TokenGate:
         return await self._service.look_up(self._service.tokens.holder, token)
 
 
-# The scheme checks nothing here. It gives /docs its Authorize button.
+# The scheme checks nothing here. It puts the token into the OpenAPI description.
 async def _owner(
     request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]
 ) -> str:

@@ -8,6 +8,7 @@ from badbatch_api.http import page, users, workers
 from badbatch_api.http.access import TheService, TokenGate
 from badbatch_api.http.bodies import BodyLimit
 from badbatch_api.http.errors import handle_errors
+from badbatch_api.http.openapi import DescribedApp
 from badbatch_api.service import Service
 
 monitoring = APIRouter(tags=["monitoring"])
@@ -27,10 +28,12 @@ def metrics(service: TheService) -> Response:
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(
+    app = DescribedApp(
         title="badbatch",
         summary="Upload a failing PyTorch batch, and get the smallest input that still fails.",
+        description="Every `/v1` route needs `Authorization: Bearer TOKEN`.",
         version=__version__,
+        generate_unique_id_function=lambda route: route.name,
         docs_url=None,  # FastAPI's own pages load their scripts from another host
         redoc_url=None,
     )

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class ErrorBody(Message):
+    """The body of every refusal."""
+
     error: Problem
 
 

@@ -28,6 +28,19 @@ TEXTS = {
     "expect": "`failure`, or `fixed` for a regression test.",
     "redact": "`true` or `false`.",
 }
+EXAMPLES = {
+    "bundle": "@bundle.pt",
+    "code": "@model.py",
+    "model": "models.text:build",
+    "state": "@weights.safetensors",
+    "log": "@train.log",
+    "model_kwargs": '{"vocab": 8000}',
+    "device": "cpu",
+    "axis": "batch=inputs[0]:0,targets:0",
+    "budget": "600",
+    "expect": "fixed",
+    "redact": "true",
+}
 REPEATABLE = ("code", "axis")
 MAX_REPEATS = 256
 MAX_TEXT_BYTES = 1 << 16
@@ -185,8 +198,9 @@ def openapi_body() -> dict[str, Any]:
         schema: dict[str, Any] = {"type": "string"} | (
             {"format": "binary"} if name in FILES else {}
         )
+        example: object = EXAMPLES[name]
         if name in REPEATABLE:
-            schema = {"type": "array", "items": schema}
-        properties[name] = schema | {"description": description}
+            schema, example = {"type": "array", "items": schema}, [example]
+        properties[name] = schema | {"description": description, "examples": [example]}
     form = {"schema": {"type": "object", "required": ["bundle"], "properties": properties}}
     return {"requestBody": {"required": True, "content": {"multipart/form-data": form}}}

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Header, Path, Query, Request, Response
 
-from badbatch.report import RESULT_FILES
+from badbatch.report import RESULT_FILES, TEST_FILE
 from badbatch_api.http.access import Owner, TheService
 from badbatch_api.http.errors import ErrorBody, Refusal
+from badbatch_api.http.examples import JOB_ID
 from badbatch_api.http.form import openapi_body
 from badbatch_api.http.intake import take_in
 from badbatch_api.http.streams import Download
@@ -20,11 +21,23 @@ MAX_WAIT_SECONDS = 600.0
 
 IdempotencyKey = Annotated[
     str | None,
-    Header(max_length=255, description="A retry with the same key gets the first request's job."),
+    Header(
+        max_length=255,
+        description="A retry with the same key gets the first request's job.",
+        examples=["run-42-step-1800"],
+    ),
 ]
 Cursor = Annotated[
-    str | None, Query(pattern="^[0-9a-f]*$", description="List jobs older than this one.")
+    str | None,
+    Query(pattern="^[0-9a-f]*$", description="List jobs older than this one.", examples=[JOB_ID]),
 ]
+Limit = Annotated[int, Query(ge=1, le=200, description="Jobs to a page, 1 to 200.", examples=[50])]
+Wait = Annotated[
+    float,
+    Query(ge=0, description="Seconds to hold on for the job's end, up to 600.", examples=[60]),
+]
+JobId = Annotated[str, Path(description="The job's `id`.", examples=[JOB_ID])]
+FileName = Annotated[str, Path(description="A key of the job's `files`.", examples=[TEST_FILE])]
 
 router = APIRouter(
     prefix=JOBS,
@@ -51,7 +64,7 @@ async def submit_job(
 def list_jobs(
     owner: Owner,
     service: TheService,
-    limit: Annotated[int, Query(ge=1, le=200)] = 50,
+    limit: Limit = 50,
     before: Cursor = None,
 ) -> JobPage:
     """Your jobs, newest first."""
@@ -62,10 +75,10 @@ def list_jobs(
 
 @router.get("/{job_id}")
 async def get_job(
-    job_id: str,
+    job_id: JobId,
     owner: Owner,
     service: TheService,
-    wait: Annotated[float, Query(ge=0, description="Seconds to hold on for the job's end.")] = 0,
+    wait: Wait = 0,
 ) -> JobView:
     """A job's status and progress, and its report and files once it has ended."""
     with service.waiters.watch(job_id) as ended:
@@ -78,7 +91,7 @@ async def get_job(
 
 
 @router.get("/{job_id}/files/{name}", response_class=Response)
-def download_file(job_id: str, name: str, owner: Owner, service: TheService) -> Download:
+def download_file(job_id: JobId, name: FileName, owner: Owner, service: TheService) -> Download:
     """One of the result files, or `reproducer.zip` with all of them. 409 until the job ends."""
     job = _found(service.store.get(job_id, owner))
     if name in (*RESULT_FILES, ARCHIVE) and not job.status.ended:
@@ -93,7 +106,7 @@ def download_file(job_id: str, name: str, owner: Owner, service: TheService) -> 
 
 
 @router.post("/{job_id}/cancel")
-def cancel_job(job_id: str, owner: Owner, service: TheService) -> JobView:
+def cancel_job(job_id: JobId, owner: Owner, service: TheService) -> JobView:
     """Stop a job and keep its best result so far. A job that has ended stays as it is."""
     job = service.store.cancel(job_id, owner)
     if job and job.status.ended:
@@ -102,7 +115,7 @@ def cancel_job(job_id: str, owner: Owner, service: TheService) -> JobView:
 
 
 @router.delete("/{job_id}", status_code=204)
-def delete_job(job_id: str, owner: Owner, service: TheService) -> None:
+def delete_job(job_id: JobId, owner: Owner, service: TheService) -> None:
     """Remove a job with its files, and stop it if it is running."""
     job = _found(service.store.delete(job_id, owner))
     service.folders.remove(job.id)

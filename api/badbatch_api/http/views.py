@@ -25,16 +25,20 @@ class JobView(Message):
     """One upload, and what has come of it."""
 
     id: str
+    """Names the job in its URLs."""
     name: str
     """The bundle's file name."""
     status: Status
+    """A job that did not reproduce is `done` too: see `report.outcome`."""
     waiting: str | None
     """Why no worker can take this queued job, if none can."""
     cancel_requested: bool
+    """Whether it was asked to stop."""
     attempts: int
     """More than 1 if a worker was lost while it ran the job."""
     progress: ProgressView
     report: Report | None
+    """The content of `report.json`, once there is one."""
     files: dict[str, str]
     """Each result file's URL on this server, by name."""
     error: Problem | None

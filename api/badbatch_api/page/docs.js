@@ -26,7 +26,8 @@ function fields(heading, { properties, required = [] }) {
 function answer([status, { description, content = {} }]) {
   const examples = Object.values(content).flatMap((media) => Object.values(media.examples ?? {}));
   const text = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
-  const summary = [h(`span.badge.${status < 400 ? "good" : "bad"}`, status), " ", prose(description)];
+  const badge = h(status < 400 ? "span.badge.good" : "span.badge.bad", status);
+  const summary = [badge, " ", prose(description)];
   if (!examples.length) return h("p", summary);
   const samples = examples.map(({ value }) => h("pre", { tabindex: 0 }, text(value)));
   return h("details", h("summary", summary), samples);

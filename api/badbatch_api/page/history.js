@@ -4,12 +4,13 @@ import { h, svg } from "./dom.js";
 import { counted, number } from "./format.js";
 import { card } from "./widgets.js";
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [360, 150, 66, 350, 10, 124];
+const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [360, 150, 76, 356, 10, 124];
+const TAIL = 36; // past the last trial, so that a gain made there shows as a step
 
 export function historyChart({ history, elements, trials, checks, restarts, seconds }) {
   const { before, after } = elements;
   const gains = [[0, before], ...(history.length ? history : [[trials, after]])];
-  const x = (trial) => LEFT + ((RIGHT - LEFT) * trial) / Math.max(trials, 1);
+  const x = (trial) => LEFT + ((RIGHT - TAIL - LEFT) * trial) / Math.max(trials, 1);
   const drop = (size) => Math.log1p(before) - Math.log1p(size);
   const y = (size) => TOP + ((BOTTOM - TOP) * drop(size)) / (drop(after) || 1);
   const steps = gains.map(([trial, size]) => `H${x(trial)}V${y(size)}`).join("");
@@ -19,7 +20,7 @@ export function historyChart({ history, elements, trials, checks, restarts, seco
     svg("path", { class: "rule", d: `M${LEFT},${y(size)}H${RIGHT}` }),
     text(LEFT - 8, y(size) + 4, "end", number(size)),
   ];
-  const label = `From ${number(before)} to ${number(after)} elements in ${counted(trials, "trial")}`;
+  const label = `From ${number(before)} to ${counted(after, "element")}`;
   const cost = [counted(trials, "trial"), counted(checks, "check"), counted(restarts, "restart")];
   return card(
     "Size against trials",
@@ -32,8 +33,10 @@ export function historyChart({ history, elements, trials, checks, restarts, seco
       svg("path", { class: "line", d: line }),
       gains.map(([trial, size]) => svg("circle", { cx: x(trial), cy: y(size), r: 2.5 })),
       text(LEFT, HEIGHT - 6, "start", "0"),
-      text((LEFT + RIGHT) / 2, HEIGHT - 6, "middle", "trials; elements on a log scale"),
-      text(RIGHT, HEIGHT - 6, "end", number(trials)),
+      text((LEFT + RIGHT - TAIL) / 2, HEIGHT - 6, "middle", "trials"),
+      text(LEFT - 8, (TOP + BOTTOM) / 2, "end", "elements"),
+      text(LEFT - 8, (TOP + BOTTOM) / 2 + 13, "end", "(log)"),
+      text(RIGHT - TAIL, HEIGHT - 6, "middle", number(trials)),
     ),
   );
 }

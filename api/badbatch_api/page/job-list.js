@@ -9,6 +9,7 @@ const PAGE_SIZE = 20;
 const REFRESH_MS = 2000;
 let pages = 1;
 
+/** Returns a function that refreshes the list ahead of its next poll. */
 export function jobList(outlet, selected, signal) {
   let drawn;
 
@@ -21,7 +22,7 @@ export function jobList(outlet, selected, signal) {
     show(
       outlet,
       h("div.row", h("h2", "Your jobs"), h("a.button", { href: "#" }, "New job")),
-      !jobs.length && h("p.soft", "No jobs yet. The first will show here."),
+      !jobs.length && h("p.soft", "No jobs yet."),
       h("ul", jobs.map((job) => entry(job, job.id === selected))),
       next && h("button.quiet", { onclick: showOlder }, "Show older jobs"),
     );
@@ -30,10 +31,13 @@ export function jobList(outlet, selected, signal) {
 
   function showOlder() {
     pages += 1;
-    refresh();
+    refreshNow();
   }
 
-  poll(refresh, REFRESH_MS, signal);
+  // `server` announces a refused token and an outage, so the list has nothing to add.
+  const refreshNow = () => refresh().catch(console.debug);
+  poll(refresh, REFRESH_MS, signal).catch(console.debug);
+  return refreshNow;
 }
 
 async function load(signal) {

@@ -10,7 +10,7 @@ const REFRESH_MS = 400;
 
 const active = (job) => job.status === "queued" || job.status === "running";
 
-export function jobView(id, signal) {
+export function jobView(id, signal, onStatus) {
   const url = `${JOBS}/${id}`;
   const [title, refusals] = [h("div.row.title", { role: "status" }), h("div")];
   const body = h("div", h("p.soft", "Loading the job…"));
@@ -21,13 +21,14 @@ export function jobView(id, signal) {
     location.hash = "";
   });
   const controls = h("div.row", { hidden: true }, cancel, remove);
-  let drawn;
+  let drawn, status;
 
   async function refresh() {
     const job = await get(url, signal);
     const state = JSON.stringify(job);
     if (state === drawn) return true;
-    drawn = state;
+    if (status && status !== job.status) onStatus();
+    [drawn, status] = [state, job.status];
     document.title = `${job.name} · badbatch`;
     show(title, h("span.name", job.name), statusBadge(job));
     controls.hidden = false;
@@ -36,10 +37,10 @@ export function jobView(id, signal) {
     return active(job);
   }
 
-  poll(refresh, REFRESH_MS, signal).catch(({ status, message, remedy }) => {
+  poll(refresh, REFRESH_MS, signal).catch((error) => {
     controls.hidden = true;
-    if (status === 404) remedy = "It may have been deleted, or belong to another token.";
-    show(body, h("h1", "This job cannot be shown"), problem({ message, remedy }));
+    if (error.status === 404) error.remedy = "It may have been deleted, or be someone else's.";
+    show(body, h("h1", "This job cannot be shown"), problem(error));
   });
   return [h("div.row", title, controls), refusals, body];
 }

@@ -25,8 +25,8 @@ function route({ refused = false } = {}) {
     return;
   }
   const id = location.hash.match(/^#job=(\w+)$/)?.[1];
-  show(main, id ? jobView(id, current.signal) : uploadView(current.signal));
-  jobList(jobs, id, current.signal);
+  const refreshList = jobList(jobs, id, current.signal);
+  show(main, id ? jobView(id, current.signal, refreshList) : uploadView(current.signal));
 }
 
 function endSession(refused) {

@@ -22,9 +22,10 @@ export function batchPicture(report) {
 }
 
 /** A single axis lies across the page. */
-function laidOut({ rows, columns, cells }) {
-  if (columns) return { down: rows, across: columns, cells };
-  return { down: SINGLE, across: rows, cells: cells.map(([row]) => [0, row]) };
+function laidOut({ rows, columns, cells, badRows }) {
+  if (columns) return { down: rows, across: columns, cells, badRows };
+  const offending = new Set([...cells.map(([row]) => row), ...badRows]);
+  return { down: SINGLE, across: rows, cells: [...offending].map((row) => [0, row]), badRows: [] };
 }
 
 function keptText({ name, kept, size }) {
@@ -32,7 +33,7 @@ function keptText({ name, kept, size }) {
   return `${name} [${listed(spans)}] of ${number(size)}`;
 }
 
-function overview({ down, across, cells }, { path }) {
+function overview({ down, across, cells, badRows }, { path }) {
   // Placed by their centres, so that the stylesheet's least size grows them evenly.
   const share = (value, axis) => `${(100 * value) / axis.size}%`;
   const mark = (kind, [top, bottom], [left, right]) => {
@@ -44,19 +45,21 @@ function overview({ down, across, cells }, { path }) {
     };
     return h(`i.${kind}`, { style });
   };
-  const span = (index) => (index === null ? [0, across.size] : [index, index + 1]);
+  const span = (index) => [index, index + 1];
+  const line = ([start, stop]) => Array(2).fill((start + stop) / 2);
   const [keptDown, keptAcross] = [merged(down), merged(across)];
   const flat = down === SINGLE;
   const label = `Kept: ${(flat ? [across] : [down, across]).map(keptText).join(", ")}`;
   return h(
     flat ? "figure.overview.flat" : "figure.overview",
-    h("figcaption", h("code", path), " as uploaded"),
+    h("figcaption", path ? h("code", path) : "The rows", " as uploaded"),
     !flat && ruler("down", down),
     h(
       "div.map",
       { role: "img", "aria-label": label },
-      !flat && keptDown.map((rows) => mark("band", rows, span(null))),
-      !flat && keptAcross.map((columns) => mark("band", [0, down.size], columns)),
+      !flat && keptDown.map((rows) => mark("guide", line(rows), [0, across.size])),
+      !flat && keptAcross.map((columns) => mark("guide", [0, down.size], line(columns))),
+      badRows.map((row) => mark("bad-row", span(row), [0, across.size])),
       keptDown.map((rows) => keptAcross.map((columns) => mark("kept", rows, columns))),
       cells.map(([row, column]) => mark("offender", span(row), span(column))),
     ),
@@ -82,12 +85,12 @@ const keeps = (axis, index) => axis.kept.some(([start, stop]) => start <= index 
 
 function closeUp({ down, across, cells }) {
   const isKept = (row, column) => keeps(down, row) && keeps(across, column);
-  const offends = (row, column) => cells.some(([r, c]) => r === row && (c ?? column) === column);
+  const offends = (row, column) => cells.some(([r, c]) => r === row && c === column);
   // The end of a kept range is where a size limit is crossed.
   const edge = (axis) => (axis.kept[0]?.[1] ?? 1) - 1;
   const [row, column] = cells.find((at) => isKept(...at)) ?? [edge(down), edge(across)];
   const rows = around(row, CLOSE_UP.rows, down);
-  const columns = around(column ?? edge(across), CLOSE_UP.columns, across);
+  const columns = around(column, CLOSE_UP.columns, across);
   const cell = (...at) => h(isKept(...at) ? "td.kept" : "td", offends(...at) && h("i.offender"));
   const index = (axis, at, named) =>
     h(keeps(axis, at) ? "th.on" : "th", axis !== SINGLE && named && String(at));
@@ -110,14 +113,16 @@ function around(centre, count, { size }) {
   return Array.from({ length: Math.min(count, size) }, (_, offset) => first + offset);
 }
 
-function legend({ cells, marked }, offenders) {
+function legend({ cells, badRows, columns }, offenders) {
   const key = (kind, text) => h("span", h(`i.${kind}`), text);
-  const some = marked && marked < offenders.count;
-  const values = some ? `offending: ${number(marked)} of ${number(offenders.count)}` : "offending";
+  const some = columns && cells.length < offenders?.count;
+  const share = some && `: ${number(cells.length)} of ${number(offenders.count)} shown`;
   return h(
     "p.legend",
     key("kept", "kept"),
-    cells.length > 0 && key("offender", marked ? values : "row with an offending value"),
+    columns && cells.length > 0 && key("offender", ["offending value", share]),
+    columns && badRows.length > 0 && key("bad-row", "row with an offending value"),
+    !columns && cells.length + badRows.length > 0 && key("offender", "holds an offending value"),
     key("cut", "cut away"),
   );
 }

@@ -1,35 +1,30 @@
 // Reduces a report to the one plane of the batch that is worth drawing.
 
 /**
- * Returns `{path, rows, columns, cells, marked}`, or null if the batch has no axis.
- * `columns` is null for a single axis. `cells` holds the offenders as `[row, column]`, where a
- * null column stands for the whole row. `marked` is how many offenders those account for.
+ * Returns `{path, rows, columns, cells, badRows}`, or null if the batch has no axis.
+ * `columns` is null for a single axis, and `path` too if the plane is no one tensor's.
+ * `cells` holds offenders as `[row, column]`, and `badRows` the rows of those with no known cell.
  */
 export function planeOf({ axes, offenders }) {
   // A ragged axis is listed for each kept item, so it spans no rectangle.
-  const regular = axes.filter((axis) => axis.size > 0 && !isRagged(axis));
+  const regular = axes.filter((axis) => axis.size > 0 && !/ of row \d+$/.test(axis.name));
   const rows = regular.find((axis) => axis.name === "batch") ?? regular[0];
   if (!rows) return null;
 
-  const listed = offenders?.cells ?? [];
-  const others = regular.filter((axis) => axis !== rows);
-  const crossing = (path) => others.find((axis) => dimOf(axis, path) !== null);
+  const { count = 0, cells: listed = [], rows: offending = [] } = offenders ?? {};
+  const crossing = (path) => regular.find((axis) => axis !== rows && dimOf(axis, path) !== null);
   const paths = rows.dims.map(pathOf);
-  const culprit = listed.map(([path]) => path).find((path) => paths.includes(path));
-  const path = culprit ?? paths.find(crossing) ?? paths[0];
+  const suspects = listed.length ? listed.map(([path]) => path) : paths.filter(crossing);
+  const path = suspects.find((each) => paths.includes(each)) ?? null;
   const columns = crossing(path) ?? null;
 
-  if (!culprit) {
-    const cells = (offenders?.rows ?? []).map((row) => [row, null]);
-    return { path, rows, columns, cells, marked: null };
-  }
   const cells = listed
     .filter(([each]) => each === path)
     .map(([, at]) => [at[dimOf(rows, path)], columns && at[dimOf(columns, path)]]);
-  return { path, rows, columns, cells, marked: cells.length };
+  const drawn = new Set(cells.map(([row]) => row));
+  const badRows = cells.length < count ? offending.filter((row) => !drawn.has(row)) : [];
+  return { path, rows, columns, cells, badRows };
 }
-
-const isRagged = (axis) => / of /.test(axis.name);
 
 const pathOf = (dim) => dim.slice(0, dim.lastIndexOf(":"));
 

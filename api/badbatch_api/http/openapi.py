@@ -1,0 +1,106 @@
+"""What FastAPI cannot infer from the routes: each one's refusals, and examples of every answer."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+from badbatch import __version__
+from badbatch_api.http import examples
+from badbatch_api.http.errors import ErrorBody
+from badbatch_api.http.views import JOBS, JobPage
+from badbatch_api.protocol import Problem
+
+Json = dict[str, Any]
+
+# By code: the status, a message and a remedy.
+REFUSALS = {
+    "bad_form": (400, "The form is malformed.", "Send multipart/form-data, as `curl -F` does."),
+    "cut_off": (400, "The form ends before its last part does.", "Send it again."),
+    "unauthorized": (401, "The token is missing or wrong.", "Send `Authorization: Bearer TOKEN`."),
+    "no_such_job": (404, "You have no job with that id.", f"GET {JOBS} lists them."),
+    "no_such_file": (404, "The job has no such file.", "The job's `files` lists what it has."),
+    "stalled": (408, "Nothing of the upload came for 60 s.", "Send it again."),
+    "not_ready": (409, "The job is still running.", "Wait for it to end."),
+    "too_large": (413, "The upload is over this server's limit.", "Run `badbatch shrink` locally."),
+    "not_a_form": (415, "The request is not a multipart form.", "With curl, use -F."),
+    "bad_part": (422, "A part is missing or wrong.", "With curl, add -F bundle=@bundle.pt."),
+    "bad_option": (422, "An option cannot have that value.", "Give a number of seconds above 0."),
+    "bad_parameter": (422, "A parameter is wrong.", "See /docs for what the routes take."),
+    "too_many_jobs": (429, "You have too many queued jobs.", "Wait for one to start."),
+    "internal": (500, "The server failed.", "Its log says why. Please report that."),
+    "no_database": (503, "The server's database does not answer.", "Try again soon."),
+    "disk_full": (507, "The server's disk is full.", "Delete old jobs."),
+}
+_OF_THE_STORE = ("internal", "no_database")
+_OF_ANY_JOB = ("unauthorized", *_OF_THE_STORE)
+_OF_ONE_JOB = ("no_such_job", *_OF_ANY_JOB)
+_OF_A_BODY = ("bad_form", "cut_off", "stalled", "too_large", "not_a_form", "disk_full")
+_OF_A_FORM = ("bad_part", "bad_option", "bad_parameter", "too_many_jobs")
+
+
+class DescribedApp(FastAPI):
+    """Completes the description after FastAPI has made it, as that drops an example's nulls."""
+
+    def openapi(self) -> Json:
+        if self.openapi_schema:
+            return self.openapi_schema
+        document = super().openapi()
+        answers = _answers()
+        for operations in document["paths"].values():
+            for operation in operations.values():
+                operation["responses"] = answers[operation["operationId"]]
+        schemas = document["components"]["schemas"]
+        for unused in ("HTTPValidationError", "ValidationError"):
+            schemas.pop(unused, None)
+        return document
+
+
+def _answers() -> dict[str, Json]:
+    """By the name of the route's function."""
+    location = {"description": "The job's URL.", "schema": {"type": "string"}}
+    stored = _json("The job is stored.", queued=examples.QUEUED)
+    job = _json("The job.", running=examples.RUNNING, done=examples.DONE, failed=examples.FAILED)
+    page = _json("One page of jobs.", last=JobPage(jobs=[examples.RUNNING], next=None))
+    stopping = _json("The job, which runs until it has handed in.", stopping=examples.STOPPING)
+    file = _raw("The file, as an attachment.", "*/*", f'"""{examples.REPORT.cause}\n...')
+    health = _raw("The API is up.", "application/json", {"status": "ok", "version": __version__})
+    metrics = _raw("Prometheus's text format.", "text/plain", 'badbatch_jobs{status="queued"} 2.0')
+    return {
+        "submit_job": {"202": stored | {"headers": {"Location": location}}}
+        | _refusals(*_OF_A_BODY, *_OF_A_FORM, *_OF_ANY_JOB),
+        "list_jobs": {"200": page} | _refusals("bad_parameter", *_OF_ANY_JOB),
+        "get_job": {"200": job} | _refusals("bad_parameter", *_OF_ONE_JOB),
+        "download_file": {"200": file} | _refusals(*_OF_ONE_JOB, "no_such_file", "not_ready"),
+        "cancel_job": {"200": stopping} | _refusals(*_OF_ONE_JOB),
+        "delete_job": {"204": {"description": "The job is gone."}} | _refusals(*_OF_ONE_JOB),
+        "health": {"200": health},
+        "metrics": {"200": metrics} | _refusals(*_OF_THE_STORE),
+    }
+
+
+def _refusals(*codes: str) -> Json:
+    by_status: dict[int, dict[str, BaseModel]] = {}
+    for code in codes:
+        status, message, remedy = REFUSALS[code]
+        problem = Problem(code=code, message=message, remedy=remedy)
+        by_status.setdefault(status, {})[code] = ErrorBody(error=problem)
+    return {
+        str(status): _json(" ".join(f"`{code}`: {REFUSALS[code][1]}" for code in bodies), **bodies)
+        for status, bodies in sorted(by_status.items())
+    }
+
+
+def _json(description: str, **bodies: BaseModel) -> Json:
+    (model,) = {type(body) for body in bodies.values()}
+    media = {
+        "schema": {"$ref": f"#/components/schemas/{model.__name__}"},
+        "examples": {key: {"value": body.model_dump(mode="json")} for key, body in bodies.items()},
+    }
+    return {"description": description, "content": {"application/json": media}}
+
+
+def _raw(description: str, media_type: str, example: str | Json) -> Json:
+    schema = {"type": "string" if isinstance(example, str) else "object"}
+    media = {"schema": schema, "examples": {"typical": {"value": example}}}
+    return {"description": description, "content": {media_type: media}}

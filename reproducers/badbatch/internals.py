@@ -1,6 +1,7 @@
 """Every use of a private torch interface, so that a new release breaks one file at most."""
 
 import importlib
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -142,16 +143,17 @@ def import_ahead() -> None:
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
 
-def may_fork() -> bool:
-    """False once this process has touched CUDA or run backward: a fork of it could do neither."""
-    import os
+def may_fork(for_cuda: bool) -> bool:
+    """False once this process has touched CUDA or run backward: a fork of it could do neither.
 
+    With a CUDA build and no driver, merely counting the devices touches it, which a CPU ignores.
+    """
     if not hasattr(os, "fork"):
         return False
     if pid := os.fork():
         return os.waitpid(pid, 0)[1] == 0
     try:
         torch.zeros((), requires_grad=True).backward()
-        os._exit(int(torch.cuda._is_in_bad_fork()))
+        os._exit(int(for_cuda and torch.cuda._is_in_bad_fork()))
     finally:
         os._exit(1)

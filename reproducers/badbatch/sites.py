@@ -1,4 +1,4 @@
-"""Where in the user's code something happened."""
+"""Which code is the user's, and where in it something happened."""
 
 import functools
 import os
@@ -45,6 +45,17 @@ def stack() -> Iterator[tuple[FrameType, int]]:
     while frame and frame.f_code.co_filename != _REPLAY:
         yield frame, frame.f_lineno
         frame = frame.f_back
+
+
+def python_files(root: Path) -> Iterator[Path]:
+    """Python files only, outside hidden folders and environments: no data, and no `.env`."""
+    for folder, inner, names in os.walk(root):
+        if "pyvenv.cfg" in names or "conda-meta" in inner:
+            inner.clear()
+            continue
+        inner[:] = sorted(name for name in inner if not name.startswith((".", "__")))
+        files = (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
+        yield from filter(Path.is_file, files)
 
 
 def is_users(file: str) -> bool:

@@ -103,9 +103,15 @@ class Unchecked(nn.Module):
 
 
 def starts_cuda(log):
-    """A factory that leaves CUDA unusable in every fork, and writes down who called it."""
-    owner = os.getpid()
-    torch.cuda._is_in_bad_fork = lambda: os.getpid() != owner
+    """A factory that starts autograd's device threads, and writes down who called it."""
+    owner, backward = os.getpid(), torch.Tensor.backward
+
+    def threaded(tensor):
+        if os.getpid() != owner:
+            raise RuntimeError("Unable to handle autograd's threading in combination with fork")
+        backward(tensor)
+
+    torch.Tensor.backward = threaded
     with open(log, "a") as stream:
         print(type(multiprocessing.current_process()).__name__, file=stream)
     return nn.Embedding(10, 2).cuda()

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from badbatch import internals
 from badbatch.axes.cut import Plan, cut
 from badbatch.axes.tree import parse
 from badbatch.bundle.load import assemble
@@ -91,3 +92,8 @@ def test_the_pytest_file_waits_for_an_error_that_comes_after_the_step(monkeypatc
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
     assert "device-side assert" in harness.failure_of(lambda: None, 1)["message"]
+
+
+def test_a_fork_that_cannot_start_cuda_still_serves_a_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    assert (internals.may_fork(for_cuda=True), internals.may_fork(for_cuda=False)) == (False, True)

@@ -17,8 +17,8 @@ from jobs import badbatch, run_pytest
 from service.harness import Server
 
 CAUSE = "inputs[1, 1] is 10; table takes 0 to 9"
-# After backward has run in a process, its forks cannot, so each trial process loads for itself.
-RUNS_BACKWARD = "import torch\ntorch.ones((), requires_grad=True).backward()\nWORDS = 10\n"
+# A fork has no thread pool, so after this each trial process loads for itself.
+STARTS_THREADS = "import torch\ntorch.set_num_threads(2)\nWORDS = 10\n"
 
 
 def assert_verified(report):
@@ -46,8 +46,8 @@ def test_a_scripts_class_keeps_its_name_and_the_test_sees_a_fix(tmp_path):
 
 
 def test_embedded_code_reaches_a_spawned_process_and_minimal_pt(tmp_path, monkeypatch):
-    monkeypatch.setitem(test_save.PROJECT, "nets/sizes.py", RUNS_BACKWARD)
-    monkeypatch.setattr(torch.Tensor, "backward", lambda _: None)  # saving runs in a fork
+    monkeypatch.setitem(test_save.PROJECT, "nets/sizes.py", STARTS_THREADS)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)  # saving runs in a fork
     report = shrunk(tmp_path, test_save.saved_by_project(tmp_path))
     assert "From step 12." in report["notes"]
     again = replayed(tmp_path / "out/minimal.pt", look=lambda each: each.stored["inputs"].numel())

@@ -56,9 +56,9 @@ def job(need):
 
 def test_the_engine_spawned_trials_and_the_pytest_file_are_confined(job, canary):
     trespass = f"__import__('os').system('echo reached > {canary}')"
-    backward = "torch.ones(1, requires_grad=True).sum().backward()"  # rules out a fork
+    threads = "torch.set_num_threads(2)"  # rules out a fork
     threaded = "torch.ones(512, 512) @ torch.ones(512, 512)"
-    report, _ = job(TABLE.format(f"{trespass}; {threaded}", f"{trespass}; {backward}"))
+    report, _ = job(TABLE.format(f"{trespass}; {threaded}", f"{trespass}; {threads}"))
     assert (report.elements.after, report.test_verified) == (1, True), report.notes
     assert canary.read_text() == "secret"
 

@@ -12,11 +12,12 @@ import sys
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
 from badbatch.bundle.sources import Source, read_source
 from badbatch.errors import BadInput
+from badbatch.sites import python_files
 
 # Of one compressed file. A worker hands its BADBATCH_MAX_UNPACKED down as a plain number.
 MAX_UNPACKED_BYTES = int(os.environ.get("BADBATCH_UNPACKED_BYTES", 16 << 30))
@@ -77,7 +78,7 @@ def possible_scripts(paths: Iterable[str]) -> list[Path]:
     """The installed files that may have been `__main__`: those given singly, or else all."""
     names = [Path(each).name for each in sys.path]
     roots = map(Path, sys.path[: names.index(_EMBEDDED)] if _EMBEDDED in names else ())
-    files = dict.fromkeys(file for root in roots for file in _python_files(root))
+    files = dict.fromkeys(file for root in roots for file in python_files(root))
     single = {Path(each).name.removesuffix(".py") for each in paths if Path(each).is_file()}
     return list({file.name: file for file in files if file.stem in single}.values() or files)
 
@@ -89,13 +90,6 @@ def _is_python(path: Path) -> bool:
     except BadInput:
         return False
     return any(isinstance(node, ast.ClassDef | ast.FunctionDef) for node in ast.walk(tree))
-
-
-def _python_files(root: Path) -> Iterator[Path]:
-    for folder, inner, names in os.walk(root):
-        is_foreign = "pyvenv.cfg" in names or "conda-meta" in inner
-        inner[:] = [] if is_foreign else sorted(n for n in inner if not n.startswith((".", "__")))
-        yield from (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
 
 
 def _import_adapters(folder: Path) -> None:

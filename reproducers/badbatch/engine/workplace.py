@@ -52,7 +52,7 @@ def replayer_for(
     request: Request, bundle: Bundle, device: torch.device, log: Log | None, place: Workplace
 ) -> Replayer:
     # Code that raised the thread count as it loaded may have started a pool, which no fork has.
-    fork = torch.get_num_threads() == 1 and internals.may_fork()
+    fork = torch.get_num_threads() == 1 and internals.may_fork(device.type == "cuda")
     if fork:
         make = functools.partial(_subject, bundle, device, log)
     else:

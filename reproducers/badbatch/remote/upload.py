@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ import httpx
 from badbatch.emit.terminal import ProgressLine
 from badbatch.errors import BadInput
 from badbatch.request import FACTORY, Request
+from badbatch.sites import python_files
 
 Part = tuple[str | None, IO[bytes] | bytes]  # a file's name, or None for text, and the content
 
@@ -70,23 +70,14 @@ class Upload:
             raise BadInput("missing_file", f"There is no code at {path}.", "Check the path.")
         if path.is_dir():
             # Under the folder's own name, since it may be a package.
-            return _zipped({str(file.relative_to(path.parent)): file for file in _sources(path)})
+            return _zipped(
+                {str(file.relative_to(path.parent)): file for file in python_files(path)}
+            )
         if zipfile.is_zipfile(path):
             return "code.zip", self._file(path)[1]
         if path.suffix == ".py" and path.stem.isidentifier():
             return self._file(path)
         return _zipped({f"{path.name.removesuffix('.py')}.py": path})  # a script has any name
-
-
-def _sources(root: Path) -> Iterator[Path]:
-    """Python files only, outside hidden folders and environments: no data, and no `.env`."""
-    for folder, inner, names in os.walk(root):
-        if "pyvenv.cfg" in names or "conda-meta" in inner:
-            inner.clear()
-            continue
-        inner[:] = sorted(name for name in inner if not name.startswith((".", "__")))
-        files = (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
-        yield from filter(Path.is_file, files)
 
 
 def _zipped(files: Mapping[str, Path]) -> Part:

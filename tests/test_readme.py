@@ -1,0 +1,55 @@
+"""The README's commands do what it shows, and the manual's links lead somewhere."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jobs import badbatch, run_pytest
+from service.harness import TOKEN, Server, environment, need
+
+ROOT = Path(__file__).parents[1]
+BLOCKS = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def example(tmp_path):
+    shutil.copy(ROOT / "examples/tagger.py", tmp_path)
+    subprocess.run(
+        [sys.executable, "-B", ROOT / "examples/save_bundle.py", tmp_path / "bundle.pt"], check=True
+    )
+    return tmp_path
+
+
+def test_the_first_example_prints_the_lines_shown(example):
+    command, *shown = BLOCKS[0].splitlines()
+    done = badbatch(*shlex.split(command, comments=True)[2:], cwd=example)
+    assert shown
+    assert [line for line in shown if line not in done.stdout.splitlines()] == []
+
+
+def test_the_curl_calls_fetch_a_pytest_file_that_passes(example):
+    need("curl"), need("jq")
+    (calls,) = (block for block in BLOCKS if "curl" in block)
+    with Server(example) as server:
+        script = calls.replace("http://127.0.0.1:8000", server.url)
+        env = environment(BADBATCH_TOKEN=TOKEN, no_proxy="127.0.0.1")
+        subprocess.run(["bash", "-ec", script], cwd=example, env=env, check=True)
+    assert "2 passed" in run_pytest(example, "test_reproducer.py").stdout
+
+
+def test_links_lead_to_files_and_the_readme_lists_every_page():
+    pages = {ROOT / "README.md", *ROOT.glob("docs/*.md")}
+    links = {
+        page: {
+            (page.parent / to).resolve()
+            for to in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+        }
+        for page in pages
+    }
+    assert [target for targets in links.values() for target in targets if not target.exists()] == []
+    assert pages - links[ROOT / "README.md"] == {ROOT / "README.md"}

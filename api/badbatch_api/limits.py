@@ -33,7 +33,7 @@ def read_limits() -> Limits:
 
 def _parse(field: str, text: str) -> Any:
     kinds: dict[str, tuple[Callable[[str], float], str]] = {
-        "max_upload": (_size, "a size, in bytes or such as 500MiB"),
+        "max_upload": (parse_size, "a size, in bytes or such as 500MiB"),
         "max_queued": (int, "a whole number above 0"),
     }
     parse, wanted = kinds.get(field, (float, "a number above 0"))
@@ -45,7 +45,8 @@ def _parse(field: str, text: str) -> Any:
     raise BadInput("bad_setting", f"{variable(field)} cannot be {text!r}.", f"Give {wanted}.")
 
 
-def _size(text: str) -> int:
+def parse_size(text: str) -> int:
+    """Bytes, from such as "4096" or "8GiB"."""
     if not (match := _SIZE.fullmatch(text)):
         raise ValueError(text)
     return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))

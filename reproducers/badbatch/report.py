@@ -34,7 +34,9 @@ class KeptAxis(_Model):
 
     name: str
     dims: list[str]
+    """Each as `PATH:DIM`."""
     size: int
+    """In the batch as uploaded."""
     kept: list[tuple[int, int]]
     """Half-open ranges of original indices."""
 
@@ -69,9 +71,11 @@ class Report(_Model):
 
     version: Literal[1] = 1
     outcome: Literal["shrunk", "not_reproduced", "too_flaky"]
+    """Only `shrunk` comes with minimal.pt and a pytest file."""
     evidence: Literal["observed", "predicted"] | None = None
     """`observed` if the result failed on `device` with the guard off."""
     device: str
+    """Where the replays ran."""
     failure: Failure | None = None
     cause: str
     """One sentence: which value broke which limit."""
@@ -79,6 +83,7 @@ class Report(_Model):
     control: str | None = None
     """The nearest input that passes."""
     likely_fix: str | None = None
+    """Offered only where the batch holds evidence for it."""
     values_that_matter: list[str] = Field(default_factory=list)
     """The parts of the batch that could not be replaced by zeros."""
     matches_log: bool | None = None
@@ -93,10 +98,15 @@ class Report(_Model):
     history: list[tuple[int, int]] = Field(default_factory=list)
     """The number of trials and of elements at each gain of the search."""
     trials: int
+    """The first replay, and each candidate that the search tried."""
     checks: int
+    """All other replays: evidence for axes, the control, confirmation."""
     restarts: int
+    """Processes that were spoiled during the search."""
     seconds: float
     test_verified: bool = False
+    """The pytest file was run, and did what it should."""
     other_failures: list[Failure] = Field(default_factory=list)
+    """Met in the whole batch, or on the way to the result."""
     notes: list[str] = Field(default_factory=list)
     """Caveats and next steps, among them why `test_verified` is false."""

@@ -146,7 +146,7 @@ class Layout:
                     spans = [
                         (a - start, b - start) for a, b in (kept & Kept(((start, stop),))).spans
                     ]
-                    name = f"{axis.name} of row {row}"
+                    name = f"{axis.name} of row {row}"  # the web page knows them by this
                     yield KeptAxis(name=name, dims=dims, size=stop - start, kept=spans)
             elif dims:
                 yield KeptAxis(name=axis.name, dims=dims, size=axis.size, kept=list(kept.spans))

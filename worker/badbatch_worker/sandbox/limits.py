@@ -1,5 +1,6 @@
 """What one job may use, as the operator set it."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 import psutil
 
 from badbatch.errors import BadbatchError, BadInput
+from badbatch_api.limits import parse_size
 
 SECONDS = "BADBATCH_JOB_SECONDS"
 MEMORY = "BADBATCH_JOB_MEMORY"
@@ -15,7 +17,6 @@ DISK = "BADBATCH_JOB_DISK"
 UNPACKED = "BADBATCH_MAX_UNPACKED"
 READABLE = "BADBATCH_JOB_READABLE"
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])i?)?B?", re.ASCII | re.IGNORECASE)
 _UNITS = {"TiB": 1 << 40, "GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
 
 
@@ -63,11 +64,10 @@ def _count(setting: str, default: int) -> int:
 
 def _size(setting: str, default: int) -> int:
     text = os.environ.get(setting, "").strip() or str(default)
-    match = _SIZE.fullmatch(text)
-    size = float(match[1]) * _UNITS[f"{match[2].upper()}iB" if match[2] else "B"] if match else 0
-    if not 1 <= size < 1 << 62:
-        raise _bad(setting, "a size above 0, such as 512MiB or 8GiB")
-    return int(size)
+    with contextlib.suppress(ValueError, OverflowError):
+        if 1 <= (size := parse_size(text)) < 1 << 62:
+            return size
+    raise _bad(setting, "a size above 0, such as 512MiB or 8GiB")
 
 
 def _paths(setting: str) -> tuple[str, ...]:

@@ -51,7 +51,7 @@ def run_job(claim: Claim, cell: Cell, device: str) -> None:
 
 
 def choose_device(asked: str, own: str) -> str:
-    """A worker's own device stands for `auto`, and its own GPU for any other, which it has not reserved."""
+    """A worker's own device stands for `auto`, and its own GPU for any that it did not reserve."""
     return own if asked == "auto" or asked[:4] == own[:4] == "cuda" else asked
 
 

@@ -27,7 +27,8 @@ def example(tmp_path):
 
 def test_the_first_example_prints_the_lines_shown(example):
     command, *shown = BLOCKS[0].splitlines()
-    done = badbatch(*shlex.split(command, comments=True)[2:], cwd=example)
+    words = shlex.split(command, comments=True)[2:]
+    done = badbatch(*words, cwd=example, env=environment(COLUMNS="100"))
     assert shown
     assert [line for line in shown if line not in done.stdout.splitlines()] == []
 

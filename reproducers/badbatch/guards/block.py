@@ -12,7 +12,7 @@ from badbatch.sites import is_users, stack
 
 
 class LimitWarning(RuntimeWarning):
-    """A call is too large for its CUDA kernel, though the current device may run it."""
+    """A call is too large for its CUDA kernel, or breaks a rule that is in doubt. It goes ahead."""
 
 
 @contextlib.contextmanager
@@ -20,11 +20,12 @@ def guard(*, strict: bool = False) -> Iterator[None]:
     """Raises `Violation` before an operator runs on a value that its CUDA kernel refuses.
 
     A launch or size limit only warns, and the device has the last word: a CPU has no such limit,
-    and CUDA survives its refusal. With `strict`, limits raise too.
+    and CUDA survives its refusal. A rule that is in doubt only warns too. With `strict`, all raise.
     """
 
     def handle(violation: Violation, breach: Breach, call: Call) -> bool:
-        if strict or not violation.kind.endswith("_limit") or kills_context(violation, call):
+        is_bad_value = not (_is_limit(violation) or violation.doubtful)
+        if strict or is_bad_value or must_stop(violation, call):
             raise violation
         files = [frame.f_code.co_filename for frame, _ in list(stack())]
         level = next((n for n, file in enumerate(files, 1) if is_users(file)), 1)
@@ -33,6 +34,23 @@ def guard(*, strict: bool = False) -> Iterator[None]:
 
     with Watch(rules_for(None, None), handle).active():
         yield
+
+
+def must_stop(violation: Violation, call: Call) -> bool:
+    """Returns whether the call runs on CUDA and is certain to fail there beyond recovery.
+
+    That holds for a value that CUDA asserts on, and for a size that causes an illegal access. CUDA
+    survives its refusal of any other size.
+    """
+    if violation.doubtful or not any(tensor.is_cuda for tensor in tensors_in(call.args)):
+        return False
+    if _is_limit(violation):
+        return violation.cuda_text == ILLEGAL_ACCESS
+    return bool(violation.cuda_text)
+
+
+def _is_limit(violation: Violation) -> bool:
+    return violation.kind.endswith("_limit")
 
 
 def kills_context(violation: Violation, call: Call) -> bool:

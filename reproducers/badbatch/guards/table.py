@@ -32,6 +32,7 @@ class Breach:
     name: str = ""  # for a size or a total: what it is, as in "the batch size"
     value: float = 0  # and how large
     cuda_text: str = ""  # where it is not the rule's first text
+    doubtful: bool = False  # where the rule is certain, but not for these arguments
 
 
 Check = TypeVar("Check", bound=Callable[..., Breach | None])
@@ -46,6 +47,7 @@ class Rule:
     files: tuple[str, ...] = ()  # of the kernels, as a log names them
     reached_by: tuple[str, ...] = ()  # the layers and functions that a user would know
     needs_log: bool = False  # too costly or too bold to apply unless a log shows its text
+    doubtful: bool = False  # some releases that it applies to may accept the call
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -67,11 +69,12 @@ def rule(
     via: tuple[str, ...] = (),
     until: Version | None = None,
     needs_log: bool = False,
+    doubtful: bool = False,
 ) -> Callable[[Check], Check]:
     """Adds a check to the table. It names the arguments that it needs as the schema does."""
 
     def register(check: Check) -> Check:
-        RULES.append(Rule(operators, check, cuda, until, files, via, needs_log))
+        RULES.append(Rule(operators, check, cuda, until, files, via, needs_log, doubtful))
         return check
 
     return register

@@ -27,6 +27,7 @@ class Violation(RuntimeError, IndexError):
     count: int  # how many values of the argument offend
     cuda_text: str  # what CUDA would print; empty where it checks nothing
     until: tuple[int, int] | None = None  # the first release of torch without this limit
+    doubtful: bool = False  # CUDA may accept the call after all, so it is no reason to stop a run
 
     @property
     def limit(self) -> str:
@@ -50,8 +51,12 @@ class Violation(RuntimeError, IndexError):
 
     def __str__(self) -> str:
         place = " at ".join(filter(None, [self.module, self.line]))
-        cuda = f"\nCUDA would print: {self.cuda_text}" if self.cuda_text else ""
-        return self.summary + (f" (in {place})" if place else "") + cuda
+        lines = [self.summary + (f" (in {place})" if place else "")]
+        if self.cuda_text:
+            lines.append(f"CUDA would print: {self.cuda_text}")
+        if self.doubtful:
+            lines.append("This rule is in doubt: your release of PyTorch may accept the call.")
+        return "\n".join(lines)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(getattr(self, each.name) for each in fields(self))

@@ -139,6 +139,7 @@ class Watch:
             count,
             text,
             rule.until,
+            rule.doubtful or breach.doubtful,
         )
 
 

@@ -1,4 +1,4 @@
-# Every target sets up .venv first, if it is missing or older than pyproject.toml.
+# Every target sets up its environment first, if it is missing or older than pyproject.toml.
 
 PYTHON ?= python3
 # What pip installs first. For another build: make TORCH="torch --index-url URL"
@@ -7,7 +7,9 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-gpu lint bench install
+SIMULATOR := .venv-simulated-gpu
+
+.PHONY: demo test test-gpu test-simulated-gpu lint bench install
 
 demo: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
@@ -16,7 +18,10 @@ test: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-gpu: $(READY)
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu tests/gpu
+
+test-simulated-gpu: $(SIMULATOR)/.simulates
+	$(SIMULATOR)/bin/pytest -m gpu -n 2 --dist loadgroup tests/gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -33,4 +38,14 @@ $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check $(TORCH)
 	$(BIN)/pip install --quiet --disable-pip-version-check -e ".[dev]"
+	touch $@
+
+# The simulator replaces the CUDA runtime of this very wheel, so it has an environment of its own.
+$(SIMULATOR)/.ready: pyproject.toml
+	test -x $(SIMULATOR)/bin/pip || $(PYTHON) -m venv $(SIMULATOR)
+	$(SIMULATOR)/bin/pip install --quiet --disable-pip-version-check torch==2.14.1 -e ".[dev]"
+	touch $@
+
+$(SIMULATOR)/.simulates: $(SIMULATOR)/.ready $(wildcard tests/simulator/*.*)
+	$(SIMULATOR)/bin/python tests/simulator/install.py
 	touch $@

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -10,9 +11,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Hides every GPU unless `-m gpu` asks for one, so that all hosts give the same results."""
+    if not config.option.markexpr.startswith("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.device_count():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device, and `-m gpu`")
+    if item.get_closest_marker("simulated") and not importlib.util.find_spec("simulated_gpu"):
+        pytest.skip("needs the simulated GPU")

@@ -87,9 +87,10 @@ def leaves(root):
 
 
 @pytest.mark.parametrize("name", STEPS)
-def test_the_guard_leaves_a_healthy_step_as_it_was(name):
+def test_the_guard_leaves_a_healthy_step_as_it_was(name, recwarn):
     alarms, plain = [], run(STEPS[name])
     with Watch(RULES, lambda violation, *_: alarms.append(violation)).active():
         guarded = run(STEPS[name])
     assert alarms == []
+    assert [each for each in recwarn if "badbatch" in str(each.message)] == []
     torch.testing.assert_close(guarded, plain, rtol=0, atol=0)

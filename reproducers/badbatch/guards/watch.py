@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from badbatch import internals
+from badbatch.guards import faults
 from badbatch.guards.table import Breach, Rule
 from badbatch.guards.violation import Violation
 from badbatch.internals import Operator
@@ -47,7 +48,10 @@ class Call:
 
 
 Handler = Callable[[Violation, Breach, Call], bool]
-"""Raises to stop the call, or says whether to repair it before it runs."""
+"""Raises to stop the call, or says whether to repair it before it runs.
+
+Whatever it raises reaches the caller of the operator.
+"""
 
 
 @dataclass
@@ -57,6 +61,7 @@ class Watch:
     modules: Mapping[int, str] | None = None  # None: name them from the outermost one running
     thread: int = field(default_factory=threading.get_ident)
     _nodes: OrderedDict[int, Site] = field(default_factory=OrderedDict)
+    _has_warned: bool = False
 
     def __post_init__(self) -> None:
         self._names: WeakKeyDictionary[torch.nn.Module, dict[int, str]] = WeakKeyDictionary()
@@ -89,19 +94,49 @@ class Watch:
             if len(self._nodes) > MAX_NODES:
                 self._nodes.popitem(last=False)
 
-    def checked(self, call: Call) -> Call:
-        named = call.named()
+    def run(self, call: Call) -> Any:
+        """Checks the call and runs it. A fault in our own code costs a check, never the call."""
+        call, fault = self._checked(call)
+        result = call.operator(*call.args, **call.kwargs)
+        # A rule may fail on malformed arguments. The operator has refused those by now, in its own
+        # words, so a fault that is left is ours.
+        if fault:
+            self._warn_once(call, fault)
+        try:
+            if any(tensor.requires_grad for tensor in tensors_in([result])):
+                self.remember_site()
+        except Exception as error:
+            self._warn_once(call, faults.describe(error))
+        return result
+
+    def _checked(self, call: Call) -> tuple[Call, str | None]:
+        """Returns the call with the handler's repairs, and the error of a check that failed."""
+        fault = None
         for rule, parameters in self._rules.get(call.operator, ()):
             for _ in range(MAX_REPAIRS):
-                breach = _breach(rule, [named[name] for name in parameters])
-                if breach is None:
+                try:
+                    breach = _breach(rule, parameters, call)
+                    if breach is None:
+                        break
+                    violation = self._violation(rule, breach, call)
+                except Exception as error:
+                    if faults.is_dead_context(error):
+                        raise
+                    fault = faults.describe(error)
                     break
-                repair = self.handler(self._violation(rule, breach, call), breach, call)
+                repair = self.handler(violation, breach, call)
                 if not repair or breach.tensor is None or breach.repaired is None:
                     break
                 call = call.replacing(breach.tensor, breach.repaired)
-                named = call.named()
-        return call
+        return call, fault
+
+    def _warn_once(self, call: Call, fault: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            faults.warn_without_raising(
+                f"badbatch could not check a call of {call.name}, and let it run ({fault}). "
+                "It goes on checking, and will not warn of this again."
+            )
 
     def _running_modules(self) -> Mapping[int, str]:
         frames = (frame for frame, _ in stack() if frame.f_code.co_name == "forward")
@@ -159,11 +194,7 @@ def _kernel(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     with internals.not_intercepting():
         if watch is None or torch.jit.is_tracing():  # a trace would record our checks
             return operator(*args, **kwargs)
-        call = watch.checked(Call(operator, args, kwargs))
-        result = operator(*call.args, **call.kwargs)
-    if any(tensor.requires_grad for tensor in tensors_in([result])):
-        watch.remember_site()
-    return result
+        return watch.run(Call(operator, args, kwargs))
 
 
 def _serving() -> Watch | None:
@@ -173,14 +204,13 @@ def _serving() -> Watch | None:
     return next(own, None) or next(iter(latest_first), None)
 
 
-def _breach(rule: Rule, arguments: list[Any]) -> Breach | None:
+def _breach(rule: Rule, parameters: tuple[str, ...], call: Call) -> Breach | None:
+    named = call.named()
+    arguments = [named[name] for name in parameters]
     if not all(map(_readable, tensors_in(arguments))):
         return None
-    try:
-        with internals.unobserved(), internals.untransformed():
-            return rule.check(*arguments)
-    except (IndexError, TypeError, ValueError, ZeroDivisionError, NotImplementedError):
-        return None  # arguments too malformed to check are the operator's own to refuse
+    with internals.unobserved(), internals.untransformed():
+        return rule.check(*arguments)
 
 
 def _readable(tensor: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from badbatch.guards.rules import (
     attention,
     empty,
+    indexing,
     losses,
     matrices,
     normalisation,
@@ -20,7 +21,7 @@ from badbatch.guards.rules import (
     pooling,
     resampling,
 )
-from badbatch.guards.select import rules_for
+from badbatch.guards.select import rules_for, shown_by
 from badbatch.guards.table import RULES
 from badbatch.guards.watch import Watch
 from badbatch.log import read_log
@@ -33,9 +34,9 @@ def shaped(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def last(rows):
-    """A channels-last tensor of four elements a row."""
-    return shaped(rows, 2, 1, 2).contiguous(memory_format=torch.channels_last)
+def last(rows, channels=2):
+    """A channels-last tensor of two elements for each row and channel."""
+    return shaped(rows, channels, 1, 2).contiguous(memory_format=torch.channels_last)
 
 
 def qkv(rows, heads, dtype=torch.float32, dropout=0.0, mask=None):
@@ -49,9 +50,12 @@ LIMITS = [
     (padding.reflection_pad1d_backward, lambda n: [shaped(2, n, 3)], SIDE),
     (padding.reflection_pad2d, lambda n: [shaped(n, 2, 3, 3)], SIDE),
     (padding.replication_pad, lambda n: [shaped(2, n, 3, 3), [1] * 4], SIDE),
-    (padding.pad_size, lambda n: [shaped(1, n)], INT),
-    (padding.pad_size, lambda n: [shaped(2**32).as_strided((1, 2), (1, n))], INT),
-    (padding.replication_pad1d_size, lambda n: [shaped(1, n)], INT),
+    (padding.pad_size, lambda n: [shaped(1, n)], INT - 1),
+    (padding.pad_size, lambda n: [shaped(2**32).as_strided((1, 2), (1, n))], INT - 1),
+    (padding.replication_pad1d_size, lambda n: [shaped(1, n)], INT - 1),
+    (padding.replication_pad3d_size, lambda n: [shaped(1, 1, 1, n)], INT - 1),
+    (padding.replication_pad3d_backward, lambda n: [shaped(n), shaped(1)], INT - 1),
+    (padding.replication_pad3d_backward, lambda n: [shaped(1), shaped(n)], INT - 1),
     (attention.attention_grid, lambda n: qkv(1, n), SIDE),
     (attention.attention_grid, lambda n: qkv(n, 1, HALF), SIDE),
     (attention.efficient_attention_rows, lambda n: qkv(n, 1), SIDE),
@@ -59,13 +63,18 @@ LIMITS = [
     (attention.flash_backward, lambda n: [shaped(n, 1, 1, 8)], 2**19),
     (attention.flash_backward_on_cpu, lambda n: [shaped(n, 2, 129, 64, dtype=HALF), None], 2**16),
     (pooling.max_pool2d, lambda n: [shaped(n, 2, 2), [2], [], [0], [1], False], INT),
+    (pooling.avg_pool2d, lambda n: [shaped(n, 2, 2), [2], [], [0], False], INT),
     (pooling.adaptive_avg_pool2d, lambda n: [last(n)], INT // 4),
     (pooling.avg_pool3d, lambda n: [shaped(1, 1, n, 1), [1], [], [0], False], 524280),
     (pooling.max_pool3d, lambda n: [shaped(1, 2, 2 * n, 2), [2], [], [0], [1], False], 524280),
     (pooling.fractional_max_pool, lambda n: [shaped(n, 1, 3, 3), [1, 1]], SIDE),
-    (resampling.nearest2d, lambda n: [shaped(1, 1, 1, 1), [n, 1]], SIDE * 1024),
-    (resampling.nearest2d_backward, lambda n: [last(n)], INT // 4),
-    (resampling.upsampled_size, lambda n: [shaped(1, 1, 1), [n]], INT),
+    (resampling.nearest1d, lambda n: [shaped(1, 1, 1), [n]], INT),
+    (resampling.nearest2d, lambda n: [shaped(1, 1, 1, 1), [n, 1]], SIDE * 512),
+    (resampling.nearest2d, lambda n: [shaped(1, 1, 1, 1), [n, 511]], SIDE * 2),
+    (resampling.nearest2d, lambda n: [shaped(1, 1, 1, 1), [n, 1024]], SIDE),
+    (resampling.nearest2d, lambda n: [last(1, channels=3), [n, 1024]], SIDE),
+    (resampling.nearest2d_backward, lambda n: [last(n, channels=4)], INT // 8),
+    (resampling.nearest3d, lambda n: [shaped(1, 1, 1, 1, 1), [n, 1, 1]], INT),
     (resampling.bilinear2d, lambda n: [last(1), [n, 1]], INT // 2),
     (resampling.grid_sample, lambda n: [shaped(n, 1, 1, 1), 0, 0, True], SIDE),
     (normalisation.batch_norm_rows, lambda n: [shaped(n, 1), shaped(1), False, True], SIDE),
@@ -108,6 +117,8 @@ def test_a_limit_belongs_to_the_kernel_that_cuda_would_choose():
         assert not attention.attention_grid(*qkv(over, over, HALF))
     with torch.autocast("cpu", HALF):
         assert attention.attention_grid(*qkv(over, 1))
+    assert not resampling.nearest2d(last(1, channels=4), [over, 1024])
+    assert not resampling.nearest2d_backward(last(INT, channels=3))
     assert not resampling.grid_sample(shaped(over, 1, 1, 1), 0, 0, False)
     assert not normalisation.batch_norm_rows(shaped(over, 1), shaped(1), True, True)
 
@@ -138,6 +149,13 @@ RECENT = "torch.AcceleratorError: CUDA error: invalid configuration argument"
         (padding.reflection_pad1d, "PyTorch version: 2.11.0\n" + RECENT, "2.6.0", False),
         (padding.reflection_pad1d, "nothing of note", "2.13.0", False),
         (padding.reflection_pad2d, RECENT, "1.4.0", False),
+        (padding.replication_pad3d_size, None, "2.6.0", True),
+        (padding.replication_pad3d_size, None, "2.14.1", False),
+        (pooling.adaptive_avg_pool2d, None, "2.14.1", True),
+        (pooling.avg_pool2d, None, "2.14.1", True),
+        (resampling.nearest1d, None, "2.14.1", True),
+        (resampling.nearest3d, None, "2.6.0", True),
+        (resampling.nearest3d, None, "2.14.1", False),
         (empty.empty_launch, THC, None, True),
         (empty.empty_launch, ATEN, None, False),
         (empty.empty_launch, None, "1.2.0", False),
@@ -153,6 +171,21 @@ RECENT = "torch.AcceleratorError: CUDA error: invalid configuration argument"
 )
 def test_a_limit_applies_by_the_log_then_by_the_bundle(check, log, saved, applies):
     assert (check in checks(log, saved)) == applies
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("RuntimeError: num_inp 2147483648 is too big to for CUB", {matrices.unique}),
+        (
+            "A.cu:1: f: Assertion `indexValue >= 0 && indexValue < tensor.sizes[dim]` failed.",
+            {indexing.scatter, indexing.scatter_value},
+        ),
+    ],
+)
+def test_a_text_in_a_log_leads_to_its_rules(line, expected):
+    log = read_log(io.BytesIO(line.encode()))
+    assert {rule.check for rule in RULES if shown_by(log, rule)} == expected
 
 
 def test_without_evidence_the_installed_release_counts(monkeypatch):

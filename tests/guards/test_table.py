@@ -14,7 +14,7 @@ OPENING = """\
 
 Generated from the table of rules by `python tests/guards/test_table.py`. The
 [guard's page](guard.md) says when a rule applies. "CUDA prints" gives the current text, or a part
-of it; the table in the source also holds the older ones. No row has been confirmed on a GPU.
+of it; the table in the source also holds the older ones. No row has been confirmed on a real GPU.
 """
 HEADER = """\
 | Operators | Reached by | Precondition | CUDA prints | Applies |
@@ -33,7 +33,7 @@ def row(rule):
         "; ".join(rule.reached_by),
         rule.precondition,
         code(text) if text else "no text of its own" if text is None else "an empty assert",
-        applies + (", if a log shows it" if rule.needs_log else ""),
+        applies + ", if a log shows it" * rule.needs_log + ", in doubt" * rule.doubtful,
     ]
     return f"| {' | '.join(cells)} |"
 

@@ -17,6 +17,7 @@ GRID_SIDE = 65535  # the most blocks on its y and z sides
 # CUDA 13 reports a grid that does not fit as an invalid argument.
 BAD_LAUNCH = ("invalid configuration argument", "CUDA error: invalid argument")
 BAD_THC_LAUNCH = "cuda runtime error (9) : invalid configuration argument"
+EMPTY_ASSERT = "Assertion `` failed"
 ILLEGAL_ACCESS = "an illegal memory access was encountered"
 
 

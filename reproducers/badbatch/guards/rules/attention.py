@@ -19,6 +19,8 @@ def attention_grid(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float
 ) -> Breach | None:
     """A fused kernel takes at most 65535 heads, and flash attention at most 65535 rows."""
+    if query.ndim != 4:  # no fused kernel takes it
+        return None
     heads, rows = fits_grid("the head count", query.shape[1]), _too_many_rows(query)
     if not (heads or rows):
         return None
@@ -52,7 +54,13 @@ def efficient_attention_dropout(
     return _efficient_rows(query, key, value, attn_mask, dropout_p) if dropout_p else None
 
 
-@rule("_scaled_dot_product_flash_attention_backward", cuda=(ILLEGAL_ACCESS,), via=_CALLERS)
+# FlashAttention fixed this overflow in February 2026. Which torch first has the fix is not known.
+@rule(
+    "_scaled_dot_product_flash_attention_backward",
+    cuda=(ILLEGAL_ACCESS,),
+    via=_CALLERS,
+    doubtful=True,
+)
 def flash_backward(query: Tensor) -> Breach | None:
     """Rows x heads x queries (rounded up to 128) x head width (at least 32) is at most 2^31."""
     rows, heads, queries, width = query.shape
@@ -60,7 +68,12 @@ def flash_backward(query: Tensor) -> Breach | None:
     return fits_int32("the size of the query gradient's buffer", size, 2**31)
 
 
-@rule("_scaled_dot_product_flash_attention_for_cpu_backward", cuda=(ILLEGAL_ACCESS,), via=_CALLERS)
+@rule(
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    cuda=(ILLEGAL_ACCESS,),
+    via=_CALLERS,
+    doubtful=True,
+)
 def flash_backward_on_cpu(query: Tensor, attn_mask: Tensor | None) -> Breach | None:
     """The limit of flash attention's backward holds, where CUDA would choose that kernel."""
     return flash_backward(query) if _suits_flash(query, query.dtype, attn_mask) else None

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from badbatch.guards.table import Breach, rule, saying, values_in
+from badbatch.guards.table import EMPTY_ASSERT, Breach, rule, saying, values_in
 
 _REPEATS = ("repeat_interleave.Tensor", "repeat_interleave.Tensor_out")
 _REPEAT = "repeat >= 0 && start >= 0 && end <= result_size"
@@ -84,7 +84,7 @@ def assertion(self: Tensor) -> Breach | None:
     if self.numel() != 1 or self.item():
         return None
     breach = Breach("assertion_failed", (1, 1), self, self == 0, torch.ones_like(self))
-    return saying("Assertion `` failed", breach)
+    return saying(EMPTY_ASSERT, breach)
 
 
 @rule("_assert_async.msg", files=("TensorCompare.cu",), via=("torch._assert_async with a message",))

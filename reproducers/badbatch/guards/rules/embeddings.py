@@ -54,8 +54,10 @@ def bag_ids(weight: Tensor, indices: Tensor) -> Breach | None:
     files=("EmbeddingBag.cu",),
     via=("nn.EmbeddingBag", "F.embedding_bag"),
 )
-def bag_offsets(indices: Tensor, offsets: Tensor) -> Breach | None:
-    """Offsets never decrease, and none is more than the number of ids."""
+def bag_offsets(indices: Tensor, offsets: Tensor, include_last_offset: bool) -> Breach | None:
+    """Offsets never decrease, and none is more than the number of ids. The rule is in doubt for the
+    last offset under `include_last_offset`, which older kernels are known not to read.
+    """
     count = indices.numel()
     if offsets.ndim != 1 or len(offsets) < 2:
         return None
@@ -66,4 +68,6 @@ def bag_offsets(indices: Tensor, offsets: Tensor) -> Breach | None:
     if not bad.any():
         return None
     first = int(bad.nonzero()[0])
-    return Breach("offset_out_of_range", (int(ordered[first - 1]), count), offsets, bad, ordered)
+    valid = (int(ordered[first - 1]), count)
+    only_last = include_last_offset and first == len(offsets) - 1
+    return Breach("offset_out_of_range", valid, offsets, bad, ordered, doubtful=only_last)

@@ -1,11 +1,12 @@
 """Kernels that read or write at an index."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from badbatch.guards.table import Breach, indices_in, rule, saying
+from badbatch.guards.table import EMPTY_ASSERT, Breach, indices_in, rule, saying
 
 SMALL_INDEX = 16  # `index_select` has a kernel of its own for so few
 SELECT = "srcIndex < srcSelectDimSize"
@@ -16,6 +17,8 @@ SELECT_FILES = ("Indexing.cu", "IndexKernelUtils.cu", "ScatterGatherKernel.cu", 
 
 _INDEX = '-sizes[i] <= index && index < sizes[i] && "index out of bounds"'
 _OLD_INDEX = 'index >= -sizes[i] && index < sizes[i] && "index out of bounds"'
+_ADD = "dstIndex < dstAddDimSize"
+_THC_SCATTER = "indexValue >= 0 && indexValue < tensor.sizes[dim]"
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -83,19 +86,20 @@ def gather(self: Tensor, dim: int, index: Tensor) -> Breach | None:
         'ind >= 0 && ind < self_dim_size && "vectorized scatter add kernel index out of bounds"',
         'ind >= 0 && ind < self_dim_size && "tma scatter add index out of bounds"',
         SCATTER_VALUE,
+        _THC_SCATTER,
     ),
-    files=("ScatterGatherKernel.cu", "IndexKernelUtils.cu"),
+    files=("ScatterGatherKernel.cu", "IndexKernelUtils.cu", "THCTensorScatterGather.cu"),
     via=("torch.scatter", "torch.scatter_add", "torch.scatter_reduce"),
 )
 def scatter(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Breach | None:
     """Each index is at least 0 and less than the size of the dimension."""
-    return _along(self, dim, index)
+    return _written_along(self, dim, index)
 
 
 @rule(
     "scatter",
-    cuda=(SCATTER_VALUE,),
-    files=("ScatterGatherKernel.cu",),
+    cuda=(SCATTER_VALUE, _THC_SCATTER),
+    files=("ScatterGatherKernel.cu", "THCTensorScatterGather.cu"),
     via=("torch.scatter with a number",),
 )
 def scatter_value(self: Tensor, dim: int, index: Tensor, value: float) -> Breach | None:
@@ -105,12 +109,23 @@ def scatter_value(self: Tensor, dim: int, index: Tensor, value: float) -> Breach
 
 @rule(
     "index_add",
-    "index_reduce",
-    cuda=("dstIndex < dstAddDimSize",),
-    files=("Indexing.cu",),
-    via=("torch.index_add", "torch.index_reduce"),
+    cuda=(_ADD, ""),
+    files=("Indexing.cu", "TensorCompare.cu"),
+    via=("torch.index_add",),
 )
 def index_add(self: Tensor, dim: int, index: Tensor) -> Breach | None:
+    """Each index is at least 0 and less than n, the size of the dimension. In deterministic mode,
+    it lies from -n to n - 1.
+
+    In that mode CUDA calls the sorting `index_put`, whose range and empty assert then apply.
+    """
+    if torch.are_deterministic_algorithms_enabled():
+        return saying(EMPTY_ASSERT, _along(self, dim, index, negative=True))
+    return _along(self, dim, index)
+
+
+@rule("index_reduce", cuda=(_ADD,), files=("Indexing.cu",), via=("torch.index_reduce",))
+def index_reduce(self: Tensor, dim: int, index: Tensor) -> Breach | None:
     """Each index is at least 0 and less than the size of the dimension."""
     return _along(self, dim, index)
 
@@ -123,7 +138,7 @@ def index_add(self: Tensor, dim: int, index: Tensor) -> Breach | None:
 )
 def index_copy(self: Tensor, dim: int, index: Tensor) -> Breach | None:
     """Each index is at least 0 and less than the size of the dimension."""
-    return _along(self, dim, index)
+    return _written_along(self, dim, index)
 
 
 @rule(
@@ -174,6 +189,17 @@ def max_unpool3d(indices: Tensor, output_size: list[int]) -> Breach | None:
 def _along(tensor: Tensor, dim: int, index: Tensor, negative: bool = False) -> Breach | None:
     breach = indices_in(index, tensor.shape[dim] if tensor.ndim else 1, negative)
     return None if breach is None or _empty_beside(tensor, {dim % (tensor.ndim or 1)}) else breach
+
+
+def _written_along(tensor: Tensor, dim: int, index: Tensor) -> Breach | None:
+    """As `_along`, for an operator that deterministic mode may turn into `index_put`.
+
+    That one takes indices that count from the end, so the breach is in doubt if all of them do.
+    """
+    breach = _along(tensor, dim, index)
+    if breach is None or not torch.are_deterministic_algorithms_enabled():
+        return breach
+    return replace(breach, doubtful=_along(tensor, dim, index, negative=True) is None)
 
 
 def _empty_beside(tensor: Tensor, dims: set[int]) -> bool:

@@ -76,10 +76,15 @@ def pdist_backward_distances(pdist: Tensor) -> Breach | None:
 @rule("sort", cuda=("more than INT_MAX elements",), via=("torch.sort", "torch.argsort"))
 def sort(self: Tensor, dim: int) -> Breach | None:
     """The size of the sorted dimension fits in 32 bits."""
-    return fits_int32("the sorted size", self.shape[dim])
+    return fits_int32("the sorted size", self.shape[dim] if self.ndim else 1)
 
 
-@rule("_unique", "_unique2", cuda=("more than INT_MAX elements",), via=("torch.unique",))
+@rule(
+    "_unique",
+    "_unique2",
+    cuda=("is too big to for CUB", "more than INT_MAX elements"),
+    via=("torch.unique",),
+)
 def unique(self: Tensor) -> Breach | None:
     """The number of elements fits in 32 bits."""
     return fits_int32("the number of elements", self.numel())

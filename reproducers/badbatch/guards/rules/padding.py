@@ -2,9 +2,18 @@
 
 from torch import Tensor
 
-from badbatch.guards.table import BAD_LAUNCH, Breach, fits_int32, planes_fit_grid, rule
+from badbatch.guards.table import (
+    BAD_LAUNCH,
+    INT_MAX,
+    Breach,
+    fits_int32,
+    planes_fit_grid,
+    rule,
+    saying,
+)
 
 _NOT_32_BIT = "input tensor must fit into 32-bit index math"
+_GRADIENT_NOT_32_BIT = "output gradient tensor must fit into 32-bit index math"
 _REFLECTION_1D = ("ReflectionPad.cu", "TemporalReflectionPadding.cu")
 _REFLECTORS_1D = ("nn.ReflectionPad1d", 'F.pad with mode="reflect"', "torch.stft with center")
 
@@ -59,18 +68,13 @@ def replication_pad(self: Tensor, padding: list[int]) -> Breach | None:
     "reflection_pad2d",
     "reflection_pad3d",
     "replication_pad2d",
-    "replication_pad3d",
     cuda=(_NOT_32_BIT,),
     files=("ReflectionPad.cu", "ReplicationPadding.cu"),
     via=('F.pad with mode="reflect" or "replicate"',),
 )
 def pad_size(self: Tensor) -> Breach | None:
-    """The input's number of elements and its largest offset fit in 32 bits."""
-    if not self.numel():
-        return None
-    offset = sum((size - 1) * step for size, step in zip(self.shape, self.stride(), strict=True))
-    too_many = fits_int32("the number of elements", self.numel())
-    return too_many or fits_int32("the largest offset", offset)
+    """The input's number of elements and its largest offset are each less than 2^31 - 1."""
+    return _indexed_in_32_bits(self)
 
 
 @rule(
@@ -81,5 +85,38 @@ def pad_size(self: Tensor) -> Breach | None:
     until=(2, 6),
 )
 def replication_pad1d_size(self: Tensor) -> Breach | None:
-    """The input's number of elements and its largest offset fit in 32 bits."""
-    return pad_size(self)
+    """The input's number of elements and its largest offset are each less than 2^31 - 1."""
+    return _indexed_in_32_bits(self)
+
+
+@rule(
+    "replication_pad3d",
+    cuda=(_NOT_32_BIT,),
+    files=("ReplicationPadding.cu",),
+    via=("nn.ReplicationPad3d",),
+    until=(2, 7),
+)
+def replication_pad3d_size(self: Tensor) -> Breach | None:
+    """The input's number of elements and its largest offset are each less than 2^31 - 1."""
+    return _indexed_in_32_bits(self)
+
+
+@rule(
+    "replication_pad3d_backward",
+    cuda=(_GRADIENT_NOT_32_BIT, _NOT_32_BIT),
+    files=("ReplicationPadding.cu",),
+    via=("nn.ReplicationPad3d",),
+)
+def replication_pad3d_backward(grad_output: Tensor, self: Tensor) -> Breach | None:
+    """The input and the output's gradient each have fewer than 2^31 - 1 elements and offsets."""
+    return saying(_NOT_32_BIT, _indexed_in_32_bits(self)) or _indexed_in_32_bits(grad_output)
+
+
+def _indexed_in_32_bits(tensor: Tensor) -> Breach | None:
+    """Mirrors `canUse32BitIndexMath`, which refuses INT_MAX itself."""
+    if not tensor.numel():
+        return None
+    sides = zip(tensor.shape, tensor.stride(), strict=True)
+    offset = sum((size - 1) * step for size, step in sides)
+    too_many = fits_int32("the number of elements", tensor.numel(), INT_MAX - 1)
+    return too_many or fits_int32("the largest offset", offset, INT_MAX - 1)

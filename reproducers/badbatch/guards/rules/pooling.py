@@ -40,11 +40,23 @@ def max_pool2d(
 
 
 @rule(
+    "avg_pool2d",
+    cuda=("value cannot be converted to type int32_t without overflow", "integer out of range"),
+    files=("AveragePool2d.cu",),
+    via=("nn.AvgPool1d", "nn.AvgPool2d"),
+)
+def avg_pool2d(
+    self: Tensor, kernel_size: list[int], stride: list[int], padding: list[int], ceil_mode: bool
+) -> Breach | None:
+    """The output's number of elements fits in 32 bits."""
+    return max_pool2d(self, kernel_size, stride, padding, [1], ceil_mode)
+
+
+@rule(
     "_adaptive_avg_pool2d",
     cuda=("std::numeric_limits<int32_t>::max()",),
     files=("AdaptiveAveragePooling.cu",),
     via=("nn.AdaptiveAvgPool2d",),
-    until=(2, 7),
 )
 def adaptive_avg_pool2d(self: Tensor) -> Breach | None:
     """A channels-last input has fewer than 2^31 - 1 elements."""

@@ -8,7 +8,8 @@ from torch import Tensor
 from badbatch.guards.rules.pooling import is_channels_last
 from badbatch.guards.table import GRID_SIDE, INT_MAX, Breach, fits_grid, fits_int32, rule
 
-MAX_BLOCK_HEIGHT = 1024
+THREADS_PER_BLOCK = 512  # in the nearest-2d kernel
+MIN_CHANNELS_LAST = 4  # with fewer channels, nearest-2d makes a channels-last input contiguous
 CUDNN_MAX_CHANNELS = 1024
 _TOO_MANY = "tensors with less than INT_MAX elements"
 _BILINEAR = _ZEROS = 0
@@ -16,18 +17,20 @@ _BILINEAR = _ZEROS = 0
 
 @rule(
     "upsample_nearest2d.default",
+    "_upsample_nearest_exact2d.default",
     cuda=("input tensor has spatial dimension larger than the kernel capacity",),
     files=("UpSampleNearest2d.cu",),
     via=("nn.Upsample", "F.interpolate"),
 )
 def nearest2d(self: Tensor, output_size: list[int]) -> Breach | None:
-    """The output's height is at most 65535 blocks of 1024, unless the input is channels-last.
-
-    A wide output gets flatter blocks, and so fails sooner. This is the bound that always holds.
+    """The output's height is at most 65535 blocks, unless the input is channels-last with at least
+    4 channels. A block is 1 row high from a width of 512, and doubles as the width halves.
     """
-    if is_channels_last(self) or list(self.shape[-2:]) == output_size:
+    if _stays_channels_last(self) or list(self.shape[-2:]) == output_size or not self.numel():
         return None
-    return fits_grid("the output's height", output_size[0], GRID_SIDE * MAX_BLOCK_HEIGHT)
+    height, width = output_size
+    block_width = min(1 << (width.bit_length() - 1), THREADS_PER_BLOCK)  # a power of two
+    return fits_grid("the output's height", height, GRID_SIDE * (THREADS_PER_BLOCK // block_width))
 
 
 @rule(
@@ -37,22 +40,33 @@ def nearest2d(self: Tensor, output_size: list[int]) -> Breach | None:
     via=("nn.Upsample", "F.interpolate"),
 )
 def nearest2d_backward(grad_output: Tensor) -> Breach | None:
-    """A channels-last gradient has fewer than 2^31 - 1 elements."""
+    """A channels-last gradient with at least 4 channels has fewer than 2^31 - 1 elements."""
     breach = fits_int32("the number of elements", grad_output.numel(), INT_MAX - 1)
-    return breach if is_channels_last(grad_output) else None
+    return breach if _stays_channels_last(grad_output) else None
 
 
 @rule(
     "upsample_nearest1d.default",
+    "_upsample_nearest_exact1d.default",
+    cuda=("output.numel() <= std::numeric_limits<int32_t>::max()",),
+    files=("UpSampleNearest1d.cu",),
+    via=("nn.Upsample", "F.interpolate"),
+)
+def nearest1d(self: Tensor, output_size: list[int]) -> Breach | None:
+    """The output's number of elements fits in 32 bits."""
+    return _outputs_fit_int32(self, output_size)
+
+
+@rule(
     "upsample_nearest3d.default",
     cuda=(_TOO_MANY,),
-    files=("UpSampleNearest1d.cu", "UpSampleNearest3d.cu"),
+    files=("UpSampleNearest3d.cu",),
     via=("nn.Upsample", "F.interpolate"),
     until=(2, 7),
 )
-def upsampled_size(self: Tensor, output_size: list[int]) -> Breach | None:
+def nearest3d(self: Tensor, output_size: list[int]) -> Breach | None:
     """The output's number of elements fits in 32 bits."""
-    return fits_int32("the number of outputs", math.prod([*self.shape[:2], *output_size]))
+    return _outputs_fit_int32(self, output_size)
 
 
 @rule(
@@ -64,7 +78,7 @@ def upsampled_size(self: Tensor, output_size: list[int]) -> Breach | None:
 )
 def bilinear2d(self: Tensor, output_size: list[int]) -> Breach | None:
     """For a channels-last input, the output's number of elements fits in 32 bits."""
-    return upsampled_size(self, output_size) if is_channels_last(self) else None
+    return _outputs_fit_int32(self, output_size) if is_channels_last(self) else None
 
 
 @rule("grid_sampler", cuda=("CUDNN_STATUS_NOT_SUPPORTED",), via=("F.grid_sample",))
@@ -81,3 +95,11 @@ def grid_sample(
         and (cudnn.is_acceptable(input) if input.is_cuda else cudnn.enabled)
     )
     return fits_grid("the batch size", input.shape[0]) if on_cudnn else None
+
+
+def _outputs_fit_int32(tensor: Tensor, output_size: list[int]) -> Breach | None:
+    return fits_int32("the number of outputs", math.prod([*tensor.shape[:2], *output_size]))
+
+
+def _stays_channels_last(tensor: Tensor) -> bool:
+    return is_channels_last(tensor) and tensor.shape[1] >= MIN_CHANNELS_LAST

@@ -39,6 +39,7 @@ services:
       <<: *queue
       BADBATCH_TOKEN: ${BADBATCH_TOKEN:?set it in .env}
       BADBATCH_DATABASE_URL: postgresql://badbatch:${BADBATCH_POSTGRES_PASSWORD:?set it in .env}@postgres:5432/badbatch
+      BADBATCH_ALLOW_UNSANDBOXED: ${BADBATCH_ALLOW_UNSANDBOXED:-0}
     ports: ["${BADBATCH_PUBLISH:-127.0.0.1}:8000:8000"]
     volumes: ["data:/data"]
     tmpfs: [/tmp]
@@ -84,6 +85,7 @@ services:
   gpu-worker:
     <<: *worker
     profiles: [gpu]
+    restart: "on-failure:5"  # no restart cures an old driver, or a GPU that torch does not serve
     build: {context: ., dockerfile: Dockerfile.gpu}
     command: [worker, --server, "http://api:8000", --device, "cuda:0"]
     deploy:

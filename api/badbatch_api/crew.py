@@ -1,14 +1,17 @@
 """The worker processes that `badbatch serve` keeps beside its API."""
 
 import contextlib
+import json
 import logging
 import os
 import subprocess
 import sys
 
+from badbatch.errors import BadInput
 from badbatch_api.settings import BROKER_URL, DATABASE_URL, TOKEN, WORKER_TOKEN, Settings
 
 STOP_SECONDS = 10.0  # for a worker to hand its job back
+SETUP_FAILED = 78  # the exit status of a worker that would fail again, as in sysexits.h
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +28,22 @@ class Crew:
         for secret in (TOKEN, DATABASE_URL):
             self._env.pop(secret, None)
         self._workers = [self._start() for _ in range(size)]
+        self.error: BadInput | None = None  # the set-up error that ended the last worker
 
     def replace_dead(self) -> None:
-        for place, worker in enumerate(self._workers):
-            if worker.poll() is not None:
+        """Restarts the workers that crashed, and gives up on those that met a set-up error."""
+        for worker in [each for each in self._workers if each.poll() is not None]:
+            said, _ = worker.communicate()
+            self._workers.remove(worker)
+            if worker.returncode != SETUP_FAILED:
                 log.warning("worker %d ended with status %d", worker.pid, worker.returncode)
-                worker.communicate()
-                self._workers[place] = self._start()
+                self._workers.append(self._start())
+                continue
+            error = BadInput(*json.loads(said.splitlines()[-1]))
+            if self._workers:
+                log.error("worker %d cannot work. %s %s", worker.pid, error.message, error.remedy)
+            else:
+                self.error = error
 
     def stop(self) -> None:
         workers, self._workers = self._workers, []
@@ -43,9 +55,15 @@ class Crew:
                 worker.wait(STOP_SECONDS)
             worker.kill()
             worker.wait()
+            assert worker.stdout
+            worker.stdout.close()
 
     def _start(self) -> "subprocess.Popen[bytes]":
         # In its own session, a worker does not get the terminal's Ctrl-C out of turn.
         return subprocess.Popen(
-            self._command, stdin=subprocess.PIPE, env=self._env, start_new_session=True
+            self._command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=self._env,
+            start_new_session=True,
         )

@@ -37,7 +37,10 @@ DRAIN_SECONDS = 5  # for transfers that are under way at a shutdown
 def serve(
     host: str, port: int, data: Path, workers: int, device: str, can_confine: Callable[[], bool]
 ) -> None:
-    """Runs until SIGINT or SIGTERM. `can_confine` tests the sandbox on this host."""
+    """Runs until SIGINT or SIGTERM. `can_confine` tests the sandbox on this host.
+
+    If a set-up error has ended all of its workers, it stops and raises that error.
+    """
     with _listen(host, port) as listener:
         settings = _settings(data.resolve(), listener)
         if workers and settings.needs_sandbox and not can_confine():
@@ -60,6 +63,8 @@ def serve(
                 signal.signal(number, server.handle_exit)
             _greet(listener, settings)
             server.run([listener])
+        if crew.error:
+            raise crew.error
 
 
 class _Server(uvicorn.Server):
@@ -76,7 +81,7 @@ class _Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % TICKS_PER_ROLL_CALL == 0:
             self._crew.replace_dead()
-        return await super().on_tick(counter)
+        return self._crew.error is not None or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # The workers go first: they need the API to hand their jobs back.

@@ -33,9 +33,11 @@ def confined(need, tmp_path):
     home = tmp_path / "job"
     home.mkdir()
 
-    def run(script, gpu=False, readable=()):
+    def run(script, gpu=False, readable=(), launcher=()):
         command = Policy(str(home), gpu, 1 << 20, readable).wrap([sys.executable, "-c", script])
-        done = subprocess.run(command, cwd=home, env=environment(home), capture_output=True)
+        done = subprocess.run(
+            [*launcher, *command], cwd=home, env=environment(home), capture_output=True
+        )
         assert done.returncode == 0, done.stderr.decode()
         return done.stdout.decode().strip()
 

@@ -40,6 +40,19 @@ def environment(**settings):
     return {k: v for k, v in os.environ.items() if not k.startswith("BADBATCH_")} | settings
 
 
+def run_demo(folder, **settings):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    need("curl")
+    return subprocess.run(
+        ["bash", Path(__file__).parents[2] / "examples/demo.sh"],
+        cwd=folder,
+        env=environment(PATH=path, **settings),
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

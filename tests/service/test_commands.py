@@ -66,6 +66,7 @@ def test_a_redis_that_refuses_us(tmp_path, redis):
     [
         (["--workers", 0], {}, "no worker could ever"),
         (["--device", "tpu"], {}, "cuda:N"),
+        (["--device", "cuda:99"], {}, "There is no cuda:99 here"),
         ([], {"BADBATCH_TOKEN": "two words"}, "no spaces"),
         ([], {"BADBATCH_TOKEN": "a", "BADBATCH_WORKER_TOKEN": "a"}, "are the same"),
         ([], {"BADBATCH_BROKER_URL": "localhost"}, "not a Redis URL"),

@@ -53,6 +53,15 @@ def test_only_the_api_is_published_and_only_it_has_the_users_token():
     assert [name for name in OURS if "BADBATCH_TOKEN" in SERVICES[name]["environment"]] == ["api"]
 
 
+def test_the_api_gets_the_operators_choice_of_unsandboxed_workers():
+    passed_on = SERVICES["api"]["environment"]["BADBATCH_ALLOW_UNSANDBOXED"]
+    assert passed_on == "${BADBATCH_ALLOW_UNSANDBOXED:-0}"
+
+
+def test_a_gpu_worker_is_not_restarted_for_ever():
+    assert re.fullmatch(r"on-failure:\d+", SERVICES["gpu-worker"]["restart"])
+
+
 SECRETS = {
     f"BADBATCH_{name}": name.lower()
     for name in ("TOKEN", "WORKER_TOKEN", "REDIS_PASSWORD", "POSTGRES_PASSWORD")
@@ -84,6 +93,7 @@ def test_the_services_run_a_job_as_the_file_starts_them(tmp_path, postgres):
     port, redis_port = free_port(), free_port()
     here = {
         r"\$\{(\w+):\?[^}]*\}": lambda match: SECRETS[match[1]],
+        r"\$\{\w+:-([^}]*)\}": r"\1",
         r"\$\$": "$",
         "^/(data|tmp)": str(tmp_path) + r"/\1",
         "^0.0.0.0$": "127.0.0.1",

@@ -14,7 +14,6 @@ from badbatch_api.roster import Roster
 from badbatch_api.serve import serve
 from badbatch_api.service import Service
 from badbatch_api.settings import Settings
-from badbatch_worker import devices
 from badbatch_worker.attendance import attending
 from service.harness import TOKEN, WORKER_TOKEN, bearer, refusal
 
@@ -38,18 +37,6 @@ def test_the_choice_of_queue(asked, alive, queue, served):
     for number, device in enumerate(alive):
         roster.check_in(Presence(id=str(number), device=device, confined=True))
     assert (roster.route(asked), roster.obstacle(asked) is None) == (queue, served)
-
-
-def test_each_gpu_has_one_worker(monkeypatch, tmp_path):
-    monkeypatch.setattr(devices, "count_gpus", lambda: 2)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    reserve = devices.reserve
-    with reserve("cuda:1") as first, reserve("auto") as second, reserve("auto") as third:
-        assert (first, second, third) == ("cuda:1", "cuda:0", "cpu")
-    with reserve("cuda") as freed:
-        assert freed == "cuda:0"
-    with pytest.raises(BadInput, match="no cuda:2"):
-        devices.usable_gpus("cuda:2")
 
 
 def test_without_a_sandbox_serve_stays_on_loopback(monkeypatch, tmp_path):

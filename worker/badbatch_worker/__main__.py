@@ -1,11 +1,16 @@
-"""A worker that `badbatch serve` starts. It stops when its standard input closes."""
+"""A worker that `badbatch serve` starts. It stops when its standard input closes.
 
+A set-up error is written to standard output, as JSON, and has an exit status of its own.
+"""
+
+import json
 import os
 import signal
 import sys
 import threading
 
 from badbatch.errors import BadbatchError
+from badbatch_api.crew import SETUP_FAILED
 from badbatch_api.logs import log_to_stderr
 from badbatch_api.settings import BROKER_URL, WORKER_TOKEN
 from badbatch_worker.worker import consume
@@ -18,9 +23,14 @@ def _stop_with_parent() -> None:
 
 if __name__ == "__main__":
     server, device = sys.argv[1:]
+    to_serve = os.dup(1)
+    os.dup2(2, 1)  # what a library prints must not fill that pipe
     log_to_stderr()
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         consume(server, os.environ[WORKER_TOKEN], os.environ[BROKER_URL], device)
     except BadbatchError as error:
-        sys.exit(f"badbatch: {error}")
+        if error.code in ("no_server", "no_broker"):  # an outage passes, so it is worth a restart
+            sys.exit(f"badbatch: {error}")
+        os.write(to_serve, f"\n{json.dumps(error.args)}".encode())
+        sys.exit(SETUP_FAILED)

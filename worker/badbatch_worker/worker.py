@@ -16,10 +16,9 @@ from badbatch_api.protocol import Presence, queue_of
 from badbatch_api.settings import BROKER_URL, WORKER_TOKEN, read_broker_url, read_token
 from badbatch_worker import api
 from badbatch_worker.attendance import attending
-from badbatch_worker.devices import reserve
+from badbatch_worker.devices import Reservation, reserve
 from badbatch_worker.job import run_job
 from badbatch_worker.sandbox.cell import Cell
-from badbatch_worker.sandbox.selftest import selftest
 
 log = logging.getLogger(__name__)
 
@@ -86,8 +85,8 @@ def work(server: str, device: str) -> None:
 def consume(server: str, token: str, broker_url: str, device: str) -> None:
     """Runs until SIGINT or SIGTERM. A job that is running then goes back to the queue."""
     client, app = api.connect(server, token), broker.connect(broker_url)
-    with reserve(device) as reserved:
-        presence = _examine(reserved)
+    with reserve(device) as reservation:
+        reserved, presence = reservation.device, _introduce(reservation)
         with contextlib.closing(Worker(client, presence)) as worker:
 
             def shrink(job_id: str) -> None:
@@ -110,9 +109,9 @@ def consume(server: str, token: str, broker_url: str, device: str) -> None:
                 controller.start()
 
 
-def _examine(device: str) -> Presence:
-    """Tests the sandbox, and says what this worker has to offer."""
-    layers = selftest(device)
+def _introduce(reservation: Reservation) -> Presence:
+    """Logs which layers of the sandbox hold, and returns what this worker has to offer."""
+    layers = reservation.layers
     log.log(
         logging.INFO if layers.confined else logging.WARNING,
         "uploads are %s; layers that hold: %s; missing: %s",
@@ -120,12 +119,9 @@ def _examine(device: str) -> Presence:
         ", ".join(layers.holding) or "none",
         ", ".join(layers.missing) or "none",
     )
-    if "cuda" in layers.missing:
-        remedy = "Read the self-test's message above, or give --device cpu."
-        raise BadInput("no_gpu", f"{device} does not work inside the sandbox.", remedy)
     return Presence(
         id=f"{os.getpid()}-{secrets.token_hex(4)}",
-        device=device,
+        device=reservation.device,
         confined=layers.confined,
         holding=layers.holding,
         missing=layers.missing,

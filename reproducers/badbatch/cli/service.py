@@ -12,6 +12,7 @@ from badbatch.request import Options
 
 if TYPE_CHECKING:
     from badbatch_api.store.tokens import TokenStore
+    from badbatch_worker.sandbox.selftest import Layers
 
 _SERVE_EXAMPLES = """\
 examples:
@@ -81,19 +82,27 @@ def open_tokens(data: Path, create: bool = False) -> "TokenStore":
     return TokenStore(open_database(data, url))
 
 
+def try_sandbox(device: str, patience: float) -> "Layers":
+    """Runs the self-test that a worker on `device` starts with."""
+    with _server_extra():
+        import badbatch_worker.sandbox.confine  # noqa: F401 - its packages are needed in the child
+        from badbatch_worker.sandbox.selftest import selftest
+    return selftest(device, patience)
+
+
 def _serve(arguments: argparse.Namespace) -> int:
     device = Options(device=arguments.device).device
     with _server_extra():
         from badbatch_api.logs import log_to_stderr
         from badbatch_api.serve import serve
-        from badbatch_worker.devices import usable_gpus
+        from badbatch_worker.devices import candidate_gpus
         from badbatch_worker.sandbox.limits import Limits
         from badbatch_worker.sandbox.selftest import selftest
     log_to_stderr()
     if arguments.workers:  # refuse now what would end each worker as it starts
         Limits.from_environment()
         if device != "auto":
-            usable_gpus(device)
+            candidate_gpus(device)
     serve(
         arguments.host,
         arguments.port,

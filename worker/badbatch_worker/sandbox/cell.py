@@ -11,7 +11,7 @@ from badbatch.request import Request
 from badbatch.supervisor import COMMAND, Engine
 from badbatch_worker.sandbox.folder import remove
 from badbatch_worker.sandbox.limits import Limits
-from badbatch_worker.sandbox.policy import Policy, environment, uses_gpu
+from badbatch_worker.sandbox.policy import Policy, environment
 from badbatch_worker.sandbox.warden import warden
 from badbatch_worker.sandbox.watchdog import Watchdog
 
@@ -26,7 +26,7 @@ class Cell:
             stack.callback(remove, self.folder)
             home = self.folder / "home"
             home.mkdir()
-            policy = Policy(str(self.folder), uses_gpu(device), limits.disk, limits.readable)
+            policy = Policy(str(self.folder), device != "cpu", limits.disk, limits.readable)
             env = environment(home) | {"BADBATCH_UNPACKED_BYTES": str(limits.unpacked)}
             self._engine = stack.enter_context(Engine(policy.wrap(COMMAND), env, home))
             stack.enter_context(warden(self._engine.pid, self.folder))

@@ -12,7 +12,7 @@ import resource
 import sys
 from pathlib import Path
 
-from badbatch_worker.sandbox import landlock, libc, seccomp
+from badbatch_worker.sandbox import landlock, libc, procfs, seccomp
 from badbatch_worker.sandbox.policy import Policy
 
 _PR_SET_NO_NEW_PRIVS = 38
@@ -28,6 +28,8 @@ def confine(policy: Policy) -> None:
         with contextlib.suppress(OSError):  # short of memory, the kernel should take the job first
             Path("/proc/self/oom_score_adj").write_text("1000")
         if abi := landlock.abi():
+            if policy.gpu:
+                procfs.protect_settings()
             landlock.restrict(policy)
         _drop_privileges()
         if seccomp.available():

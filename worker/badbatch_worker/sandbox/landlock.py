@@ -8,6 +8,7 @@ from pathlib import Path
 
 from py_landlock import AccessFs, Landlock, LandlockError, get_abi_version
 
+from badbatch_worker.sandbox import procfs
 from badbatch_worker.sandbox.policy import Policy
 
 _READ = AccessFs.READ_FILE | AccessFs.READ_DIR | AccessFs.EXECUTE
@@ -49,9 +50,9 @@ def restrict(policy: Policy) -> None:
     allow(_READ, (part for project in projects for part in _importable(project)))
     if policy.gpu:
         allow(_USE | AccessFs.IOCTL_DEV, _expand(_GPU_DEVICES))
-        # The driver names its threads through /proc/PID, and a rule cannot name future pids.
-        # Root does not get all of /proc, since it could write /proc/sys with no capability.
-        allow(_USE, ["/proc" if os.geteuid() else "/proc/self"])
+        # The driver names its threads through /proc/PID. With the narrow rule, CUDA can start
+        # only in this one process, and the self-test says why.
+        allow(_USE, ["/proc/self" if procfs.exposed_settings() else "/proc"])
     rules.apply()
 
 

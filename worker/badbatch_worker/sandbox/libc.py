@@ -4,8 +4,9 @@ import ctypes
 import os
 
 
-def call(name: str, *arguments: int) -> None:
+def call(name: str, *arguments: int | bytes) -> None:
     function = getattr(ctypes.CDLL(None, use_errno=True), name)
-    if function(*map(ctypes.c_ulong, arguments)) == -1:
+    words = (each if isinstance(each, bytes) else ctypes.c_ulong(each) for each in arguments)
+    if function(*words) == -1:
         number = ctypes.get_errno()
         raise OSError(number, f"{name}: {os.strerror(number)}")

@@ -30,12 +30,6 @@ class Policy:
         return [sys.executable, "-m", launcher, json.dumps(asdict(self)), *command]
 
 
-def uses_gpu(device: str) -> bool:
-    if device == "auto":
-        return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
-    return device != "cpu"
-
-
 def environment(home: Path) -> dict[str, str]:
     """Built from a list of what may pass, so that a new secret of the service's stays out."""
     inherited = {

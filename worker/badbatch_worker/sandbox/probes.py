@@ -1,20 +1,22 @@
-"""`python -m ...probes CANARY PORT [DEVICE]`: the confined half of the self-test.
+"""`python -m ...probes CANARY PORT [GPU]`: the confined half of the self-test.
 
-It tries what a job must not be able to do, and prints the name of each layer that stopped it.
+It tries what a job must not be able to do, and prints a JSON object: the layers that stopped it
+and, given the index of a GPU, CUDA's complaint if it cannot run a kernel there.
 """
 
+import json
 import os
 import resource
 import socket
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-_CUDA_CALL = "import sys, torch; torch.ones(1, device=sys.argv[1]).sum().item()"
+from badbatch.gpus import try_gpu
+from badbatch_worker.sandbox import procfs
 
 
-def holding(canary: Path, port: int, device: str | None = None) -> Iterator[str]:
+def holding(canary: Path, port: int) -> Iterator[str]:
     address, worker = ("127.0.0.1", port), os.getppid()
     Path("own").write_text("A sandbox in which nothing works proves nothing.")
     if _has_no_privileges():
@@ -36,9 +38,6 @@ def holding(canary: Path, port: int, device: str | None = None) -> Iterator[str]
         yield "syscalls"
     if _refused(lambda: os.kill(worker, 0)):
         yield "signals"
-    # In a child, as in a job: a rule on /proc/self does not reach one.
-    if device and not subprocess.call([sys.executable, "-c", _CUDA_CALL, device]):
-        yield "cuda"
 
 
 def _has_no_privileges() -> bool:
@@ -60,4 +59,9 @@ def _refused(*attempts: Callable[[], object]) -> bool:
 
 
 if __name__ == "__main__":
-    print(*holding(Path(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:]))
+    canary, port, *gpu = sys.argv[1:]
+    found: dict[str, object] = {"holding": list(holding(Path(canary), int(port)))}
+    if gpu:
+        # The call is made in a child, as in a job: a rule on /proc/self does not reach one.
+        found |= {"complaint": try_gpu(int(gpu[0])), "exposed": procfs.exposed_settings()}
+    print(json.dumps(found))

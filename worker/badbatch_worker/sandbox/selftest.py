@@ -1,5 +1,6 @@
 """Finds out which layers of the sandbox hold on this host, by trying them."""
 
+import json
 import logging
 import socket
 import subprocess
@@ -7,10 +8,12 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from badbatch.errors import BadbatchError
+from badbatch.errors import BadbatchError, BadInput
+from badbatch.gpus import cause_and_remedy
 from badbatch_worker.sandbox.limits import Limits
-from badbatch_worker.sandbox.policy import Policy, environment, uses_gpu
+from badbatch_worker.sandbox.policy import Policy, environment
 
 ESSENTIAL = ("privileges", "files", "network", "syscalls")
 PATIENCE_SECONDS = 300  # torch and CUDA start slowly from a cold disk
@@ -24,14 +27,16 @@ class Layers:
 
     holding: tuple[str, ...]
     missing: tuple[str, ...]
+    gpu_error: BadInput | None = None  # why `cuda` is missing
 
     @property
     def confined(self) -> bool:
         return set(ESSENTIAL) <= set(self.holding)
 
 
-def selftest(device: str) -> Layers:
-    limits, gpu = Limits.from_environment(), uses_gpu(device)
+def selftest(device: str, patience: float = PATIENCE_SECONDS) -> Layers:
+    """Tries each layer in a confined process. On `cuda:N`, it also runs a kernel from there."""
+    limits, gpu = Limits.from_environment(), device != "cpu"
     with (
         tempfile.TemporaryDirectory(prefix="badbatch-") as outside,
         socket.create_server(("127.0.0.1", 0)) as listener,
@@ -42,13 +47,34 @@ def selftest(device: str) -> Layers:
         command = [sys.executable, "-m", "badbatch_worker.sandbox.probes", str(canary)]
         command.append(str(listener.getsockname()[1]))
         if gpu:
-            command.append("cuda" if device == "auto" else device)
-        held = _run(Policy(str(home), gpu, limits.disk, limits.readable).wrap(command), home)
-    expected = (*ESSENTIAL, "signals", *(["cuda"] if gpu else []))
-    return Layers(held, tuple(layer for layer in expected if layer not in held))
+            command.append(device.removeprefix("cuda:"))
+        policy = Policy(str(home), gpu, limits.disk, limits.readable)
+        found = _run(policy.wrap(command), home, patience)
+    held = tuple(found["holding"])
+    missing = tuple(layer for layer in (*ESSENTIAL, "signals") if layer not in held)
+    if not gpu:
+        return Layers(held, missing)
+    if not found["complaint"]:
+        return Layers((*held, "cuda"), missing)
+    error = _gpu_error(device, found["complaint"], found["exposed"] if "files" in held else [])
+    return Layers(held, (*missing, "cuda"), error)
 
 
-def _run(command: list[str], home: Path) -> tuple[str, ...]:
+def _gpu_error(device: str, complaint: str, exposed_settings: list[str]) -> BadInput:
+    cause, remedy = cause_and_remedy(complaint)
+    if exposed_settings and "error 304" in cause:
+        cause = (
+            "CUDA must write its thread names under /proc. Root's jobs may not, since "
+            f"{exposed_settings[0]} is writable here and they could change the kernel's settings."
+        )
+        remedy = (
+            "Run badbatch as a user other than root, or in a container that mounts those "
+            "settings read-only, as Docker does by default."
+        )
+    return BadInput("no_gpu", f"{device} does not work inside the sandbox. {cause}", remedy)
+
+
+def _run(command: list[str], home: Path, patience: float) -> dict[str, Any]:
     try:
         probes = subprocess.run(
             command,
@@ -57,17 +83,17 @@ def _run(command: list[str], home: Path) -> tuple[str, ...]:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=PATIENCE_SECONDS,
+            timeout=patience,
             check=False,
         )
     except subprocess.TimeoutExpired as error:
-        raise _broken(f"It did not end within {PATIENCE_SECONDS} s.") from error
+        raise _broken(f"It did not end within {patience:.0f} s.") from error
     said = probes.stderr.strip().rpartition("\n")[2]
     if probes.returncode:
         raise _broken(said or f"It ended with status {probes.returncode}.")
     if said:
         log.warning("the sandbox's self-test said: %s", said)
-    return tuple(probes.stdout.split())
+    return dict(json.loads(probes.stdout.splitlines()[-1]))
 
 
 def _broken(reason: str) -> BadbatchError:

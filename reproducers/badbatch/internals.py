@@ -1,5 +1,6 @@
 """Every use of a private torch interface, so that a new release breaks one file at most."""
 
+import functools
 import importlib
 import os
 from collections.abc import Callable
@@ -14,6 +15,24 @@ Operator = torch._ops.OpOverload
 BUFFERS = "_buffers"  # where a module keeps them
 
 
+def _uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a hook of ours out of the sight of `torch.compile`, which would try to trace it."""
+    return function(*args, **kwargs)
+
+
+def _hide_from_compiler(function: Callable[..., Any]) -> bool:
+    """As `torch.compiler.disable`, without importing `torch._dynamo`, which takes a second."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "_FrameExecStrategy"):
+        return False
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return True
+
+
+_hide_from_compiler(_uncompiled)
+
+
 class Layer:
     """A dispatch key that torch defines and never sets.
 
@@ -25,17 +44,22 @@ class Layer:
     def __init__(self, name: str) -> None:
         key = torch._C._parse_dispatch_key(name)
         assert key is not None
-        self._name, self._key, self.keys = name, key, torch._C.DispatchKeySet(key)
+        self._name, self.key, self.keys = name, key, torch._C.DispatchKeySet(key)
         self._kernels = torch.library.Library("aten", "IMPL")  # kernels die with their library
         self._fallback = torch.library.Library("_", "IMPL")
         self._fallback.fallback(torch.library.fallthrough_kernel, name)
+        # `torch.cond`, `flex_attention` and the other higher-order operators dispatch in Python,
+        # where that fallback does not reach. Each has its own set of keys to skip.
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+        for operator in torch._ops._higher_order_ops.values():
+            operator.fallthrough(key)
 
     def add(self, operator: Operator, kernel: Callable[..., Any]) -> None:
-        self._kernels.impl(operator, kernel, self._name)
+        self._kernels.impl(operator, functools.partial(_uncompiled, kernel), self._name)
 
     def on(self) -> AbstractContextManager[Any]:
         """Holds for this thread, and for the autograd threads that run its backward passes."""
-        return torch._C._IncludeDispatchKeyGuard(self._key)
+        return torch._C._IncludeDispatchKeyGuard(self.key)
 
     def off(self) -> AbstractContextManager[Any]:
         return torch._C._ExcludeDispatchKeyGuard(self.keys)
@@ -70,11 +94,51 @@ def untransformed() -> AbstractContextManager[Any]:
 
 
 class Observer(TorchDispatchMode):
-    """A dispatch mode that does not import `torch._dynamo`, which takes as long as torch."""
+    """A dispatch mode that sends every operator to `observe`, higher-order ones too."""
+
+    supports_higher_order_operators = True
+    lets_compile = False  # by default, `torch.compile` runs its function eagerly under a mode
+
+    def observe(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def ignore_compile_internals(self) -> bool:  # type: ignore[override]
+        return self.lets_compile
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
+        """Torch's own way to hide a mode from the compiler is slow, and only the fallback."""
+        return not _hide_from_compiler(cls.__torch_dispatch__)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not (torch.is_inference_mode_enabled() and _is_composite(func, args)):
+            return self.observe(func, args, kwargs)
+        # Autograd, which takes a composite apart, is off. Run whole from here, `cross_entropy_loss`
+        # would hide its `nll_loss_forward` from us and from the guard.
+        with self, torch._C._SetExcludeDispatchKeyGuard(_GUARD.key, False):
+            return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def _is_composite(operator: Any, args: tuple[Any, ...]) -> bool:
+    """Returns whether this call does nothing but call other operators."""
+    if not isinstance(operator, Operator) or not torch._C._dispatch_has_kernel(operator.name()):
         return False
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    if not has("CompositeImplicitAutograd") or has("CPU") or has("CUDA"):
+        return False
+    return all(has_values(each) for each in args if isinstance(each, torch.Tensor))
+
+
+def is_compiler_file(file: str) -> bool:
+    """Returns whether the file belongs to `torch.compile` or to the higher-order operators."""
+    packages = ("_dynamo", "_functorch", "_higher_order_ops")
+    return file.startswith(tuple(os.path.join(torch.__path__[0], name, "") for name in packages))
+
+
+def is_recording_graph() -> bool:
+    """Returns whether a CUDA graph is being captured, during which nothing may wait or copy."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def overloads(name: str) -> list[Operator]:
@@ -96,14 +160,27 @@ def schema(operator: Operator) -> torch.FunctionSchema:
 
 
 def has_values(tensor: torch.Tensor) -> bool:
-    """False for the stand-ins of `torch.compile` and `vmap`, and for layouts without strides."""
+    """Returns whether the tensor is a plain strided one, whose values can be read.
+
+    Those that `torch.compile` and `vmap` make are not, nor is a weight that FSDP has freed.
+    """
     return not (
         tensor.is_meta
         or tensor.is_nested
         or tensor.layout is not torch.strided
         or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
         or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        or torch.nn.parameter.is_lazy(tensor)
+        or (tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0)
     )
+
+
+def gpus_in_use() -> list[int]:
+    """Returns the GPUs on which this process has a context. Waiting for another would make one."""
+    if not torch.cuda.is_initialized():
+        return []
+    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    return [*filter(has_context, range(torch.cuda.device_count()))]
 
 
 def is_transforming() -> bool:
@@ -143,17 +220,21 @@ def import_ahead() -> None:
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
 
-def may_fork(for_cuda: bool) -> bool:
-    """False once this process has touched CUDA or run backward: a fork of it could do neither.
+def may_fork(gpu: str = "") -> bool:
+    """Returns whether a fork of this process can run backward, and start CUDA if `gpu` is given.
 
-    With a CUDA build and no driver, merely counting the devices touches it, which a CPU ignores.
+    It tries both in a fork, since torch does not know when another library has started CUDA.
+    `gpu` is a value for CUDA_VISIBLE_DEVICES.
     """
     if not hasattr(os, "fork"):
         return False
     if pid := os.fork():
         return os.waitpid(pid, 0)[1] == 0
     try:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
         torch.zeros((), requires_grad=True).backward()
-        os._exit(int(for_cuda and torch.cuda._is_in_bad_fork()))
+        if gpu:
+            torch.cuda.init()
+        os._exit(0)
     finally:
         os._exit(1)

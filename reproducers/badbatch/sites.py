@@ -11,8 +11,9 @@ from types import FrameType
 
 Frames = Iterable[tuple[FrameType, int]]
 
+STEP_FILE = "<the replayed step>"  # the file name of the code that a trial executes
+
 _OURS = str(Path(__file__).parent) + os.sep
-_REPLAY = os.path.join(_OURS, "bundle", "bundle.py")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
 
@@ -42,7 +43,7 @@ def line_of(places: Iterable[tuple[str, int]]) -> str | None:
 def stack() -> Iterator[tuple[FrameType, int]]:
     """Ends where a replay began, as the traceback of an error in that replay would."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename != _REPLAY:
+    while frame and frame.f_code.co_filename != STEP_FILE:
         yield frame, frame.f_lineno
         frame = frame.f_back
 
@@ -66,7 +67,7 @@ def is_users(file: str) -> bool:
 def _distance(file: str) -> int:
     """0 for the user's code, 1 for a library of theirs, 2 for torch, Python and badbatch."""
     folders = Path(file).parts[:-1]
-    if file.startswith((_OURS, "<frozen", "<string>")):
+    if file.startswith((_OURS, STEP_FILE, "<frozen", "<string>")):
         return 2
     if _INSTALLED.intersection(folders):
         package = next(

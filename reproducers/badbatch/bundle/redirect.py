@@ -13,9 +13,10 @@ import torch
 class Redirect(torch.overrides.TorchFunctionMode):
     """Sends what asks for a CUDA device to `target`. `torch.cuda.is_available` stays truthful."""
 
-    def __init__(self, target: torch.device | str) -> None:
+    def __init__(self, target: torch.device | str, keep_on_host: bool = False) -> None:
+        """With `keep_on_host`, tensors stay on the host while the rest of CUDA is there to use."""
         super().__init__()
-        self.target = torch.device(target)
+        self.target, self.keep_on_host = torch.device(target), keep_on_host
         self.used = False  # something was asked for, and something else was given
 
     @contextlib.contextmanager
@@ -35,8 +36,8 @@ class Redirect(torch.overrides.TorchFunctionMode):
         if not (isinstance(name, str | torch.device) and str(name).startswith("cuda")):
             return asked
         own = ("cuda", f"cuda:{self.target.index or 0}") if self.target.type == "cuda" else ()
-        self.used |= str(name) not in own
-        return self.target
+        self.used |= self.keep_on_host or str(name) not in own
+        return torch.device("cpu") if self.keep_on_host else self.target
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -90,7 +91,10 @@ class Redirect(torch.overrides.TorchFunctionMode):
                 yield torch.cuda, name, self._on_target(getattr(torch.cuda, name))
 
     def _on_target(self, function: Callable[[Any], Any]) -> Callable[..., Any]:
-        return lambda device=None: function(self.device(device))
+        def on_target(device: Any = None) -> Any:
+            return function(self.target if self.device(device) is not device else device)
+
+        return on_target
 
     def _host_stand_ins(self) -> Iterator[tuple[Any, str, Any]]:
         redirect, start_autocast = self, torch.autocast.__init__

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from badbatch.bundle.bundle import KEYS
 from badbatch.bundle.packing import tensors_of
 from badbatch.bundle.pickling import Pickler, as_module
 from badbatch.bundle.record import Record
@@ -16,6 +15,9 @@ from badbatch.bundle.survey import Survey
 from badbatch.bundle.versions import versions_of
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.errors import BadInput
+from badbatch.step.backends import changed_flags
+from badbatch.step.placement import tensors_in
+from badbatch.step.step import KEYS, grad_mode
 
 _CALL = 'Call `badbatch.save("bundle.pt", model, inputs)`, with any other keys by name.'
 
@@ -38,8 +40,9 @@ def save(
     else:
         stored = {"model": model, "inputs": inputs, **keys}
     _check(path, stored)
-    stored["model"] = unwrapped(stored["model"])
+    stored = {**_current_modes(stored), **stored, "model": unwrapped(stored["model"])}
     survey = _surveyed(stored)
+    _check_readable([stored, survey.globals])
     if survey.globals:
         stored["globals"] = {**survey.globals, **stored.get("globals", {})}
     sources, packages = survey.modules()
@@ -80,6 +83,27 @@ def write(
         return partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _current_modes(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys that this thread's own settings supply, where they are not the default."""
+    needs_gradients = stored.get("backward") or stored.get("step")
+    modes = {"grad_mode": None if needs_gradients else grad_mode(), "backends": changed_flags()}
+    return {key: value for key, value in modes.items() if value}
+
+
+def _check_readable(value: Any) -> None:
+    for device in {tensor.device for tensor in tensors_in(value) if tensor.is_cuda}:
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            raise BadInput(
+                "dead_device",
+                f"The tensors on {device} cannot be read after this error: "
+                f"{str(error).splitlines()[0]}.",
+                "Run the script with `badbatch run`, or wrap its loop in `badbatch.capture(model)`."
+                " Both keep a copy from before the step.",
+            ) from None
 
 
 def _is_slice(tensor: torch.Tensor) -> bool:

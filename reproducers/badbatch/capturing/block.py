@@ -52,7 +52,8 @@ class capture:
         finally:
             self._blocks.pop().__exit__(None, None, None)
             if isinstance(error, Exception) and (found := blame.for_error(self._recorder, error)):
-                self.path = write(self._recorder, found, self._out)
+                written = write(self._recorder, found, self._out)
+                self.path = written.path if written else None
             self._recorder.enclosing = None
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:

@@ -4,21 +4,26 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from badbatch import internals
 from badbatch.axes.adapters import adapter_for
 from badbatch.axes.tree import MAX_DEPTH
-from badbatch.bundle.state import SMALL_BYTES
+from badbatch.step.snapshot import SMALL_BYTES
+
+# For each copy of a GPU tensor that is still alive, that GPU.
+_ORIGINS = WeakTensorKeyDictionary()
 
 
-def on_device(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda
+def gpu_of(tensor: torch.Tensor) -> int | None:
+    """Returns the index of the GPU that holds the tensor, or that it was copied from."""
+    return tensor.device.index if tensor.is_cuda else _ORIGINS.get(tensor)
 
 
 def wait_for_device() -> None:
-    """Raises the error of any kernel that has failed so far."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    """Raises the error of any kernel that has failed so far, on any GPU."""
+    for index in () if internals.is_recording_graph() else internals.gpus_in_use():
+        torch.cuda.synchronize(index)
 
 
 def device_is_dead() -> bool:
@@ -44,6 +49,10 @@ def zeroed(tensor: torch.Tensor) -> torch.Tensor:
     return _like(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))
 
 
+def without_values(tensor: torch.Tensor) -> torch.Tensor:
+    return _like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+
+
 def mapped(change: Callable[[torch.Tensor], Any], value: Any, depth: int = 0) -> Any:
     """A batch of the same types, with each of its tensors changed."""
     if isinstance(value, torch.Tensor):
@@ -62,5 +71,7 @@ def mapped(change: Callable[[torch.Tensor], Any], value: Any, depth: int = 0) ->
 
 def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     if isinstance(original, torch.nn.Parameter):
-        return torch.nn.Parameter(values, original.requires_grad)
+        values = torch.nn.Parameter(values, original.requires_grad)
+    if (index := gpu_of(original)) is not None:
+        _ORIGINS[values] = index
     return values.requires_grad_(original.requires_grad)

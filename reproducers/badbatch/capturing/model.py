@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from badbatch import internals
-from badbatch.bundle.state import SMALL_BYTES
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.capturing import host
 
@@ -34,7 +33,7 @@ class Weights:
     def refreshed(self, model: nn.Module, step: str) -> "Weights":
         if (start := time.monotonic()) < self.due:
             return self
-        tensors = filter(host.on_device, [*model.parameters(), *model.buffers()])
+        tensors = (x for x in (*model.parameters(), *model.buffers()) if x.is_cuda)
         # Holding each original keeps its id from being used again.
         copies = {id(tensor): (tensor, host.copied(tensor)) for tensor in tensors}
         return Weights(step, copies, start + (time.monotonic() - start) / COPY_SHARE)
@@ -92,9 +91,9 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 def _kept(value: Any) -> Any:
     if type(value) is not torch.Tensor:
         return copy.copy(value) if type(value) is set else value
-    if value.is_cpu and value.layout is torch.strided and not value.requires_grad:
-        return value.clone() if value.nbytes <= SMALL_BYTES else value
-    return host.copied(value) if host.is_small(value) else value
+    if not host.is_small(value):
+        return value
+    return value.clone() if value.is_cpu and not value.requires_grad else host.copied(value)
 
 
 def _within(change: Callable[[Any], Any], value: Any, depth: int = 3) -> Any:

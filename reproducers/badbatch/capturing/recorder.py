@@ -21,8 +21,11 @@ from badbatch.capturing import calls, host
 from badbatch.capturing.calls import OutsideCall
 from badbatch.capturing.listening import listening
 from badbatch.capturing.model import ModelState, Weights, forward_is_wrapped
+from badbatch.guards import faults
 from badbatch.guards.watch import Call
 from badbatch.sites import line_of, stack
+from badbatch.step.backends import changed_flags
+from badbatch.step.step import grad_mode
 
 RECENT_STEPS = 2
 
@@ -36,7 +39,8 @@ class Step:
     weights: Weights
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    keys: dict[str, Any]  # of the bundle: generators, autocast and the step function
+    keys: dict[str, Any]  # of the bundle: generators, modes, flags and the step function
+    cuda_rng_states: dict[int, torch.Tensor]  # of each GPU in use
     outputs: dict[str, "weakref.ref[torch.Tensor]"] = field(default_factory=dict)
     has_gradient: bool = False
     loss: OutsideCall | None = None  # its large arguments are meta tensors
@@ -60,6 +64,7 @@ class Recorder:
         self.call: OutsideCall | None = None  # the latest since the model returned
         self.caller: tuple[CodeType, int] | None = None  # the instruction that made it
         self._owner: tuple[int, int] | None = None
+        self._has_warned = False
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -67,9 +72,9 @@ class Recorder:
         call = nn.Module.__call__
 
         def recorded(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._begins_step(module, args):
+            step = None if torch.compiler.is_compiling() else self._step_for(module, args, kwargs)
+            if step is None:
                 return call(module, *args, **kwargs)
-            step = self._before(unwrapped(module), args, kwargs)
             return self._run(step, lambda: call(module, *args, **kwargs))
 
         with (
@@ -83,7 +88,10 @@ class Recorder:
         return self._owned_by(None)
 
     def enter_function(self, function: Callable[..., Any], model: nn.Module, batch: Any) -> None:
-        self.enclosing = self._before(unwrapped(model), (batch,), {}, function)
+        if self._is_between_steps():
+            host.wait_for_device()
+            with self._stepping_aside():
+                self.enclosing = self._before(unwrapped(model), (batch,), {}, function)
 
     def step_in(self, frame: FrameType) -> Step | None:
         """The step that a frame of a traceback was running, if it is that frame."""
@@ -98,19 +106,44 @@ class Recorder:
         finally:
             self._owner = before
 
-    def _is_between_steps(self) -> bool:
-        """Backward calls modules too, where it computes a checkpoint again."""
-        busy = self.running or internals.running_node() is not None or internals.is_transforming()
-        return self._owner == _here() and not busy
+    @contextlib.contextmanager
+    def _stepping_aside(self) -> Iterator[None]:
+        """Turns a fault of our own recording into one warning, since the training must go on."""
+        try:
+            yield
+        except Exception as error:
+            host.wait_for_device()  # unless it was a kernel's error that surfaced here
+            self.steps.clear()  # or an older step would take the blame for this one
+            self.enclosing = self.call = self.caller = None
+            if not self._has_warned:
+                self._has_warned = True
+                faults.warn_without_raising(
+                    f"badbatch could not record a step, and let it run ({faults.describe(error)}). "
+                    "It goes on recording, and will not warn of this again."
+                )
 
-    def _begins_step(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
+    def _step_for(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Step | None:
+        """Returns the step that this call begins, or None if it is no step."""
         if step := self.running:
             if step.keys["autocast"] is None and forward_is_wrapped(step.state.model):
                 step.keys["autocast"] = _autocast()
-            return False
-        if not self._is_between_steps() or _is_criterion(module, args):
-            return False
-        return self._parts is None or unwrapped(module) in self._parts
+        elif self._is_between_steps():
+            with self._stepping_aside():
+                model = unwrapped(module)
+                if (self._parts is None or model in self._parts) and not _is_criterion(
+                    module, args
+                ):
+                    # So that an earlier step's error comes while that step is still kept.
+                    host.wait_for_device()
+                    return self._before(model, args, kwargs)
+        return None
+
+    def _is_between_steps(self) -> bool:
+        """Backward calls modules too, where it computes a checkpoint again."""
+        busy = self.running or internals.running_node() is not None or internals.is_transforming()
+        return self._owner == _here() and not busy and not internals.is_recording_graph()
 
     def _before(
         self,
@@ -119,20 +152,24 @@ class Recorder:
         kwargs: dict[str, Any],
         function: Callable[..., Any] | None = None,
     ) -> Step:
-        host.wait_for_device()  # so an earlier step's error comes while that step is still kept
         history = self._histories.setdefault(model, _History())
         kind = "step" if model.training else "evaluation step"
         counter = kind if function is None else "function"
         history.calls[counter] += 1
         name = f"{kind} {history.calls[counter]}"
-        keys = {"rng_state": torch.get_rng_state(), "autocast": _autocast(), "step": function}
-        if torch.cuda.is_initialized():
-            keys["cuda_rng_state"] = torch.cuda.get_rng_state()
+        keys = {
+            "rng_state": torch.get_rng_state(),
+            "autocast": _autocast(),
+            "grad_mode": grad_mode(),
+            "backends": changed_flags() or None,
+            "step": function,
+        }
+        states = {index: torch.cuda.get_rng_state(index) for index in internals.gpus_in_use()}
         with internals.not_intercepting(), internals.unobserved():
             history.weights = history.weights.refreshed(model, name)
             args = tuple(host.mapped(host.copied, value) for value in args)
             kwargs = {key: host.mapped(host.copied, value) for key, value in kwargs.items()}
-            return Step(name, ModelState(model), history.weights, args, kwargs, keys)
+            return Step(name, ModelState(model), history.weights, args, kwargs, keys, states)
 
     def _run(self, step: Step, forward: Callable[[], Any]) -> Any:
         self.steps.append(step)
@@ -142,14 +179,18 @@ class Recorder:
                 output = forward()
         finally:
             self.running = None
-        for expression, tensor in _parts_of(output):
-            step.outputs[expression] = weakref.ref(tensor)
-            step.has_gradient |= tensor.requires_grad
+        with self._stepping_aside():
+            for expression, tensor in _parts_of(output):
+                step.outputs[expression] = weakref.ref(tensor)
+                step.has_gradient |= tensor.requires_grad
         return output
 
     def _hear(self, call: Call) -> None:
-        if not self._is_between_steps() or not all(map(_is_plain, call.args)):
-            return
+        if self._is_between_steps() and all(map(_is_plain, call.args)):
+            with self._stepping_aside():
+                self._note_call(call)
+
+    def _note_call(self, call: Call) -> None:
         frames = list(stack())
         step = self.steps[-1] if self.steps and calls.is_loss(call) else None
         arguments, link = calls.given_arguments(call), None
@@ -213,4 +254,4 @@ def _for_later(tensor: torch.Tensor) -> torch.Tensor:
     """Labels are always kept. The logits of a language model would take longer than its step."""
     if host.is_small(tensor) or not tensor.is_floating_point():
         return host.copied(tensor.detach())
-    return torch.empty_like(tensor, device="meta")
+    return host.without_values(tensor)

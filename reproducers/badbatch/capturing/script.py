@@ -2,6 +2,7 @@
 
 import builtins
 import importlib.util
+import json
 import os
 import sys
 import types
@@ -14,7 +15,7 @@ import torch
 from badbatch.capturing import blame, host
 from badbatch.capturing.recorder import Recorder
 from badbatch.capturing.writing import say, write
-from badbatch.guards.block import kills_context
+from badbatch.guards.block import must_stop
 from badbatch.guards.select import rules_for
 from badbatch.guards.table import Breach
 from badbatch.guards.violation import Violation
@@ -22,7 +23,7 @@ from badbatch.guards.watch import Call, Watch, tensors_in
 
 
 def main() -> None:
-    """Takes OUT RECEIPT (script|module) NAME [ARGS...]. RECEIPT gets a failure's bundle path."""
+    """Takes OUT RECEIPT (script|module) NAME [ARGS...]. RECEIPT learns of a failure's bundle."""
     out, receipt, kind, *sys.argv = sys.argv[1:]
     module = types.ModuleType("__main__")
     vars(module).update(__builtins__=builtins, __cached__=None)
@@ -38,8 +39,12 @@ def main() -> None:
         ours = error.__traceback__
         theirs = ours and ours.tb_next
         sys.excepthook(type(error), error.with_traceback(theirs), theirs)
-        if found and (path := write(recorder, found, Path(out))):
-            Path(receipt).write_bytes(os.fsencode(path))
+        if found and (written := write(recorder, found, Path(out))):
+            # The script may have narrowed the visible GPUs, and so counts them in its own way.
+            names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+            visible = {name: os.environ[name] for name in names if name in os.environ}
+            fields = {"bundle": str(written.path), "device": written.device, "env": visible}
+            Path(receipt).write_text(json.dumps(fields))
         sys.exit(1)
 
 
@@ -53,14 +58,13 @@ class _Referee:
     warned: set[tuple[str, str, str | None]] = field(default_factory=set)
 
     def __call__(self, violation: Violation, breach: Breach, call: Call) -> bool:
-        is_limit = violation.kind.endswith("_limit")
-        on_device = any(map(host.on_device, tensors_in(call.args)))
-        if on_device and (kills_context(violation, call) or (violation.cuda_text and not is_limit)):
+        if must_stop(violation, call):
             raise violation
         place = violation.kind, violation.op, violation.line
         if place in self.warned or os.getpid() != self.process:
             return False
-        if is_limit or on_device or _host_accepts(call):
+        is_limit = violation.kind.endswith("_limit")
+        if is_limit or any(x.is_cuda for x in tensors_in(call.args)) or _host_accepts(call):
             say(f"warning: {violation}\nThe script goes on, unless this device refuses the call.")
             if not self.warned and (found := blame.for_running_operator(self.recorder)):
                 write(self.recorder, found, self.out)
@@ -69,13 +73,13 @@ class _Referee:
 
 
 def _host_accepts(call: Call) -> bool:
-    args, kwargs = host.mapped(lambda x: x.detach().clone(), (call.args, dict(call.kwargs)))
-    if "generator" in kwargs:
-        kwargs["generator"] = None  # the script's own must not advance
     try:
+        args, kwargs = host.mapped(lambda x: x.detach().clone(), (call.args, dict(call.kwargs)))
+        if "generator" in kwargs:
+            kwargs["generator"] = None  # the script's own must not advance
         with torch.random.fork_rng([]):
             call.operator(*args, **kwargs)
-    except (RuntimeError, IndexError, ValueError):
+    except Exception:
         return False
     return True
 

@@ -21,22 +21,34 @@ from badbatch.capturing.calls import OutsideCall
 from badbatch.capturing.recorder import Recorder, Step
 from badbatch.guards.block import guard
 from badbatch.guards.violation import Violation
+from badbatch.step import source
+from badbatch.step.placement import Placement, tensors_in
+from badbatch.step.step import BATCH_KEYS
 
 
-def write(recorder: Recorder, blame: Blame, folder: Path) -> Path | None:
+@dataclass(frozen=True)
+class Written:
+    path: Path
+    device: str  # where the step ran: "cpu" or "cuda:1"
+
+
+def write(recorder: Recorder, blame: Blame, folder: Path) -> Written | None:
     """Never raises: the user's own error is on its way, or their script must go on."""
     try:
         with recorder.paused(), _scratch() as scratch:
             blame = _first_to_fail(recorder, scratch) if blame.late else blame
             draft = _Draft(blame, scratch)
             keys = draft.keys()
+            gpu = next((n for n in map(host.gpu_of, tensors_in(keys)) if n is not None), None)
+            if gpu is not None:
+                keys |= _gpu_keys(keys, blame.step, gpu)
             folder.mkdir(parents=True, exist_ok=True)
             path = save(folder / _file_name(), notes=draft.notes, **keys)
     except Exception as error:
         say(f"could not write a bundle to {folder}: {error}")
         return None
     say(f"wrote {blame.step.name if blame.step else 'the call'} to {path}")
-    return path
+    return Written(path, "cpu" if gpu is None else f"cuda:{gpu}")
 
 
 def say(text: str) -> None:
@@ -77,7 +89,7 @@ class _Draft:
         return replace(call, arguments=host.mapped(self._placed, call.arguments))
 
     def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not (tensor.is_meta or (self.dead and host.on_device(tensor))):
+        if not (tensor.is_meta or (self.dead and tensor.is_cuda)):
             # A trial on the host must not write to what was kept.
             return tensor if isinstance(tensor, torch.nn.Parameter) else host.copied(tensor)
         step = self.blame.step
@@ -94,6 +106,18 @@ class _Draft:
     def _note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+
+def _gpu_keys(keys: dict[str, Any], step: Step | None, gpu: int) -> dict[str, Any]:
+    """Returns the keys that say which tensors were on the GPU, and the state of its generator."""
+
+    def on_gpu(parts: list[Any]) -> tuple[torch.Tensor, ...]:
+        return tuple(each for each in tensors_in(parts) if host.gpu_of(each) is not None)
+
+    model = [value for key, value in keys.items() if key not in BATCH_KEYS]
+    added = {"on_gpu": Placement(on_gpu(model), on_gpu([*map(keys.get, BATCH_KEYS)])).as_key()}
+    state = step.cuda_rng_states.get(gpu) if step and "rng_state" in keys else None
+    return added if state is None else {**added, "cuda_rng_state": state}
 
 
 def _inputs(step: Step) -> Any:
@@ -122,8 +146,8 @@ def _breaks_a_rule(blame: Blame, scratch: Path) -> bool:
     keys = _Draft(blame, scratch).keys() | {"backward": False}
     try:
         with torch.random.fork_rng([]), torch.no_grad(), Redirect("cpu").active(), guard():
-            bundle = assemble(keys)
-            bundle.run(host.mapped(host.copied, bundle.batch), torch.device("cpu"))
+            step = assemble(keys)
+            source.execute(source.calling(step, "cpu"), step, host.mapped(host.copied, step.batch))
     except Exception as error:
         return isinstance(error, Violation)
     return False

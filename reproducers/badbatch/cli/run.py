@@ -1,6 +1,7 @@
 """`badbatch run`."""
 
 import argparse
+import json
 import os
 import signal
 import subprocess
@@ -62,10 +63,12 @@ def _run(arguments: argparse.Namespace) -> int:
         status = _wait(
             [sys.executable, "-c", _START, str(out.absolute()), str(receipt), kind, *command]
         )
-        bundle = Path(os.fsdecode(receipt.read_bytes())) if receipt.exists() else None
-    if bundle:
+        captured = json.loads(receipt.read_text()) if receipt.exists() else None
+    if captured:
+        bundle = Path(captured["bundle"])
         out /= bundle.stem.partition("-")[2]  # each rank's results have a folder of their own
-        print(shrink_here(bundle, out))
+        os.environ.update(captured["env"])
+        print(shrink_here(bundle, out, device=captured["device"]))
     return status if status >= 0 else 128 - status
 
 

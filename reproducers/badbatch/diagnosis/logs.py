@@ -35,8 +35,7 @@ def explain(log: Log) -> list[Row]:
 def compare(log: Log, failure: Failure, violation: Violation | None) -> tuple[bool | None, str]:
     """Whether the log shows this failure, or None if it does not say; and a sentence on that."""
     if violation and log.asserts:
-        texts = {text for rule in _rules_of(violation) for text in rule.cuda_texts}
-        if any(each.text in {violation.cuda_text, *texts} for each in log.asserts):
+        if any(each.text in cuda_texts_of(violation) for each in log.asserts):
             return True, "This failure matches the log: it raises the assert that the log shows."
         return False, f"This failure is not the log's, which asserts `{log.asserts[0].text}`."
     if violation and not (log.codes or log.statuses):
@@ -54,6 +53,12 @@ def compare(log: Log, failure: Failure, violation: Violation | None) -> tuple[bo
             return True, "This failure matches the log: it is the same kind of error."
         return False, f"This failure is not the log's, which shows: {error}"
     return None, "The log does not show whether this is the failure that it saw."
+
+
+def cuda_texts_of(violation: Violation) -> list[str]:
+    """Returns what CUDA prints for this violation, in every release and kernel that is known."""
+    known = (text for rule in _rules_of(violation) for text in rule.cuda_texts)
+    return list(dict.fromkeys([violation.cuda_text, *known]))
 
 
 def _suspects(log: Log) -> Iterator[Row]:

@@ -153,18 +153,3 @@ def load_fitting(model: Any, weights: dict[str, Any]) -> None:
     shapes = {name: getattr(value, "shape", None) for name, value in model.state_dict().items()}
     fitting = {k: v for k, v in weights.items() if shapes.get(k) == getattr(v, "shape", None)}
     model.load_state_dict(fitting, strict=False)
-
-
-def moved(value: Any, device: str, *staying: Any) -> Any:
-    if any(value is each for each in staying):
-        return value
-    if hasattr(value, "to") and (not staying or torch.is_tensor(value) or callable(value)):
-        return value.to(device)
-    if isinstance(value, dict):
-        return type(value)({key: moved(part, device, *staying) for key, part in value.items()})
-    if isinstance(value, list | tuple):
-        parts = [moved(part, device, *staying) for part in value]
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    for name, part in getattr(value, "__dict__", {}).items() if not callable(value) else ():
-        vars(value)[name] = moved(part, device, *staying)
-    return value

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from badbatch.axes.tree import Node, parse
+from badbatch.axes.tree import Node
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.sources import Source
 from badbatch.emit.literals import WIDTH, Literals, bracketed, docstring, text_literal
 from badbatch.emit.support import imports_for, support_for
 from badbatch.replay.outcome import OperatorCall
-from badbatch.replay.placement import host_leaves
+from badbatch.step import source as step_source
 
 MODEL_TEST, OPERATOR_TEST = "test_model", "test_operator"
 STILL_FAILS = "The failure is still there"  # how `harness.assert_fixed` begins
@@ -28,7 +28,7 @@ class Expectation:
     repeats: int
     timeout: float
     until: tuple[int, int] | None = None  # the first release of torch that does not fail
-    unchecked: bool = False  # CUDA makes no check, and so fails only now and then
+    may_pass: str | None = None  # why the tests skip if nothing fails
     fixed: bool = False
 
 
@@ -43,6 +43,7 @@ class Reproducer:
     sources: Sequence[Source]
     call: OperatorCall | None
     redirected: bool = False
+    written_for_cpu: bool = False
 
     def render(self) -> str:
         expect, literals = self.expectation, Literals(self.expectation.device)
@@ -72,7 +73,7 @@ class Reproducer:
         def argument(value: Any) -> str:
             source = literals.of(value)
             on_gpu = self.expectation.device != "cpu" and "torch." in source
-            return f"moved({source}, {self.expectation.device!r})" if on_gpu else source
+            return f'move_to("cuda", {source})' if on_gpu else source
 
         arguments = [
             *map(argument, call.args),
@@ -87,18 +88,19 @@ class Reproducer:
     def _model(self, literals: Literals) -> str:
         lines = [*self._load(literals), *self._batch(literals), *self._step()]
         if script := self.bundle.script:
-            named = " as script" if self.bundle.stored.get("globals") else ""
+            named = " as script" if self.bundle.step.stored.get("globals") else ""
             body = textwrap.indent("\n".join(lines), "    ")
             lines = [f"with as_main({script.file!r}, SCRIPT){named}:", body]
         if self.redirected:  # in the function's own frame, where `failure_of` looks for `model`
             body = textwrap.indent("\n".join(lines), "    ")
-            lines = [f"with Redirect({self.expectation.device!r}).active():", body]
+            device = "cpu" if self.expectation.device == "cpu" else "cuda:0"
+            lines = [f'with Redirect("{device}").active():', body]
         return _function(
             "run_model", "One step of the model, on the smallest failing batch.", lines
         )
 
     def _load(self, literals: Literals) -> Iterator[str]:
-        stored = self.bundle.stored
+        stored = self.bundle.step.stored
         yield "bundle = " + (
             f"unpack({literals.blob(self.packed)})" if self.packed else "load_minimal()"
         )
@@ -116,55 +118,27 @@ class Reproducer:
     def _batch(self, literals: Literals) -> Iterator[str]:
         for name, node in self.batch.children.items():
             yield f"{name} = " + (literals.of_node(node) if self.packed else f'bundle["{name}"]')
-        if (device := self.expectation.device) != "cpu":
-            names = ["model", *self.batch.children]
-            names += ['bundle["loss_fn"]'] if self.bundle.stored.get("loss_fn") else []
-            root = parse(self.bundle.batch, self.bundle.calling == "args")
-            on_host = host_leaves(self.bundle, root)
-            staying = (
-                source
-                for name, node in self.batch.children.items()
-                for path, source in _expressions(node, name)
-                if path in on_host
-            )
-            arguments = [f"[{', '.join(names)}]", repr(device), *staying]
-            yield f"{', '.join(names)} = {bracketed('moved(', arguments, ')')}"
-            for path, name in self.bundle.gpu_attributes():
-                attribute = f"vars(model.get_submodule({path!r}))[{name!r}]"
-                yield f"{attribute} = {attribute}.to({device!r})"
+
+    def _moving_batch(self) -> Iterator[str]:
+        step = self.bundle.step
+        on_host = step.placement.host_leaves(step.batch_tree())
+        staying = [
+            source
+            for name, node in self.batch.children.items()
+            for path, source in _expressions(node, name)
+            if path in on_host
+        ]
+        arguments = ['"cuda"', f"[{', '.join(self.batch.children)}]"]
+        arguments += [bracketed("staying=[", staying, "]")] if staying else []
+        yield bracketed("move_to(", arguments, ")")
 
     def _step(self) -> Iterator[str]:
-        """The same as `Bundle.run`."""
-        stored, device = self.bundle.stored, self.expectation.device.partition(":")[0]
-        has_state = self.seed is None and stored.get("rng_state") is not None
-        yield (
-            'seed_everything(0, bundle["rng_state"])'
-            if has_state
-            else f"seed_everything({self.seed or 0})"
-        )
-        if device == "cuda" and self.seed is None and stored.get("cuda_rng_state") is not None:
-            yield 'torch.cuda.set_rng_state(bundle["cuda_rng_state"][-16:].clone())'
-        method = stored.get("method")
-        entry = (
-            "model"
-            if not method
-            else f"model.{method}"
-            if method.isidentifier()
-            else f"getattr(model, {method!r})"
-        )
-        stars = {"args": "*", "kwargs": "**", "one": ""}[self.bundle.calling]
-        calls = [
-            'bundle["step"](model, inputs)' if stored.get("step") else f"{entry}({stars}inputs)"
-        ]
-        calls += ['bundle["loss_fn"](result, targets)'] if stored.get("loss_fn") is not None else []
-        lines = [f"result = {call}" for call in calls]
-        if not stored.get("backward"):
-            lines[-1] = calls[-1]
-        if self.bundle.autocast:
-            yield f"with torch.autocast({device!r}, {self.bundle.autocast}):"
-        yield from (("    " if self.bundle.autocast else "") + line for line in lines)
-        if stored.get("backward"):
-            yield "loss_in(result).backward()"
+        step, device = self.bundle.step, self.expectation.device
+        if device == "cuda":
+            yield from step_source.moving_model(step)
+            yield from self._moving_batch()
+        yield from step_source.preparing(step, device, self.seed)
+        yield from step_source.calling(step, device, self.written_for_cpu)
 
     def _test(self, name: str, function: str) -> str:
         expect, is_model = self.expectation, name == MODEL_TEST
@@ -182,11 +156,8 @@ class Reproducer:
                 "Fails until the failure is gone.",
                 [*lines, "assert_fixed(failure, EXPECTED)"],
             )
-        if expect.unchecked:
-            why = (
-                "CUDA does not check this, so it shows only under compute-sanitizer, or by chance."
-            )
-            lines += ["if failure is None:", f"    pytest.skip({why!r})"]
+        if expect.may_pass:
+            lines += ["if failure is None:", f"    pytest.skip({expect.may_pass!r})"]
         expected = (
             "EXPECTED" if is_model or "module" not in expect.fields else 'EXPECTED | {"module": ""}'
         )

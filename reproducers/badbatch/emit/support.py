@@ -6,13 +6,15 @@ import re
 from pathlib import Path
 
 # Read as text: importing the harness would import pytest.
-_SUPPORT = ("emit/harness.py", "bundle/step.py", "bundle/packing.py", "bundle/redirect.py")
+_SUPPORT = ("emit/harness.py", "step/runtime.py", "bundle/packing.py", "bundle/redirect.py")
 _MODULES = {
-    *("ast", "atexit", "base64", "contextlib", "io", "json", "os", "pickle", "pkgutil", "random"),
-    *("re", "shutil", "signal", "subprocess", "sys", "tempfile", "traceback", "types", "zlib"),
+    *("ast", "atexit", "base64", "collections", "contextlib", "functools", "io", "json"),
+    *("logging", "os", "pickle", "pkgutil", "random", "re", "shutil", "signal", "subprocess"),
+    *("sys", "tempfile", "traceback", "types", "zlib"),
 }
 _NAMES = {
     "Callable": "collections.abc",
+    "Iterable": "collections.abc",
     "Iterator": "collections.abc",
     "inf": "math",
     "nan": "math",

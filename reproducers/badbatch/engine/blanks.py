@@ -13,13 +13,13 @@ import torch
 
 from badbatch.axes.cut import Plan
 from badbatch.axes.tree import Node
-from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.packing import pack, tensors_of
 from badbatch.engine.bug import birth_in
 from badbatch.engine.control import Control
 from badbatch.engine.reduction import Reduction
 from badbatch.search.passes import sweep
 from badbatch.search.search import Candidate, Extent, Search, Stopped, Verdict
+from badbatch.step.step import Step
 
 MAX_EMBEDDED_BYTES = 1 << 20
 MAX_WEIGHT_TRIALS = 60
@@ -71,11 +71,11 @@ class Blanking:
     def _passes_unguarded(self, plan: Plan) -> bool:
         return not self.reduction.trials.judge(plan, guard=False, trace_nan=False)[1].raised
 
-    def weights(self, bundle: Bundle, plan: Plan) -> bytes | None:
+    def weights(self, step: Step, plan: Plan) -> bytes | None:
         """The bundle without its batch, packed; None if it cannot be made small enough."""
-        rest = without_batch(bundle)
-        state = rest.get("rng_state")  # zeros are no state of a generator
-        tensors = [x for x in tensors_of(rest) if x.nbytes > SMALL_BYTES and x is not state]
+        rest = step.without_batch()
+        states = {id(rest.get(key)) for key in ("rng_state", "cuda_rng_state")}  # never zeroed
+        tensors = [x for x in tensors_of(rest) if x.nbytes > SMALL_BYTES and id(x) not in states]
 
         @functools.cache
         def packed(kept: frozenset[int]) -> bytes | None:
@@ -109,15 +109,11 @@ def numeric_leaves(reduction: Reduction) -> list[Node]:
     ]
 
 
-def packed_whole(bundle: Bundle) -> bytes | None:
+def packed_whole(step: Step) -> bytes | None:
     """With all of its weights, which needs no check; None if they are too many to embed."""
-    rest = without_batch(bundle)
+    rest = step.without_batch()
     fits = sum(tensor.nbytes for tensor in tensors_of(rest)) <= MAX_EMBEDDED_BYTES
     return pack(rest) if fits else None
-
-
-def without_batch(bundle: Bundle) -> dict[str, Any]:
-    return {key: value for key, value in bundle.stored.items() if key not in bundle.batch}
 
 
 def _is_odd(tensor: torch.Tensor) -> bool:

@@ -71,7 +71,7 @@ class Bug:
     def note_others(self, outcome: Outcome) -> None:
         """Keeps failures that may be faults of their own, and not shapes that a cut broke."""
         failure, raised = next(iter(outcome.failures), self.failure), outcome.raised
-        from_cut = not outcome.offences and raised and raised.by_torch
+        from_cut = not outcome.offences and raised and raised.by_torch and not outcome.spoiled
         if failure != self.failure and not from_cut and len(self.others) < MAX_OTHERS:
             self.others.setdefault(failure)
 

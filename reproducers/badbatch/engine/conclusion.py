@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from badbatch.axes.cut import Plan, count_elements
-from badbatch.bundle.bundle import Bundle
 from badbatch.diagnosis.cause import cause
 from badbatch.diagnosis.facts import Facts
 from badbatch.diagnosis.fixes import likely_fix
+from badbatch.diagnosis.logs import cuda_texts_of
 from badbatch.diagnosis.offenders import offenders
 from badbatch.engine.blanks import Blanking, numeric_leaves, packed_whole
 from badbatch.engine.bug import birth_in
@@ -16,9 +16,12 @@ from badbatch.engine.clock import Clock
 from badbatch.engine.control import find_control
 from badbatch.engine.handover import Findings
 from badbatch.engine.reduction import Reduction
+from badbatch.failure import Failure
+from badbatch.replay import device as devices
 from badbatch.replay.outcome import Outcome
 from badbatch.report import Elements, Shape
 from badbatch.search.search import Stopped
+from badbatch.step.step import Step
 
 MAX_SHAPES = 200
 LEAST_CONFIRMATIONS = 5  # a flaky failure may have failed every time so far
@@ -37,13 +40,27 @@ def confirmed(reduction: Reduction) -> Outcome | None:
     seen = bare.raised.failure
     if reduction.bug.offence is None and seen.kind != failure.kind:
         return None
+    if reduction.bug.offence and not _is_refusal(seen, reduction.outcome):
+        return None
     # Without the guard, nothing ties an error in backward to its forward operator.
     same_place = (seen.module, seen.line) == (failure.module, failure.line)
     return bare if same_place or bare.raised.in_backward else None
 
 
+def _is_refusal(seen: Failure, guarded: Outcome) -> bool:
+    """Returns whether `seen` is how the device refuses the call that broke a rule in `guarded`."""
+    offence = guarded.offences[0]
+    if offence.on_gpu:
+        texts = filter(None, cuda_texts_of(offence.violation))
+        is_device_error = devices.error_kind(seen.message) not in (None, "out_of_memory")
+        return is_device_error or any(text in seen.message for text in texts)
+    # A CPU words its refusals in many ways. An error that outlasts the repair is none of them.
+    outlasts = guarded.raised is not None and guarded.raised.failure.message == seen.message
+    return not (outlasts or devices.mixes_devices(seen.message))
+
+
 def conclude(
-    bundle: Bundle, reduction: Reduction, bare: Outcome | None, redact: bool, clock: Clock
+    step: Step, reduction: Reduction, bare: Outcome | None, redact: bool, clock: Clock
 ) -> tuple[dict[str, Any], Findings]:
     """Fields of the report, and what the result files are made from."""
     bug, layout, plan = reduction.bug, reduction.layout, reduction.plan
@@ -57,11 +74,11 @@ def conclude(
         described = reduction.trials.judge(findings.plan, describe=True)[1]
         findings = replace(findings, described=described)
         with contextlib.suppress(TypeError, AttributeError):  # an object that cannot be packed
-            findings = replace(findings, packed=blanking.weights(bundle, findings.plan))
+            findings = replace(findings, packed=blanking.weights(step, findings.plan))
     except Stopped:
         notes.append("The time ran out before all checks of the result had run.")
         with contextlib.suppress(TypeError, AttributeError):
-            findings = replace(findings, packed=packed_whole(bundle))
+            findings = replace(findings, packed=packed_whole(step))
     matter = _values_that_matter(reduction, findings.plan)
     facts = Facts(
         bug.failure,
@@ -121,6 +138,8 @@ def _caveats(reduction: Reduction, unredacted: tuple[str, ...] | None) -> list[s
         notes.append(
             "A replay may take a quarter of the budget. If the step is only slow, raise it."
         )
+    if (offence := reduction.bug.offence) and offence.violation.doubtful:
+        notes.append("This rule is in doubt: some releases of PyTorch may accept the call.")
     if not trials.conditions.guard:
         notes.append("The failure did not show as the guard saw it, so the search ran without it.")
     if reduction.needs_seed:

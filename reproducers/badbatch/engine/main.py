@@ -90,11 +90,11 @@ def main() -> NoReturn:
     tester = Tester()  # forks now, while this process holds no code of the user's
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a fork after a threaded operator would hang
-    from badbatch.engine.pipeline import shrink
-    from badbatch.engine.workplace import Workplace
+    try:  # an error that left this function would wait for the tester for ever
+        from badbatch.engine.pipeline import shrink
+        from badbatch.engine.workplace import Workplace
 
-    request = channel.request()
-    try:
+        request = channel.request()
         place = Workplace(_scratch(), channel.clock, tester, threads)
         report = shrink(request, place, lambda now: channel.send(progress=now.model_dump()))
         channel.send(report=report.model_dump())

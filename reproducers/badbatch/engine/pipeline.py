@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from badbatch import gpus
 from badbatch.axes.cut import Plan, count_elements
 from badbatch.axes.dims import stated_axes
 from badbatch.axes.layout import Layout
-from badbatch.axes.tree import parse
 from badbatch.bundle import code
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.load import load
+from badbatch.bundle.redirect import Redirect
 from badbatch.diagnosis.logs import compare
 from badbatch.emit.markdown import markdown
 from badbatch.engine import chance
@@ -23,8 +24,11 @@ from badbatch.engine.handover import Handover
 from badbatch.engine.reduction import Reduction
 from badbatch.engine.trials import Trials
 from badbatch.engine.workplace import Workplace, prepared_output, refuse_broken_setup, replayer_for
+from badbatch.errors import BadInput
 from badbatch.log import Log, read_log
 from badbatch.replay import device as devices
+from badbatch.replay.device import Device
+from badbatch.replay.process import CannotStart
 from badbatch.report import REPORT_JSON, REPORT_MARKDOWN, Elements, Progress, Report
 from badbatch.request import Request
 from badbatch.search.search import Candidate, Stopped, Verdict
@@ -37,21 +41,53 @@ def shrink(request: Request, place: Workplace, on_progress: Callable[[Progress],
     start = time.monotonic()
     on_progress(Progress(phase="loading"))
     device = devices.choose(request.options.device)
+    device.hide_others()
     log = read_log(request.log) if request.log else None
     code.install(request.code, place.scratch)
-    bundle = load(request, device)
-    layout = Layout.of(parse(bundle.batch, bundle.calling == "args"))
+    bundle = load(request, Redirect(device.local_name, keep_on_host=True))
+    layout = Layout.of(bundle.step.batch_tree())
     stated_axes(layout, request.options.axis, ())  # a typing error should not wait for a replay
     out = prepared_output(request)
     place.clock.start(request.options.budget)
-    with contextlib.closing(replayer_for(request, bundle, device, log, place)) as replayer:
-        timeout = max(LEAST_HANG_SECONDS, request.options.budget / 4)
-        trials = Trials(replayer, device.type == "cpu", timeout, lambda: place.clock.interrupted)
-        report = _Job(request, place, bundle, layout, log, str(device), trials, on_progress).run()
+
+    def run_on(device: Device) -> Report:
+        device.hide_others()
+        with contextlib.closing(replayer_for(request, bundle, device, log, place)) as replayer:
+            timeout = max(LEAST_HANG_SECONDS, request.options.budget / 4)
+            trials = Trials(
+                replayer, device.type == "cpu", timeout, lambda: place.clock.interrupted
+            )
+            return _Job(request, place, bundle, layout, log, device, trials, on_progress).run()
+
+    try:
+        report = run_on(device)
+    except _NeedsCpu as reason:
+        report = run_on(devices.cpu(str(reason)))
+    except CannotStart as error:
+        if device.type == "cpu":
+            raise
+        report = run_on(_cpu_instead(device, error, request))
     report = report.model_copy(update={"seconds": round(time.monotonic() - start, 3)})
     (out / REPORT_JSON).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
     (out / REPORT_MARKDOWN).write_text(markdown(report), encoding="utf-8")
     return report
+
+
+class _NeedsCpu(Exception):
+    """The step fails on the GPU only because we put it there."""
+
+
+def _cpu_instead(gpu: Device, error: CannotStart, request: Request) -> Device:
+    """Returns the CPU under `auto`, with the reason. A GPU that was asked for raises instead."""
+    index = 0  # of the only GPU that is still visible
+    if devices.error_kind(error.reason) != "out_of_memory" and (complaint := gpus.try_gpu(index)):
+        cause, remedy = gpus.cause_and_remedy(complaint)
+        if request.options.device != "auto":
+            raise BadInput("no_device", f"{gpu.name} cannot be used. {cause}", remedy) from error
+        return devices.cpu(f"{gpu.name} cannot be used. {cause} {remedy}")
+    if request.options.device != "auto":
+        raise error
+    return devices.cpu(f"The model cannot be put on {gpu.name}: {error.reason.partition('. ')[0]}.")
 
 
 @dataclass
@@ -61,7 +97,7 @@ class _Job:
     bundle: Bundle
     layout: Layout
     log: Log | None
-    device: str
+    device: Device
     trials: Trials
     on_progress: Callable[[Progress], None]
     tried: int = 1  # the first replay, and the candidates of searches that have ended
@@ -84,7 +120,7 @@ class _Job:
                 bare = confirmed(reduction)
         self._show("diagnosing", reduction)
         trials.stopped = clock.diagnosis_is_over
-        fields, findings = conclude(self.bundle, reduction, bare, options.redact, clock)
+        fields, findings = conclude(self.bundle.step, reduction, bare, options.redact, clock)
         trials.stopped = clock.all_is_over
         if self.log:
             bug = reduction.bug
@@ -97,6 +133,7 @@ class _Job:
         out, place, fixed = Path(self.request.out), self.place, options.expect == "fixed"
         handover = Handover(
             self.bundle,
+            self.device,
             reduction,
             findings,
             out,
@@ -112,7 +149,11 @@ class _Job:
         trials.bug, trials.repeats = None, 1
         if (bug := chance.reproduce(trials)) is None:
             return None
-        refuse_broken_setup(self.bundle, bug)
+        raised = bug.original.raised
+        if self.device.type == "cuda" and raised and devices.mixes_devices(raised.failure.message):
+            at = f" at {raised.failure.line}" if raised.failure.line else ""
+            raise _NeedsCpu(f"On {self.device.name} the step mixes host and GPU tensors{at}.")
+        refuse_broken_setup(self.bundle.step, bug)
         trials.bug, trials.stopped = bug, self.place.clock.search_is_over
         reduction = Reduction(trials, bug, layout, self._show, self.request.resume or {})
         reduction.run(
@@ -143,23 +184,23 @@ class _Job:
         return second
 
     def _not_reproduced(self) -> Report:
-        stored, notes = self.bundle.stored, []
-        if "loss_fn" not in stored and not stored.get("step"):
+        step, notes = self.bundle.step, []
+        if not (step.has("loss_fn") or step.has("step")):
             notes.append(
                 "A bad label fails in the loss: add `targets` and `loss_fn` to the bundle."
             )
-        if not stored.get("backward"):
+        if not step.backward:
             notes.append("If the run died in backward, add `backward: True` to the bundle.")
         if not self.log:
             notes.append(
                 "Add the error's text with `--log`: some limits hold only in old releases."
             )
-        if self.device == "cpu":
+        if self.device.type == "cpu" and not self.device.why_not_gpu:
             notes.append(
                 "Replay on a GPU with `--device cuda`: a CPU sees only what a rule covers."
             )
         notes.append("CUDA reports errors late, so try the batch before this one.")
-        cause = f"The step ran {self.trials.replays} times on {self.device}, and never failed."
+        cause = f"The step ran {self.trials.replays} times on {self.device.name}, and never failed."
         return self._report("not_reproduced", cause=cause, notes=notes)
 
     def _too_flaky(self, reduction: Reduction) -> Report:
@@ -175,16 +216,26 @@ class _Job:
         return Report.model_validate(
             {
                 "outcome": outcome,
-                "device": self.device,
+                "device": self.device.name,
                 "elements": Elements(before=self._elements, after=self._elements),
                 "trials": self.tried,
                 "checks": max(0, self.trials.replays - self.tried),
                 "restarts": self.trials.replayer.restarts,
                 "seconds": 0,
-                "notes": [*self.bundle.notes, *notes],
+                "notes": [*self._device_notes(), *self.bundle.notes, *notes],
                 **fields,
             }
         )
+
+    def _device_notes(self) -> list[str]:
+        if self.device.why_not_gpu:
+            return [f"The replay ran on the CPU. {self.device.why_not_gpu}"]
+        if self.trials.written_for_cpu:
+            return [
+                "The step creates tensors on the host and mixes them with those on the GPU. "
+                "The replay moved them to the GPU."
+            ]
+        return []
 
     @functools.cached_property
     def _elements(self) -> int:

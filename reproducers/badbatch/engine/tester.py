@@ -37,8 +37,9 @@ class Tester:
         context.Process(target=_serve, args=(theirs,)).start()  # type: ignore[attr-defined]
         theirs.close()
 
-    def start(self, folder: Path) -> None:
-        self._connection.send(folder)
+    def start(self, folder: Path, visible_gpu: str) -> None:
+        """`visible_gpu` is the CUDA_VISIBLE_DEVICES under which the tests run."""
+        self._connection.send((folder, visible_gpu))
 
     def results(self, stopped: Callable[[], bool]) -> Results:
         while not self._connection.poll(0.05):
@@ -55,7 +56,7 @@ def _serve(connection: Connection) -> None:
     import pytest
 
     while True:
-        folder = connection.recv()
+        folder, os.environ["CUDA_VISIBLE_DEVICES"] = connection.recv()
         os.chdir(folder)
         Path("pytest.ini").touch()  # or pytest would take its settings from a folder above
         with open(_OUTPUT, "wb") as output:

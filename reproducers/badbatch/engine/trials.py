@@ -28,6 +28,7 @@ class Trials:
     bug: Bug | None = None
     replays: int = 0
     redirected: bool = False
+    written_for_cpu: bool = False
     _slowest: float = 0
 
     def run(self, plan: Plan, patient: bool = False, **changes: Any) -> Outcome:
@@ -38,6 +39,7 @@ class Trials:
         trial = replace(self.conditions, plan=plan, **changes)
         outcome = self.replayer.run(trial, self._timeout(patient), self.stopped)
         self.redirected |= outcome.redirected
+        self.written_for_cpu |= outcome.written_for_cpu
         raised = outcome.raised
         if not raised or raised.failure.kind != "hang":
             self._slowest = max(self._slowest, outcome.seconds)

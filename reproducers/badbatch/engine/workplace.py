@@ -7,19 +7,23 @@ from pathlib import Path
 import torch
 
 from badbatch import internals
-from badbatch.bundle.bundle import Bundle, misfit, natural_calling
+from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.load import load
 from badbatch.bundle.pickling import MAIN
+from badbatch.bundle.redirect import Redirect
 from badbatch.engine.bug import Bug
 from badbatch.engine.clock import Clock
 from badbatch.engine.tester import Tester
 from badbatch.errors import BadInput
 from badbatch.guards.select import rules_for
 from badbatch.log import Log
+from badbatch.replay import device as devices
+from badbatch.replay.device import Device
 from badbatch.replay.process import Replayer
 from badbatch.replay.trial import UNBUILDABLE, Subject
 from badbatch.report import REPORT_JSON, RESULT_FILES
 from badbatch.request import Request
+from badbatch.step.step import Step, misfit, natural_calling
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,12 @@ def prepared_output(request: Request) -> Path:
 
 
 def replayer_for(
-    request: Request, bundle: Bundle, device: torch.device, log: Log | None, place: Workplace
+    request: Request, bundle: Bundle, device: Device, log: Log | None, place: Workplace
 ) -> Replayer:
+    # The bundle was loaded on the host. Code that asked for the GPU as it loaded must load again.
+    reloads = device.type == "cuda" and bundle.redirected
     # Code that raised the thread count as it loaded may have started a pool, which no fork has.
-    fork = torch.get_num_threads() == 1 and internals.may_fork(device.type == "cuda")
+    fork = not reloads and torch.get_num_threads() == 1 and internals.may_fork(device.visible)
     if fork:
         make = functools.partial(_subject, bundle, device, log)
     else:
@@ -60,28 +66,31 @@ def replayer_for(
     return Replayer(make, fork, place.threads, place.scratch / "trial.log")
 
 
-def _subject(bundle: Bundle, device: torch.device, log: Log | None) -> Subject:
-    return Subject(bundle, device, rules_for(log, bundle.versions.get("torch")))
+def _subject(bundle: Bundle, device: Device, log: Log | None) -> Subject:
+    redirect = Redirect(device.local_name)
+    redirect.used = bundle.redirected
+    return Subject(bundle.step, redirect, rules_for(log, bundle.torch_version))
 
 
-def _loaded_subject(request: Request, device: torch.device, log: Log | None) -> Subject:
+def _loaded_subject(request: Request, device: Device, log: Log | None) -> Subject:
     """For a trial process that is no fork. It inherits the path that the code was installed on."""
-    return _subject(load(request, device), device, log)
+    devices.start(device.type)  # before the load, which would blame the bundle for a bad driver
+    return _subject(load(request, Redirect(device.local_name)), device, log)
 
 
-def _is_from_script(bundle: Bundle) -> bool:
-    parts = (*bundle.stateful, *getattr(bundle.model, "modules", tuple)())
+def _is_from_script(step: Step) -> bool:
+    parts = (*step.stateful, *getattr(step.model, "modules", tuple)())
     return any(getattr(part, "__module__", None) in MAIN for part in parts)
 
 
-def refuse_broken_setup(bundle: Bundle, bug: Bug) -> None:
+def refuse_broken_setup(step: Step, bug: Bug) -> None:
     """Some errors are about how the bundle was put together, and shrinking them helps nobody."""
-    failure, inputs = bug.failure, bundle.stored["inputs"]
+    failure, inputs = bug.failure, step.batch["inputs"]
     if failure.kind in ("ModuleNotFoundError", "ImportError"):
         message = f"The model cannot run here: {failure.message}."
         remedy = "Add your own modules with `--code`, and install packages where the replay runs."
         raise BadInput("missing_module", message, remedy)
-    if failure.kind == "NameError" and _is_from_script(bundle):
+    if failure.kind == "NameError" and _is_from_script(step):
         message = f"The model needs a global of the script that saved it: {failure.message}."
         remedy = "Add that script with `--code`, or save the bundle with `badbatch.save`."
         raise BadInput("missing_global", message, remedy)
@@ -89,7 +98,7 @@ def refuse_broken_setup(bundle: Bundle, bug: Bug) -> None:
         message = f"The batch cannot be taken apart and put together again: {failure.message}"
         remedy = "Register an adapter for its type with `badbatch.register_adapter`."
         raise BadInput("bad_container", message, remedy)
-    guessed = bundle.calling != natural_calling(inputs) and not bundle.stored.get("step")
+    guessed = step.calling != natural_calling(inputs) and not step.has("step")
     at_the_door = not bug.original.read and failure.kind in (
         "TypeError",
         "AttributeError",

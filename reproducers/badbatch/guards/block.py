@@ -51,7 +51,3 @@ def must_stop(violation: Violation, call: Call) -> bool:
 
 def _is_limit(violation: Violation) -> bool:
     return violation.kind.endswith("_limit")
-
-
-def kills_context(violation: Violation, call: Call) -> bool:
-    return violation.cuda_text == ILLEGAL_ACCESS and any(x.is_cuda for x in tensors_in(call.args))

@@ -53,6 +53,7 @@ class Offence:
     weight: str | None = None  # the weight or buffer that the argument is
     precision: str | None = None  # a 16-bit float type that an index passed through
     birth: Birth | None = None
+    on_gpu: bool = False  # the call that broke the rule would have run there
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Raised:
     by_torch: bool = False  # torch raised it, as for a shape that does not fit
     birth: Birth | None = None  # the last NaN made before it
     in_backward: bool = False
+    by_compiler: bool = False  # `torch.compile` or a higher-order operator raised it
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class Outcome:
     work: int = 0  # a digest of the operators that ran, and their shapes
     draws: int = 0  # a digest of the generators' state afterwards; 0 if nothing was drawn
     redirected: bool = False  # the code asked for a CUDA device that it did not get
+    written_for_cpu: bool = False  # it ran on the GPU only once the tensors it creates were moved
     call: OperatorCall | None = None
     sources: tuple[Source, ...] = ()
     seconds: float = 0

@@ -32,6 +32,17 @@ OUTPUT_TAIL = 64 << 10
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 
 
+class CannotStart(BadbatchError):
+    """The trial process could not start CUDA, or could not put the model on the device."""
+
+    def __init__(self, reason: str) -> None:
+        message = f"The model cannot be made ready to run: {reason}"
+        super().__init__(
+            "no_replay", message, "Check that it fits the device, or use `--device cpu`."
+        )
+        self.reason = reason
+
+
 @dataclass
 class Replayer:
     """Keeps one process for as many trials as it stays sound, so CUDA starts only once."""
@@ -84,11 +95,7 @@ class Replayer:
             self.close()
             if stopped():  # it was ended at a limit
                 raise Stopped
-            raise BadbatchError(
-                "no_replay",
-                f"The model cannot be made ready to run: {ready or 'its process died'}",
-                "Check that it fits the device, or use `--device cpu`.",
-            )
+            raise CannotStart(ready or "its process died")
         return process, ours
 
     def _answers(self, deadline: float, stopped: Callable[[], bool]) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from badbatch import internals
 from badbatch.axes.cut import Cell, Plan
 from badbatch.axes.tree import Node
+from badbatch.guards import faults
 from badbatch.guards.table import Breach
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Call, Watch, tensors_in
@@ -63,15 +64,20 @@ class Trace(internals.Observer):
             origin = Origin(frozenset([leaf.path]), self._numbering.add(leaf))
             self._origins[leaf.value.untyped_storage()] = origin
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = Call(func, args, kwargs or {})
+    def observe(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = Call(operator, args, kwargs)
         try:
-            result = func(*args, **call.kwargs)
+            result = operator(*args, **kwargs)
         except Exception as error:
-            self.refused = call, self._watch.site(), error
+            if isinstance(operator, internals.Operator):
+                self.refused = call, self._watch.site(), error
             raise
-        with internals.not_intercepting():
-            self._follow(call, result)
+        try:
+            with internals.not_intercepting():
+                self._follow(call, result)
+        except Exception as error:  # losing the trail of a value must not pass for the user's bug
+            if faults.is_dead_context(error):
+                raise
         return result
 
     def offence(self, violation: Violation, breach: Breach) -> Offence:
@@ -113,16 +119,20 @@ class Trace(internals.Observer):
         origins = [self._origin(source) for source in sources]
         inputs = frozenset().union(*(origin.inputs for origin in origins))
         self.read |= inputs
+        if not isinstance(call.operator, internals.Operator):  # `torch.cond` and the like
+            self._origins.update({each.untyped_storage(): Origin(inputs) for each in results})
+            return
         # In inference mode, `reshape` and `to` come whole, and may copy.
         if call.operator.is_view and {*map(_address, results)} <= {*map(_address, sources)}:
             return
         steps = 1 + max((origin.steps for origin in origins if origin.recipe), default=MAX_STEPS)
+        trace_nan = self._trace_nan and not internals.is_recording_graph()
         for number, tensor in enumerate(results):
             before = self._origins.get(tensor.untyped_storage())  # set if written in place
             recipe = before.recipe if before else None
             if not before and not number and steps <= MAX_STEPS:
                 recipe = recipe_for(call, tensor, self._numbers)
-            birth = self._birth(call, tensor, sources, inputs) if self._trace_nan else None
+            birth = self._birth(call, tensor, sources, inputs) if trace_nan else None
             self._origins[tensor.untyped_storage()] = Origin(
                 inputs,
                 recipe,

@@ -5,7 +5,7 @@ import os
 import pickle
 import random
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,23 +14,24 @@ import torch
 
 from badbatch import internals
 from badbatch.axes.cut import cut
-from badbatch.axes.tree import Node, parse
-from badbatch.bundle.bundle import Bundle
+from badbatch.axes.tree import Node
 from badbatch.bundle.load import assemble
 from badbatch.bundle.packing import unpack
+from badbatch.bundle.redirect import Redirect
 from badbatch.bundle.sources import imported_sources
-from badbatch.bundle.state import Snapshot
-from badbatch.bundle.step import seed_everything
 from badbatch.failure import Failure
 from badbatch.guards.table import Breach, Rule
 from badbatch.guards.violation import Violation
-from badbatch.guards.watch import Call, Watch
+from badbatch.guards.watch import Call, Watch, tensors_in
 from badbatch.replay import device as devices
-from badbatch.replay.device import SURVIVABLE, error_kind, lasting_error
+from badbatch.replay.device import STICKY, SURVIVABLE, error_kind, lasting_error
 from badbatch.replay.outcome import Offence, OperatorCall, Outcome, Raised, Trial
-from badbatch.replay.placement import host_leaves, move_model, moved_leaf
 from badbatch.replay.trace import Trace
 from badbatch.sites import site_of
+from badbatch.step import source
+from badbatch.step.runtime import move_to
+from badbatch.step.snapshot import Snapshot
+from badbatch.step.step import Step
 
 MAX_OFFENCES = 64  # a loop over rows can break one rule thousands of times
 MAX_MESSAGE = 2000
@@ -45,66 +46,99 @@ class _Unrepairable(BaseException):
 
 
 class Subject:
-    """A bundle on its device, ready for any number of trials."""
+    """A step on its device, ready for any number of trials."""
 
-    def __init__(self, bundle: Bundle, device: torch.device, rules: Sequence[Rule]) -> None:
-        self.bundle, self.device, self.rules = bundle, device, rules
-        self.root = parse(bundle.batch, bundle.calling == "args")
-        self._on_host, self._attributes = host_leaves(bundle, self.root), bundle.gpu_attributes()
-        devices.start(device)
-        move_model(bundle, device, self._attributes)
-        self._snapshot = Snapshot(bundle.stateful, copy_weights=bool(bundle.stored.get("step")))
-        self._redirect = bundle.redirect
-        self._redirect.target = device
-        self._every_call = self._redirect.used
+    def __init__(self, step: Step, redirect: Redirect, rules: Sequence[Rule]) -> None:
+        """The device is the target of `redirect`."""
+        self.step, self.rules, self.device = step, rules, redirect.target.type
+        self.root = step.batch_tree()
+        self.written_for_cpu = self.needs_compiler = False
+        self._on_host = step.placement.host_leaves(self.root)
+        self._redirect, self._every_call = redirect, redirect.used
+        devices.start(self.device)
+        self._snapshot: Snapshot | None = self._brought_to_device()
 
     def run(self, trial: Trial) -> Outcome:
-        """Redirecting every call has a price, so it starts once the code has asked for CUDA."""
         outcome = self._attempt(trial)
-        misplaced = outcome.raised and devices.is_misplaced(outcome.raised.failure.message)
-        if (misplaced or self._redirect.used) and not (self._every_call or outcome.spoiled):
-            self._every_call = True
+        while not outcome.spoiled and self._adapts_to(outcome):
             outcome = self._attempt(trial)
-        return replace(outcome, redirected=self._redirect.used)
+        return replace(
+            outcome, redirected=self._redirect.used, written_for_cpu=self.written_for_cpu
+        )
 
     def placed(self, leaf: Node) -> Any:
-        return leaf.value if leaf.path in self._on_host else moved_leaf(leaf.value, self.device)
+        value = leaf.value
+        if self.device == "cpu" or leaf.path in self._on_host or not torch.is_tensor(value):
+            return value
+        return value.detach().cuda().requires_grad_(value.requires_grad)
 
     def redirected(self) -> contextlib.AbstractContextManager[None]:
         return self._redirect.active(self._every_call)
 
+    def _adapts_to(self, outcome: Outcome) -> bool:
+        """Turns on the remedy for an error that the replay itself may have caused, if one is left.
+
+        Each remedy slows every call, so it starts only once a run has shown the need.
+        """
+        message = outcome.raised.failure.message if outcome.raised else ""
+        if not self._every_call and (self._redirect.used or devices.wants_another_gpu(message)):
+            self._every_call = True
+        elif not self.written_for_cpu and self.device == "cuda" and devices.mixes_devices(message):
+            self.written_for_cpu = True
+        elif not self.needs_compiler and outcome.raised and outcome.raised.by_compiler:
+            self.needs_compiler = True  # `flex_attention` and `torch.cond` cannot run without it
+            torch.compiler.reset()  # it remembers each function that it was kept from compiling
+        else:
+            return False
+        return True
+
     def _attempt(self, trial: Trial) -> Outcome:
-        outcome = _Run(self, self._bundle_for(trial), trial).outcome()
-        if outcome.spoiled or not self._snapshot.restore():
+        if trial.stand_in:
+            outcome = _Run(self, self._stand_in(trial.stand_in), trial).outcome()
+        else:
+            self._snapshot = self._snapshot or self._brought_to_device()
+            outcome = _Run(self, self.step, trial).outcome()
+        if outcome.spoiled or (self._snapshot and not self._snapshot.restore()):
             return replace(outcome, spoiled=True)
-        if outcome.raised and outcome.raised.failure.kind == "out_of_memory":
+        ran_out = outcome.raised and outcome.raised.failure.kind == "out_of_memory"
+        if ran_out or (trial.stand_in and self.device == "cuda"):
             devices.free_memory(self.device)
         return outcome
 
-    def _bundle_for(self, trial: Trial) -> Bundle:
-        if not trial.stand_in:
-            return self.bundle
+    def _brought_to_device(self) -> Snapshot:
+        if self.device == "cuda":
+            source.execute(source.moving_model(self.step), self.step)
+        return Snapshot(self.step.stateful, copy_weights=self.step.has("step"))
+
+    def _stand_in(self, packed: bytes) -> Step:
+        if self.device == "cuda" and self._snapshot:  # the GPU may have room for only one model
+            self._snapshot = None
+            move_to("cpu", self.step.stateful)
+            devices.free_memory(self.device)
         with self.redirected():
-            bundle = assemble({**unpack(trial.stand_in), **self.bundle.batch})
-        move_model(bundle, self.device, self._attributes)
-        return bundle
+            step = assemble({**unpack(packed), **self.step.batch})
+        if self.device == "cuda":
+            source.execute(source.moving_model(step), step)
+        return step
 
 
 @dataclass
 class _Run:
     subject: Subject
-    bundle: Bundle
+    step: Step
     trial: Trial
     offences: list[Offence] = field(default_factory=list)
     call: OperatorCall | None = None
 
     def outcome(self) -> Outcome:
-        trial, stored, device = self.trial, self.bundle.stored, self.subject.device
-        self.modules = self.bundle.modules()
+        trial, step, device = self.trial, self.step, self.subject.device
+        self.modules = step.modules()
         watch = Watch(self.subject.rules, self._on_violation, self.modules)
-        backward = bool(stored.get("backward") or stored.get("step"))
-        self.trace = Trace(trial.plan, watch, _weights(self.bundle), trial.trace_nan, backward)
-        _seed(trial.seed, stored, device)
+        backward = step.backward or step.has("step")
+        self.trace = Trace(trial.plan, watch, _weights(step.model), trial.trace_nan, backward)
+        self.trace.lets_compile = self.subject.needs_compiler
+        source.execute(source.preparing(step, device, trial.seed), step)
+        lines = source.calling(step, device, self.subject.written_for_cpu)
         before, batch, error, finished = _generators(device), None, None, False
         try:
             with self.trace if trial.guard else contextlib.nullcontext():
@@ -112,7 +146,7 @@ class _Run:
                 self.trace.read.clear()
                 guard = watch.active() if trial.guard else contextlib.nullcontext()
                 with self.subject.redirected(), guard:
-                    self.bundle.run(batch, device)
+                    source.execute(lines, step, batch)
             finished = True
         except _Unrepairable:
             pass
@@ -121,8 +155,9 @@ class _Run:
         lasting = lasting_error(device)
         raised = self._raised(error or lasting, lasting, built=batch is not None)
         kind = error_kind(raised.failure.message) if raised else None
-        # On a CPU nothing can be asked whether an extension's device error will last.
-        spoiled = bool(lasting) or (device.type == "cpu" and kind not in (None, *SURVIVABLE))
+        # An extension may have a context of its own, and a CPU has no device to ask.
+        may_last = kind in STICKY or (device == "cpu" and kind not in (None, *SURVIVABLE))
+        spoiled = bool(lasting) or may_last
         after = before if spoiled else _generators(device)
         outcome = Outcome(
             tuple(self.offences),
@@ -148,9 +183,11 @@ class _Run:
         met = [offence.violation.failure for offence in self.offences]
         if len(met) < MAX_OFFENCES or violation.failure not in met:
             with internals.unobserved():
-                self.offences.append(self.trace.offence(violation, breach))
+                offence = self.trace.offence(violation, breach)
+                on_gpu = any(tensor.is_cuda for tensor in tensors_in(call.args))
+                self.offences.append(replace(offence, on_gpu=on_gpu))
                 self._keep(call, breach.tensor)
-        only_cuda_minds = violation.kind.endswith("_limit") and self.subject.device.type == "cpu"
+        only_cuda_minds = violation.kind.endswith("_limit") and self.subject.device == "cpu"
         if breach.repaired is None and not only_cuda_minds:
             raise _Unrepairable
         return True
@@ -182,8 +219,10 @@ class _Run:
             failure = Failure(kind, message=message + where)
         else:
             failure = Failure(kind if built else UNBUILDABLE, op, site.module, site.line, message)
-        by_torch = bool(op) or frames[0][0].f_code.co_filename.startswith(_TORCH)
-        return Raised(failure, name, by_torch or not built, self.trace.last_birth, in_backward)
+        file = frames[0][0].f_code.co_filename
+        by_torch = bool(op) or file.startswith(_TORCH) or not built
+        by_compiler = internals.is_compiler_file(file)
+        return Raised(failure, name, by_torch, self.trace.last_birth, in_backward, by_compiler)
 
     def _keep(self, call: Call, offender: torch.Tensor | None) -> None:
         def portable(value: Any) -> Any:
@@ -201,25 +240,17 @@ class _Run:
             self.call = OperatorCall(str(call.operator), tuple(map(portable, call.args)), kwargs)
 
 
-def _seed(seed: int | None, stored: Mapping[str, Any], device: torch.device) -> None:
-    """Without a seed, the generators start from the states that the bundle holds."""
-    states = stored if seed is None else {}
-    seed_everything(seed or 0, states.get("rng_state"))
-    if device.type == "cuda" and states.get("cuda_rng_state") is not None:
-        torch.cuda.set_rng_state(states["cuda_rng_state"][-16:].clone(), device)
-
-
-def _weights(bundle: Bundle) -> dict[int, str]:
-    if not isinstance(bundle.model, torch.nn.Module):
+def _weights(model: Any) -> dict[int, str]:
+    if not isinstance(model, torch.nn.Module):
         return {}
-    named = [*bundle.model.named_parameters(), *bundle.model.named_buffers()]
+    named = [*model.named_parameters(), *model.named_buffers()]
     return {x.untyped_storage().data_ptr(): name for name, x in named if internals.has_values(x)}
 
 
-def _generators(device: torch.device) -> tuple[object, ...]:
+def _generators(device: str) -> tuple[object, ...]:
     states = [torch.get_rng_state()]
-    if device.type == "cuda":
-        states.append(torch.cuda.get_rng_state(device))
+    if device == "cuda":
+        states.append(torch.cuda.get_rng_state())
     return (
         random.getstate(),
         pickle.dumps(np.random.get_state()),

@@ -4,11 +4,9 @@
 """
 
 import copy
-import logging
 import random
-import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -16,34 +14,11 @@ import numpy as np
 import torch
 
 from badbatch import internals
+from badbatch.step.runtime import reachable
 
 SMALL_BYTES = 1 << 20  # restored unasked: batch norm writes its statistics without a trace
-_OPAQUE = (type, types.ModuleType, logging.Logger, str, bytes, int, float, type(None))
 
 Undo = Callable[[], object]
-
-
-def reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    """Each object that can hold state of the roots, once."""
-    pending, seen = list(roots), {}
-    while pending:
-        value = pending.pop()
-        if isinstance(value, _OPAQUE) or id(value) in seen:
-            continue
-        seen[id(value)] = value  # holding it keeps its id from being used again
-        yield value
-        if isinstance(value, dict):
-            pending += value.values()
-        elif isinstance(value, list | tuple | set | deque):
-            pending += value
-        elif isinstance(value, types.MethodType):
-            pending.append(value.__self__)
-        elif isinstance(value, partial):
-            pending += (value.func, value.args, value.keywords)
-        elif isinstance(value, types.FunctionType):
-            pending += (cell.cell_contents for cell in value.__closure__ or () if _is_set(cell))
-        if isinstance(attributes := getattr(value, "__dict__", None), dict):
-            pending.append(attributes)
 
 
 class Snapshot:
@@ -51,7 +26,7 @@ class Snapshot:
         """Without `copy_weights`, large parameters are only watched, which saves their memory."""
         self._undo: list[Undo] = []
         self._watched: list[tuple[torch.Tensor, int]] = []
-        for value in reachable(roots):
+        for value in reachable(list(roots)):
             if not isinstance(value, torch.Tensor):
                 self._undo += filter(None, [_undo_for(value)])
             elif internals.has_values(value) and value.is_leaf:
@@ -70,7 +45,8 @@ class Snapshot:
 
 
 def _undo_writes(tensor: torch.Tensor, always: bool) -> Undo:
-    data, saved, version = tensor.data, tensor.detach().clone(), internals.version_of(tensor)
+    data, version = tensor.data, internals.version_of(tensor)
+    saved = data.to("cpu", copy=True)  # a GPU may have no room for the weights twice
     expanded = 0 in data.stride()  # cannot be written, so it cannot have changed
 
     def undo() -> None:
@@ -105,7 +81,3 @@ def _undo_for(value: Any) -> Undo | None:
 def _refill(container: Any, add: Callable[[Any], None], contents: Any) -> None:
     container.clear()
     add(contents)
-
-
-def _is_set(cell: types.CellType) -> bool:
-    return cell != types.CellType()

@@ -1,0 +1,1 @@
+"""A step: everything needed to run the failing code again, on a CPU or on a GPU."""

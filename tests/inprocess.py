@@ -2,11 +2,10 @@
 
 from types import SimpleNamespace
 
-import torch
-
 from badbatch.axes.cut import cut
 from badbatch.axes.layout import Layout
 from badbatch.bundle.load import assemble
+from badbatch.bundle.redirect import Redirect
 from badbatch.engine import chance
 from badbatch.engine.clock import Clock
 from badbatch.engine.conclusion import conclude, confirmed
@@ -18,8 +17,8 @@ from badbatch.replay.trial import Subject
 
 def reduced(model, inputs, *, axis=(), **more):
     """The report's fields, with the smallest `inputs` and `targets`, and those as `redacted`."""
-    bundle = assemble({"model": model, "inputs": inputs, **more})
-    subject = Subject(bundle, torch.device("cpu"), rules_for(None, None))
+    step = assemble({"model": model, "inputs": inputs, **more})
+    subject = Subject(step, Redirect("cpu"), rules_for(None, None))
     replayer = SimpleNamespace(
         run=lambda trial, *_: subject.run(trial), replace=lambda: None, close=lambda: None
     )
@@ -27,7 +26,7 @@ def reduced(model, inputs, *, axis=(), **more):
     trials.bug = chance.reproduce(trials)
     reduction = Reduction(trials, trials.bug, Layout.of(subject.root), lambda *_: None)
     reduction.run(axis, suspect_flaky=trials.replays > 2)
-    fields, findings = conclude(bundle, reduction, confirmed(reduction), False, Clock())
+    fields, findings = conclude(step, reduction, confirmed(reduction), False, Clock())
     return SimpleNamespace(
         **fields,
         **cut(subject.root, reduction.plan).value,

@@ -21,6 +21,7 @@ BADBATCH = [sys.executable, "-c", "from badbatch.cli import main; raise SystemEx
 class Result:
     report: Report
     out: Path
+    engine_pid: int
 
     @property
     def minimal(self):
@@ -54,7 +55,8 @@ def request_for(bundle, folder, *, code=None, log=None, **options):
 
 def shrink(bundle, folder, **options):
     with Engine() as engine:
-        return Result(engine.run(request_for(bundle, folder, **options)), folder / "out")
+        report = engine.run(request_for(bundle, folder, **options))
+        return Result(report, folder / "out", engine.pid)
 
 
 def shrink_case(name, folder, **options):

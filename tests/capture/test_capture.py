@@ -1,17 +1,16 @@
 import gc
 import pickle
+import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from training import CLASSES, WORDS, Net, batches, notes_of, opened, shrunk, train
 
 import badbatch
-from badbatch.capturing import host
 from inprocess import reduced
-
-ASSERT = "CUDA error: device-side assert triggered"
 
 
 def captured(model, out, action, error=Exception):
@@ -153,34 +152,38 @@ def test_with_the_guard_on_either_side(tmp_path, guard_first):
     assert opened(capture.path).stored["targets"][2] == 7
 
 
-class Forgiving(nn.Embedding):
-    """As a device is, until the test kills it."""
+def test_the_modes_and_flags_of_the_step_hold_in_its_replay(tmp_path):
+    with (
+        torch.no_grad(),
+        sdpa_kernel(SDPBackend.MATH),
+        torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False),
+    ):
+        path = captured(None, tmp_path, lambda: Picky()(torch.ones(3)), ValueError)
+    report = badbatch.shrink(path, out=tmp_path, quiet=True)
+    assert (report.failure.message, report.test_verified) == ("all as it was", True)
 
-    lenient = False
 
-    def forward(self, ids):
-        return super().forward(ids % WORDS if Forgiving.lenient else ids)
+class Picky(nn.Module):
+    def forward(self, x):
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        if cudnn.benchmark and not (
+            cudnn.allow_tf32 or cuda.flash_sdp_enabled() or torch.is_grad_enabled()
+        ):
+            raise ValueError("all as it was")
 
 
-def test_a_dead_device_and_an_error_that_comes_a_step_late(tmp_path, monkeypatch):
-    model = Net()
-    model.words = Forgiving(WORDS, 8)
-    first = model.words.weight.detach().clone()
-    monkeypatch.setattr(host, "on_device", lambda tensor: isinstance(tensor, nn.Parameter))
-    monkeypatch.setattr("badbatch.capturing.model.COPY_SHARE", 1e-12)
-    monkeypatch.setattr(Forgiving, "lenient", True)
+class Uncopyable(torch.Tensor):
+    def detach(self):
+        raise RuntimeError("no copies")
 
-    def run():
-        train(model, batches(word=WORDS))
-        Forgiving.lenient = False
-        model.words.weight.data.fill_(torch.nan)
-        monkeypatch.setattr(host, "device_is_dead", lambda: True)
-        raise RuntimeError(ASSERT)
 
-    path = captured(model, tmp_path, run, RuntimeError)
-    assert "step 3 of" in notes_of(path) and "older than the failing step" in notes_of(path)
-    assert opened(path).model.words.weight.equal(first)
-    assert opened(path).stored["inputs"][0][2, 1] == WORDS
+@pytest.mark.parametrize("action", ["always", "error"])
+def test_a_step_that_cannot_be_recorded_gives_one_warning_and_runs(tmp_path, action):
+    with warnings.catch_warnings(record=True) as caught, badbatch.capture(out=tmp_path):
+        warnings.simplefilter(action)
+        results = [nn.ReLU()(torch.ones(1).as_subclass(Uncopyable)).item() for _ in range(3)]
+    assert results == [1, 1, 1]
+    assert ["no copies" in str(each.message) for each in caught] == [True]
 
 
 @pytest.mark.parametrize("wrap", [nn.DataParallel, lambda x: torch.compile(x, backend="eager")])

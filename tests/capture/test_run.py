@@ -75,14 +75,3 @@ def test_an_unrelated_error_is_only_its_traceback(tmp_path):
 def test_a_missing_script_is_bad_input(command, capsys):
     assert main(["run", *command]) == 2
     assert capsys.readouterr().err.startswith("badbatch: There is no")
-
-
-def test_a_call_that_would_kill_the_device_never_starts(tmp_path):
-    as_on_gpu = "from badbatch.capturing import host; host.on_device = lambda _: True"
-    script = FAILS.format(output="model(ids)").replace(
-        "import torch", f"import torch; {as_on_gpu}", 1
-    )
-    catching = f"try:\n    exec({script!r})\nexcept IndexError as error:\n    print(type(error))"
-    (tmp_path / "train.py").write_text(catching)
-    done = badbatch("run", "train.py", cwd=tmp_path)
-    assert done.returncode == 0 and "Violation" in done.stdout

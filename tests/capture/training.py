@@ -39,12 +39,16 @@ def train(model, data, loss=nn.functional.cross_entropy):
         optimizer.step()
 
 
-def opened(path):
+def loaded(path):
     return load(Request(bundle=str(path), out=""))
 
 
+def opened(path):
+    return loaded(path).step
+
+
 def notes_of(path):
-    return " ".join(opened(path).notes)
+    return " ".join(loaded(path).notes)
 
 
 def shrunk(path):

@@ -1,5 +1,6 @@
 """Models that do to their process what a bad kernel can."""
 
+import multiprocessing
 import os
 import time
 
@@ -82,3 +83,40 @@ class FailsOnce(nn.Module):
         if not self.mark.exists():
             self.mark.touch()
             raise ValueError("bad luck")
+
+
+class LoggedLookup(nn.Module):
+    """Writes down each process that runs it."""
+
+    def __init__(self, log):
+        super().__init__()
+        self.table, self.log = nn.Embedding(10, 2), str(log)
+
+    def forward(self, ids):
+        with open(self.log, "a") as log:
+            print(os.getpid(), file=log)
+        return self.table(ids)
+
+
+class Unchecked(nn.Module):
+    """Ignores ids past its table, unless there are `fatal` of them."""
+
+    def __init__(self, fatal):
+        super().__init__()
+        self.table, self.fatal = nn.Embedding(10, 2), fatal
+
+    def forward(self, ids):
+        try:
+            return self.table(ids)
+        except IndexError:
+            if (ids >= 10).sum() >= self.fatal:
+                raise RuntimeError("CUDA error: an illegal memory access was encountered") from None
+            return None
+
+
+def starts_threads(log):
+    """A factory after which no fork is safe. It writes down who called it."""
+    torch.set_num_threads(2)
+    with open(log, "a") as stream:
+        print(type(multiprocessing.current_process()).__name__, file=stream)
+    return nn.Embedding(10, 2).cuda()

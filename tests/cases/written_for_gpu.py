@@ -1,5 +1,7 @@
 """Models whose code takes a GPU for granted."""
 
+import ctypes
+
 import torch
 from torch import nn
 
@@ -28,17 +30,13 @@ class Packs(nn.Module):
         return self.words(packed.data)
 
 
+class Unpacks(Packs):
+    def forward(self, packed):
+        return self.words(packed.data)
+
+
 def build():
     return nn.Embedding(10, 4).cuda()
-
-
-class OwnKernel(nn.Module):
-    """The guard cannot see into a kernel that is compiled at run time."""
-
-    SOURCE = "template <typename T> T bin(T x) { assert(x < 256); return x; }"
-
-    def forward(self, x):
-        return torch.cuda.jiterator._create_jit_fn(self.SOURCE)(x)
 
 
 class FailsOnDraw(nn.Module):
@@ -49,3 +47,29 @@ class FailsOnDraw(nn.Module):
     def forward(self, x):
         if torch.rand((), device=x.device).item() == self.draw:
             raise ValueError("the unlucky number")
+
+
+def wide(megabytes):
+    """A factory that puts an embedding and `megabytes` of other weights on the GPU."""
+    layers = (nn.Linear(1024, 1024, bias=False) for _ in range(megabytes // 4))
+    return nn.Sequential(nn.Embedding(10, 1024), *layers).cuda()
+
+
+def evaluate(model, ids):
+    with torch.no_grad():
+        return model(ids)
+
+
+def starts_the_driver():
+    """A factory that starts CUDA behind torch's back, as CuPy does."""
+    assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
+    return nn.Embedding(10, 4)
+
+
+class NeedsTheHost(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(10, 4)
+
+    def forward(self, ids):
+        return self.words(torch.from_numpy(ids.numpy() + 1))

@@ -156,3 +156,11 @@ def test_a_value_is_followed_through_the_copies_of_inference_mode():
     ids[4, 7] = 12
     model = torch.inference_mode()(lambda x: table(x.t().reshape(-1).long()))
     assert reduced(model, ids).cause.startswith("inputs[4, 7] is 12")
+
+
+def test_a_loss_is_checked_in_inference_mode():
+    labels, keys = torch.tensor([0, 1, 7]), {"loss_fn": nn.CrossEntropyLoss()}
+    result = reduced(
+        nn.Linear(2, 3), torch.ones(3, 2), targets=labels, grad_mode="inference_mode", **keys
+    )
+    assert result.cause == "targets[2] is 7; nll_loss takes 0 to 2"

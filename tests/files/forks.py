@@ -16,6 +16,7 @@ from badbatch.bundle import code
 from badbatch.bundle.load import load
 from badbatch.errors import BadInput
 from badbatch.request import Request
+from badbatch.step import source
 
 
 def in_fork(function):
@@ -50,8 +51,8 @@ def run_script(file, *arguments):
     in_fork(run)
 
 
-def replayed(file, *, sources=(), model=None, state=None, look=lambda bundle: None):
-    """Loads in an empty folder, and runs one step. `look` is asked about the bundle."""
+def replayed(file, *, sources=(), model=None, state=None, look=lambda step: None):
+    """Loads in an empty folder, and runs one step. `look` is asked about that step."""
 
     def replay():
         os.chdir(scratch)
@@ -65,12 +66,12 @@ def replayed(file, *, sources=(), model=None, state=None, look=lambda bundle: No
         code.install(request.code, Path(scratch))
         bundle, error, line = load(request), None, None
         try:
-            bundle.run(bundle.batch, torch.device("cpu"))
+            source.execute(source.calling(bundle.step, "cpu"), bundle.step)
         except Exception as caught:
             frames = traceback.extract_tb(caught.__traceback__)
             last = [each for each in frames if "site-packages" not in each.filename][-1]
             error, line = type(caught).__name__, f"{Path(last.filename).name}:{last.lineno}"
-        return SimpleNamespace(error=error, line=line, notes=bundle.notes, seen=look(bundle))
+        return SimpleNamespace(error=error, line=line, notes=bundle.notes, seen=look(bundle.step))
 
     with tempfile.TemporaryDirectory() as scratch:
         return in_fork(replay)

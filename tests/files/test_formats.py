@@ -67,7 +67,7 @@ def test_tensors_from_another_gpu_open_on_the_host(tmp_path, monkeypatch, writer
         path = written({"model": trained(), "inputs": IDS}, tmp_path / "bundle", writer)
     assert b"cuda:3" in path.read_bytes()
     assert_clean(path)
-    assert replayed(path, look=lambda bundle: bundle.was_on_gpu(bundle.stored["inputs"])).seen
+    assert replayed(path, look=lambda step: step.placement.batch[0] is step.batch["inputs"]).seen
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,19 @@
-"""The same promises on a real device. Run with `make test-gpu`."""
+"""Whole jobs on a GPU, real or simulated."""
+
+import importlib.util
 
 import pytest
 import torch
-import written_for_gpu
 from torch import nn
 
+import written_for_gpu
+from badbatch import BadInput
+from badbatch.guards.rules.indexing import GATHER, SELECT
 from jobs import run_pytest, shrink, shrink_case
 
 pytestmark = pytest.mark.gpu
+
+CODE = [written_for_gpu.__file__]
 
 
 @pytest.mark.parametrize("name", ["position_table", "translation_vocab", "class_label"])
@@ -19,12 +25,87 @@ def test_a_failure_with_a_rule_never_costs_the_context(name, tmp_path):
     assert run_pytest(result.out).returncode == 0
 
 
-def test_an_assert_with_no_rule_is_read_from_the_device(tmp_path):
-    bundle = {"model": written_for_gpu.OwnKernel(), "inputs": torch.tensor([1.0, 2, 300, 4])}
-    result = shrink(bundle, tmp_path, device="cuda")
-    assert result.report.failure.kind == "device_assert"
-    assert result.minimal["inputs"].tolist() == [300]
-    assert result.report.restarts > 0
+def test_the_pytest_file_takes_the_assert_as_any_release_words_it(tmp_path):
+    bundle = {"model": nn.Embedding(10, 2), "inputs": torch.tensor([1, 12])}
+    scope = {"__name__": "reproducer"}
+    exec(shrink(bundle, tmp_path, device="cuda").test_file, scope)
+
+    def accepts(error, condition):
+        message = f"CUDA error: device-side assert triggered\nAssertion `{condition}` failed."
+        failure = {"error": error, "message": message, "module": ""}
+        return scope["is_expected"](failure, scope["EXPECTED"])
+
+    assert accepts("AcceleratorError", GATHER) and accepts("RuntimeError", SELECT)
+    assert not accepts("AcceleratorError", "t >= 0 && t < n_classes")
+
+
+@pytest.mark.parametrize("name", ["tag_lookup", "scatter_offsets"])
+def test_code_that_creates_its_tensors_on_the_host_runs_on_the_gpu(name, tmp_path):
+    report = shrink_case(name, tmp_path).report
+    assert (report.device, report.evidence, report.test_verified) == ("cuda:0", "observed", True)
+    assert report.failure.kind == "index_out_of_range"
+    assert "The replay moved them to the GPU." in report.notes[0]
+
+
+def test_code_that_cannot_run_on_the_gpu_runs_on_the_cpu_and_says_so(tmp_path):
+    bundle = {"model": written_for_gpu.NeedsTheHost(), "inputs": torch.tensor([1, 9, 3])}
+    report = shrink(bundle, tmp_path).report
+    assert (report.device, report.failure.module, report.test_verified) == ("cpu", "words", True)
+    assert report.notes[0].startswith("The replay ran on the CPU. On cuda:0 the step mixes")
+
+
+@pytest.mark.simulated
+def test_a_gpu_with_an_old_driver_gives_way_to_the_cpu_unless_it_was_asked_for(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CUDA_FAKE_OLD_DRIVER", "1")
+    bundle = {"model": "written_for_gpu:build", "inputs": torch.tensor([1, 12, 3])}
+    report = shrink(bundle, tmp_path, code=CODE).report
+    assert (report.device, report.test_verified) == ("cpu", True)
+    assert "driver is too old" in report.notes[0]
+    with pytest.raises(BadInput, match="driver is too old"):
+        shrink(bundle, tmp_path, code=CODE, device="cuda")
+
+
+@pytest.mark.simulated
+def test_a_model_that_does_not_fit_runs_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_FAKE_MB", "8")
+    bundle = {"model": nn.Embedding(10, 1 << 19), "inputs": torch.tensor([1, 12])}
+    report = shrink(bundle, tmp_path).report
+    assert (report.device, report.failure.kind) == ("cpu", "index_out_of_range")
+    assert "cannot be put on cuda:0" in report.notes[0] and "out of memory" in report.notes[0]
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("given_as", ["factory", "module with a step"])
+def test_a_model_may_take_80_percent_of_the_gpu(given_as, tmp_path, monkeypatch):
+    bundle = {"model": "written_for_gpu:wide", "model_kwargs": {"megabytes": 160}}
+    if given_as != "factory":
+        bundle = {"model": written_for_gpu.wide(160), "step": written_for_gpu.evaluate}
+    monkeypatch.setenv("CUDA_FAKE_MB", "200")
+    monkeypatch.setenv("CUDA_FAKE_LOG", str(log := tmp_path / "cuda.log"))
+    result = shrink({**bundle, "inputs": torch.tensor([1, 12])}, tmp_path, code=CODE, device="cuda")
+    assert (result.report.evidence, result.report.test_verified) == ("observed", True)
+    assert "load_minimal" not in result.test_file  # so the trial with zeroed weights ran too
+    events = [line.split() for line in log.read_text().splitlines()]
+    assert "refused_MB" not in {event for _, event, _ in events}
+    # The simulator counts memory for each process, so one that idles with weights would not show.
+    assert str(result.engine_pid) not in {pid for pid, *_ in events}
+
+
+@pytest.mark.simulated
+def test_a_job_on_the_second_gpu_never_touches_the_first(tmp_path, contexts):
+    bundle = {"model": written_for_gpu.Tagger(), "inputs": torch.tensor([1, 9, 3])}
+    report = shrink(bundle, tmp_path, device="cuda:1").report
+    assert (report.device, report.test_verified, contexts()) == ("cuda:1", True, {1})
+    with pytest.raises(BadInput, match="sees 2 CUDA devices"):
+        shrink(bundle, tmp_path, device="cuda:2")
+
+
+def test_a_rule_that_the_gpu_does_not_enforce_stays_predicted(tmp_path):
+    result = shrink_case("reflection_pad", tmp_path, device="cuda")
+    assert (result.report.device, result.report.evidence) == ("cuda:0", "predicted")
+    assert "2 skipped" in run_pytest(result.out).stdout
 
 
 def test_code_for_another_gpu_runs_on_this_one(tmp_path):
@@ -33,9 +114,10 @@ def test_code_for_another_gpu_runs_on_this_one(tmp_path):
     assert (report.failure.module, report.test_verified) == ("words", True)
 
 
-def test_a_factory_may_start_cuda(tmp_path):
-    bundle = {"model": "written_for_gpu:build", "inputs": torch.tensor([1, 12, 3])}
-    result = shrink(bundle, tmp_path, code=[written_for_gpu.__file__], device="cuda")
+@pytest.mark.parametrize("factory", ["build", "starts_the_driver"])
+def test_a_factory_may_start_cuda(factory, tmp_path):
+    bundle = {"model": f"written_for_gpu:{factory}", "inputs": torch.tensor([1, 12, 3])}
+    result = shrink(bundle, tmp_path, code=CODE, device="cuda")
     assert result.minimal["inputs"].tolist() == [12]
     assert result.report.evidence == "observed"
 
@@ -49,12 +131,21 @@ def test_lengths_stay_on_the_host(saved_on, tmp_path):
     assert (report.failure.module, report.test_verified) == ("words", True)
 
 
-def test_out_of_memory_shrinks_without_a_restart(tmp_path):
+def test_out_of_memory_shrinks_without_a_restart(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_FAKE_MB", "256")
     eighth = torch.cuda.get_device_properties(0).total_memory // 8
+    eighth = 32 << 20 if importlib.util.find_spec("simulated_gpu") else eighth
     model = nn.Upsample(size=eighth // 4 // 64)  # a row of 64 float channels takes an eighth
     result = shrink({"model": model, "inputs": torch.ones(9, 64, 1)}, tmp_path, device="cuda")
     assert (result.report.failure.kind, result.report.restarts) == ("out_of_memory", 0)
     assert result.report.elements.after <= 8 * 64 + 8
+
+
+def test_a_packed_sequence_from_the_gpu_goes_back_to_it(tmp_path):
+    rows = [torch.tensor(row, device="cuda") for row in ([1, 2, 3], [4, 12])]
+    bundle = {"model": written_for_gpu.Unpacks().cuda(), "inputs": nn.utils.rnn.pack_sequence(rows)}
+    report = shrink(bundle, tmp_path, device="cuda").report
+    assert (report.device, report.elements.after, report.test_verified) == ("cuda:0", 1, True)
 
 
 def test_the_bundles_cuda_generator_state_is_restored(tmp_path):

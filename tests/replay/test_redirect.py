@@ -6,18 +6,16 @@ import pickle
 
 import pytest
 import torch
-import written_for_gpu
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import written_for_gpu
 from badbatch.bundle.load import assemble, load
 from badbatch.bundle.redirect import Redirect
 from badbatch.errors import BadInput
 from badbatch.replay.outcome import Trial
 from badbatch.replay.trial import Subject
 from jobs import request_for, run_pytest, shrink
-
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a host with no GPU")
 
 
 def on_a_stream(x):
@@ -73,7 +71,7 @@ ASKING = {
 
 def outcome_of(model, **more):
     bundle = assemble({"model": model, "inputs": torch.ones(2), **more})
-    return Subject(bundle, torch.device("cpu"), ()).run(Trial())
+    return Subject(bundle, Redirect("cpu"), ()).run(Trial())
 
 
 @pytest.mark.parametrize("model", ASKING.values(), ids=ASKING)
@@ -134,9 +132,9 @@ def test_on_a_gpu_only_another_gpu_counts_as_redirected():
 def test_a_use_while_loading_counts(tmp_path):
     stored = {"model": "written_for_gpu:build", "inputs": torch.tensor([1])}
     bundle = load(request_for(stored, tmp_path, code=[]))
-    outcome = Subject(bundle, torch.device("cpu"), ()).run(Trial())
+    outcome = Subject(bundle.step, Redirect("cpu"), ()).run(Trial())
     assert outcome.finished
-    assert outcome.redirected
+    assert bundle.redirected
 
 
 def test_a_pickled_cuda_generator_loads_with_its_seed(tmp_path, monkeypatch):
@@ -145,7 +143,7 @@ def test_a_pickled_cuda_generator_loads_with_its_seed(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(copyreg.dispatch_table, kind, as_on_a_gpu)
         request = request_for({"model": nn.Identity(), "inputs": torch.Generator()}, tmp_path)
-    generator = load(request).stored["inputs"]
+    generator = load(request).step.stored["inputs"]
     assert generator.initial_seed() == 7
     assert type(pickle.loads(pickle.dumps(generator))) is kind
 
@@ -160,7 +158,7 @@ def test_the_result_names_the_users_line_and_its_file_passes_on_a_cpu(tmp_path):
     ids = torch.tensor([1, 2, 9, 3])
     result = shrink({"model": written_for_gpu.Tagger(), "inputs": ids}, tmp_path)
     failure = result.report.failure
-    assert (failure.module, failure.line) == ("words", "written_for_gpu.py:16")
+    assert (failure.module, failure.line) == ("words", "written_for_gpu.py:18")
     assert result.minimal["inputs"].tolist() == [9]
     assert result.minimal["model"].device == torch.device("cuda:3")
     assert result.report.test_verified

@@ -54,6 +54,9 @@ def register():
     """Takes over every CUDA operator that has a CPU kernel. torch calls this as it is imported."""
     if os.environ.get("CUDA_FAKE_DRY") == "1":
         return
+    frames = _C._dynamo.eval_frame  # `torch.compile` must not trace these kernels
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(_Kernel.__call__.__code__, skip)
     with _silenced():  # each replaced kernel gives a warning
         for name in ["aten::copy_", *_C._dispatch_get_registrations_for_dispatch_key("CUDA")]:
             if _is_simulated(name):
@@ -184,6 +187,9 @@ def _run(operator, args, kwargs, device, where):
         originals[id(kwargs[name])] = kwargs[name], out
     if operator.overloadpacket.__name__ in ("_softmax", "_log_softmax") and args[-1]:
         args = (args[0].float(), args[1], False)  # only CUDA has `half_to_float`
+    pairs = zip(operator._schema.arguments, args, strict=False)
+    if any(str(each.type) == "Tensor" and not torch.is_tensor(value) for each, value in pairs):
+        operator = operator.overloadpacket  # `x % 4` arrives with a number in a tensor's place
     result = operator(*args, **kwargs)
     for name, out in outs.items():
         _filled(out.resize_(kwargs[name].shape), kwargs[name])

@@ -1,0 +1,65 @@
+"""Failures that no rule covers, which only the device itself can show."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import custom_kernels
+import jobs
+
+pytestmark = pytest.mark.gpu
+
+
+def shrink(model, inputs, folder):
+    return jobs.shrink({"model": model, "inputs": inputs}, folder, device="cuda")
+
+
+def test_an_assert_is_read_from_the_device_and_told_from_another_on_its_line(tmp_path):
+    result = shrink(custom_kernels.Histogram(), torch.tensor([-1, 2, 3, 300]), tmp_path)
+    report = result.report
+    assert (report.failure.kind, report.failure.op) == ("device_assert", "assert(bin < size)")
+    assert result.minimal["inputs"].tolist() == [300]
+    assert [failure.op for failure in report.other_failures] == ["assert(bin >= 0)"]
+    assert report.restarts > 0
+    assert report.test_verified
+    assert "bin < size" in result.test_file
+
+
+def test_an_illegal_access_is_shrunk(tmp_path):
+    result = shrink(custom_kernels.Scatter(), torch.tensor([1, 2, 1 << 50, 3]), tmp_path)
+    assert result.report.failure.kind == "illegal_memory_access"
+    assert result.minimal["inputs"].tolist() == [1 << 50]
+    assert (result.report.evidence, result.report.test_verified) == ("observed", True)
+
+
+def test_a_refused_launch_keeps_the_process(tmp_path):
+    result = shrink(custom_kernels.WideGrid(), torch.ones(20), tmp_path)
+    assert (result.report.failure.kind, result.report.restarts) == ("launch_limit", 0)
+    assert len(result.minimal["inputs"]) == 7
+
+
+COMPILE = """
+import triton, triton_kernels
+from triton.backends.compiler import GPUTarget
+for name, signature in {
+    "check_bins": {"bins": "*i64", "count": "i32"},
+    "store_at": {"offsets": "*i64"},
+    "idle": {"rows": "*fp32"},
+}.items():
+    kernel = getattr(triton_kernels, name)
+    source = triton.compiler.ASTSource(kernel, signature)
+    options = {"debug": bool(kernel.debug)}
+    print(triton.compile(source, GPUTarget("cuda", 80, 32), options).asm["ptx"])
+"""
+
+
+@pytest.mark.simulated
+def test_the_kernels_for_real_hardware_compile_with_their_asserts(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    folder = custom_kernels.__file__.rpartition("/")[0]
+    ptx = subprocess.check_output([sys.executable, "-Bc", COMPILE], cwd=folder, text=True)
+    assert re.findall(r"\.entry (\w+)", ptx) == ["check_bins", "store_at", "idle"]
+    assert "__assertfail" in ptx and "st.global" in ptx

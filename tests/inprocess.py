@@ -5,31 +5,31 @@ from types import SimpleNamespace
 from badbatch.axes.cut import cut
 from badbatch.axes.layout import Layout
 from badbatch.bundle.load import assemble
-from badbatch.bundle.redirect import Redirect
 from badbatch.engine import chance
 from badbatch.engine.clock import Clock
 from badbatch.engine.conclusion import conclude, confirmed
 from badbatch.engine.reduction import Reduction
 from badbatch.engine.trials import Trials
 from badbatch.guards.select import rules_for
-from badbatch.replay.trial import Subject
+from badbatch.hooks.redirect import Redirect
+from badbatch.replay.trial import LoadedStep
 
 
 def reduced(model, inputs, *, axis=(), **more):
     """The report's fields, with the smallest `inputs` and `targets`, and those as `redacted`."""
     step = assemble({"model": model, "inputs": inputs, **more})
-    subject = Subject(step, Redirect("cpu"), rules_for(None, None))
+    loaded = LoadedStep(step, Redirect("cpu"), rules_for(None, None))
     replayer = SimpleNamespace(
-        run=lambda trial, *_: subject.run(trial), replace=lambda: None, close=lambda: None
+        run=lambda trial, *_: loaded.run(trial), replace=lambda: None, close=lambda: None
     )
     trials = Trials(replayer, on_cpu=True, longest_timeout=60, stopped=lambda: False)
     trials.bug = chance.reproduce(trials)
-    reduction = Reduction(trials, trials.bug, Layout.of(subject.root), lambda *_: None)
+    reduction = Reduction(trials, trials.bug, Layout.of(loaded.root), lambda *_: None)
     reduction.run(axis, suspect_flaky=trials.replays > 2)
     fields, findings = conclude(step, reduction, confirmed(reduction), False, Clock())
     return SimpleNamespace(
         **fields,
-        **cut(subject.root, reduction.plan).value,
-        redacted=cut(subject.root, findings.plan).value,
+        **cut(loaded.root, reduction.plan).value,
+        redacted=cut(loaded.root, findings.plan).value,
         groups={frozenset(each.dims) for each in fields["axes"]},
     )

@@ -12,7 +12,7 @@ import torch
 
 from badbatch.report import Report
 from badbatch.request import Options, Request
-from badbatch.supervisor import Engine
+from badbatch.supervisor import EngineProcess
 
 BADBATCH = [sys.executable, "-c", "from badbatch.cli import main; raise SystemExit(main())"]
 
@@ -54,7 +54,7 @@ def request_for(bundle, folder, *, code=None, log=None, **options):
 
 
 def shrink(bundle, folder, **options):
-    with Engine() as engine:
+    with EngineProcess() as engine:
         report = engine.run(request_for(bundle, folder, **options))
         return Result(report, folder / "out", engine.pid)
 

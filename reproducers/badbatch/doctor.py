@@ -23,7 +23,7 @@ from badbatch.errors import BadbatchError
 from badbatch.gpus import Gpu, TorchBuild, explain_failure, find_gpus, torch_build, try_gpu
 from badbatch.report import Report
 from badbatch.request import Request
-from badbatch.supervisor import Engine
+from badbatch.supervisor import EngineProcess
 
 if TYPE_CHECKING:
     from badbatch_worker.sandbox.selftest import Layers
@@ -89,7 +89,7 @@ def examine(try_sandbox: TrySandbox, patience: float = PATIENCE_SECONDS) -> Chec
 
         def start_job(gpu: Gpu | None) -> "futures.Future[DeviceCheck]":
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="badbatch-")))
-            engine = stack.enter_context(Engine(folder=folder))
+            engine = stack.enter_context(EngineProcess(folder=folder))
             return pool.submit(_check_device, engine, folder, gpu, deadline)
 
         jobs: dict[Gpu | None, futures.Future[DeviceCheck]] = {None: start_job(None)}
@@ -131,7 +131,9 @@ def anonymous(text: str) -> str:
     return " ".join(text.split())
 
 
-def _check_device(engine: Engine, folder: Path, gpu: Gpu | None, deadline: float) -> DeviceCheck:
+def _check_device(
+    engine: EngineProcess, folder: Path, gpu: Gpu | None, deadline: float
+) -> DeviceCheck:
     device, start = _device(gpu), time.monotonic()
     np.save(folder / "ids.npy", np.array(_IDS, dtype=np.int64))
     request = Request.of(

@@ -13,7 +13,7 @@ from badbatch.emit.display import Report, shown
 from badbatch.emit.terminal import ProgressLine
 from badbatch.errors import BadInput
 from badbatch.request import DEFAULT_BUDGET, DEFAULT_OUT, Request, StrPath
-from badbatch.supervisor import Engine
+from badbatch.supervisor import EngineProcess
 
 INTERRUPT_GRACE_SECONDS = 30
 
@@ -61,11 +61,11 @@ def shrink(
         with _bundle_file(model, inputs, keys) as bundle:
             return client.shrink(bundle, **options)
     # The engine comes first: it imports torch while the bundle is saved.
-    with Engine() as engine, _bundle_file(model, inputs, keys) as bundle:
+    with EngineProcess() as engine, _bundle_file(model, inputs, keys) as bundle:
         return attend(engine, Request.of(bundle, **options), Path(out), quiet)
 
 
-def attend(engine: Engine, request: Request, out: Path, quiet: bool) -> Report:
+def attend(engine: EngineProcess, request: Request, out: Path, quiet: bool) -> Report:
     """Runs a request with someone watching, who may press Ctrl-C. `out` is as they named it."""
     stoppable = _on_first_interrupt(lambda: engine.stop(INTERRUPT_GRACE_SECONDS))
     with ProgressLine.on_stderr(quiet) as line, stoppable:

@@ -26,7 +26,7 @@ MAX_EVENT_BYTES = 16 << 20
 _SIGNALS = {each.value: each.name for each in signal.Signals}
 
 
-class Engine:
+class EngineProcess:
     """A process that serves one request. Made ahead of time, it waits warm, with torch imported.
 
     It ends with its whole process tree when it is closed, or when this process dies.
@@ -51,7 +51,7 @@ class Engine:
             start_new_session=True,
         )
 
-    def __enter__(self) -> "Engine":
+    def __enter__(self) -> "EngineProcess":
         return self
 
     def __exit__(self, *_: object) -> None:

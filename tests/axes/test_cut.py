@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 from badbatch.axes.cut import Plan, count_elements, cut
-from badbatch.axes.ties import rewrite
+from badbatch.axes.dependent_fields import rewrite
 from badbatch.axes.tree import parse
 from badbatch.errors import BadInput
 from badbatch.search.kept import Kept

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from badbatch.supervisor import Engine
+from badbatch.supervisor import EngineProcess
 from jobs import request_for, run_pytest, shrink, shrink_case
 from misbehaving import CountsInAGlobal, FailsOnce, FailsThreeWays, Hangs
 
@@ -59,9 +59,9 @@ def test_a_failure_on_one_run_in_many_is_too_flaky(tmp_path):
 def test_a_job_resumes_from_the_best_of_an_earlier_run(tmp_path):
     values = torch.zeros(500, dtype=torch.long).index_fill(0, torch.tensor([333]), 3)
     request, seen = request_for({"model": FailsThreeWays(), "inputs": values}, tmp_path), []
-    with Engine() as engine:
+    with EngineProcess() as engine:
         first = engine.run(request, seen.append)
-    with Engine() as engine:
+    with EngineProcess() as engine:
         second = engine.run(replace(request, resume=seen[-1].best))
     assert seen[-1].best == {"inputs:0": [(333, 334)]}
     assert (second.axes, second.trials) == (first.axes, 2)

@@ -12,11 +12,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from badbatch.bundle import code
 from badbatch.bundle.load import load
 from badbatch.errors import BadInput
 from badbatch.request import Request
 from badbatch.step import source
+from badbatch.user_code import install
 
 
 def in_fork(function):
@@ -63,7 +63,7 @@ def replayed(file, *, sources=(), model=None, state=None, look=lambda step: None
             model=model and str(model),
             state=state and str(state),
         )
-        code.install(request.code, Path(scratch))
+        install.install(request.code, Path(scratch))
         bundle, error, line = load(request), None, None
         try:
             source.execute(source.calling(bundle.step, "cpu"), bundle.step)

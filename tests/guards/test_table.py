@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from badbatch import internals
 from badbatch.guards import rules
 from badbatch.guards.table import RULES
+from badbatch.hooks import internals
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 OPENING = """\

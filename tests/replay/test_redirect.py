@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 import written_for_gpu
 from badbatch.bundle.load import assemble, load
-from badbatch.bundle.redirect import Redirect
 from badbatch.errors import BadInput
+from badbatch.hooks.redirect import Redirect
 from badbatch.replay.outcome import Trial
-from badbatch.replay.trial import Subject
+from badbatch.replay.trial import LoadedStep
 from jobs import request_for, run_pytest, shrink
 
 
@@ -71,7 +71,7 @@ ASKING = {
 
 def outcome_of(model, **more):
     bundle = assemble({"model": model, "inputs": torch.ones(2), **more})
-    return Subject(bundle, Redirect("cpu"), ()).run(Trial())
+    return LoadedStep(bundle, Redirect("cpu"), ()).run(Trial())
 
 
 @pytest.mark.parametrize("model", ASKING.values(), ids=ASKING)
@@ -132,7 +132,7 @@ def test_on_a_gpu_only_another_gpu_counts_as_redirected():
 def test_a_use_while_loading_counts(tmp_path):
     stored = {"model": "written_for_gpu:build", "inputs": torch.tensor([1])}
     bundle = load(request_for(stored, tmp_path, code=[]))
-    outcome = Subject(bundle.step, Redirect("cpu"), ()).run(Trial())
+    outcome = LoadedStep(bundle.step, Redirect("cpu"), ()).run(Trial())
     assert outcome.finished
     assert bundle.redirected
 

@@ -3,8 +3,8 @@ import zipfile
 
 import pytest
 
-from badbatch.bundle import code
 from badbatch.errors import BadInput
+from badbatch.user_code import install
 
 
 @pytest.mark.parametrize(
@@ -18,11 +18,11 @@ from badbatch.errors import BadInput
 )
 def test_a_zip_cannot_escape_or_explode(entries, complaint, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr(code, "MAX_UNPACKED_BYTES", 1000)
-    monkeypatch.setattr(code, "MAX_ZIP_ENTRIES", 3)
+    monkeypatch.setattr(install, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(install, "MAX_ZIP_ENTRIES", 3)
     with zipfile.ZipFile(tmp_path / "code.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for name, text in entries.items():
             archive.writestr(name, text)
     with pytest.raises(BadInput, match=complaint):
-        code.install([str(tmp_path / "code.zip")], tmp_path)
+        install.install([str(tmp_path / "code.zip")], tmp_path)
     assert not list(tmp_path.rglob("*escaped.py"))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from badbatch.axes.ties import Tie, indices_of, integers, rewrite
+from badbatch.axes.dependent_fields import DependentField, indices_of, integers, rewrite
 from badbatch.axes.tree import Node, Place
 from badbatch.search.kept import Kept
 
@@ -21,7 +21,9 @@ class Plan:
     """Plain data, so that it can be sent to a trial process."""
 
     kept: Mapping[Place, Kept] = field(default_factory=dict)  # other dimensions stay whole
-    ties: tuple[tuple[Tie, int], ...] = ()  # each with the original size of its target
+    dependents: tuple[
+        tuple[DependentField, int], ...
+    ] = ()  # each with the original size of its target
     zeroed: Mapping[str, tuple[tuple[int, ...], ...]] = field(default_factory=dict)
     """Leaves to fill with zeros, but for the cells listed."""
     edits: Mapping[Cell, float] = field(default_factory=dict)
@@ -67,9 +69,9 @@ def count_elements(node: Node, plan: Plan) -> int:
 
 def _cut_leaf(node: Node, plan: Plan) -> Any:
     value = node.value
-    for tie, size in plan.ties:
-        if tie.path == node.path and (values := integers(node)) is not None:
-            value = _like(value, rewrite(tie.kind, values, plan.kept[tie.target], size))
+    for dependent, size in plan.dependents:
+        if dependent.path == node.path and (values := integers(node)) is not None:
+            value = _like(value, rewrite(dependent.kind, values, plan.kept[dependent.target], size))
     if not node.shape and not node.is_array:
         return _copied(value)
     if not node.is_array:

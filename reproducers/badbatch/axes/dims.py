@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, combinations
 
+from badbatch.axes.dependent_fields import DependentField, integers
 from badbatch.axes.layout import Axis, Dim, Layout
-from badbatch.axes.ties import Tie, integers
 from badbatch.axes.tree import Node
 from badbatch.errors import BadInput
 from badbatch.request import parse_axis
@@ -14,7 +14,7 @@ from badbatch.request import parse_axis
 Group = tuple[Dim, ...]
 
 
-def all_dims(layout: Layout, ties: Sequence[Tie]) -> list[Dim]:
+def all_dims(layout: Layout, dependents: Sequence[DependentField]) -> list[Dim]:
     """A dimension of one size in all items of a list is one `Dim`. A ragged one is many."""
     columns: dict[tuple[str, int], list[Node]] = {}
     for node in layout.nodes.values():
@@ -27,7 +27,7 @@ def all_dims(layout: Layout, ties: Sequence[Tie]) -> list[Dim]:
         else:
             label = pattern if len(nodes) > 1 else nodes[0].path
             dims.append(Dim(label, tuple(x.path for x in nodes), dim, nodes[0].shape[dim]))
-    offsets = {tie.path: tie for tie in ties if tie.kind == "offsets"}
+    offsets = {dependent.path: dependent for dependent in dependents if dependent.kind == "offsets"}
     sizes = {dim.size for dim in dims if dim.label not in offsets}
 
     def has_closing_offset(dim: Dim) -> bool:
@@ -79,9 +79,11 @@ def in_step_with(dims: Group, others: Iterable[Dim]) -> Iterator[Group]:
     return (dims + group for group in _distinct(chain(by_size, [tuple(partners.values())])))
 
 
-def stated_axes(layout: Layout, texts: Iterable[str], ties: Sequence[Tie]) -> Layout:
+def stated_axes(
+    layout: Layout, texts: Iterable[str], dependents: Sequence[DependentField]
+) -> Layout:
     """The axes that the user gave as `NAME=PATH:DIM,...`, and no others."""
-    known = all_dims(layout, ties)
+    known = all_dims(layout, dependents)
     for name, places in map(parse_axis, texts):
         dims = tuple(_stated_dim(layout, known, *place) for place in dict.fromkeys(places))
         taken = [dim for dim in dims if any(place in layout.owners for place in dim.places)]
@@ -94,13 +96,16 @@ def stated_axes(layout: Layout, texts: Iterable[str], ties: Sequence[Tie]) -> La
                 f"The axis `{name}` cannot be cut as one: {listed}.",
                 "Give each axis dimensions of one size, and each dimension one axis.",
             )
-        layout = layout.plus(replace(with_ties(dims, ties), name=name))
+        layout = layout.plus(replace(with_dependents(dims, dependents), name=name))
     return layout
 
 
-def with_ties(dims: Group, ties: Iterable[Tie]) -> Axis:
+def with_dependents(dims: Group, dependents: Iterable[DependentField]) -> Axis:
     places = {place for dim in dims for place in dim.places}
-    return Axis(dims, tuple(dict.fromkeys(tie for tie in ties if tie.target in places)))
+    return Axis(
+        dims,
+        tuple(dict.fromkeys(dependent for dependent in dependents if dependent.target in places)),
+    )
 
 
 def _stated_dim(layout: Layout, known: list[Dim], path: str, number: int) -> Dim:

@@ -12,15 +12,15 @@ from itertools import chain, islice
 
 from badbatch.axes import dims as grouping
 from badbatch.axes.cut import Plan
+from badbatch.axes.dependent_fields import DependentField, possible_dependents
 from badbatch.axes.dims import Group
 from badbatch.axes.layout import Axis, Dim, Layout
-from badbatch.axes.ties import Tie, possible_ties
 from badbatch.search.kept import Kept
 from badbatch.search.search import Candidate
 
 MAX_GROUPS = 32  # groupings tried for dimensions of one size; all of them, for up to five
 LIKELY_GROUPS = 6  # the first ones are tried at every probe size, and the rest at one
-MAX_TIES = 6  # guesses at a stale value, for one probe
+MAX_GUESSES = 6  # guesses at a stale value, for one probe
 LONGEST_OPTION = 4  # a lone list of plain values this short is a setting, such as `scales`
 
 
@@ -54,13 +54,13 @@ def find_axes(
     best: Candidate,
     evidence: Evidence,
     depth: int,
-    ties: Sequence[Tie],
+    dependents: Sequence[DependentField],
     probe: Callable[[Plan], Evidence],
 ) -> Layout:
     """Adds the axes that lie `depth` lists deep, in the items that `best` keeps."""
-    finder = _Finder(_State(layout, best, evidence), ties, probe)
-    dims = grouping.all_dims(layout, ties)
-    for group in _by_size(layout, layout.plan(best), dims, depth, ties):
+    finder = _Finder(_State(layout, best, evidence), dependents, probe)
+    dims = grouping.all_dims(layout, dependents)
+    for group in _by_size(layout, layout.plan(best), dims, depth, dependents):
         while (free := finder.unowned(group)) and finder.add_axes(free, dims):
             pass
     return _named(finder.state.layout)
@@ -69,7 +69,7 @@ def find_axes(
 @dataclass
 class _Finder:
     state: _State
-    ties: Sequence[Tie]
+    dependents: Sequence[DependentField]
     probe: Callable[[Plan], Evidence]
 
     def unowned(self, dims: Iterable[Dim]) -> Group:
@@ -94,7 +94,7 @@ class _Finder:
             likely = number < LIKELY_GROUPS or len(group) == 1 or len(group) > len(dims)
             if unsure and not likely:
                 break
-            axis = grouping.with_ties(group, self.ties)
+            axis = grouping.with_dependents(group, self.dependents)
             cuts = islice(self._probe_cuts(axis.size), None if likely else 1)
             cut = next(
                 filter(None, (self._accepted(self.state, axis, kept) for kept in cuts)), None
@@ -139,21 +139,21 @@ class _Finder:
         """Looks for values that went stale, and makes them follow the axis that they describe."""
         if cut.evidence.reach >= needed:
             return cut
-        for number, ties in islice(self._guesses(cut), MAX_TIES):
+        for number, dependents in islice(self._guesses(cut), MAX_GUESSES):
             axes = list(cut.layout.axes)
-            axes[number] = replace(axes[number], ties=axes[number].ties + ties)
+            axes[number] = replace(axes[number], dependents=axes[number].dependents + dependents)
             tried = self._run(replace(cut.layout, axes=tuple(axes)), cut.base)
             if tried.evidence.reach >= needed:
                 return tried
             cured = set(cut.evidence.suspects) - set(tried.evidence.suspects)
-            if any(tie.path in cured for tie in ties):  # one down, more to go
+            if any(dependent.path in cured for dependent in dependents):  # one down, more to go
                 return self._mended(tried, needed)
         return cut
 
-    def _guesses(self, cut: _State) -> Iterator[tuple[int, tuple[Tie, ...]]]:
+    def _guesses(self, cut: _State) -> Iterator[tuple[int, tuple[DependentField, ...]]]:
         layout, newest = cut.layout, len(cut.layout.axes) - 1
         plan = layout.plan(cut.base)
-        tied = {tie.path for axis in layout.axes for tie in axis.ties}
+        tied = {dependent.path for axis in layout.axes for dependent in axis.dependents}
         # A new cut of rows also cuts the flat axes below them.
         for number in [newest, *(each.flat for each in layout.segments if each.rows == newest)]:
             dim = layout.axes[number].dims[0]
@@ -162,13 +162,13 @@ class _Finder:
             leaves = [layout.nodes[path] for path in cut.evidence.suspects] or [
                 leaf for leaf in layout.root.leaves() if len(leaf.shape) < 2
             ]
-            guesses: dict[tuple[str, str], list[Tie]] = {}
+            guesses: dict[tuple[str, str], list[DependentField]] = {}
             for leaf in leaves:
                 target = scopes.get(leaf.within) or scopes.get(())
                 if target and leaf.path not in tied:
-                    for tie in possible_ties(leaf, target, dim.size):
-                        guesses.setdefault((leaf.pattern, tie.kind), []).append(tie)
-            yield from ((number, tuple(ties)) for ties in guesses.values())
+                    for dependent in possible_dependents(leaf, target, dim.size):
+                        guesses.setdefault((leaf.pattern, dependent.kind), []).append(dependent)
+            yield from ((number, tuple(dependents)) for dependents in guesses.values())
 
     def _is_data(self, cut: _State) -> bool:
         """Text and lists of plain values may be options. They are data if their length shows."""
@@ -209,8 +209,10 @@ class _Finder:
                 longer = Kept.first(axis.size)
         for part, rest in parts:
             axes = list(cut.layout.axes)
-            axes[number] = grouping.with_ties(part, axis.ties)
-            layout = replace(cut.layout, axes=(*axes, grouping.with_ties(rest, axis.ties)))
+            axes[number] = grouping.with_dependents(part, axis.dependents)
+            layout = replace(
+                cut.layout, axes=(*axes, grouping.with_dependents(rest, axis.dependents))
+            )
             if runs(layout, longer, short) and runs(layout, short, longer):
                 apart = replace(cut, layout=layout, base=(*cut.base, short))
                 return self._split(self._split(apart, number, longer), len(axes), longer)
@@ -222,7 +224,11 @@ def _holds_arrays(dims: Group, layout: Layout) -> bool:
 
 
 def _by_size(
-    layout: Layout, plan: Plan, dims: Sequence[Dim], depth: int, ties: Sequence[Tie]
+    layout: Layout,
+    plan: Plan,
+    dims: Sequence[Dim],
+    depth: int,
+    dependents: Sequence[DependentField],
 ) -> list[Group]:
     """Dimensions of equal size, in an order that makes the batch small early."""
 
@@ -235,8 +241,8 @@ def _by_size(
         if dim.axis_size > 1 and due and any(layout.is_alive(path, plan) for path in dim.paths):
             groups.setdefault(dim.axis_size, []).append(dim)
     # Rows cannot be dropped before the flat axes that they divide are known.
-    flat = {tie.target for tie in ties if tie.kind in ("offsets", "counts")}
-    flat |= {(tie.path, 0) for tie in ties if tie.kind == "rows"}
+    flat = {dependent.target for dependent in dependents if dependent.kind in ("offsets", "counts")}
+    flat |= {(dependent.path, 0) for dependent in dependents if dependent.kind == "rows"}
 
     def order(group: list[Dim]) -> tuple[bool, int, int]:
         is_flat = any(next(dim.places) in flat for dim in group)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from badbatch.axes.cut import Plan, count_elements
-from badbatch.axes.ties import Integers, Tie, bounds, integers
+from badbatch.axes.dependent_fields import DependentField, Integers, bounds, integers
 from badbatch.axes.tree import Node, Place
 from badbatch.report import KeptAxis
 from badbatch.search.kept import Kept
@@ -43,7 +43,7 @@ class Axis:
     """Dimensions that are cut together, with the values that follow them."""
 
     dims: tuple[Dim, ...]
-    ties: tuple[Tie, ...] = ()
+    dependents: tuple[DependentField, ...] = ()
     name: str = ""
 
     @property
@@ -94,17 +94,20 @@ class Layout:
     def segments(self) -> list[Segments]:
         found = []
         for number, axis in enumerate(self.axes):
-            for tie in axis.ties:
-                own, values = self.owners.get((tie.path, 0)), integers(self.nodes[tie.path])
-                if own and values is not None and tie.kind in ("offsets", "counts", "rows"):
-                    flat, rows = (own[0], number) if tie.kind == "rows" else (number, own[0])
+            for dependent in axis.dependents:
+                own, values = (
+                    self.owners.get((dependent.path, 0)),
+                    integers(self.nodes[dependent.path]),
+                )
+                if own and values is not None and dependent.kind in ("offsets", "counts", "rows"):
+                    flat, rows = (own[0], number) if dependent.kind == "rows" else (number, own[0])
                     sizes = self.axes[flat].size, self.axes[rows].size
-                    found.append(Segments(flat, rows, bounds(tie, values, *sizes)))
+                    found.append(Segments(flat, rows, bounds(dependent, values, *sizes)))
         return found
 
     def floor(self, number: int) -> int:
         """An axis keeps at least one index, but a ragged one may become empty."""
-        if any(tie.kind == "positions" for tie in self.axes[number].ties):
+        if any(dependent.kind == "positions" for dependent in self.axes[number].dependents):
             return 1  # or the healthy positions would have nowhere to point
         flat = any(each.flat == number for each in self.segments)
         return 0 if flat or any(dim.ragged for dim in self.axes[number].dims) else 1
@@ -120,12 +123,15 @@ class Layout:
 
     def plan(self, candidate: Candidate) -> Plan:
         kept: dict[Place, Kept] = {}
-        ties = []
+        dependents = []
         for axis, indices in zip(self.axes, candidate, strict=False):
             if indices != Kept.first(axis.size):
                 kept |= {place: dim.entries(indices) for dim in axis.dims for place in dim.places}
-                ties += [(tie, self.owners[tie.target][1].size) for tie in axis.ties]
-        return Plan(kept, tuple(ties))
+                dependents += [
+                    (dependent, self.owners[dependent.target][1].size)
+                    for dependent in axis.dependents
+                ]
+        return Plan(kept, tuple(dependents))
 
     def elements(self, candidate: Candidate) -> int:
         return count_elements(self.root, self.plan(candidate))

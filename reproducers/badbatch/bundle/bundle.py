@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from badbatch.bundle.record import Record
-from badbatch.bundle.sources import Source
 from badbatch.step.step import Step
+from badbatch.user_code.sources import Source
 
 
 @dataclass(frozen=True)

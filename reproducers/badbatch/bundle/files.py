@@ -17,13 +17,13 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from badbatch.bundle import code
-from badbatch.bundle.code import MAX_UNPACKED_BYTES, too_large
-from badbatch.bundle.pickling import MAIN, globals_read
 from badbatch.bundle.record import Record, record_in
-from badbatch.bundle.script import Script
 from badbatch.bundle.versions import require_same_python
 from badbatch.errors import BadInput
+from badbatch.user_code import install
+from badbatch.user_code.install import MAX_UNPACKED_BYTES, too_large
+from badbatch.user_code.pickling import MAIN, globals_read
+from badbatch.user_code.script import Script
 
 _CHUNK_BYTES = 1 << 20
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
@@ -107,7 +107,7 @@ class Reader:
             if record.has_bytecode:
                 require_same_python(record.versions)
             self.record = record
-            code.embed(record.sources)
+            install.embed(record.sources)
             if record.script:
                 self.script.run(record.script)
         return self._torch_load(stream)

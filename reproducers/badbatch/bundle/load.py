@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from badbatch.bundle import code
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.files import Reader, missing_module
 from badbatch.bundle.record import Record
-from badbatch.bundle.redirect import Redirect
-from badbatch.bundle.script import Script
 from badbatch.bundle.versions import mismatches
 from badbatch.bundle.weights import WEIGHT_KEYS, is_weights, listed, load_weights
 from badbatch.bundle.wrappers import unwrap_parts, unwrapped
 from badbatch.errors import BadInput
+from badbatch.hooks.redirect import Redirect
 from badbatch.request import FACTORY, Request
 from badbatch.step.runtime import seed_everything
 from badbatch.step.step import KEYS, Step, bad_key, parse_step
+from badbatch.user_code import install
+from badbatch.user_code.script import Script
 
 _SAVE = 'Save it as `torch.save({"model": model, "inputs": inputs}, path)`'
 _ALONE = "If these are the inputs alone, add"
@@ -32,7 +32,7 @@ def load(request: Request, redirect: Redirect | None = None) -> Bundle:
     Where that code asks for a GPU, `redirect` answers, by default with the CPU.
     """
     redirect = redirect or Redirect("cpu")
-    reader = Reader(Script(code.possible_scripts(request.code)))
+    reader = Reader(Script(install.possible_scripts(request.code)))
     with redirect.active():
         stored = _read(request, reader)
         step = assemble(stored, reader.gpu_storages)

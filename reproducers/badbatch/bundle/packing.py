@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from badbatch import internals
-from badbatch.bundle import pickling
+from badbatch.hooks import internals
+from badbatch.user_code import pickling
 
 
 def unpack(packed: bytes, tensors: Any = None) -> Any:

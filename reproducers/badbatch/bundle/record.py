@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from badbatch.bundle.sources import Source
 from badbatch.errors import BadInput
+from badbatch.user_code.sources import Source
 
 FORMAT = 1  # raised only for a change that an older release would misread
 _NAME = "badbatch.json"

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from badbatch.bundle.packing import tensors_of
-from badbatch.bundle.pickling import Pickler, as_module
 from badbatch.bundle.record import Record
-from badbatch.bundle.survey import Survey
 from badbatch.bundle.versions import versions_of
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.errors import BadInput
 from badbatch.step.backends import changed_flags
 from badbatch.step.placement import tensors_in
 from badbatch.step.step import KEYS, grad_mode
+from badbatch.user_code.code_dependencies import Survey
+from badbatch.user_code.pickling import Pickler, as_module
 
 _CALL = 'Call `badbatch.save("bundle.pt", model, inputs)`, with any other keys by name.'
 

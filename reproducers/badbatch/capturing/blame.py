@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from badbatch import internals
-from badbatch.capturing import host
-from badbatch.capturing.calls import OutsideCall
+from badbatch.capturing import host_copies
+from badbatch.capturing.outside_calls import OutsideCall
 from badbatch.capturing.recorder import Recorder, Step
+from badbatch.hooks import internals
 
 _REPORTED_LATE = re.compile("device-side assert|illegal memory access|unspecified launch failure")
 
@@ -24,7 +24,7 @@ class Blame:
 
 def for_error(recorder: Recorder, error: BaseException) -> Blame | None:
     """None for an error of the script that has nothing to do with a step."""
-    if recorder.steps and (_REPORTED_LATE.search(str(error)) or host.device_is_dead()):
+    if recorder.steps and (_REPORTED_LATE.search(str(error)) or host_copies.device_is_dead()):
         return late_blame(recorder.steps[-1])
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if step := next(filter(None, map(recorder.step_in, frames)), None):

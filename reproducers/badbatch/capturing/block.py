@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch import nn
 
-from badbatch.capturing import blame, host
+from badbatch.capturing import blame, host_copies
 from badbatch.capturing.recorder import Recorder
 from badbatch.capturing.writing import write
 
@@ -45,7 +45,7 @@ class capture:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
             if error is None:
-                host.wait_for_device()  # the last step's error must not come after the block
+                host_copies.wait_for_device()  # the last step's error must not come after the block
         except RuntimeError as late:
             error = late
             raise

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from badbatch import internals
-from badbatch.capturing.calls import LOSSES
+from badbatch.capturing.outside_calls import LOSSES
 from badbatch.guards.select import rules_for
 from badbatch.guards.watch import Call
+from badbatch.hooks import internals
 
 _LISTENERS: list[Callable[[Call], None]] = []
 

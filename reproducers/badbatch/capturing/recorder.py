@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from badbatch import internals
-from badbatch.bundle.redirect import replaced
 from badbatch.bundle.wrappers import unwrapped
-from badbatch.capturing import calls, host
-from badbatch.capturing.calls import OutsideCall
+from badbatch.capturing import host_copies, outside_calls
 from badbatch.capturing.listening import listening
-from badbatch.capturing.model import ModelState, Weights, forward_is_wrapped
+from badbatch.capturing.model_state import ModelState, Weights, forward_is_wrapped
+from badbatch.capturing.outside_calls import OutsideCall
 from badbatch.guards import faults
 from badbatch.guards.watch import Call
+from badbatch.hooks import internals
+from badbatch.hooks.redirect import replaced
 from badbatch.sites import line_of, stack
 from badbatch.step.backends import changed_flags
 from badbatch.step.step import grad_mode
@@ -89,7 +89,7 @@ class Recorder:
 
     def enter_function(self, function: Callable[..., Any], model: nn.Module, batch: Any) -> None:
         if self._is_between_steps():
-            host.wait_for_device()
+            host_copies.wait_for_device()
             with self._stepping_aside():
                 self.enclosing = self._before(unwrapped(model), (batch,), {}, function)
 
@@ -112,7 +112,7 @@ class Recorder:
         try:
             yield
         except Exception as error:
-            host.wait_for_device()  # unless it was a kernel's error that surfaced here
+            host_copies.wait_for_device()  # unless it was a kernel's error that surfaced here
             self.steps.clear()  # or an older step would take the blame for this one
             self.enclosing = self.call = self.caller = None
             if not self._has_warned:
@@ -136,7 +136,7 @@ class Recorder:
                     module, args
                 ):
                     # So that an earlier step's error comes while that step is still kept.
-                    host.wait_for_device()
+                    host_copies.wait_for_device()
                     return self._before(model, args, kwargs)
         return None
 
@@ -167,8 +167,10 @@ class Recorder:
         states = {index: torch.cuda.get_rng_state(index) for index in internals.gpus_in_use()}
         with internals.not_intercepting(), internals.unobserved():
             history.weights = history.weights.refreshed(model, name)
-            args = tuple(host.mapped(host.copied, value) for value in args)
-            kwargs = {key: host.mapped(host.copied, value) for key, value in kwargs.items()}
+            args = tuple(host_copies.mapped(host_copies.copied, value) for value in args)
+            kwargs = {
+                key: host_copies.mapped(host_copies.copied, value) for key, value in kwargs.items()
+            }
             return Step(name, ModelState(model), history.weights, args, kwargs, keys, states)
 
     def _run(self, step: Step, forward: Callable[[], Any]) -> Any:
@@ -192,9 +194,9 @@ class Recorder:
 
     def _note_call(self, call: Call) -> None:
         frames = list(stack())
-        step = self.steps[-1] if self.steps and calls.is_loss(call) else None
-        arguments, link = calls.given_arguments(call), None
-        if step and calls.takes_only_targets(arguments):
+        step = self.steps[-1] if self.steps and outside_calls.is_loss(call) else None
+        arguments, link = outside_calls.given_arguments(call), None
+        if step and outside_calls.takes_only_targets(arguments):
             link = next((name for name, ref in step.outputs.items() if ref() is call.args[0]), None)
         line = line_of((frame.f_code.co_filename, number) for frame, number in frames)
         caller = next(frame for frame, _ in frames if not _is_ours(frame))
@@ -252,6 +254,6 @@ def _each(change: Callable[[torch.Tensor], Any], arguments: dict[str, Any]) -> d
 
 def _for_later(tensor: torch.Tensor) -> torch.Tensor:
     """Labels are always kept. The logits of a language model would take longer than its step."""
-    if host.is_small(tensor) or not tensor.is_floating_point():
-        return host.copied(tensor.detach())
-    return host.without_values(tensor)
+    if host_copies.is_small(tensor) or not tensor.is_floating_point():
+        return host_copies.copied(tensor.detach())
+    return host_copies.without_values(tensor)

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 
 from badbatch.bundle.load import assemble
-from badbatch.bundle.redirect import Redirect
 from badbatch.bundle.saving import save
-from badbatch.capturing import calls, host
+from badbatch.capturing import host_copies, outside_calls
 from badbatch.capturing.blame import Blame, late_blame
-from badbatch.capturing.calls import OutsideCall
+from badbatch.capturing.outside_calls import OutsideCall
 from badbatch.capturing.recorder import Recorder, Step
 from badbatch.guards.block import guard
 from badbatch.guards.violation import Violation
+from badbatch.hooks.redirect import Redirect
 from badbatch.step import source
 from badbatch.step.placement import Placement, tensors_in
 from badbatch.step.step import BATCH_KEYS
@@ -39,7 +39,9 @@ def write(recorder: Recorder, blame: Blame, folder: Path) -> Written | None:
             blame = _first_to_fail(recorder, scratch) if blame.late else blame
             draft = _Draft(blame, scratch)
             keys = draft.keys()
-            gpu = next((n for n in map(host.gpu_of, tensors_in(keys)) if n is not None), None)
+            gpu = next(
+                (n for n in map(host_copies.gpu_of, tensors_in(keys)) if n is not None), None
+            )
             if gpu is not None:
                 keys |= _gpu_keys(keys, blame.step, gpu)
             folder.mkdir(parents=True, exist_ok=True)
@@ -60,7 +62,7 @@ class _Draft:
     blame: Blame
     scratch: Path
     notes: list[str] = field(default_factory=list)
-    dead: bool = field(default_factory=lambda: host.device_is_dead())
+    dead: bool = field(default_factory=lambda: host_copies.device_is_dead())
 
     def keys(self) -> dict[str, Any]:
         step, call = self.blame.step, self.blame.call
@@ -72,7 +74,7 @@ class _Draft:
                 "call and its arguments. To cut the batch instead, decorate a function "
                 "`step(model, batch)` with `badbatch.capture`."
             )
-            return calls.as_model(self._readable(call), self.scratch)
+            return outside_calls.as_model(self._readable(call), self.scratch)
         assert step is not None
         keys = {key: value for key, value in step.keys.items() if value is not None}
         keys |= {"model": step.state.rebuilt(self._placed), "inputs": _inputs(step)}
@@ -80,22 +82,22 @@ class _Draft:
             self._note(f"`loss_fn` is the call of {call.name} at {call.line}.")
             without_output = {**call.arguments, next(iter(call.arguments)): None}
             call = self._readable(replace(call, arguments=without_output))
-            keys |= calls.as_loss(call, self.scratch)
+            keys |= outside_calls.as_loss(call, self.scratch)
         if self.blame.late and not self.dead:
             self._note("The error came late, so the weights may be newer than the failing step.")
         return keys | ({"backward": True} if self.blame.backward else {})
 
     def _readable(self, call: OutsideCall) -> OutsideCall:
-        return replace(call, arguments=host.mapped(self._placed, call.arguments))
+        return replace(call, arguments=host_copies.mapped(self._placed, call.arguments))
 
     def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
         if not (tensor.is_meta or (self.dead and tensor.is_cuda)):
             # A trial on the host must not write to what was kept.
-            return tensor if isinstance(tensor, torch.nn.Parameter) else host.copied(tensor)
+            return tensor if isinstance(tensor, torch.nn.Parameter) else host_copies.copied(tensor)
         step = self.blame.step
         if step is None or id(tensor) not in step.weights.copies:
             self._note("Large tensors that had no copy on the host were replaced by zeros.")
-            return host.zeroed(tensor)
+            return host_copies.zeroed(tensor)
         if step.weights.step != step.name:
             self._note(
                 "The device could no longer be read, so the weights are older than the failing "
@@ -112,7 +114,7 @@ def _gpu_keys(keys: dict[str, Any], step: Step | None, gpu: int) -> dict[str, An
     """Returns the keys that say which tensors were on the GPU, and the state of its generator."""
 
     def on_gpu(parts: list[Any]) -> tuple[torch.Tensor, ...]:
-        return tuple(each for each in tensors_in(parts) if host.gpu_of(each) is not None)
+        return tuple(each for each in tensors_in(parts) if host_copies.gpu_of(each) is not None)
 
     model = [value for key, value in keys.items() if key not in BATCH_KEYS]
     added = {"on_gpu": Placement(on_gpu(model), on_gpu([*map(keys.get, BATCH_KEYS)])).as_key()}
@@ -147,7 +149,11 @@ def _breaks_a_rule(blame: Blame, scratch: Path) -> bool:
     try:
         with torch.random.fork_rng([]), torch.no_grad(), Redirect("cpu").active(), guard():
             step = assemble(keys)
-            source.execute(source.calling(step, "cpu"), step, host.mapped(host.copied, step.batch))
+            source.execute(
+                source.calling(step, "cpu"),
+                step,
+                host_copies.mapped(host_copies.copied, step.batch),
+            )
     except Exception as error:
         return isinstance(error, Violation)
     return False
@@ -166,4 +172,4 @@ def _scratch() -> Iterator[Path]:
         try:
             yield Path(folder)
         finally:
-            calls.forget_definitions()
+            outside_calls.forget_definitions()

@@ -26,7 +26,7 @@ exit status: the script's own, or 2 if it cannot be found
 # `-c` puts the working folder on the path, where it must not shadow our imports.
 _START = (
     "import sys; sys.path[:] = filter(None, sys.path);"
-    "from badbatch.capturing.script import main; main()"
+    "from badbatch.capturing.run_script import main; main()"
 )
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from badbatch.cli.parser import Commands, add_command
 from badbatch.request import DEFAULT_BUDGET, DEFAULT_OUT, Request, StrPath, parse_model_kwargs
-from badbatch.supervisor import Engine
+from badbatch.supervisor import EngineProcess
 
 if TYPE_CHECKING:
     from badbatch.emit.display import Report
@@ -64,7 +64,7 @@ def add_commands(commands: Commands) -> None:
 
 def shrink_here(bundle: StrPath, out: StrPath, quiet: bool = False, **options: Any) -> "Report":
     request = Request.of(bundle, out=out, **options)
-    with Engine() as engine:
+    with EngineProcess() as engine:
         from badbatch.library import attend  # only now, while the engine imports torch
 
         return attend(engine, request, Path(out), quiet)

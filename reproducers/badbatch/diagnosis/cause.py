@@ -5,28 +5,28 @@ import itertools
 from badbatch.axes.cut import Cell
 from badbatch.diagnosis.facts import Facts, cell_text
 from badbatch.guards.violation import Violation, number
-from badbatch.replay.outcome import Birth, Offence
+from badbatch.replay.outcome import NanOrigin, TracedViolation
 
 MAX_SHOWN = 4  # values, or leaves, that a sentence lists
 
 
 def cause(facts: Facts) -> str:
-    offence = facts.offence
-    if offence is None:
+    traced = facts.traced
+    if traced is None:
         return _unexplained(facts)
-    violation = offence.violation
+    violation = traced.violation
     limit = f"{_taker(violation)} takes {violation.limit}"
-    if facts.birth:
+    if facts.nan_origin:
         reached = number(violation.value)
         arrival = f"it becomes the index {reached}" if isinstance(violation.value, int) else ""
-        return "; ".join(filter(None, [_birth(facts, facts.birth), arrival, limit]))
+        return "; ".join(filter(None, [_birth(facts, facts.nan_origin), arrival, limit]))
     if facts.cell:
         value = facts.value_at(facts.cell)
         place = cell_text(facts.cell) + _row_of(facts, facts.cell)
         return f"{place} is {number(value)}; {_own_limit(facts, value) or limit}"
     if violation.coordinates is None:
         return f"{violation.argument} is {number(violation.value)}; {limit}"
-    return f"{_computed(facts, offence)}; {limit}"
+    return f"{_computed(facts, traced)}; {limit}"
 
 
 def _taker(violation: Violation) -> str:
@@ -49,56 +49,56 @@ def _row_of(facts: Facts, cell: Cell) -> str:
 def _own_limit(facts: Facts, value: float) -> str | None:
     """Inside a batch of graphs, an index is shifted on its way. Its own limit is its graph's."""
     assert facts.cell
-    assert facts.offence
-    low, high = facts.offence.violation.valid
+    assert facts.traced
+    low, high = facts.traced.violation.valid
     for axis in facts.layout.axes if low <= value <= high else ():
-        for tie in axis.ties:
-            if tie.path == facts.cell[0]:
-                return f"it indexes {tie.target[0]}, which takes 0 to {axis.size - 1}"
+        for dependent in axis.dependents:
+            if dependent.path == facts.cell[0]:
+                return f"it indexes {dependent.target[0]}, which takes 0 to {axis.size - 1}"
     return None
 
 
-def _computed(facts: Facts, offence: Offence) -> str:
-    violation = offence.violation
+def _computed(facts: Facts, traced: TracedViolation) -> str:
+    violation = traced.violation
     at, value = list(violation.coordinates or ()) or "", number(violation.value)
-    if offence.weight:
-        return f"the model's own {offence.weight} holds {value}, whatever the batch"
-    if offence.cells:
-        cell = (facts.smallest if facts.smallest and facts.smallest.cells else offence).cells[0]
-        others = sorted(offence.inputs - {cell[0]})[:MAX_SHOWN]
+    if traced.weight:
+        return f"the model's own {traced.weight} holds {value}, whatever the batch"
+    if traced.cells:
+        cell = (facts.smallest if facts.smallest and facts.smallest.cells else traced).cells[0]
+        others = sorted(traced.inputs - {cell[0]})[:MAX_SHOWN]
         source = " and ".join([f"{cell_text(cell)} ({number(facts.value_at(cell))})", *others])
     else:
-        source = " and ".join(sorted(offence.inputs)[:MAX_SHOWN]) or _kept_text(facts)
+        source = " and ".join(sorted(traced.inputs)[:MAX_SHOWN]) or _kept_text(facts)
     made = f"computed from {source}" if source else "made by the model from the batch's size"
-    through = f" through {offence.precision}" if offence.precision else ""
+    through = f" through {traced.precision}" if traced.precision else ""
     return f"{violation.argument}{at} is {value}, {made}{through}"
 
 
-def _birth(facts: Facts, birth: Birth) -> str:
-    maker = _maker(birth)
-    if birth.weight:
-        return f"{birth.weight} holds {birth.what}, so the batch is innocent; {maker} spreads it"
-    if birth.cell:
-        return f"{cell_text(birth.cell)} is {birth.what}"
-    made = f"{maker} makes the first {birth.what}, at {list(birth.coordinates)}"
-    if birth.after and (birth.after.weight or birth.after.cell):
-        made = f"{_birth(facts, birth.after)}, and {made}"
-    elif birth.after:
-        made += f", from an infinity made by {birth.after.op.removeprefix('aten.')}"
+def _birth(facts: Facts, nan_origin: NanOrigin) -> str:
+    maker = _maker(nan_origin)
+    if nan_origin.weight:
+        return f"{nan_origin.weight} holds {nan_origin.what}, so the batch is innocent; {maker} spreads it"
+    if nan_origin.cell:
+        return f"{cell_text(nan_origin.cell)} is {nan_origin.what}"
+    made = f"{maker} makes the first {nan_origin.what}, at {list(nan_origin.coordinates)}"
+    if nan_origin.after and (nan_origin.after.weight or nan_origin.after.cell):
+        made = f"{_birth(facts, nan_origin.after)}, and {made}"
+    elif nan_origin.after:
+        made += f", from an infinity made by {nan_origin.after.op.removeprefix('aten.')}"
     return f"{facts.blank_slice}, and {made}" if facts.blank_slice else made
 
 
-def _maker(birth: Birth) -> str:
-    module = f" in {birth.site.module}" if birth.site.module else ""
-    line = f" ({birth.site.line})" if birth.site.line else ""
-    return birth.op.removeprefix("aten.").strip("_") + module + line
+def _maker(nan_origin: NanOrigin) -> str:
+    module = f" in {nan_origin.site.module}" if nan_origin.site.module else ""
+    line = f" ({nan_origin.site.line})" if nan_origin.site.line else ""
+    return nan_origin.op.removeprefix("aten.").strip("_") + module + line
 
 
 def _unexplained(facts: Facts) -> str:
     failure = facts.failure
     said = (failure.message.strip().splitlines() or [failure.kind])[0][:200]
-    if facts.birth:
-        return f"{_birth(facts, facts.birth)}; then: {said}"
+    if facts.nan_origin:
+        return f"{_birth(facts, facts.nan_origin)}; then: {said}"
     place = " at ".join(filter(None, [failure.module, failure.line]))
     needs = _kept_text(facts)
     return said + (f" (in {place})" if place else "") + (f"; it needs {needs}" if needs else "")

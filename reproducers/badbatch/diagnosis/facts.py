@@ -12,28 +12,28 @@ from badbatch.axes.layout import Layout
 from badbatch.axes.tree import Node
 from badbatch.failure import Failure
 from badbatch.guards.violation import number
-from badbatch.replay.outcome import Birth, Offence
+from badbatch.replay.outcome import NanOrigin, TracedViolation
 
 
 @dataclass(frozen=True)
 class Facts:
     failure: Failure
-    offences: tuple[Offence, ...]  # of this failure, in the whole batch
-    smallest: Offence | None  # and in the result
-    birth: Birth | None
+    violations: tuple[TracedViolation, ...]  # of this failure, in the whole batch
+    smallest: TracedViolation | None  # and in the result
+    nan_origin: NanOrigin | None
     layout: Layout
     plan: Plan
     matter: tuple[str, ...] = ()  # leaves that cannot be replaced by zeros
     shorter_passes: bool = False  # the nearest passing input is a shorter one
 
     @property
-    def offence(self) -> Offence | None:
-        return next(iter(self.offences), None)
+    def traced(self) -> TracedViolation | None:
+        return next(iter(self.violations), None)
 
     @cached_property
     def cell(self) -> Cell | None:
         """Where the offending value that the result keeps stands in the batch as uploaded."""
-        kept = self.smallest or self.offence
+        kept = self.smallest or self.traced
         return kept.cells[0] if kept and kept.verbatim else None
 
     def values(self, path: str) -> np.ndarray[Any, Any]:
@@ -51,12 +51,17 @@ class Facts:
     @cached_property
     def blank_slice(self) -> str | None:
         """A part of a leaf that fed the NaN and is all zeros, where the rest of it is not."""
-        for leaf in self.kept_leaves() if self.birth else ():
+        for leaf in self.kept_leaves() if self.nan_origin else ():
             values, kept = (
                 self.values(leaf.path),
                 [self.plan.along(leaf, d) for d in range(len(leaf.shape))],
             )
-            if not (self.birth and leaf.path in self.birth.inputs and values.any() and all(kept)):
+            if not (
+                self.nan_origin
+                and leaf.path in self.nan_origin.inputs
+                and values.any()
+                and all(kept)
+            ):
                 continue
             at: list[Any] = [each[0] if len(each) == 1 else list(each) for each in kept]
             if values[np.ix_(*map(list, kept))].any():

@@ -13,30 +13,38 @@ _MARKERS = {-100: "a label that the loss ignores", 255: "a void pixel", -1: "pad
 
 
 def likely_fix(facts: Facts) -> str | None:
-    if facts.offence is None:
+    if facts.traced is None:
         return None
-    violation = facts.offence.violation
+    violation = facts.traced.violation
     return next(filter(None, (fix(facts, violation) for fix in _FIXES)), None)
 
 
 def _spoiled_weight(facts: Facts, violation: Violation) -> str | None:
-    if not (facts.birth and facts.birth.weight):
+    if not (facts.nan_origin and facts.nan_origin.weight):
         return None
     return (
-        f"An earlier update likely spoiled {facts.birth.weight}. Go back to a checkpoint without "
-        f"{facts.birth.what}, and look for the first step whose loss or gradients were not finite."
+        f"An earlier update likely spoiled {facts.nan_origin.weight}. Go back to a checkpoint without "
+        f"{facts.nan_origin.what}, and look for the first step whose loss or gradients were not finite."
     )
 
 
 def _masked_row(facts: Facts, violation: Violation) -> str | None:
-    birth = facts.birth
-    masked = birth and birth.after and (birth.after.cell or "masked_fill" in birth.after.op)
-    if birth and "softmax" in birth.op and (masked or (birth.after and facts.blank_slice)):
+    nan_origin = facts.nan_origin
+    masked = (
+        nan_origin
+        and nan_origin.after
+        and (nan_origin.after.cell or "masked_fill" in nan_origin.after.op)
+    )
+    if (
+        nan_origin
+        and "softmax" in nan_origin.op
+        and (masked or (nan_origin.after and facts.blank_slice))
+    ):
         return (
             "A row is likely fully masked, and a softmax over nothing is NaN. Let each query see "
             "at least one key, or mask with a large finite number."
         )
-    if birth and birth.op == "aten.div" and facts.blank_slice:
+    if nan_origin and nan_origin.op == "aten.div" and facts.blank_slice:
         return (
             "An empty mask likely makes a division by zero. Skip such rows, or clamp the divisor."
         )
@@ -44,12 +52,12 @@ def _masked_row(facts: Facts, violation: Violation) -> str | None:
 
 
 def _half_precision(facts: Facts, violation: Violation) -> str | None:
-    assert facts.offence
-    precision, high = facts.offence.precision, violation.valid[1]
+    assert facts.traced
+    precision, high = facts.traced.precision, violation.valid[1]
     exact_to = 2048 if precision == "float16" else 256
     if (
         precision
-        and not facts.birth
+        and not facts.nan_origin
         and exact_to <= high < violation.value <= high * (1 + 2 / exact_to)
     ):
         return (
@@ -105,14 +113,14 @@ def _counted_from_one(facts: Facts, violation: Violation) -> str | None:
 
 
 def _past_the_positions(facts: Facts, violation: Violation) -> str | None:
-    assert facts.offence
+    assert facts.traced
     rows = violation.valid[1] + 1
     if facts.cell:
         values = facts.values(facts.cell[0])
         counts_up = values.ndim > 0 and values.shape[-1] > 8 and np.mean(np.diff(values) == 1) > 0.5
     else:
-        counts_up = facts.shorter_passes and not facts.offence.precision and not facts.birth
-    if violation.kind == "index_out_of_range" and counts_up and min(facts.offence.values) == rows:
+        counts_up = facts.shorter_passes and not facts.traced.precision and not facts.nan_origin
+    if violation.kind == "index_out_of_range" and counts_up and min(facts.traced.values) == rows:
         return (
             f"The sequence is likely too long for {violation.module or 'the model'}, which has "
             f"{number(rows)} positions in all. Truncate it, or make room for more."

@@ -4,26 +4,26 @@ from collections.abc import Iterator
 
 from badbatch.axes.layout import Layout
 from badbatch.diagnosis.facts import Facts
-from badbatch.replay.outcome import Offence
+from badbatch.replay.outcome import TracedViolation
 from badbatch.report import Offenders
 
 MAX_LISTED = 1000
 
 
 def offenders(facts: Facts) -> Offenders | None:
-    if not facts.offence or facts.offence.violation.coordinates is None:
+    if not facts.traced or facts.traced.violation.coordinates is None:
         return None
     layout = facts.layout
     batch = next((n for n, axis in enumerate(layout.axes) if axis.name == "batch"), 0)
-    find = _traced_rows if facts.offence.cells else _guessed_rows
-    rows = {row for each in facts.offences if layout.axes for row in find(each, layout, batch)}
-    cells = [(path, list(at)) for each in facts.offences for path, at in each.cells]
-    count = sum(each.violation.count for each in facts.offences)
+    find = _traced_rows if facts.traced.cells else _guessed_rows
+    rows = {row for each in facts.violations if layout.axes for row in find(each, layout, batch)}
+    cells = [(path, list(at)) for each in facts.violations for path, at in each.cells]
+    count = sum(each.violation.count for each in facts.violations)
     return Offenders(count=count, rows=sorted(rows)[:MAX_LISTED], cells=cells[:MAX_LISTED])
 
 
-def _traced_rows(offence: Offence, layout: Layout, batch: int) -> Iterator[int]:
-    for place, indices in offence.spread.items():
+def _traced_rows(traced: TracedViolation, layout: Layout, batch: int) -> Iterator[int]:
+    for place, indices in traced.spread.items():
         lists = (((outer, 0), (index,)) for outer, index in layout.nodes[place[0]].within)
         for each, found in ((place, indices), *lists):
             axis, dim = layout.owners.get(each, (None, None))
@@ -34,7 +34,7 @@ def _traced_rows(offence: Offence, layout: Layout, batch: int) -> Iterator[int]:
                     yield from map(segments.row_of, found)
 
 
-def _guessed_rows(offence: Offence, layout: Layout, batch: int) -> Iterator[int]:
+def _guessed_rows(traced: TracedViolation, layout: Layout, batch: int) -> Iterator[int]:
     """For a value made inside the model: its first dimension that is as long as the batch."""
     size = layout.axes[batch].size
-    return iter(offence.indices[offence.shape.index(size)] if size in offence.shape else ())
+    return iter(traced.indices[traced.shape.index(size)] if size in traced.shape else ())

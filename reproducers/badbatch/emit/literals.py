@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from badbatch import internals
 from badbatch.axes.tree import Node
 from badbatch.bundle.packing import pack, tensors_of
+from badbatch.hooks import internals
 
 MAX_LISTED = 2048  # values of one tensor that are written out
 WIDTH = 88

@@ -8,11 +8,11 @@ from typing import Any
 
 from badbatch.axes.tree import Node
 from badbatch.bundle.bundle import Bundle
-from badbatch.bundle.sources import Source
+from badbatch.emit.embedding import imports_for, support_for
 from badbatch.emit.literals import WIDTH, Literals, bracketed, docstring, text_literal
-from badbatch.emit.support import imports_for, support_for
 from badbatch.replay.outcome import OperatorCall
 from badbatch.step import source as step_source
+from badbatch.user_code.sources import Source
 
 MODEL_TEST, OPERATOR_TEST = "test_model", "test_operator"
 STILL_FAILS = "The failure is still there"  # how `harness.assert_fixed` begins

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from badbatch.axes.cut import Plan
-from badbatch.engine.bug import Bug
+from badbatch.engine.target import Target
 from badbatch.engine.trials import Trials
 from badbatch.replay.outcome import Outcome
 from badbatch.search.search import Verdict
@@ -18,7 +18,7 @@ ATTEMPTS, ATTEMPT_SECONDS = 150, 10.0
 _NOT_FINITE = re.compile(r"\b(nans?|infs?|infinit\w+|finite|constraint)\b", re.IGNORECASE)
 
 
-def reproduce(trials: Trials) -> Bug | None:
+def reproduce(trials: Trials) -> Target | None:
     """Replays the whole batch until it fails, and keeps the conditions under which it did."""
     first = outcome = trials.run(Plan())
     usual = trials.conditions
@@ -40,7 +40,7 @@ def reproduce(trials: Trials) -> Bug | None:
             if (traced := trials.run(Plan(), trace_nan=True)).failures:
                 outcome, trials.conditions = traced, replace(trials.conditions, trace_nan=True)
                 break
-    return Bug(outcome)
+    return Target(outcome)
 
 
 def failure_rate(trials: Trials, plan: Plan, at_floor: bool) -> float:
@@ -69,7 +69,7 @@ def repeats_for(rate: float) -> int:
 def needs_its_seed(trials: Trials, plan: Plan) -> bool:
     assert trials.bug
     # A value that stands in the batch as it offends is seldom reached by chance.
-    in_batch = trials.bug.offence and trials.bug.offence.verbatim
+    in_batch = trials.bug.traced and trials.bug.traced.verbatim
     others = (2**31 - 1 - attempt for attempt in _attempts(3, 3 if in_batch else 20, 5.0))
     return any(trials.judge(plan, seed=seed)[0] is not Verdict.FAILS for seed in others)
 
@@ -81,10 +81,10 @@ def failing_seed(trials: Trials, plan: Plan, most: int, seconds: float) -> int |
 
 
 def _may_be_nan(outcome: Outcome) -> bool:
-    if not outcome.offences:
+    if not outcome.violations:
         return bool(_NOT_FINITE.search(outcome.failures[0].message))
     # Cast to an index, NaN becomes the least or the greatest integer.
-    return not abs(outcome.offences[0].violation.value) < 2**31 - 1
+    return not abs(outcome.violations[0].violation.value) < 2**31 - 1
 
 
 def _attempts(least: int, most: int, seconds: float) -> Iterator[int]:

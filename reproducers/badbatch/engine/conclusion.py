@@ -10,12 +10,12 @@ from badbatch.diagnosis.facts import Facts
 from badbatch.diagnosis.fixes import likely_fix
 from badbatch.diagnosis.logs import cuda_texts_of
 from badbatch.diagnosis.offenders import offenders
-from badbatch.engine.blanks import Blanking, numeric_leaves, packed_whole
-from badbatch.engine.bug import birth_in
 from badbatch.engine.clock import Clock
 from badbatch.engine.control import find_control
-from badbatch.engine.handover import Findings
 from badbatch.engine.reduction import Reduction
+from badbatch.engine.target import nan_origin_in
+from badbatch.engine.write import Findings
+from badbatch.engine.zeroing import Blanking, numeric_leaves, packed_whole
 from badbatch.failure import Failure
 from badbatch.replay import device as devices
 from badbatch.replay.outcome import Outcome
@@ -38,9 +38,9 @@ def confirmed(reduction: Reduction) -> Outcome | None:
     if bare.raised is None:
         return None
     seen = bare.raised.failure
-    if reduction.bug.offence is None and seen.kind != failure.kind:
+    if reduction.bug.traced is None and seen.kind != failure.kind:
         return None
-    if reduction.bug.offence and not _is_refusal(seen, reduction.outcome):
+    if reduction.bug.traced and not _is_refusal(seen, reduction.outcome):
         return None
     # Without the guard, nothing ties an error in backward to its forward operator.
     same_place = (seen.module, seen.line) == (failure.module, failure.line)
@@ -49,9 +49,9 @@ def confirmed(reduction: Reduction) -> Outcome | None:
 
 def _is_refusal(seen: Failure, guarded: Outcome) -> bool:
     """Returns whether `seen` is how the device refuses the call that broke a rule in `guarded`."""
-    offence = guarded.offences[0]
-    if offence.on_gpu:
-        texts = filter(None, cuda_texts_of(offence.violation))
+    traced = guarded.violations[0]
+    if traced.on_gpu:
+        texts = filter(None, cuda_texts_of(traced.violation))
         is_device_error = devices.error_kind(seen.message) not in (None, "out_of_memory")
         return is_device_error or any(text in seen.message for text in texts)
     # A CPU words its refusals in many ways. An error that outlasts the repair is none of them.
@@ -82,9 +82,9 @@ def conclude(
     matter = _values_that_matter(reduction, findings.plan)
     facts = Facts(
         bug.failure,
-        tuple(bug.offences_in(bug.original)),
-        next(iter(reduction.outcome.offences), None),
-        birth_in(bug.original),
+        tuple(bug.violations_in(bug.original)),
+        next(iter(reduction.outcome.violations), None),
+        nan_origin_in(bug.original),
         layout,
         plan,
         matter,
@@ -96,7 +96,7 @@ def conclude(
     notes += _caveats(reduction, matter if redact else None)
     before, after = (count_elements(layout.root, each) for each in (Plan(), plan))
     fields = {
-        "evidence": "observed" if bare or not bug.offence else "predicted",
+        "evidence": "observed" if bare or not bug.traced else "predicted",
         "failure": bug.failure,
         "cause": cause(facts),
         "offenders": offenders(facts),
@@ -138,7 +138,7 @@ def _caveats(reduction: Reduction, unredacted: tuple[str, ...] | None) -> list[s
         notes.append(
             "A replay may take a quarter of the budget. If the step is only slow, raise it."
         )
-    if (offence := reduction.bug.offence) and offence.violation.doubtful:
+    if (traced := reduction.bug.traced) and traced.violation.doubtful:
         notes.append("This rule is in doubt: some releases of PyTorch may accept the call.")
     if not trials.conditions.guard:
         notes.append("The failure did not show as the guard saw it, so the search ran without it.")

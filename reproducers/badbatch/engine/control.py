@@ -6,8 +6,8 @@ from itertools import islice
 
 from badbatch.axes.cut import Plan
 from badbatch.diagnosis.facts import cell_text
-from badbatch.engine.bug import birth_in
 from badbatch.engine.reduction import Reduction
+from badbatch.engine.target import nan_origin_in
 from badbatch.guards.violation import POSITIVE, number
 from badbatch.search.kept import Kept
 from badbatch.search.search import Verdict
@@ -29,16 +29,16 @@ def find_control(reduction: Reduction) -> Control | None:
 
 
 def _with_valid_value(reduction: Reduction) -> Iterator[Control]:
-    plan, birth = reduction.plan, birth_in(reduction.outcome)
-    offences = [each for each in reduction.bug.offences_in(reduction.outcome) if each.verbatim]
-    if birth and birth.cell:
-        text = f"{cell_text(birth.cell)} fails as {birth.what}, and passes as 0"
-        yield Control(replace(plan, edits={birth.cell: 0}), text)
-    elif offences and offences[0].violation.valid != POSITIVE:
-        violation, cell = offences[0].violation, offences[0].cells[0]
+    plan, nan_origin = reduction.plan, nan_origin_in(reduction.outcome)
+    violations = [each for each in reduction.bug.violations_in(reduction.outcome) if each.verbatim]
+    if nan_origin and nan_origin.cell:
+        text = f"{cell_text(nan_origin.cell)} fails as {nan_origin.what}, and passes as 0"
+        yield Control(replace(plan, edits={nan_origin.cell: 0}), text)
+    elif violations and violations[0].violation.valid != POSITIVE:
+        violation, cell = violations[0].violation, violations[0].cells[0]
         low, high = violation.valid
         valid = high if violation.value > high else low
-        edits = {cell: valid for offence in offences for cell in offence.cells}
+        edits = {cell: valid for traced in violations for cell in traced.cells}
         text = (
             f"{cell_text(cell)} fails as {number(violation.value)}, and passes as {number(valid)}"
         )

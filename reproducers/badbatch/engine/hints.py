@@ -4,23 +4,23 @@ from itertools import permutations
 
 from badbatch.axes.cut import Cell
 from badbatch.axes.layout import Layout
-from badbatch.engine.bug import birth_in
+from badbatch.engine.target import nan_origin_in
 from badbatch.replay.outcome import Outcome
 from badbatch.search.search import Candidate
 
 
 def hints(outcome: Outcome, layout: Layout, kept: Candidate) -> tuple[dict[int, int], bool]:
     """Indices by axis, and whether they are certain. `outcome` is from the batch cut to `kept`."""
-    offence, birth = next(iter(outcome.offences), None), birth_in(outcome)
-    if birth and birth.cell:
-        return indices_at(birth.cell, layout), True
-    if birth and not birth.weight:
-        return _projected(birth.shape, birth.coordinates, kept), False
-    if offence is None or offence.violation.coordinates is None:
+    traced, nan_origin = next(iter(outcome.violations), None), nan_origin_in(outcome)
+    if nan_origin and nan_origin.cell:
+        return indices_at(nan_origin.cell, layout), True
+    if nan_origin and not nan_origin.weight:
+        return _projected(nan_origin.shape, nan_origin.coordinates, kept), False
+    if traced is None or traced.violation.coordinates is None:
         return {}, False
-    if not offence.cells:
-        return _projected(offence.shape, offence.violation.coordinates, kept), False
-    found = indices_at(offence.cells[0], layout)
+    if not traced.cells:
+        return _projected(traced.shape, traced.violation.coordinates, kept), False
+    found = indices_at(traced.cells[0], layout)
     # An axis of the same size in another tensor is best kept at the same index.
     leaf_axes = {layout.axes[number].size: index for number, index in found.items()}
     twins = {
@@ -28,7 +28,7 @@ def hints(outcome: Outcome, layout: Layout, kept: Candidate) -> tuple[dict[int, 
         for number, axis in enumerate(layout.axes)
         if axis.size in leaf_axes and layout.floor(number)
     }
-    return twins | found, offence.verbatim
+    return twins | found, traced.verbatim
 
 
 def indices_at(cell: Cell, layout: Layout) -> dict[int, int]:

@@ -80,8 +80,8 @@ def main() -> NoReturn:
     gc.disable()  # importing torch makes millions of objects and no garbage
     import torch
 
-    from badbatch import internals
     from badbatch.engine.tester import Tester
+    from badbatch.hooks import internals
 
     if not channel.requested.is_set():  # a worker's engine has time to spare
         internals.import_ahead()

@@ -12,19 +12,18 @@ from badbatch import gpus
 from badbatch.axes.cut import Plan, count_elements
 from badbatch.axes.dims import stated_axes
 from badbatch.axes.layout import Layout
-from badbatch.bundle import code
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.load import load
-from badbatch.bundle.redirect import Redirect
 from badbatch.diagnosis.logs import compare
 from badbatch.emit.markdown import markdown
 from badbatch.engine import chance
 from badbatch.engine.conclusion import conclude, confirmed
-from badbatch.engine.handover import Handover
 from badbatch.engine.reduction import Reduction
 from badbatch.engine.trials import Trials
 from badbatch.engine.workplace import Workplace, prepared_output, refuse_broken_setup, replayer_for
+from badbatch.engine.write import Handover
 from badbatch.errors import BadInput
+from badbatch.hooks.redirect import Redirect
 from badbatch.log import Log, read_log
 from badbatch.replay import device as devices
 from badbatch.replay.device import Device
@@ -32,6 +31,7 @@ from badbatch.replay.process import CannotStart
 from badbatch.report import REPORT_JSON, REPORT_MARKDOWN, Elements, Progress, Report
 from badbatch.request import Request
 from badbatch.search.search import Candidate, Stopped, Verdict
+from badbatch.user_code import install
 
 LEAST_HANG_SECONDS = 10.0  # the first replay may take a quarter of the budget, or this long
 PROGRESS_SECONDS = 0.1
@@ -43,7 +43,7 @@ def shrink(request: Request, place: Workplace, on_progress: Callable[[Progress],
     device = devices.choose(request.options.device)
     device.hide_others()
     log = read_log(request.log) if request.log else None
-    code.install(request.code, place.scratch)
+    install.install(request.code, place.scratch)
     bundle = load(request, Redirect(device.local_name, keep_on_host=True))
     layout = Layout.of(bundle.step.batch_tree())
     stated_axes(layout, request.options.axis, ())  # a typing error should not wait for a replay
@@ -124,7 +124,7 @@ class _Job:
         trials.stopped = clock.all_is_over
         if self.log:
             bug = reduction.bug
-            violation = bug.offence.violation if bug.offence else None
+            violation = bug.traced.violation if bug.traced else None
             fields["matches_log"], note = compare(self.log, bug.failure, violation)
             fields["notes"].insert(0, note)
         report = self._report("shrunk", restarts=restarts, history=self._history, **fields)

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from badbatch.axes.cut import Plan
+from badbatch.axes.dependent_fields import likely_dependents
 from badbatch.axes.dims import stated_axes
 from badbatch.axes.discover import Evidence, find_axes
 from badbatch.axes.layout import Layout
-from badbatch.axes.ties import likely_ties
 from badbatch.engine import chance
-from badbatch.engine.bug import Bug
 from badbatch.engine.hints import hints
+from badbatch.engine.target import Target
 from badbatch.engine.trials import Trials
 from badbatch.replay.outcome import Outcome
 from badbatch.search.kept import Kept
@@ -29,7 +29,7 @@ class Reduction:
     """Invariant: `plan` fails with `bug` under the trials' conditions, whenever it is read."""
 
     trials: Trials
-    bug: Bug
+    bug: Target
     layout: Layout
     on_progress: Callable[[str, "Reduction"], None]
     resume: Spans = field(default_factory=dict)  # the best of an earlier run, to try first
@@ -39,14 +39,14 @@ class Reduction:
     _outcomes: dict[Candidate, Outcome] = field(default_factory=dict)  # of failing candidates
 
     def __post_init__(self) -> None:
-        offence = self.bug.offence
+        traced = self.bug.traced
         self.search = Search(
             self._trial,
             lambda candidate: self.layout.elements(candidate),
             lambda candidate: self.layout.settle(candidate),
             self.trials.stopped,
             lambda: self.on_progress("shrinking", self),
-            only_sizes_matter=not (offence and offence.inputs),
+            only_sizes_matter=not (traced and traced.inputs),
         )
         self._outcomes[()] = self.bug.original
 
@@ -70,11 +70,11 @@ class Reduction:
     def run(self, stated: Sequence[str], suspect_flaky: bool) -> None:
         """`stated` holds the user's own axes. Ends quietly, with the best so far, when stopped."""
         offenders = {
-            path for each in self.bug.original.offences if each.verbatim for path, _ in each.cells
+            path for each in self.bug.original.violations if each.verbatim for path, _ in each.cells
         }
-        ties = likely_ties(self.layout.root, offenders)
+        dependents = likely_dependents(self.layout.root, offenders)
         if stated and not self.layout.axes:
-            self.layout = stated_axes(self.layout, stated, ties)
+            self.layout = stated_axes(self.layout, stated, dependents)
         try:
             if suspect_flaky and self._measure_rate() < chance.LEAST_RATE:
                 return
@@ -87,7 +87,9 @@ class Reduction:
                 ):
                     self.on_progress("finding axes", self)
                     evidence, best = self.bug.evidence(self.outcome), self.search.best
-                    self.layout = find_axes(self.layout, best, evidence, depth, ties, self._probe)
+                    self.layout = find_axes(
+                        self.layout, best, evidence, depth, dependents, self._probe
+                    )
                     self._shrink()
             if self.rate == 1 and chance.LEAST_RATE <= self._measure_rate() < 1:
                 self.search.forget()  # one pass proved nothing

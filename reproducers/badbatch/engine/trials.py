@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from badbatch.axes.cut import Plan
-from badbatch.engine.bug import Bug
+from badbatch.engine.target import Target
 from badbatch.replay.device import SURVIVABLE
 from badbatch.replay.outcome import Outcome, Trial
-from badbatch.replay.process import Replayer
+from badbatch.replay.process import ProcessRunner
 from badbatch.search.search import Stopped, Verdict
 
 SLOWDOWN = 10  # a replay that takes this many times the slowest so far has hung
@@ -18,14 +18,14 @@ LEAST_HANG = 2.0  # when the bug is a hang, every failing trial waits this long
 
 @dataclass
 class Trials:
-    replayer: Replayer
+    replayer: ProcessRunner
     on_cpu: bool
     longest_timeout: float
     stopped: Callable[[], bool]
     conditions: Trial = field(default_factory=Trial)
     fresh: bool = False  # one process per replay, for state that no snapshot reaches
     repeats: int = 1  # passes in a row that clear a candidate of a flaky failure
-    bug: Bug | None = None
+    bug: Target | None = None
     replays: int = 0
     redirected: bool = False
     written_for_cpu: bool = False
@@ -45,7 +45,7 @@ class Trials:
             self._slowest = max(self._slowest, outcome.seconds)
         # Code that we cannot see into may go on failing, and a CPU has no device to ask.
         harmless = not raised or raised.by_torch or raised.failure.kind in SURVIVABLE
-        unexplained = not (harmless or outcome.offences)
+        unexplained = not (harmless or outcome.violations)
         is_bug = raised and (self.bug is None or raised.failure == self.bug.failure)
         if self.fresh or (self.on_cpu and unexplained and is_bug):
             self.replayer.replace()

@@ -6,24 +6,24 @@ from pathlib import Path
 
 import torch
 
-from badbatch import internals
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.load import load
-from badbatch.bundle.pickling import MAIN
-from badbatch.bundle.redirect import Redirect
-from badbatch.engine.bug import Bug
 from badbatch.engine.clock import Clock
+from badbatch.engine.target import Target
 from badbatch.engine.tester import Tester
 from badbatch.errors import BadInput
 from badbatch.guards.select import rules_for
+from badbatch.hooks import internals
+from badbatch.hooks.redirect import Redirect
 from badbatch.log import Log
 from badbatch.replay import device as devices
 from badbatch.replay.device import Device
-from badbatch.replay.process import Replayer
-from badbatch.replay.trial import UNBUILDABLE, Subject
+from badbatch.replay.process import ProcessRunner
+from badbatch.replay.trial import UNBUILDABLE, LoadedStep
 from badbatch.report import REPORT_JSON, RESULT_FILES
 from badbatch.request import Request
 from badbatch.step.step import Step, misfit, natural_calling
+from badbatch.user_code.pickling import MAIN
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def prepared_output(request: Request) -> Path:
 
 def replayer_for(
     request: Request, bundle: Bundle, device: Device, log: Log | None, place: Workplace
-) -> Replayer:
+) -> ProcessRunner:
     # The bundle was loaded on the host. Code that asked for the GPU as it loaded must load again.
     reloads = device.type == "cuda" and bundle.redirected
     # Code that raised the thread count as it loaded may have started a pool, which no fork has.
@@ -63,16 +63,16 @@ def replayer_for(
         make = functools.partial(_subject, bundle, device, log)
     else:
         make = functools.partial(_loaded_subject, request, device, log)
-    return Replayer(make, fork, place.threads, place.scratch / "trial.log")
+    return ProcessRunner(make, fork, place.threads, place.scratch / "trial.log")
 
 
-def _subject(bundle: Bundle, device: Device, log: Log | None) -> Subject:
+def _subject(bundle: Bundle, device: Device, log: Log | None) -> LoadedStep:
     redirect = Redirect(device.local_name)
     redirect.used = bundle.redirected
-    return Subject(bundle.step, redirect, rules_for(log, bundle.torch_version))
+    return LoadedStep(bundle.step, redirect, rules_for(log, bundle.torch_version))
 
 
-def _loaded_subject(request: Request, device: Device, log: Log | None) -> Subject:
+def _loaded_subject(request: Request, device: Device, log: Log | None) -> LoadedStep:
     """For a trial process that is no fork. It inherits the path that the code was installed on."""
     devices.start(device.type)  # before the load, which would blame the bundle for a bad driver
     return _subject(load(request, Redirect(device.local_name)), device, log)
@@ -83,7 +83,7 @@ def _is_from_script(step: Step) -> bool:
     return any(getattr(part, "__module__", None) in MAIN for part in parts)
 
 
-def refuse_broken_setup(step: Step, bug: Bug) -> None:
+def refuse_broken_setup(step: Step, bug: Target) -> None:
     """Some errors are about how the bundle was put together, and shrinking them helps nobody."""
     failure, inputs = bug.failure, step.batch["inputs"]
     if failure.kind in ("ModuleNotFoundError", "ImportError"):

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 
 from badbatch.guards.select import rules_for
-from badbatch.guards.table import ILLEGAL_ACCESS, Breach
+from badbatch.guards.table import ILLEGAL_ACCESS, BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Call, Watch, tensors_in
 from badbatch.sites import is_users, stack
@@ -23,7 +23,7 @@ def guard(*, strict: bool = False) -> Iterator[None]:
     and CUDA survives its refusal. A rule that is in doubt only warns too. With `strict`, all raise.
     """
 
-    def handle(violation: Violation, breach: Breach, call: Call) -> bool:
+    def handle(violation: Violation, found: BadArgument, call: Call) -> bool:
         is_bad_value = not (_is_limit(violation) or violation.doubtful)
         if strict or is_bad_value or must_stop(violation, call):
             raise violation

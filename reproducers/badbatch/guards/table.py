@@ -22,7 +22,7 @@ ILLEGAL_ACCESS = "an illegal memory access was encountered"
 
 
 @dataclass(frozen=True)
-class Breach:
+class BadArgument:
     """What a rule returns when its precondition does not hold."""
 
     kind: str
@@ -36,13 +36,13 @@ class Breach:
     doubtful: bool = False  # where the rule is certain, but not for these arguments
 
 
-Check = TypeVar("Check", bound=Callable[..., Breach | None])
+Check = TypeVar("Check", bound=Callable[..., BadArgument | None])
 
 
 @dataclass(frozen=True)
 class Rule:
     operators: tuple[str, ...]  # "gather" for all overloads, in place too; or "normal.float_Tensor"
-    check: Callable[..., Breach | None]
+    check: Callable[..., BadArgument | None]
     cuda_texts: tuple[str, ...]  # today's first; none where CUDA checks nothing
     until: Version | None  # the first release not known to have this limit
     files: tuple[str, ...] = ()  # of the kernels, as a log names them
@@ -83,7 +83,7 @@ def rule(
 
 def values_in(
     tensor: Tensor, low: float, high: float, kind: str, among: Tensor | None = None
-) -> Breach | None:
+) -> BadArgument | None:
     """NaN lies in no range. `among` marks the values that count, where not all do."""
     if not tensor.numel():
         return None
@@ -99,37 +99,37 @@ def values_in(
         return None
     nearest = wide.nan_to_num().clamp(low, high if math.isfinite(high) else None)
     repaired = torch.where(bad, nearest.to(tensor.dtype), tensor) if low <= high else None
-    return Breach(kind, (low, high), tensor, bad, repaired)
+    return BadArgument(kind, (low, high), tensor, bad, repaired)
 
 
-def indices_in(index: Tensor, size: int, negative: bool = False) -> Breach | None:
+def indices_in(index: Tensor, size: int, negative: bool = False) -> BadArgument | None:
     """With `negative`, an index may count from the end."""
     if index.dtype not in (torch.int64, torch.int32):
         return None  # the operator has its own word on that
     return values_in(index, -size if negative else 0, size - 1, "index_out_of_range")
 
 
-def size_in(name: str, size: int, low: int, high: float, kind: str) -> Breach | None:
-    return None if low <= size <= high else Breach(kind, (low, high), name=name, value=size)
+def size_in(name: str, size: int, low: int, high: float, kind: str) -> BadArgument | None:
+    return None if low <= size <= high else BadArgument(kind, (low, high), name=name, value=size)
 
 
-def fits_grid(name: str, size: int, most: int = GRID_SIDE) -> Breach | None:
+def fits_grid(name: str, size: int, most: int = GRID_SIDE) -> BadArgument | None:
     return size_in(name, size, 0, most, "launch_limit")
 
 
-def fits_int32(name: str, size: int, most: int = INT_MAX) -> Breach | None:
+def fits_int32(name: str, size: int, most: int = INT_MAX) -> BadArgument | None:
     return size_in(name, size, 0, most, "size_limit")
 
 
-def planes_fit_grid(tensor: Tensor, spatial: int) -> Breach | None:
+def planes_fit_grid(tensor: Tensor, spatial: int) -> BadArgument | None:
     """For a kernel with a block per channel and row. The batch dimension may be absent."""
     *batch, channels = tensor.shape[:-spatial]
     return fits_grid("the batch size", math.prod(batch)) or fits_grid("the channel count", channels)
 
 
-def saying(text: str, breach: Breach | None) -> Breach | None:
+def saying(text: str, found: BadArgument | None) -> BadArgument | None:
     """The breach, for a call that takes a path with another text than the rule's first."""
-    return breach and replace(breach, cuda_text=text)
+    return found and replace(found, cuda_text=text)
 
 
 def _distinct(tensor: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from badbatch import internals
 from badbatch.guards import faults
-from badbatch.guards.table import Breach, Rule
+from badbatch.guards.table import BadArgument, Rule
 from badbatch.guards.violation import Violation
-from badbatch.internals import Operator
+from badbatch.hooks import internals
+from badbatch.hooks.internals import Operator
 from badbatch.sites import Site, site_of, stack
 
 MAX_NODES = 100_000  # forward sites kept for backward; a long run must not grow without bound
@@ -47,7 +47,7 @@ class Call:
         return Call(self.operator, tuple(map(swap, self.args)), kwargs)
 
 
-Handler = Callable[[Violation, Breach, Call], bool]
+Handler = Callable[[Violation, BadArgument, Call], bool]
 """Raises to stop the call, or says whether to repair it before it runs.
 
 Whatever it raises reaches the caller of the operator.
@@ -115,19 +115,19 @@ class Watch:
         for rule, parameters in self._rules.get(call.operator, ()):
             for _ in range(MAX_REPAIRS):
                 try:
-                    breach = _breach(rule, parameters, call)
-                    if breach is None:
+                    found = _breach(rule, parameters, call)
+                    if found is None:
                         break
-                    violation = self._violation(rule, breach, call)
+                    violation = self._violation(rule, found, call)
                 except Exception as error:
                     if faults.is_dead_context(error):
                         raise
                     fault = faults.describe(error)
                     break
-                repair = self.handler(violation, breach, call)
-                if not repair or breach.tensor is None or breach.repaired is None:
+                repair = self.handler(violation, found, call)
+                if not repair or found.tensor is None or found.repaired is None:
                     break
-                call = call.replacing(breach.tensor, breach.repaired)
+                call = call.replacing(found.tensor, found.repaired)
         return call, fault
 
     def _warn_once(self, call: Call, fault: str) -> None:
@@ -149,32 +149,32 @@ class Watch:
             self._names[root] = {id(module): name for name, module in root.named_modules()}
         return self._names[root]
 
-    def _violation(self, rule: Rule, breach: Breach, call: Call) -> Violation:
-        name, value, coordinates, count = breach.name, breach.value, None, 1
-        if breach.tensor is not None and breach.bad is not None:
+    def _violation(self, rule: Rule, found: BadArgument, call: Call) -> Violation:
+        name, value, coordinates, count = found.name, found.value, None, 1
+        if found.tensor is not None and found.bad is not None:
             with internals.unobserved(), internals.untransformed():
-                coordinates = tuple(breach.bad.nonzero()[0].tolist())
-                value, count = breach.tensor[coordinates].item(), int(breach.bad.sum())
+                coordinates = tuple(found.bad.nonzero()[0].tolist())
+                value, count = found.tensor[coordinates].item(), int(found.bad.sum())
             holders = (
                 key
                 for key, argument in call.named().items()
-                if any(tensor is breach.tensor for tensor in tensors_in([argument]))
+                if any(tensor is found.tensor for tensor in tensors_in([argument]))
             )
             name = name or next(holders, "input").replace("self", "input")
-        site, text = self.site(), breach.cuda_text or next(iter(rule.cuda_texts), "")
+        site, text = self.site(), found.cuda_text or next(iter(rule.cuda_texts), "")
         return Violation(
-            breach.kind,
+            found.kind,
             call.name,
             site.module,
             site.line,
             name,
             value,
             coordinates,
-            breach.valid,
+            found.valid,
             count,
             text,
             rule.until,
-            rule.doubtful or breach.doubtful,
+            rule.doubtful or found.doubtful,
         )
 
 
@@ -204,7 +204,7 @@ def _serving() -> Watch | None:
     return next(own, None) or next(iter(latest_first), None)
 
 
-def _breach(rule: Rule, parameters: tuple[str, ...], call: Call) -> Breach | None:
+def _breach(rule: Rule, parameters: tuple[str, ...], call: Call) -> BadArgument | None:
     named = call.named()
     arguments = [named[name] for name in parameters]
     if not all(map(_readable, tensors_in(arguments))):

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from badbatch import gpus, internals
+from badbatch import gpus
 from badbatch.errors import BadInput
+from badbatch.hooks import internals
 
 _KINDS = {
     "device_assert": r"device-side assert|Assertion `.*` failed",

@@ -6,10 +6,10 @@ from typing import Any
 
 from badbatch.axes.cut import Cell, Plan
 from badbatch.axes.tree import Place
-from badbatch.bundle.sources import Source
 from badbatch.failure import Failure
 from badbatch.guards.violation import Violation
 from badbatch.sites import Site
+from badbatch.user_code.sources import Source
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Birth:
+class NanOrigin:
     """The operator that first made a NaN or an infinity."""
 
     what: str
@@ -35,11 +35,13 @@ class Birth:
     inputs: frozenset[str] = field(compare=False)  # the leaves that fed it
     weight: str | None = None  # the weight or buffer that already held it
     cell: Cell | None = field(default=None, compare=False)  # or the place in the batch that did
-    after: "Birth | None" = field(default=None, compare=False)  # the infinity that became this NaN
+    after: "NanOrigin | None" = field(
+        default=None, compare=False
+    )  # the infinity that became this NaN
 
 
 @dataclass(frozen=True)
-class Offence:
+class TracedViolation:
     """A violation, traced back to the batch."""
 
     violation: Violation
@@ -52,18 +54,18 @@ class Offence:
     verbatim: bool = False  # the value stands in its cell as it is, and was not computed
     weight: str | None = None  # the weight or buffer that the argument is
     precision: str | None = None  # a 16-bit float type that an index passed through
-    birth: Birth | None = None
+    nan_origin: NanOrigin | None = None
     on_gpu: bool = False  # the call that broke the rule would have run there
 
 
 @dataclass(frozen=True)
-class Raised:
+class TracedFailure:
     """How a run ended, if not at its end."""
 
     failure: Failure
     type: str = ""  # of the exception, or the signal's name
     by_torch: bool = False  # torch raised it, as for a shape that does not fit
-    birth: Birth | None = None  # the last NaN made before it
+    nan_origin: NanOrigin | None = None  # the last NaN made before it
     in_backward: bool = False
     by_compiler: bool = False  # `torch.compile` or a higher-order operator raised it
 
@@ -79,10 +81,10 @@ class OperatorCall:
 
 @dataclass(frozen=True)
 class Outcome:
-    offences: tuple[Offence, ...] = ()
-    raised: Raised | None = None
+    violations: tuple[TracedViolation, ...] = ()
+    raised: TracedFailure | None = None
     finished: bool = False  # the step ran to its end
-    spoiled: bool = False  # the process must not serve another trial
+    needs_restart: bool = False  # the process must not serve another trial
     read: frozenset[str] = frozenset()  # leaves that an operator read
     work: int = 0  # a digest of the operators that ran, and their shapes
     draws: int = 0  # a digest of the generators' state afterwards; 0 if nothing was drawn
@@ -95,5 +97,5 @@ class Outcome:
     @property
     def failures(self) -> list[Failure]:
         """In the order met. Without the guard, only the first would have been."""
-        met = [offence.violation.failure for offence in self.offences]
+        met = [traced.violation.failure for traced in self.violations]
         return list(dict.fromkeys([*met, self.raised.failure] if self.raised else met))

@@ -22,8 +22,8 @@ from badbatch.errors import BadbatchError
 from badbatch.failure import Failure
 from badbatch.guards.table import RULES
 from badbatch.replay.device import error_kind, failed_assert
-from badbatch.replay.outcome import Outcome, Raised, Trial
-from badbatch.replay.trial import Subject
+from badbatch.replay.outcome import Outcome, TracedFailure, Trial
+from badbatch.replay.trial import LoadedStep
 from badbatch.search.search import Stopped
 from badbatch.sites import line_of
 
@@ -44,10 +44,10 @@ class CannotStart(BadbatchError):
 
 
 @dataclass
-class Replayer:
+class ProcessRunner:
     """Keeps one process for as many trials as it stays sound, so CUDA starts only once."""
 
-    make_subject: Callable[[], Subject]  # called in the child; picklable unless `fork`
+    load_step: Callable[[], LoadedStep]  # called in the child; picklable unless `fork`
     fork: bool
     threads: int
     output: Path  # the child's file descriptors 1 and 2, where kernels print their asserts
@@ -65,7 +65,7 @@ class Replayer:
         else:
             outcome = self._hung(timeout)
         outcome = replace(self._with_assert(outcome), seconds=time.monotonic() - start)
-        if outcome.spoiled:
+        if outcome.needs_restart:
             self.replace()
         return outcome
 
@@ -85,7 +85,7 @@ class Replayer:
     def _start(self, stopped: Callable[[], bool]) -> tuple[BaseProcess, Connection]:
         context: Any = multiprocessing.get_context("fork" if self.fork else "spawn")
         ours, theirs = context.Pipe()
-        arguments = (theirs, self.make_subject, self.threads, self.output)
+        arguments = (theirs, self.load_step, self.threads, self.output)
         process = context.Process(target=_serve, args=arguments)
         process.start()
         theirs.close()
@@ -126,16 +126,16 @@ class Replayer:
         line = line_of((file, int(at)) for file, at in _FRAME.findall(said.rpartition("Fatal")[2]))
         kind = error_kind(said) or "crash"
         failure = Failure(kind, how, None, line, f"the process ended with {how}")
-        return Outcome(raised=Raised(failure, how), spoiled=True)
+        return Outcome(raised=TracedFailure(failure, how), needs_restart=True)
 
     def _hung(self, timeout: float) -> Outcome:
         failure = Failure("hang", message=f"the step did not end within {timeout:.3g} s")
-        return Outcome(raised=Raised(failure, "hang"), spoiled=True)
+        return Outcome(raised=TracedFailure(failure, "hang"), needs_restart=True)
 
     def _with_assert(self, outcome: Outcome) -> Outcome:
         """A kernel's assert is no part of the exception, which may be a status of cuBLAS."""
         raised = outcome.raised
-        if not (raised and (outcome.spoiled or error_kind(raised.failure.message))):
+        if not (raised and (outcome.needs_restart or error_kind(raised.failure.message))):
             return outcome
         if (condition := failed_assert(self._said())) is None:
             return outcome
@@ -149,7 +149,7 @@ class Replayer:
             op=failure.op if is_torchs or failure.op == raised.type else f"assert({condition})",
             message=f"{failure.message.strip()}\nAssertion `{condition}` failed",
         )
-        return replace(outcome, raised=replace(raised, failure=failure), spoiled=True)
+        return replace(outcome, raised=replace(raised, failure=failure), needs_restart=True)
 
     def _said(self) -> str:
         with self.output.open("rb") as stream:
@@ -158,7 +158,7 @@ class Replayer:
 
 
 def _serve(
-    connection: Connection, make_subject: Callable[[], Subject], threads: int, output: Path
+    connection: Connection, load_step: Callable[[], LoadedStep], threads: int, output: Path
 ) -> None:
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for standard in (1, 2):
@@ -167,7 +167,7 @@ def _serve(
     os.environ.setdefault("CUDA_LAUNCH_BLOCKING", "1")  # a traceback then names the guilty call
     sys.dont_write_bytecode = True  # a spawned process would litter the user's folders
     try:
-        subject = make_subject()
+        loaded = load_step()
     except Exception as error:
         connection.send_bytes(pickle.dumps(f"{type(error).__name__}: {error}"))
         return
@@ -175,5 +175,5 @@ def _serve(
     connection.send_bytes(pickle.dumps(True))
     with contextlib.suppress(EOFError):
         while True:
-            outcome = subject.run(pickle.loads(connection.recv_bytes()))
+            outcome = loaded.run(pickle.loads(connection.recv_bytes()))
             connection.send_bytes(pickle.dumps(outcome))

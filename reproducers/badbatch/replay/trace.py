@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from badbatch import internals
 from badbatch.axes.cut import Cell, Plan
 from badbatch.axes.tree import Node
 from badbatch.guards import faults
-from badbatch.guards.table import Breach
+from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Call, Watch, tensors_in
-from badbatch.replay.cells import Numbering, Recipe, recipe_for, viewed_as
-from badbatch.replay.outcome import Birth, Offence
+from badbatch.hooks import internals
+from badbatch.replay.outcome import NanOrigin, TracedViolation
+from badbatch.replay.provenance import Numbering, Recipe, recipe_for, viewed_as
 from badbatch.sites import Site
 
 MAX_CELLS = 4096
@@ -36,7 +36,7 @@ class Origin:
     recipe: Recipe | None = None
     steps: int = 0
     precision: str | None = None
-    birth: Birth | None = None
+    nan_origin: NanOrigin | None = None
 
 
 _UNKNOWN = Origin()
@@ -55,7 +55,7 @@ class Trace(internals.Observer):
         self._leaves: list[Node] = []
         self.read: set[str] = set()
         self.work = 0
-        self.last_birth: Birth | None = None
+        self.last_nan_origin: NanOrigin | None = None
         self.refused: tuple[Call, Site, BaseException] | None = None  # the last call that raised
 
     def add_leaf(self, leaf: Node) -> None:
@@ -80,12 +80,12 @@ class Trace(internals.Observer):
                 raise
         return result
 
-    def offence(self, violation: Violation, breach: Breach) -> Offence:
-        tensor, bad = breach.tensor, breach.bad
+    def traced(self, violation: Violation, found: BadArgument) -> TracedViolation:
+        tensor, bad = found.tensor, found.bad
         if tensor is None or bad is None:
-            return Offence(violation)
+            return TracedViolation(violation)
         origin = self._origin(tensor)
-        offence = Offence(
+        traced = TracedViolation(
             violation,
             tuple(tensor.shape),
             tuple(tensor.detach()[bad].unique()[:MAX_VALUES].tolist()),
@@ -93,10 +93,10 @@ class Trace(internals.Observer):
             origin.inputs,
             weight=self._weights.get(_address(tensor)),
             precision=origin.precision,
-            birth=origin.birth,
+            nan_origin=origin.nan_origin,
         )
         if not (found := self._source(tensor, bad) or self._search(violation.value, origin)):
-            return offence
+            return traced
         leaf, places = found
         cells = [self._cell(leaf, at) for at in places[:MAX_CELLS].tolist()]
         spread = {}
@@ -106,7 +106,7 @@ class Trace(internals.Observer):
             spread[leaf.path, dim] = tuple(kept[i] for i in indices) if kept else tuple(indices)
         held = torch.as_tensor(leaf.value)[tuple(places[0])].item()
         verbatim = held == violation.value or (held != held and violation.value != violation.value)
-        return replace(offence, cells=tuple(cells), spread=spread, verbatim=verbatim)
+        return replace(traced, cells=tuple(cells), spread=spread, verbatim=verbatim)
 
     def _follow(self, call: Call, result: Any) -> None:
         results = [each for each in tensors_in([result]) if internals.has_values(each)]
@@ -132,57 +132,64 @@ class Trace(internals.Observer):
             recipe = before.recipe if before else None
             if not before and not number and steps <= MAX_STEPS:
                 recipe = recipe_for(call, tensor, self._numbers)
-            birth = self._birth(call, tensor, sources, inputs) if trace_nan else None
+            nan_origin = self._birth(call, tensor, sources, inputs) if trace_nan else None
             self._origins[tensor.untyped_storage()] = Origin(
                 inputs,
                 recipe,
                 steps,
                 _precision(tensor, sources, origins),
-                birth or (before.birth if before else None),
+                nan_origin or (before.nan_origin if before else None),
             )
 
     def _birth(
         self, call: Call, result: Tensor, sources: list[Tensor], inputs: frozenset[str]
-    ) -> Birth | None:
+    ) -> NanOrigin | None:
         if not result.is_floating_point():
             # NaN lives on in an integer only through a cast.
             carriers = [x for x in sources if call.name in _CASTS or not x.is_floating_point()]
-            carried = (self._origin(x).birth or self._held(call, x, result) for x in carriers)
+            carried = (self._origin(x).nan_origin or self._held(call, x, result) for x in carriers)
             return next(filter(None, carried), None)
         if "empty" in call.name or result.element_size() < 2 or bool(result.isfinite().all()):
             return None
         what, bad = _non_finite(result)
         known = [
-            self._origin(source).birth or self._held(call, source, result)
+            self._origin(source).nan_origin or self._held(call, source, result)
             for source in sources
             if source.is_floating_point() and not bool(source.isfinite().all())
         ]
-        births = [birth for birth in known if birth]
-        if inherited := next((birth for birth in births if birth.what == what), None):
+        nan_origins = [nan_origin for nan_origin in known if nan_origin]
+        if inherited := next(
+            (nan_origin for nan_origin in nan_origins if nan_origin.what == what), None
+        ):
             return inherited
-        return self._born(what, call, bad, inputs, after=next(iter(births), None))
+        return self._born(what, call, bad, inputs, after=next(iter(nan_origins), None))
 
-    def _held(self, call: Call, source: Tensor, result: Tensor) -> Birth | None:
+    def _held(self, call: Call, source: Tensor, result: Tensor) -> NanOrigin | None:
         """The birth of a NaN that no operator made, since a weight or the batch held it."""
         if not source.is_floating_point() or source is result or bool(source.isfinite().all()):
             return None
         what, bad = _non_finite(source)
-        birth = self._born(what, call, bad, self._origin(source).inputs)
+        nan_origin = self._born(what, call, bad, self._origin(source).inputs)
         found = self._source(source, bad)
         weight = self._weights.get(_address(source))
         return replace(
-            birth, weight=weight, cell=found and self._cell(found[0], found[1][0].tolist())
+            nan_origin, weight=weight, cell=found and self._cell(found[0], found[1][0].tolist())
         )
 
     def _born(
-        self, what: str, call: Call, bad: Tensor, inputs: frozenset[str], after: Birth | None = None
-    ) -> Birth:
+        self,
+        what: str,
+        call: Call,
+        bad: Tensor,
+        inputs: frozenset[str],
+        after: NanOrigin | None = None,
+    ) -> NanOrigin:
         at = np.unravel_index(int(bad.flatten().byte().argmax()), bad.shape)
         site, place = self._watch.site(), tuple(map(int, at))
-        birth = Birth(what, call.name, site, tuple(bad.shape), place, inputs, after=after)
-        if what == "NaN" or not (self.last_birth and self.last_birth.what == "NaN"):
-            self.last_birth = birth
-        return birth
+        nan_origin = NanOrigin(what, call.name, site, tuple(bad.shape), place, inputs, after=after)
+        if what == "NaN" or not (self.last_nan_origin and self.last_nan_origin.what == "NaN"):
+            self.last_nan_origin = nan_origin
+        return nan_origin
 
     def _origin(self, tensor: Tensor) -> Origin:
         return self._origins.get(tensor.untyped_storage(), _UNKNOWN)

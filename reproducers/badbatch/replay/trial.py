@@ -12,28 +12,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from badbatch import internals
 from badbatch.axes.cut import cut
 from badbatch.axes.tree import Node
 from badbatch.bundle.load import assemble
 from badbatch.bundle.packing import unpack
-from badbatch.bundle.redirect import Redirect
-from badbatch.bundle.sources import imported_sources
 from badbatch.failure import Failure
-from badbatch.guards.table import Breach, Rule
+from badbatch.guards.table import BadArgument, Rule
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Call, Watch, tensors_in
+from badbatch.hooks import internals
+from badbatch.hooks.redirect import Redirect
 from badbatch.replay import device as devices
 from badbatch.replay.device import STICKY, SURVIVABLE, error_kind, lasting_error
-from badbatch.replay.outcome import Offence, OperatorCall, Outcome, Raised, Trial
+from badbatch.replay.outcome import OperatorCall, Outcome, TracedFailure, TracedViolation, Trial
 from badbatch.replay.trace import Trace
 from badbatch.sites import site_of
 from badbatch.step import source
 from badbatch.step.runtime import move_to
 from badbatch.step.snapshot import Snapshot
 from badbatch.step.step import Step
+from badbatch.user_code.sources import imported_sources
 
-MAX_OFFENCES = 64  # a loop over rows can break one rule thousands of times
+MAX_VIOLATIONS = 64  # a loop over rows can break one rule thousands of times
 MAX_MESSAGE = 2000
 MAX_FLOATS, MAX_INTEGERS = 64, 4096  # larger arguments of a failing call lose their values
 UNBUILDABLE = "invalid_batch"
@@ -45,7 +45,7 @@ class _Unrepairable(BaseException):
     """Ends a run at a violation that cannot be repaired. The user's `except` must not catch it."""
 
 
-class Subject:
+class LoadedStep:
     """A step on its device, ready for any number of trials."""
 
     def __init__(self, step: Step, redirect: Redirect, rules: Sequence[Rule]) -> None:
@@ -60,7 +60,7 @@ class Subject:
 
     def run(self, trial: Trial) -> Outcome:
         outcome = self._attempt(trial)
-        while not outcome.spoiled and self._adapts_to(outcome):
+        while not outcome.needs_restart and self._adapts_to(outcome):
             outcome = self._attempt(trial)
         return replace(
             outcome, redirected=self._redirect.used, written_for_cpu=self.written_for_cpu
@@ -98,8 +98,8 @@ class Subject:
         else:
             self._snapshot = self._snapshot or self._brought_to_device()
             outcome = _Run(self, self.step, trial).outcome()
-        if outcome.spoiled or (self._snapshot and not self._snapshot.restore()):
-            return replace(outcome, spoiled=True)
+        if outcome.needs_restart or (self._snapshot and not self._snapshot.restore()):
+            return replace(outcome, needs_restart=True)
         ran_out = outcome.raised and outcome.raised.failure.kind == "out_of_memory"
         if ran_out or (trial.stand_in and self.device == "cuda"):
             devices.free_memory(self.device)
@@ -124,28 +124,28 @@ class Subject:
 
 @dataclass
 class _Run:
-    subject: Subject
+    loaded: LoadedStep
     step: Step
     trial: Trial
-    offences: list[Offence] = field(default_factory=list)
+    violations: list[TracedViolation] = field(default_factory=list)
     call: OperatorCall | None = None
 
     def outcome(self) -> Outcome:
-        trial, step, device = self.trial, self.step, self.subject.device
+        trial, step, device = self.trial, self.step, self.loaded.device
         self.modules = step.modules()
-        watch = Watch(self.subject.rules, self._on_violation, self.modules)
+        watch = Watch(self.loaded.rules, self._on_violation, self.modules)
         backward = step.backward or step.has("step")
         self.trace = Trace(trial.plan, watch, _weights(step.model), trial.trace_nan, backward)
-        self.trace.lets_compile = self.subject.needs_compiler
+        self.trace.lets_compile = self.loaded.needs_compiler
         source.execute(source.preparing(step, device, trial.seed), step)
-        lines = source.calling(step, device, self.subject.written_for_cpu)
+        lines = source.calling(step, device, self.loaded.written_for_cpu)
         before, batch, error, finished = _generators(device), None, None, False
         try:
             with self.trace if trial.guard else contextlib.nullcontext():
-                batch = cut(self.subject.root, trial.plan, self._place).value
+                batch = cut(self.loaded.root, trial.plan, self._place).value
                 self.trace.read.clear()
                 guard = watch.active() if trial.guard else contextlib.nullcontext()
-                with self.subject.redirected(), guard:
+                with self.loaded.redirected(), guard:
                     source.execute(lines, step, batch)
             finished = True
         except _Unrepairable:
@@ -157,13 +157,13 @@ class _Run:
         kind = error_kind(raised.failure.message) if raised else None
         # An extension may have a context of its own, and a CPU has no device to ask.
         may_last = kind in STICKY or (device == "cpu" and kind not in (None, *SURVIVABLE))
-        spoiled = bool(lasting) or may_last
-        after = before if spoiled else _generators(device)
+        needs_restart = bool(lasting) or may_last
+        after = before if needs_restart else _generators(device)
         outcome = Outcome(
-            tuple(self.offences),
+            tuple(self.violations),
             raised,
             finished=finished and not raised,
-            spoiled=spoiled,
+            needs_restart=needs_restart,
             read=frozenset(self.trace.read),
             work=self.trace.work,
             draws=0 if after == before else hash(after),
@@ -175,26 +175,26 @@ class _Run:
         return outcome
 
     def _place(self, leaf: Node) -> Any:
-        value = self.subject.placed(leaf)
+        value = self.loaded.placed(leaf)
         self.trace.add_leaf(replace(leaf, value=value))
         return value
 
-    def _on_violation(self, violation: Violation, breach: Breach, call: Call) -> bool:
-        met = [offence.violation.failure for offence in self.offences]
-        if len(met) < MAX_OFFENCES or violation.failure not in met:
+    def _on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
+        met = [traced.violation.failure for traced in self.violations]
+        if len(met) < MAX_VIOLATIONS or violation.failure not in met:
             with internals.unobserved():
-                offence = self.trace.offence(violation, breach)
+                traced = self.trace.traced(violation, found)
                 on_gpu = any(tensor.is_cuda for tensor in tensors_in(call.args))
-                self.offences.append(replace(offence, on_gpu=on_gpu))
-                self._keep(call, breach.tensor)
-        only_cuda_minds = violation.kind.endswith("_limit") and self.subject.device == "cpu"
-        if breach.repaired is None and not only_cuda_minds:
+                self.violations.append(replace(traced, on_gpu=on_gpu))
+                self._keep(call, found.tensor)
+        only_cuda_minds = violation.kind.endswith("_limit") and self.loaded.device == "cpu"
+        if found.repaired is None and not only_cuda_minds:
             raise _Unrepairable
         return True
 
     def _raised(
         self, error: BaseException | None, lasting: Exception | None, built: bool
-    ) -> Raised | None:
+    ) -> TracedFailure | None:
         if error is None:
             return None
         # cuBLAS and cuDNN report a status of their own for an assert that came before them.
@@ -222,7 +222,9 @@ class _Run:
         file = frames[0][0].f_code.co_filename
         by_torch = bool(op) or file.startswith(_TORCH) or not built
         by_compiler = internals.is_compiler_file(file)
-        return Raised(failure, name, by_torch, self.trace.last_birth, in_backward, by_compiler)
+        return TracedFailure(
+            failure, name, by_torch, self.trace.last_nan_origin, in_backward, by_compiler
+        )
 
     def _keep(self, call: Call, offender: torch.Tensor | None) -> None:
         def portable(value: Any) -> Any:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from badbatch import internals
 from badbatch.axes.tree import Node
+from badbatch.hooks import internals
 from badbatch.step.runtime import reachable
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from badbatch import internals
+from badbatch.hooks import internals
 from badbatch.step.runtime import reachable
 
 SMALL_BYTES = 1 << 20  # restored unasked: batch norm writes its statistics without a trace

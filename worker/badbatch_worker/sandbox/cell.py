@@ -8,7 +8,7 @@ from pathlib import Path
 from badbatch.errors import BadbatchError
 from badbatch.report import Progress, Report
 from badbatch.request import Request
-from badbatch.supervisor import COMMAND, Engine
+from badbatch.supervisor import COMMAND, EngineProcess
 from badbatch_worker.sandbox.folder import remove
 from badbatch_worker.sandbox.limits import Limits
 from badbatch_worker.sandbox.policy import Policy, environment
@@ -28,7 +28,7 @@ class Cell:
             home.mkdir()
             policy = Policy(str(self.folder), device != "cpu", limits.disk, limits.readable)
             env = environment(home) | {"BADBATCH_UNPACKED_BYTES": str(limits.unpacked)}
-            self._engine = stack.enter_context(Engine(policy.wrap(COMMAND), env, home))
+            self._engine = stack.enter_context(EngineProcess(policy.wrap(COMMAND), env, home))
             stack.enter_context(warden(self._engine.pid, self.folder))
             stack.callback(self._engine.close)  # while the warden still stands behind us
             self._resources = stack.pop_all()

@@ -4,8 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from badbatch import internals
-from badbatch.guards.table import BAD_LAUNCH, ILLEGAL_ACCESS, Breach, fits_grid, fits_int32, rule
+from badbatch.guards.table import (
+    BAD_LAUNCH,
+    ILLEGAL_ACCESS,
+    BadArgument,
+    fits_grid,
+    fits_int32,
+    rule,
+)
+from badbatch.hooks import internals
 
 FLASH_MAX_WIDTH = 256
 _HALVES = (torch.float16, torch.bfloat16)
@@ -17,7 +24,7 @@ _ATTENTION = "scaled_dot_product_attention"
 @rule(_ATTENTION, cuda=BAD_LAUNCH, files=("flash_fwd_launch_template.h",), via=_CALLERS)
 def attention_grid(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float
-) -> Breach | None:
+) -> BadArgument | None:
     """A fused kernel takes at most 65535 heads, and flash attention at most 65535 rows."""
     if query.ndim != 4:  # no fused kernel takes it
         return None
@@ -33,7 +40,7 @@ def attention_grid(
 @rule(_ATTENTION, cuda=BAD_LAUNCH, files=("kernel_forward.h",), via=_CALLERS, until=(2, 8))
 def efficient_attention_rows(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float
-) -> Breach | None:
+) -> BadArgument | None:
     """Memory-efficient attention takes at most 65535 rows."""
     return None if dropout_p else _efficient_rows(query, key, value, attn_mask, dropout_p)
 
@@ -49,7 +56,7 @@ def efficient_attention_rows(
 )
 def efficient_attention_dropout(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float
-) -> Breach | None:
+) -> BadArgument | None:
     """With dropout, memory-efficient attention takes at most 65535 rows."""
     return _efficient_rows(query, key, value, attn_mask, dropout_p) if dropout_p else None
 
@@ -61,7 +68,7 @@ def efficient_attention_dropout(
     via=_CALLERS,
     doubtful=True,
 )
-def flash_backward(query: Tensor) -> Breach | None:
+def flash_backward(query: Tensor) -> BadArgument | None:
     """Rows x heads x queries (rounded up to 128) x head width (at least 32) is at most 2^31."""
     rows, heads, queries, width = query.shape
     size = rows * heads * -(-queries // 128) * 128 * max(width, 32)
@@ -74,21 +81,21 @@ def flash_backward(query: Tensor) -> Breach | None:
     via=_CALLERS,
     doubtful=True,
 )
-def flash_backward_on_cpu(query: Tensor, attn_mask: Tensor | None) -> Breach | None:
+def flash_backward_on_cpu(query: Tensor, attn_mask: Tensor | None) -> BadArgument | None:
     """The limit of flash attention's backward holds, where CUDA would choose that kernel."""
     return flash_backward(query) if _suits_flash(query, query.dtype, attn_mask) else None
 
 
-def _too_many_rows(query: Tensor) -> Breach | None:
+def _too_many_rows(query: Tensor) -> BadArgument | None:
     return fits_grid("the batch size", query.shape[0])
 
 
 def _efficient_rows(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float
-) -> Breach | None:
-    breach = _too_many_rows(query)
-    if breach and _backend(query, key, value, mask, dropout) == SDPBackend.EFFICIENT_ATTENTION:
-        return breach
+) -> BadArgument | None:
+    found = _too_many_rows(query)
+    if found and _backend(query, key, value, mask, dropout) == SDPBackend.EFFICIENT_ATTENTION:
+        return found
     return None
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from badbatch.guards.table import EMPTY_ASSERT, Breach, rule, saying, values_in
+from badbatch.guards.table import EMPTY_ASSERT, BadArgument, rule, saying, values_in
 
 _REPEATS = ("repeat_interleave.Tensor", "repeat_interleave.Tensor_out")
 _REPEAT = "repeat >= 0 && start >= 0 && end <= result_size"
@@ -18,7 +18,7 @@ _REPEAT_ON_HOST = "repeats can not be negative"
     files=("IndexKernel.cu",),
     via=("torch.masked_scatter", "merging image features into a text sequence"),
 )
-def masked_scatter(self: Tensor, mask: Tensor, source: Tensor) -> Breach | None:
+def masked_scatter(self: Tensor, mask: Tensor, source: Tensor) -> BadArgument | None:
     """The mask, once broadcast, has no more true entries than the source has elements."""
     try:
         wide, _ = torch.broadcast_tensors(mask, self)
@@ -29,7 +29,7 @@ def masked_scatter(self: Tensor, mask: Tensor, source: Tensor) -> Breach | None:
         return None
     repaired = wide & (wide.flatten().cumsum(0) <= most).view(wide.shape)
     name = "the number of true entries in mask"
-    return Breach("count_out_of_range", (0, most), mask, None, repaired, name, wanted)
+    return BadArgument("count_out_of_range", (0, most), mask, None, repaired, name, wanted)
 
 
 @rule(
@@ -38,10 +38,10 @@ def masked_scatter(self: Tensor, mask: Tensor, source: Tensor) -> Breach | None:
     files=("Repeat.cu",),
     via=("torch.repeat_interleave",),
 )
-def repeat_counts(repeats: Tensor, output_size: int | None) -> Breach | None:
+def repeat_counts(repeats: Tensor, output_size: int | None) -> BadArgument | None:
     """Each count is at least 0."""
-    breach = values_in(repeats, 0, math.inf, "count_out_of_range")
-    return saying(_REPEAT_ON_HOST if output_size is None else _REPEAT, breach)
+    found = values_in(repeats, 0, math.inf, "count_out_of_range")
+    return saying(_REPEAT_ON_HOST if output_size is None else _REPEAT, found)
 
 
 @rule(
@@ -50,7 +50,7 @@ def repeat_counts(repeats: Tensor, output_size: int | None) -> Breach | None:
     files=("Repeat.cu",),
     via=("torch.repeat_interleave with output_size",),
 )
-def repeat_total(repeats: Tensor, output_size: int | None) -> Breach | None:
+def repeat_total(repeats: Tensor, output_size: int | None) -> BadArgument | None:
     """The counts add up to `output_size`."""
     if output_size is None or repeats.ndim != 1 or not len(repeats):
         return None
@@ -60,7 +60,9 @@ def repeat_total(repeats: Tensor, output_size: int | None) -> Breach | None:
     ends[-1] = output_size
     repaired = ends.diff(prepend=ends.new_zeros(1)).to(repeats.dtype)
     valid = (output_size, output_size)
-    return Breach("sum_out_of_range", valid, repeats, None, repaired, "the sum of repeats", total)
+    return BadArgument(
+        "sum_out_of_range", valid, repeats, None, repaired, "the sum of repeats", total
+    )
 
 
 @rule(
@@ -68,7 +70,7 @@ def repeat_total(repeats: Tensor, output_size: int | None) -> Breach | None:
     cuda=("bincount only supports 1-d non-negative integral inputs.",),
     via=("torch.bincount", "a confusion matrix"),
 )
-def bincount(self: Tensor) -> Breach | None:
+def bincount(self: Tensor) -> BadArgument | None:
     """Each value is at least 0."""
     return None if self.is_floating_point() else values_in(self, 0, math.inf, "index_out_of_range")
 
@@ -79,15 +81,15 @@ def bincount(self: Tensor) -> Breach | None:
     files=("TensorCompare.cu",),
     via=("torch._assert_async",),
 )
-def assertion(self: Tensor) -> Breach | None:
+def assertion(self: Tensor) -> BadArgument | None:
     """The asserted value is not 0."""
     if self.numel() != 1 or self.item():
         return None
-    breach = Breach("assertion_failed", (1, 1), self, self == 0, torch.ones_like(self))
-    return saying(EMPTY_ASSERT, breach)
+    found = BadArgument("assertion_failed", (1, 1), self, self == 0, torch.ones_like(self))
+    return saying(EMPTY_ASSERT, found)
 
 
 @rule("_assert_async.msg", files=("TensorCompare.cu",), via=("torch._assert_async with a message",))
-def assertion_with_message(self: Tensor, assert_msg: str) -> Breach | None:
+def assertion_with_message(self: Tensor, assert_msg: str) -> BadArgument | None:
     """The asserted value is not 0. CUDA prints the caller's message."""
     return saying(assert_msg, assertion(self)) if assert_msg else assertion(self)

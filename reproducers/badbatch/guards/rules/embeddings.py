@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from badbatch.guards.rules.indexing import GATHER, GATHER_ROWS, SELECT, SELECT_FILES, index_select
-from badbatch.guards.table import Breach, indices_in, rule
+from badbatch.guards.table import BadArgument, indices_in, rule
 
 _BAGS = ("_embedding_bag", "_embedding_bag_forward_only")
 
@@ -14,7 +14,7 @@ _BAGS = ("_embedding_bag", "_embedding_bag_forward_only")
     files=SELECT_FILES,
     via=("nn.Embedding", "F.embedding"),
 )
-def embedding(weight: Tensor, indices: Tensor) -> Breach | None:
+def embedding(weight: Tensor, indices: Tensor) -> BadArgument | None:
     """Each id is at least 0 and less than the number of rows. `padding_idx` exempts none."""
     return index_select(weight, 0, indices)
 
@@ -28,7 +28,7 @@ def embedding(weight: Tensor, indices: Tensor) -> Breach | None:
     files=("Embedding.cu",),
     via=("nn.Embedding with max_norm", "nn.EmbeddingBag with max_norm"),
 )
-def embedding_renorm(self: Tensor, indices: Tensor) -> Breach | None:
+def embedding_renorm(self: Tensor, indices: Tensor) -> BadArgument | None:
     """Each id lies from -n to n - 1, where n is the number of rows."""
     return indices_in(indices, self.shape[0], negative=True)
 
@@ -43,7 +43,7 @@ def embedding_renorm(self: Tensor, indices: Tensor) -> Breach | None:
     files=("EmbeddingBag.cu",),
     via=("nn.EmbeddingBag", "F.embedding_bag"),
 )
-def bag_ids(weight: Tensor, indices: Tensor) -> Breach | None:
+def bag_ids(weight: Tensor, indices: Tensor) -> BadArgument | None:
     """Each id is at least 0 and less than the number of rows."""
     return indices_in(indices, weight.shape[0])
 
@@ -54,7 +54,7 @@ def bag_ids(weight: Tensor, indices: Tensor) -> Breach | None:
     files=("EmbeddingBag.cu",),
     via=("nn.EmbeddingBag", "F.embedding_bag"),
 )
-def bag_offsets(indices: Tensor, offsets: Tensor, include_last_offset: bool) -> Breach | None:
+def bag_offsets(indices: Tensor, offsets: Tensor, include_last_offset: bool) -> BadArgument | None:
     """Offsets never decrease, and none is more than the number of ids. The rule is in doubt for the
     last offset under `include_last_offset`, which older kernels are known not to read.
     """
@@ -70,4 +70,4 @@ def bag_offsets(indices: Tensor, offsets: Tensor, include_last_offset: bool) -> 
     first = int(bad.nonzero()[0])
     valid = (int(ordered[first - 1]), count)
     only_last = include_last_offset and first == len(offsets) - 1
-    return Breach("offset_out_of_range", valid, offsets, bad, ordered, doubtful=only_last)
+    return BadArgument("offset_out_of_range", valid, offsets, bad, ordered, doubtful=only_last)

@@ -7,7 +7,7 @@ import math
 
 from torch import Tensor
 
-from badbatch.guards.table import BAD_THC_LAUNCH, Breach, rule, size_in
+from badbatch.guards.table import BAD_THC_LAUNCH, BadArgument, rule, size_in
 
 _FIXED_IN = (1, 6)
 
@@ -28,7 +28,7 @@ _FIXED_IN = (1, 6)
     until=_FIXED_IN,
     needs_log=True,
 )
-def empty_launch(self: Tensor) -> Breach | None:
+def empty_launch(self: Tensor) -> BadArgument | None:
     """The input has at least one element."""
     return size_in("the number of elements", self.numel(), 1, math.inf, "launch_limit")
 
@@ -42,7 +42,7 @@ def empty_launch(self: Tensor) -> Breach | None:
     until=_FIXED_IN,
     needs_log=True,
 )
-def empty_gradient(grad_output: Tensor) -> Breach | None:
+def empty_gradient(grad_output: Tensor) -> BadArgument | None:
     """The gradient has at least one element."""
     return empty_launch(grad_output)
 
@@ -55,6 +55,6 @@ def empty_gradient(grad_output: Tensor) -> Breach | None:
     until=_FIXED_IN,
     needs_log=True,
 )
-def empty_loss(self: Tensor) -> Breach | None:
+def empty_loss(self: Tensor) -> BadArgument | None:
     """The batch has at least one row."""
     return empty_launch(self)

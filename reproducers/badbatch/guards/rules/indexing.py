@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from badbatch.guards.table import EMPTY_ASSERT, Breach, indices_in, rule, saying
+from badbatch.guards.table import EMPTY_ASSERT, BadArgument, indices_in, rule, saying
 
 SMALL_INDEX = 16  # `index_select` has a kernel of its own for so few
 SELECT = "srcIndex < srcSelectDimSize"
@@ -28,7 +28,7 @@ _MASKS = (torch.bool, torch.uint8)
     files=SELECT_FILES,
     via=("torch.index_select", "the backward of index_fill, index_add and index_copy"),
 )
-def index_select(self: Tensor, dim: int, index: Tensor) -> Breach | None:
+def index_select(self: Tensor, dim: int, index: Tensor) -> BadArgument | None:
     """Each index is at least 0 and less than the size of the dimension."""
     return saying(SELECT if index.numel() <= SMALL_INDEX else GATHER, _along(self, dim, index))
 
@@ -39,19 +39,19 @@ def index_select(self: Tensor, dim: int, index: Tensor) -> Breach | None:
     files=("IndexKernel.cu", "IndexKernelUtils.cu"),
     via=("x[indices]",),
 )
-def index(self: Tensor, indices: list[Tensor | None]) -> Breach | None:
+def index(self: Tensor, indices: list[Tensor | None]) -> BadArgument | None:
     """Each index lies from -n to n - 1, where n is the size of its dimension."""
-    dim, indexed, breach = 0, set(), None
+    dim, indexed, found = 0, set(), None
     for each in indices:
         if each is not None and each.dtype not in _MASKS:
             indexed.add(dim)
-            breach = breach or indices_in(each, self.shape[dim], negative=True)
+            found = found or indices_in(each, self.shape[dim], negative=True)
         dim += each.ndim if each is not None and each.dtype in _MASKS else 1
-    if breach is None or _empty_beside(self, indexed):
+    if found is None or _empty_beside(self, indexed):
         return None
     # The indices broadcast together, so one that picks nothing leaves the others unread.
     picks = (x.any() if x.dtype in _MASKS else x.numel() for x in indices if x is not None)
-    return breach if all(picks) else None
+    return found if all(picks) else None
 
 
 @rule(
@@ -61,7 +61,7 @@ def index(self: Tensor, indices: list[Tensor | None]) -> Breach | None:
     files=("IndexKernel.cu", "TensorCompare.cu"),
     via=("x[indices] = values", "torch.index_put"),
 )
-def index_put(self: Tensor, indices: list[Tensor | None]) -> Breach | None:
+def index_put(self: Tensor, indices: list[Tensor | None]) -> BadArgument | None:
     """Each index lies from -n to n - 1, where n is the size of its dimension."""
     return index(self, indices)
 
@@ -72,7 +72,7 @@ def index_put(self: Tensor, indices: list[Tensor | None]) -> Breach | None:
     files=("ScatterGatherKernel.cu", "IndexKernelUtils.cu", "THCTensorScatterGather.cu"),
     via=("torch.gather", "torch.take_along_dim", "Categorical.log_prob"),
 )
-def gather(self: Tensor, dim: int, index: Tensor) -> Breach | None:
+def gather(self: Tensor, dim: int, index: Tensor) -> BadArgument | None:
     """Each index is at least 0 and less than the size of the dimension."""
     return _along(self, dim, index)
 
@@ -91,7 +91,7 @@ def gather(self: Tensor, dim: int, index: Tensor) -> Breach | None:
     files=("ScatterGatherKernel.cu", "IndexKernelUtils.cu", "THCTensorScatterGather.cu"),
     via=("torch.scatter", "torch.scatter_add", "torch.scatter_reduce"),
 )
-def scatter(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Breach | None:
+def scatter(self: Tensor, dim: int, index: Tensor, src: Tensor) -> BadArgument | None:
     """Each index is at least 0 and less than the size of the dimension."""
     return _written_along(self, dim, index)
 
@@ -102,7 +102,7 @@ def scatter(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Breach | None
     files=("ScatterGatherKernel.cu", "THCTensorScatterGather.cu"),
     via=("torch.scatter with a number",),
 )
-def scatter_value(self: Tensor, dim: int, index: Tensor, value: float) -> Breach | None:
+def scatter_value(self: Tensor, dim: int, index: Tensor, value: float) -> BadArgument | None:
     """Each index is at least 0 and less than the size of the dimension."""
     return _along(self, dim, index)
 
@@ -113,7 +113,7 @@ def scatter_value(self: Tensor, dim: int, index: Tensor, value: float) -> Breach
     files=("Indexing.cu", "TensorCompare.cu"),
     via=("torch.index_add",),
 )
-def index_add(self: Tensor, dim: int, index: Tensor) -> Breach | None:
+def index_add(self: Tensor, dim: int, index: Tensor) -> BadArgument | None:
     """Each index is at least 0 and less than n, the size of the dimension. In deterministic mode,
     it lies from -n to n - 1.
 
@@ -125,7 +125,7 @@ def index_add(self: Tensor, dim: int, index: Tensor) -> Breach | None:
 
 
 @rule("index_reduce", cuda=(_ADD,), files=("Indexing.cu",), via=("torch.index_reduce",))
-def index_reduce(self: Tensor, dim: int, index: Tensor) -> Breach | None:
+def index_reduce(self: Tensor, dim: int, index: Tensor) -> BadArgument | None:
     """Each index is at least 0 and less than the size of the dimension."""
     return _along(self, dim, index)
 
@@ -136,7 +136,7 @@ def index_reduce(self: Tensor, dim: int, index: Tensor) -> Breach | None:
     files=("IndexKernel.cu",),
     via=("torch.index_copy", "a static key-value cache"),
 )
-def index_copy(self: Tensor, dim: int, index: Tensor) -> Breach | None:
+def index_copy(self: Tensor, dim: int, index: Tensor) -> BadArgument | None:
     """Each index is at least 0 and less than the size of the dimension."""
     return _written_along(self, dim, index)
 
@@ -147,7 +147,7 @@ def index_copy(self: Tensor, dim: int, index: Tensor) -> Breach | None:
     files=("IndexKernel.cu",),
     via=("torch.index_fill",),
 )
-def index_fill(self: Tensor, dim: int, index: Tensor) -> Breach | None:
+def index_fill(self: Tensor, dim: int, index: Tensor) -> BadArgument | None:
     """Each index lies from -n to n - 1, where n is the size of the dimension."""
     return _along(self, dim, index, negative=True)
 
@@ -159,7 +159,7 @@ def index_fill(self: Tensor, dim: int, index: Tensor) -> Breach | None:
     files=("IndexKernel.cu",),
     via=("torch.take", "Tensor.put_"),
 )
-def take(self: Tensor, index: Tensor) -> Breach | None:
+def take(self: Tensor, index: Tensor) -> BadArgument | None:
     """Each index lies from -n to n - 1, where n is the number of elements."""
     return indices_in(index, self.numel(), negative=True)
 
@@ -170,7 +170,7 @@ def take(self: Tensor, index: Tensor) -> Breach | None:
     files=("MaxUnpooling.cu",),
     via=("nn.MaxUnpool1d", "nn.MaxUnpool2d"),
 )
-def max_unpool2d(indices: Tensor, output_size: list[int]) -> Breach | None:
+def max_unpool2d(indices: Tensor, output_size: list[int]) -> BadArgument | None:
     """Each index is at least 0 and less than the area of the output."""
     return indices_in(indices, math.prod(output_size))
 
@@ -181,25 +181,25 @@ def max_unpool2d(indices: Tensor, output_size: list[int]) -> Breach | None:
     files=("MaxUnpooling.cu",),
     via=("nn.MaxUnpool3d",),
 )
-def max_unpool3d(indices: Tensor, output_size: list[int]) -> Breach | None:
+def max_unpool3d(indices: Tensor, output_size: list[int]) -> BadArgument | None:
     """Each index is at least 0 and less than the volume of the output."""
     return indices_in(indices, math.prod(output_size))
 
 
-def _along(tensor: Tensor, dim: int, index: Tensor, negative: bool = False) -> Breach | None:
-    breach = indices_in(index, tensor.shape[dim] if tensor.ndim else 1, negative)
-    return None if breach is None or _empty_beside(tensor, {dim % (tensor.ndim or 1)}) else breach
+def _along(tensor: Tensor, dim: int, index: Tensor, negative: bool = False) -> BadArgument | None:
+    found = indices_in(index, tensor.shape[dim] if tensor.ndim else 1, negative)
+    return None if found is None or _empty_beside(tensor, {dim % (tensor.ndim or 1)}) else found
 
 
-def _written_along(tensor: Tensor, dim: int, index: Tensor) -> Breach | None:
+def _written_along(tensor: Tensor, dim: int, index: Tensor) -> BadArgument | None:
     """As `_along`, for an operator that deterministic mode may turn into `index_put`.
 
     That one takes indices that count from the end, so the breach is in doubt if all of them do.
     """
-    breach = _along(tensor, dim, index)
-    if breach is None or not torch.are_deterministic_algorithms_enabled():
-        return breach
-    return replace(breach, doubtful=_along(tensor, dim, index, negative=True) is None)
+    found = _along(tensor, dim, index)
+    if found is None or not torch.are_deterministic_algorithms_enabled():
+        return found
+    return replace(found, doubtful=_along(tensor, dim, index, negative=True) is None)
 
 
 def _empty_beside(tensor: Tensor, dims: set[int]) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from badbatch.guards.rules.indexing import SCATTER_VALUE
-from badbatch.guards.table import Breach, fits_int32, rule, saying, values_in
+from badbatch.guards.table import BadArgument, fits_int32, rule, saying, values_in
 
 _CLASS = "t >= 0 && t < n_classes"
 _CLASS_UNREDUCED = "cur_target >= 0 && cur_target < n_classes"
@@ -22,12 +22,12 @@ _NO_REDUCTION = 0
     files=("Loss.cu", "NLLLoss2d.cu", "ClassNLLCriterion.cu", "SpatialClassNLLCriterion.cu"),
     via=("nn.CrossEntropyLoss", "F.cross_entropy", "nn.NLLLoss", "F.nll_loss"),
 )
-def nll_loss(self: Tensor, target: Tensor, reduction: int, ignore_index: int) -> Breach | None:
+def nll_loss(self: Tensor, target: Tensor, reduction: int, ignore_index: int) -> BadArgument | None:
     """Each label is `ignore_index`, or at least 0 and less than the number of classes."""
     if target.dtype not in (torch.int64, torch.uint8):
         return None
-    breach = _labels_in(target, self.shape[min(1, self.ndim - 1)], target.long() != ignore_index)
-    return saying(_CLASS_UNREDUCED if reduction == _NO_REDUCTION else _CLASS, breach)
+    found = _labels_in(target, self.shape[min(1, self.ndim - 1)], target.long() != ignore_index)
+    return saying(_CLASS_UNREDUCED if reduction == _NO_REDUCTION else _CLASS, found)
 
 
 @rule(
@@ -37,13 +37,13 @@ def nll_loss(self: Tensor, target: Tensor, reduction: int, ignore_index: int) ->
     via=("nn.CrossEntropyLoss on images or sequences",),
     until=(2, 6),
 )
-def nll_loss2d_size(self: Tensor) -> Breach | None:
+def nll_loss2d_size(self: Tensor) -> BadArgument | None:
     """The logits have at most 2^31 elements."""
     return fits_int32("the number of logits", self.numel(), 2**31)
 
 
 @rule("one_hot", cuda=(SCATTER_VALUE,), files=("ScatterGatherKernel.cu",), via=("F.one_hot",))
-def one_hot(self: Tensor, num_classes: int) -> Breach | None:
+def one_hot(self: Tensor, num_classes: int) -> BadArgument | None:
     """Each label is at least 0, and less than `num_classes` where that is given."""
     if self.dtype is not torch.int64:
         return None
@@ -56,7 +56,7 @@ def one_hot(self: Tensor, num_classes: int) -> Breach | None:
     files=("Loss.cu", "BCECriterion.cu"),
     via=("nn.BCELoss", "F.binary_cross_entropy"),
 )
-def binary_input(self: Tensor) -> Breach | None:
+def binary_input(self: Tensor) -> BadArgument | None:
     """Each prediction lies from 0 to 1, and so is not NaN."""
     return values_in(self, 0, 1, "probability_out_of_range")
 
@@ -67,7 +67,7 @@ def binary_input(self: Tensor) -> Breach | None:
     files=("Loss.cu",),
     via=("nn.BCELoss", "F.binary_cross_entropy"),
 )
-def binary_target(target: Tensor) -> Breach | None:
+def binary_target(target: Tensor) -> BadArgument | None:
     """Each target lies from 0 to 1."""
     return values_in(target, 0, 1, "label_out_of_range")
 
@@ -78,7 +78,7 @@ def binary_target(target: Tensor) -> Breach | None:
     files=("MultiMarginLoss.cu",),
     via=("nn.MultiMarginLoss",),
 )
-def multi_margin(self: Tensor, target: Tensor) -> Breach | None:
+def multi_margin(self: Tensor, target: Tensor) -> BadArgument | None:
     """Each label is at least 0 and less than the number of classes. None is ignored."""
     return _labels_in(target, self.shape[-1] if self.ndim else 1)
 
@@ -88,7 +88,7 @@ def multi_margin(self: Tensor, target: Tensor) -> Breach | None:
     files=("MultiLabelMarginCriterion.cu",),
     via=("nn.MultiLabelMarginLoss",),
 )
-def multilabel_margin(self: Tensor, target: Tensor) -> Breach | None:
+def multilabel_margin(self: Tensor, target: Tensor) -> BadArgument | None:
     """Each label before a row's first negative one is less than the number of classes."""
     listed = (target < 0).cumsum(-1) == 0
     return _labels_in(target, self.shape[-1] if self.ndim else 1, listed)
@@ -97,7 +97,7 @@ def multilabel_margin(self: Tensor, target: Tensor) -> Breach | None:
 @rule("ctc_loss", "_ctc_loss", files=("LossCTC.cu",), via=("nn.CTCLoss", "F.ctc_loss"))
 def ctc_loss(
     log_probs: Tensor, targets: Tensor, target_lengths: Tensor | list[int]
-) -> Breach | None:
+) -> BadArgument | None:
     """Each label within its target's length is at least 0 and less than the number of classes."""
     lengths = torch.as_tensor(target_lengths, device=targets.device).reshape(-1, 1)
     places = torch.arange(targets.shape[-1], device=targets.device)
@@ -108,5 +108,5 @@ def ctc_loss(
     return _labels_in(targets, log_probs.shape[-1], places < lengths)
 
 
-def _labels_in(target: Tensor, classes: float, among: Tensor | None = None) -> Breach | None:
+def _labels_in(target: Tensor, classes: float, among: Tensor | None = None) -> BadArgument | None:
     return values_in(target, 0, classes - 1, "label_out_of_range", among)

@@ -8,7 +8,7 @@ from badbatch.guards.table import (
     BAD_LAUNCH,
     BAD_THC_LAUNCH,
     INT_MAX,
-    Breach,
+    BadArgument,
     fits_grid,
     fits_int32,
     rule,
@@ -22,7 +22,7 @@ _SOFTMAXES = ("F.softmax", "F.log_softmax", "nn.CrossEntropyLoss")
 @rule("batch_norm", cuda=_UNSUPPORTED, via=_BATCH_NORMS, until=(1, 4))
 def batch_norm_rows(
     input: Tensor, weight: Tensor | None, training: bool, cudnn_enabled: bool
-) -> Breach | None:
+) -> BadArgument | None:
     """On cuDNN, in evaluation, the batch size is at most 65535."""
     if training or weight is None or not cudnn_enabled:
         return None
@@ -30,7 +30,9 @@ def batch_norm_rows(
 
 
 @rule("batch_norm", cuda=_UNSUPPORTED, via=_BATCH_NORMS, until=(1, 8))
-def batch_norm_size(input: Tensor, weight: Tensor | None, cudnn_enabled: bool) -> Breach | None:
+def batch_norm_size(
+    input: Tensor, weight: Tensor | None, cudnn_enabled: bool
+) -> BadArgument | None:
     """On cuDNN, the input's number of elements fits in 32 bits."""
     if weight is None or not cudnn_enabled:
         return None
@@ -38,7 +40,7 @@ def batch_norm_size(input: Tensor, weight: Tensor | None, cudnn_enabled: bool) -
 
 
 @rule("native_layer_norm", cuda=("INT_MAX",), via=("nn.LayerNorm",), needs_log=True)
-def layer_norm(input: Tensor, normalized_shape: list[int]) -> Breach | None:
+def layer_norm(input: Tensor, normalized_shape: list[int]) -> BadArgument | None:
     """The number of rows fits in 32 bits."""
     return fits_int32("the number of rows", math.prod(input.shape[: -len(normalized_shape)]))
 
@@ -51,7 +53,7 @@ def layer_norm(input: Tensor, normalized_shape: list[int]) -> Breach | None:
     via=_SOFTMAXES,
     until=(0, 2),
 )
-def softmax_inner(self: Tensor, dim: int) -> Breach | None:
+def softmax_inner(self: Tensor, dim: int) -> BadArgument | None:
     """The dimensions after `dim` hold at most 65535 elements."""
     return fits_grid("the inner size", math.prod(self.shape[dim:][1:]))
 
@@ -59,6 +61,6 @@ def softmax_inner(self: Tensor, dim: int) -> Breach | None:
 @rule(
     "_softmax", "_log_softmax", cuda=BAD_LAUNCH, files=("SoftMax.cu",), via=_SOFTMAXES, until=(1, 9)
 )
-def softmax_rows(self: Tensor, dim: int) -> Breach | None:
+def softmax_rows(self: Tensor, dim: int) -> BadArgument | None:
     """There are at most 2^31 - 1 rows."""
     return fits_grid("the number of rows", math.prod(self.shape[:dim]), INT_MAX)

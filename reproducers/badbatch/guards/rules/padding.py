@@ -5,7 +5,7 @@ from torch import Tensor
 from badbatch.guards.table import (
     BAD_LAUNCH,
     INT_MAX,
-    Breach,
+    BadArgument,
     fits_int32,
     planes_fit_grid,
     rule,
@@ -19,7 +19,7 @@ _REFLECTORS_1D = ("nn.ReflectionPad1d", 'F.pad with mode="reflect"', "torch.stft
 
 
 @rule("reflection_pad1d", cuda=BAD_LAUNCH, files=_REFLECTION_1D, via=_REFLECTORS_1D, until=(2, 10))
-def reflection_pad1d(self: Tensor) -> Breach | None:
+def reflection_pad1d(self: Tensor) -> BadArgument | None:
     """The batch size and the channel count are each at most 65535."""
     return planes_fit_grid(self, 1)
 
@@ -31,7 +31,7 @@ def reflection_pad1d(self: Tensor) -> Breach | None:
     via=_REFLECTORS_1D,
     until=(2, 13),
 )
-def reflection_pad1d_backward(self: Tensor) -> Breach | None:
+def reflection_pad1d_backward(self: Tensor) -> BadArgument | None:
     """The batch size and the channel count are each at most 65535."""
     return planes_fit_grid(self, 1)
 
@@ -44,7 +44,7 @@ def reflection_pad1d_backward(self: Tensor) -> Breach | None:
     via=("nn.ReflectionPad2d", 'F.pad with mode="reflect"'),
     until=(1, 9),
 )
-def reflection_pad2d(self: Tensor) -> Breach | None:
+def reflection_pad2d(self: Tensor) -> BadArgument | None:
     """The batch size and the channel count are each at most 65535."""
     return planes_fit_grid(self, 2)
 
@@ -58,7 +58,7 @@ def reflection_pad2d(self: Tensor) -> Breach | None:
     via=("nn.ReplicationPad1d, 2d and 3d", 'F.pad with mode="replicate"'),
     until=(1, 8),
 )
-def replication_pad(self: Tensor, padding: list[int]) -> Breach | None:
+def replication_pad(self: Tensor, padding: list[int]) -> BadArgument | None:
     """The batch size and the channel count are each at most 65535."""
     return planes_fit_grid(self, len(padding) // 2)
 
@@ -72,7 +72,7 @@ def replication_pad(self: Tensor, padding: list[int]) -> Breach | None:
     files=("ReflectionPad.cu", "ReplicationPadding.cu"),
     via=('F.pad with mode="reflect" or "replicate"',),
 )
-def pad_size(self: Tensor) -> Breach | None:
+def pad_size(self: Tensor) -> BadArgument | None:
     """The input's number of elements and its largest offset are each less than 2^31 - 1."""
     return _indexed_in_32_bits(self)
 
@@ -84,7 +84,7 @@ def pad_size(self: Tensor) -> Breach | None:
     via=("nn.ReplicationPad1d",),
     until=(2, 6),
 )
-def replication_pad1d_size(self: Tensor) -> Breach | None:
+def replication_pad1d_size(self: Tensor) -> BadArgument | None:
     """The input's number of elements and its largest offset are each less than 2^31 - 1."""
     return _indexed_in_32_bits(self)
 
@@ -96,7 +96,7 @@ def replication_pad1d_size(self: Tensor) -> Breach | None:
     via=("nn.ReplicationPad3d",),
     until=(2, 7),
 )
-def replication_pad3d_size(self: Tensor) -> Breach | None:
+def replication_pad3d_size(self: Tensor) -> BadArgument | None:
     """The input's number of elements and its largest offset are each less than 2^31 - 1."""
     return _indexed_in_32_bits(self)
 
@@ -107,12 +107,12 @@ def replication_pad3d_size(self: Tensor) -> Breach | None:
     files=("ReplicationPadding.cu",),
     via=("nn.ReplicationPad3d",),
 )
-def replication_pad3d_backward(grad_output: Tensor, self: Tensor) -> Breach | None:
+def replication_pad3d_backward(grad_output: Tensor, self: Tensor) -> BadArgument | None:
     """The input and the output's gradient each have fewer than 2^31 - 1 elements and offsets."""
     return saying(_NOT_32_BIT, _indexed_in_32_bits(self)) or _indexed_in_32_bits(grad_output)
 
 
-def _indexed_in_32_bits(tensor: Tensor) -> Breach | None:
+def _indexed_in_32_bits(tensor: Tensor) -> BadArgument | None:
     """Mirrors `canUse32BitIndexMath`, which refuses INT_MAX itself."""
     if not tensor.numel():
         return None

@@ -9,7 +9,7 @@ from badbatch.guards.table import (
     BAD_LAUNCH,
     GRID_SIDE,
     INT_MAX,
-    Breach,
+    BadArgument,
     fits_grid,
     fits_int32,
     planes_fit_grid,
@@ -33,7 +33,7 @@ def max_pool2d(
     padding: list[int],
     dilation: list[int],
     ceil_mode: bool,
-) -> Breach | None:
+) -> BadArgument | None:
     """The output's number of elements fits in 32 bits."""
     sides = _pooled(self, 2, kernel_size, stride, padding, dilation, ceil_mode)
     return fits_int32("the number of outputs", math.prod([*self.shape[:-2], *sides]))
@@ -47,7 +47,7 @@ def max_pool2d(
 )
 def avg_pool2d(
     self: Tensor, kernel_size: list[int], stride: list[int], padding: list[int], ceil_mode: bool
-) -> Breach | None:
+) -> BadArgument | None:
     """The output's number of elements fits in 32 bits."""
     return max_pool2d(self, kernel_size, stride, padding, [1], ceil_mode)
 
@@ -58,16 +58,16 @@ def avg_pool2d(
     files=("AdaptiveAveragePooling.cu",),
     via=("nn.AdaptiveAvgPool2d",),
 )
-def adaptive_avg_pool2d(self: Tensor) -> Breach | None:
+def adaptive_avg_pool2d(self: Tensor) -> BadArgument | None:
     """A channels-last input has fewer than 2^31 - 1 elements."""
-    breach = fits_int32("the number of elements", self.numel(), INT_MAX - 1)
-    return breach if is_channels_last(self) else None
+    found = fits_int32("the number of elements", self.numel(), INT_MAX - 1)
+    return found if is_channels_last(self) else None
 
 
 @rule("avg_pool3d", cuda=BAD_LAUNCH, files=("AveragePool3d.cu",), via=("nn.AvgPool3d",))
 def avg_pool3d(
     self: Tensor, kernel_size: list[int], stride: list[int], padding: list[int], ceil_mode: bool
-) -> Breach | None:
+) -> BadArgument | None:
     """The output's height is at most 524280."""
     return _height_fits(_pooled(self, 3, kernel_size, stride, padding, [1], ceil_mode))
 
@@ -85,7 +85,7 @@ def max_pool3d(
     padding: list[int],
     dilation: list[int],
     ceil_mode: bool,
-) -> Breach | None:
+) -> BadArgument | None:
     """The output's height is at most 524280, unless the input is channels-last."""
     if is_channels_last(self):
         return None
@@ -99,7 +99,7 @@ def max_pool3d(
     files=("FractionalMaxPool2d.cu", "FractionalMaxPool3d.cu"),
     via=("nn.FractionalMaxPool2d", "nn.FractionalMaxPool3d"),
 )
-def fractional_max_pool(self: Tensor, output_size: list[int]) -> Breach | None:
+def fractional_max_pool(self: Tensor, output_size: list[int]) -> BadArgument | None:
     """The batch size and the channel count are each at most 65535."""
     return planes_fit_grid(self, len(output_size))
 
@@ -109,7 +109,7 @@ def is_channels_last(tensor: Tensor) -> bool:
     return tensor.is_contiguous(memory_format=layout) and not tensor.is_contiguous()
 
 
-def _height_fits(sides: list[int]) -> Breach | None:
+def _height_fits(sides: list[int]) -> BadArgument | None:
     return fits_grid("the output's height", sides[-2], GRID_SIDE * ROWS_PER_BLOCK)
 
 

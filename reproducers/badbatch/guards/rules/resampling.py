@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from badbatch.guards.rules.pooling import is_channels_last
-from badbatch.guards.table import GRID_SIDE, INT_MAX, Breach, fits_grid, fits_int32, rule
+from badbatch.guards.table import GRID_SIDE, INT_MAX, BadArgument, fits_grid, fits_int32, rule
 
 THREADS_PER_BLOCK = 512  # in the nearest-2d kernel
 MIN_CHANNELS_LAST = 4  # with fewer channels, nearest-2d makes a channels-last input contiguous
@@ -22,7 +22,7 @@ _BILINEAR = _ZEROS = 0
     files=("UpSampleNearest2d.cu",),
     via=("nn.Upsample", "F.interpolate"),
 )
-def nearest2d(self: Tensor, output_size: list[int]) -> Breach | None:
+def nearest2d(self: Tensor, output_size: list[int]) -> BadArgument | None:
     """The output's height is at most 65535 blocks, unless the input is channels-last with at least
     4 channels. A block is 1 row high from a width of 512, and doubles as the width halves.
     """
@@ -39,10 +39,10 @@ def nearest2d(self: Tensor, output_size: list[int]) -> Breach | None:
     files=("UpSampleNearest2d.cu",),
     via=("nn.Upsample", "F.interpolate"),
 )
-def nearest2d_backward(grad_output: Tensor) -> Breach | None:
+def nearest2d_backward(grad_output: Tensor) -> BadArgument | None:
     """A channels-last gradient with at least 4 channels has fewer than 2^31 - 1 elements."""
-    breach = fits_int32("the number of elements", grad_output.numel(), INT_MAX - 1)
-    return breach if _stays_channels_last(grad_output) else None
+    found = fits_int32("the number of elements", grad_output.numel(), INT_MAX - 1)
+    return found if _stays_channels_last(grad_output) else None
 
 
 @rule(
@@ -52,7 +52,7 @@ def nearest2d_backward(grad_output: Tensor) -> Breach | None:
     files=("UpSampleNearest1d.cu",),
     via=("nn.Upsample", "F.interpolate"),
 )
-def nearest1d(self: Tensor, output_size: list[int]) -> Breach | None:
+def nearest1d(self: Tensor, output_size: list[int]) -> BadArgument | None:
     """The output's number of elements fits in 32 bits."""
     return _outputs_fit_int32(self, output_size)
 
@@ -64,7 +64,7 @@ def nearest1d(self: Tensor, output_size: list[int]) -> Breach | None:
     via=("nn.Upsample", "F.interpolate"),
     until=(2, 7),
 )
-def nearest3d(self: Tensor, output_size: list[int]) -> Breach | None:
+def nearest3d(self: Tensor, output_size: list[int]) -> BadArgument | None:
     """The output's number of elements fits in 32 bits."""
     return _outputs_fit_int32(self, output_size)
 
@@ -76,7 +76,7 @@ def nearest3d(self: Tensor, output_size: list[int]) -> Breach | None:
     via=("nn.Upsample", "F.interpolate"),
     until=(2, 7),
 )
-def bilinear2d(self: Tensor, output_size: list[int]) -> Breach | None:
+def bilinear2d(self: Tensor, output_size: list[int]) -> BadArgument | None:
     """For a channels-last input, the output's number of elements fits in 32 bits."""
     return _outputs_fit_int32(self, output_size) if is_channels_last(self) else None
 
@@ -84,7 +84,7 @@ def bilinear2d(self: Tensor, output_size: list[int]) -> Breach | None:
 @rule("grid_sampler", cuda=("CUDNN_STATUS_NOT_SUPPORTED",), via=("F.grid_sample",))
 def grid_sample(
     input: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
-) -> Breach | None:
+) -> BadArgument | None:
     """The batch size is at most 65535 on cuDNN: 4-D, bilinear, zero padding, aligned corners."""
     cudnn = torch.backends.cudnn
     on_cudnn = (
@@ -97,7 +97,7 @@ def grid_sample(
     return fits_grid("the batch size", input.shape[0]) if on_cudnn else None
 
 
-def _outputs_fit_int32(tensor: Tensor, output_size: list[int]) -> Breach | None:
+def _outputs_fit_int32(tensor: Tensor, output_size: list[int]) -> BadArgument | None:
     return fits_int32("the number of outputs", math.prod([*tensor.shape[:2], *output_size]))
 
 

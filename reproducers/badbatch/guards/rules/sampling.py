@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from badbatch.guards.table import Breach, rule, saying, values_in
+from badbatch.guards.table import BadArgument, rule, saying, values_in
 from badbatch.guards.violation import POSITIVE
 
 _BAD_WEIGHT = "probability tensor contains either `inf`, `nan` or element < 0"
@@ -32,16 +32,16 @@ _BERNOULLI = tuple(f"0 <= p{n} && p{n} <= 1" for n in (1, 2, 3, 4))
     files=_MULTINOMIAL_FILES,
     via=_MULTINOMIAL_CALLERS,
 )
-def multinomial_weights(self: Tensor, num_samples: int, replacement: bool) -> Breach | None:
+def multinomial_weights(self: Tensor, num_samples: int, replacement: bool) -> BadArgument | None:
     """Each probability is finite and at least 0."""
-    breach = values_in(self, 0, torch.finfo(self.dtype).max, "probability_out_of_range")
-    if breach is None or breach.bad is None:
+    found = values_in(self, 0, torch.finfo(self.dtype).max, "probability_out_of_range")
+    if found is None or found.bad is None:
         return None
     text = _BAD_WEIGHT
     if replacement and num_samples > 1:
         text = _NEGATIVE_WEIGHT if (self < 0).any() else _ZERO_TOTAL
     # The nearest valid values could make a row's sum zero, or infinite.
-    return replace(breach, repaired=self.masked_fill(breach.bad, 1), cuda_text=text)
+    return replace(found, repaired=self.masked_fill(found.bad, 1), cuda_text=text)
 
 
 @rule(
@@ -50,14 +50,14 @@ def multinomial_weights(self: Tensor, num_samples: int, replacement: bool) -> Br
     files=_MULTINOMIAL_FILES,
     via=_MULTINOMIAL_CALLERS,
 )
-def multinomial_sums(self: Tensor, num_samples: int, replacement: bool) -> Breach | None:
+def multinomial_sums(self: Tensor, num_samples: int, replacement: bool) -> BadArgument | None:
     """Each row has a probability above 0."""
     blank = (self == 0).all(-1, keepdim=True)
     if not (self.numel() and blank.any()):
         return None
     bad, name = blank.expand_as(self), "the sum of the row of input"
-    breach = Breach("sum_out_of_range", POSITIVE, self, bad, self.masked_fill(bad, 1), name)
-    return saying(_ZERO_TOTAL if replacement and num_samples > 1 else _ZERO_SUM, breach)
+    found = BadArgument("sum_out_of_range", POSITIVE, self, bad, self.masked_fill(bad, 1), name)
+    return saying(_ZERO_TOTAL if replacement and num_samples > 1 else _ZERO_SUM, found)
 
 
 # In the other overloads, `self` only gives the shape.
@@ -68,7 +68,7 @@ def multinomial_sums(self: Tensor, num_samples: int, replacement: bool) -> Breac
     files=("DistributionTemplates.h",),
     via=("torch.bernoulli", "Bernoulli.sample"),
 )
-def bernoulli(self: Tensor) -> Breach | None:
+def bernoulli(self: Tensor) -> BadArgument | None:
     """Each probability lies from 0 to 1."""
     return values_in(self, 0, 1, "probability_out_of_range")
 
@@ -81,7 +81,7 @@ def bernoulli(self: Tensor) -> Breach | None:
     files=("DistributionTemplates.h",),
     via=("Tensor.bernoulli_",),
 )
-def bernoulli_fill(self: Tensor, p: Tensor) -> Breach | None:
+def bernoulli_fill(self: Tensor, p: Tensor) -> BadArgument | None:
     """Each probability lies from 0 to 1."""
     return bernoulli(p) if self.numel() else None
 
@@ -92,7 +92,7 @@ def bernoulli_fill(self: Tensor, p: Tensor) -> Breach | None:
     files=("Distributions.cu",),
     via=("torch.poisson", "Poisson.sample"),
 )
-def poisson(self: Tensor) -> Breach | None:
+def poisson(self: Tensor) -> BadArgument | None:
     """Each rate is at least 0."""
     return values_in(self, 0, math.inf, "rate_out_of_range")
 
@@ -105,6 +105,6 @@ def poisson(self: Tensor) -> Breach | None:
     cuda=("normal expects all elements of std >= 0.0",),
     via=("torch.normal", "Normal.sample"),
 )
-def normal(std: Tensor) -> Breach | None:
+def normal(std: Tensor) -> BadArgument | None:
     """Each standard deviation is at least 0."""
     return values_in(std, 0, math.inf, "deviation_out_of_range")

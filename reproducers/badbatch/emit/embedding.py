@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 # Read as text: importing the harness would import pytest.
-_SUPPORT = ("emit/harness.py", "step/runtime.py", "bundle/packing.py", "bundle/redirect.py")
+_SUPPORT = ("emit/test_helpers.py", "step/runtime.py", "bundle/packing.py", "hooks/redirect.py")
 _MODULES = {
     *("ast", "atexit", "base64", "collections", "contextlib", "functools", "io", "json"),
     *("logging", "os", "pickle", "pkgutil", "random", "re", "shutil", "signal", "subprocess"),

@@ -15,9 +15,9 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
-from badbatch.bundle.sources import Source, read_source
 from badbatch.errors import BadInput
 from badbatch.sites import python_files
+from badbatch.user_code.sources import Source, read_source
 
 # Of one compressed file. A worker hands its BADBATCH_MAX_UNPACKED down as a plain number.
 MAX_UNPACKED_BYTES = int(os.environ.get("BADBATCH_UNPACKED_BYTES", 16 << 30))

@@ -14,9 +14,9 @@ import torch
 from badbatch.axes.cut import Plan
 from badbatch.axes.tree import Node
 from badbatch.bundle.packing import pack, tensors_of
-from badbatch.engine.bug import birth_in
 from badbatch.engine.control import Control
 from badbatch.engine.reduction import Reduction
+from badbatch.engine.target import nan_origin_in
 from badbatch.search.passes import sweep
 from badbatch.search.search import Candidate, Extent, Search, Stopped, Verdict
 from badbatch.step.step import Step
@@ -34,11 +34,11 @@ class Blanking:
     observed: bool  # the result also fails with the guard off, and must go on doing so
 
     def holds(self, plan: Plan, **changes: Any) -> bool:
-        trials, before = self.reduction.trials, self.reduction.outcome.offences
+        trials, before = self.reduction.trials, self.reduction.outcome.violations
         verdict, outcome = trials.judge(plan, **changes)
         if verdict is not Verdict.FAILS:
             return False
-        if before and outcome.offences[0].violation.summary != before[0].violation.summary:
+        if before and outcome.violations[0].violation.summary != before[0].violation.summary:
             return False
         if self.control is None:
             # Every input fails. The run that the guard repaired is then the only control.
@@ -49,8 +49,10 @@ class Blanking:
     def values(self) -> Plan:
         """The result's plan, with each leaf zeroed that can be, but for the offending values."""
         plan, outcome = self.reduction.plan, self.reduction.outcome
-        cells = [cell for each in outcome.offences if each.verbatim for cell in each.cells]
-        cells += [birth.cell] if (birth := birth_in(outcome)) and birth.cell else []
+        cells = [cell for each in outcome.violations if each.verbatim for cell in each.cells]
+        cells += (
+            [nan_origin.cell] if (nan_origin := nan_origin_in(outcome)) and nan_origin.cell else []
+        )
         spared = {
             leaf.path: tuple(at for path, at in cells if path == leaf.path)
             for leaf in numeric_leaves(self.reduction)[:MAX_LEAVES]
@@ -58,7 +60,7 @@ class Blanking:
 
         def holds(plan: Plan) -> bool:
             # A rule may be stricter than this device, as about an id that no bag holds.
-            by_rule = self.observed and outcome.offences
+            by_rule = self.observed and outcome.violations
             return self.holds(plan) and not (by_rule and self._passes_unguarded(plan))
 
         if spared and holds(every := replace(plan, zeroed=spared)):

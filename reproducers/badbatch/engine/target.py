@@ -5,14 +5,14 @@ from functools import cached_property
 
 from badbatch.axes.discover import Evidence, Reach
 from badbatch.failure import Failure
-from badbatch.replay.outcome import Birth, Offence, Outcome
+from badbatch.replay.outcome import NanOrigin, Outcome, TracedViolation
 from badbatch.search.search import Verdict
 
 MAX_OTHERS = 10
 
 
 @dataclass
-class Bug:
+class Target:
     original: Outcome  # of the whole batch
     tolerated: set[Failure] = field(init=False)
     """What may fail after the bug is repaired: only what did in the last batch accepted."""
@@ -22,11 +22,12 @@ class Bug:
         self.tolerated = set(self.original.failures)
         # The bug's own value may go on to break further rules, and is still one fault.
         marks = [
-            (x.violation.kind, str(x.violation.value), x.cells[:1]) for x in self.original.offences
+            (x.violation.kind, str(x.violation.value), x.cells[:1])
+            for x in self.original.violations
         ]
         echoes = {
             x.violation.failure
-            for x, mark in zip(self.original.offences, marks, strict=True)
+            for x, mark in zip(self.original.violations, marks, strict=True)
             if mark == marks[0]
         }
         self.others = dict.fromkeys(x for x in self.original.failures[1:] if x not in echoes)
@@ -36,12 +37,12 @@ class Bug:
         return self.original.failures[0]
 
     @property
-    def offence(self) -> Offence | None:
+    def traced(self) -> TracedViolation | None:
         """None for a failure that no rule covers."""
-        return next(iter(self.original.offences), None)
+        return next(iter(self.original.violations), None)
 
-    def offences_in(self, outcome: Outcome) -> list[Offence]:
-        return [each for each in outcome.offences if each.violation.failure == self.failure]
+    def violations_in(self, outcome: Outcome) -> list[TracedViolation]:
+        return [each for each in outcome.violations if each.violation.failure == self.failure]
 
     def verdict(self, outcome: Outcome) -> Verdict:
         failures = outcome.failures
@@ -49,16 +50,16 @@ class Bug:
             return Verdict.PASSES
         if failures[0] != self.failure or not self.tolerated.issuperset(failures):
             return Verdict.INVALID
-        if birth_in(outcome) != birth_in(self.original) or self._made_by_cut(outcome):
+        if nan_origin_in(outcome) != nan_origin_in(self.original) or self._made_by_cut(outcome):
             return Verdict.INVALID
         return Verdict.FAILS
 
     def evidence(self, outcome: Outcome) -> Evidence:
         """What a run says about a cut, whether or not the cut kept the bug."""
         known = self.original.failures
-        new = [each for each in outcome.offences if each.violation.failure not in known]
+        new = [each for each in outcome.violations if each.violation.failure not in known]
         # A NaN of the cut's making, as from an empty mask, says nothing against the axis.
-        made = [each for each in (*new, *self._made_by_cut(outcome)) if not each.birth]
+        made = [each for each in (*new, *self._made_by_cut(outcome)) if not each.nan_origin]
         if made or (outcome.raised and outcome.raised.failure not in self.tolerated):
             reach = Reach.BROKEN
         else:
@@ -71,40 +72,42 @@ class Bug:
     def note_others(self, outcome: Outcome) -> None:
         """Keeps failures that may be faults of their own, and not shapes that a cut broke."""
         failure, raised = next(iter(outcome.failures), self.failure), outcome.raised
-        from_cut = not outcome.offences and raised and raised.by_torch and not outcome.spoiled
+        from_cut = (
+            not outcome.violations and raised and raised.by_torch and not outcome.needs_restart
+        )
         if failure != self.failure and not from_cut and len(self.others) < MAX_OTHERS:
             self.others.setdefault(failure)
 
-    def _made_by_cut(self, outcome: Outcome) -> list[Offence]:
+    def _made_by_cut(self, outcome: Outcome) -> list[TracedViolation]:
         """Offences like the bug's whose values were healthy before the limit moved under them."""
-        originals = self.offences_in(self.original)
+        originals = self.violations_in(self.original)
         if not originals:
             return []
         ranges = {each.violation.valid for each in originals}
         distances = {_distance(value, each) for each in originals for value in each.values}
         sides = {distance > 0 for distance in distances}
 
-        def is_made(value: float, offence: Offence) -> bool:
-            distance = _distance(value, offence)
-            if distance != distance or offence.birth:
+        def is_made(value: float, traced: TracedViolation) -> bool:
+            distance = _distance(value, traced)
+            if distance != distance or traced.nan_origin:
                 return False  # NaN is judged by its birth
-            if not offence.verbatim:
+            if not traced.verbatim:
                 return (distance > 0) not in sides
             was_valid = all(low <= value <= high for low, high in ranges)
             return was_valid and distance not in distances
 
         return [
-            x for x in self.offences_in(outcome) if any(is_made(value, x) for value in x.values)
+            x for x in self.violations_in(outcome) if any(is_made(value, x) for value in x.values)
         ]
 
 
-def birth_in(outcome: Outcome) -> Birth | None:
+def nan_origin_in(outcome: Outcome) -> NanOrigin | None:
     """Where the NaN behind a run's first failure was made."""
-    first = outcome.offences[0] if outcome.offences else outcome.raised
-    return first.birth if first else None
+    first = outcome.violations[0] if outcome.violations else outcome.raised
+    return first.nan_origin if first else None
 
 
-def _distance(value: float, offence: Offence) -> float:
+def _distance(value: float, traced: TracedViolation) -> float:
     """How far above the valid range a value lies; or below, if negative."""
-    low, high = offence.violation.valid
+    low, high = traced.violation.valid
     return value - (low if value < low else high)

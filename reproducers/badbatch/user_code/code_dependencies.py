@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from badbatch.bundle.outline import (
+from badbatch.user_code.outline import (
     Definition,
     Import,
     Outline,
@@ -24,8 +24,8 @@ from badbatch.bundle.outline import (
     import_of,
     laid_out,
 )
-from badbatch.bundle.pickling import MAIN, Pickler, name_in_main
-from badbatch.bundle.sources import Source, source_of, without_badbatch
+from badbatch.user_code.pickling import MAIN, Pickler, name_in_main
+from badbatch.user_code.sources import Source, source_of, without_badbatch
 
 # An unpickled object is not built again. So what only an `__init__` reads, often a whole data
 # set, is worth carrying only if it is as small as a setting.

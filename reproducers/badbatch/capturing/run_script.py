@@ -12,12 +12,12 @@ from pathlib import Path
 
 import torch
 
-from badbatch.capturing import blame, host
+from badbatch.capturing import blame, host_copies
 from badbatch.capturing.recorder import Recorder
 from badbatch.capturing.writing import say, write
 from badbatch.guards.block import must_stop
 from badbatch.guards.select import rules_for
-from badbatch.guards.table import Breach
+from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Call, Watch, tensors_in
 
@@ -57,7 +57,7 @@ class _Referee:
     process: int = field(default_factory=os.getpid)
     warned: set[tuple[str, str, str | None]] = field(default_factory=set)
 
-    def __call__(self, violation: Violation, breach: Breach, call: Call) -> bool:
+    def __call__(self, violation: Violation, found: BadArgument, call: Call) -> bool:
         if must_stop(violation, call):
             raise violation
         place = violation.kind, violation.op, violation.line
@@ -74,7 +74,9 @@ class _Referee:
 
 def _host_accepts(call: Call) -> bool:
     try:
-        args, kwargs = host.mapped(lambda x: x.detach().clone(), (call.args, dict(call.kwargs)))
+        args, kwargs = host_copies.mapped(
+            lambda x: x.detach().clone(), (call.args, dict(call.kwargs))
+        )
         if "generator" in kwargs:
             kwargs["generator"] = None  # the script's own must not advance
         with torch.random.fork_rng([]):

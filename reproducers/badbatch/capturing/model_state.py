@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from badbatch import internals
 from badbatch.bundle.wrappers import unwrapped
-from badbatch.capturing import host
+from badbatch.capturing import host_copies
+from badbatch.hooks import internals
 
 COPY_SHARE = 0.005  # of the run's time may go into copies of the weights
 MAX_ITEMS = 1024  # a longer list or dict is a table, such as a vocabulary, and no state
@@ -35,7 +35,7 @@ class Weights:
             return self
         tensors = (x for x in (*model.parameters(), *model.buffers()) if x.is_cuda)
         # Holding each original keeps its id from being used again.
-        copies = {id(tensor): (tensor, host.copied(tensor)) for tensor in tensors}
+        copies = {id(tensor): (tensor, host_copies.copied(tensor)) for tensor in tensors}
         return Weights(step, copies, start + (time.monotonic() - start) / COPY_SHARE)
 
 
@@ -91,9 +91,9 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 def _kept(value: Any) -> Any:
     if type(value) is not torch.Tensor:
         return copy.copy(value) if type(value) is set else value
-    if not host.is_small(value):
+    if not host_copies.is_small(value):
         return value
-    return value.clone() if value.is_cpu and not value.requires_grad else host.copied(value)
+    return value.clone() if value.is_cpu and not value.requires_grad else host_copies.copied(value)
 
 
 def _within(change: Callable[[Any], Any], value: Any, depth: int = 3) -> Any:

@@ -8,7 +8,8 @@ import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from badbatch.bundle.outline import (
+from badbatch.errors import BadInput
+from badbatch.user_code.outline import (
     Definition,
     Import,
     Outline,
@@ -19,9 +20,8 @@ from badbatch.bundle.outline import (
     laid_out,
     statements,
 )
-from badbatch.bundle.pickling import MAIN
-from badbatch.bundle.sources import Source, read_source, without_badbatch
-from badbatch.errors import BadInput
+from badbatch.user_code.pickling import MAIN
+from badbatch.user_code.sources import Source, read_source, without_badbatch
 
 _PARSING = ("parse_args", "parse_known_args")
 _TRAINING = ("backward", "fit", "step", "train")

@@ -20,7 +20,7 @@ _NAMES: dict[Kind, re.Pattern[str]] = {
 
 
 @dataclass(frozen=True)
-class Tie:
+class DependentField:
     """The leaf at `path` holds `kind` of the dimension `target`.
 
     `offsets` and `counts` divide a flat target among the leaf's own entries. `rows` is the
@@ -58,49 +58,51 @@ def indices_of(kept: Kept) -> Integers:
     return np.concatenate([np.arange(*span) for span in kept.spans or [(0, 0)]])
 
 
-def bounds(tie: Tie, values: Integers, flat_size: int, rows: int) -> Integers:
+def bounds(dependent: DependentField, values: Integers, flat_size: int, rows: int) -> Integers:
     """Where each row starts in the flat dimension, and where the last one ends."""
-    if tie.kind == "rows":
+    if dependent.kind == "rows":
         return np.searchsorted(values, np.arange(rows + 1))
-    if tie.kind == "counts":
+    if dependent.kind == "counts":
         return np.cumsum([0, *values])
     return values if len(values) > rows else np.append(values, flat_size)
 
 
-def likely_ties(root: Node, offenders: Collection[str]) -> list[Tie]:
+def likely_dependents(root: Node, offenders: Collection[str]) -> list[DependentField]:
     """Ties that the values themselves show. A stale one often raises nothing, so no probe would."""
     leaves = [node for node in root.leaves() if node.shape and not isinstance(node.value, str)]
     # A vector describes its own record's tensors or those further out, never another item's.
     scopes: dict[Any, list[Node]] = {}
     for leaf in leaves:
         scopes.setdefault(leaf.within, []).append(leaf)
-    ties = []
+    dependents = []
     for leaf in leaves:
         values = integers(leaf) if len(leaf.shape) == 1 else None
         if values is None or values.min() < 0:
             continue
         others = [node for node in scopes[leaf.within] if node is not leaf]
         others.sort(key=lambda node: -_kinship(leaf.path, node.path))
-        if tie := next(_readings(leaf, values, others, leaf.path in offenders), None):
-            ties.append(tie)
-    return ties
+        if dependent := next(_readings(leaf, values, others, leaf.path in offenders), None):
+            dependents.append(dependent)
+    return dependents
 
 
-def possible_ties(leaf: Node, target: Place, size: int) -> Iterator[Tie]:
+def possible_dependents(leaf: Node, target: Place, size: int) -> Iterator[DependentField]:
     """Ties that the values do not rule out, to try when a cut without them breaks the model."""
     values = integers(leaf)
     if values is None or leaf.path == target[0] or np.mean(values > size) > 0.5:
         return
     if not leaf.shape and not leaf.is_array:
         if values == size:  # any other plain number is an option
-            yield Tie("lengths", leaf.path, target)
+            yield DependentField("lengths", leaf.path, target)
         return
     # A position taken for a length points past the end, and is refuted. The converse would pass.
     kinds: list[Kind] = ["lengths", "positions"] if values.ndim <= 1 else ["positions", "lengths"]
-    yield from (Tie(kind, leaf.path, target) for kind in kinds)
+    yield from (DependentField(kind, leaf.path, target) for kind in kinds)
 
 
-def _readings(leaf: Node, values: Integers, others: list[Node], offends: bool) -> Iterator[Tie]:
+def _readings(
+    leaf: Node, values: Integers, others: list[Node], offends: bool
+) -> Iterator[DependentField]:
     """What a vector may be, the best evidence first. `others` has its nearest kin first."""
     if values[0] == 0 and len(values) > 1 and np.diff(values).min() >= 0:
         yield from _ascending_readings(leaf, values, others)
@@ -108,30 +110,36 @@ def _readings(leaf: Node, values: Integers, others: list[Node], offends: bool) -
         yield from _size_readings(leaf, values, others)
 
 
-def _ascending_readings(leaf: Node, values: Integers, others: list[Node]) -> Iterator[Tie]:
+def _ascending_readings(
+    leaf: Node, values: Integers, others: list[Node]
+) -> Iterator[DependentField]:
     count, last, steps = len(values), int(values[-1]), np.diff(values)
     named = _named("offsets", leaf)
     flats = [node for node in others if node.shape[0] != count or named]
     if np.all(steps == 1) and not named:
         return  # more likely the rows' own numbers
 
-    def offsets(slack: int) -> Iterator[Tie]:
+    def offsets(slack: int) -> Iterator[DependentField]:
         fitting = (node for node in flats if last <= node.shape[0] <= last + slack)
         plausible = (node for node in fitting if steps.max() > 1 or integers(node) is not None)
-        return (Tie("offsets", leaf.path, (node.path, 0)) for node in plausible)
+        return (DependentField("offsets", leaf.path, (node.path, 0)) for node in plausible)
 
     yield from offsets(slack=0)
     if not named and count > last + 1 and any(node.shape[0] == count for node in others):
-        yield from (Tie("rows", leaf.path, (x.path, 0)) for x in others if x.shape[0] == last + 1)
+        yield from (
+            DependentField("rows", leaf.path, (x.path, 0)) for x in others if x.shape[0] == last + 1
+        )
     # Without a closing offset, the last row must be about as long as the others.
     if named or steps.max() > 1:
         yield from offsets(slack=4 * int(steps.max()) + 1)
 
 
-def _size_readings(leaf: Node, values: Integers, others: list[Node]) -> Iterator[Tie]:
+def _size_readings(leaf: Node, values: Integers, others: list[Node]) -> Iterator[DependentField]:
     count, total, top = len(values), int(values.sum()), int(values.max())
     if count != total > top:
-        yield from (Tie("counts", leaf.path, (x.path, 0)) for x in others if x.shape[0] == total)
+        yield from (
+            DependentField("counts", leaf.path, (x.path, 0)) for x in others if x.shape[0] == total
+        )
     padded = [
         (node, rows, dim)
         for node in others
@@ -140,10 +148,10 @@ def _size_readings(leaf: Node, values: Integers, others: list[Node]) -> Iterator
     ]
     for node, rows, dim in padded:
         if _padded_to(values, node, rows, dim):
-            yield Tie("lengths", leaf.path, (node.path, dim))
+            yield DependentField("lengths", leaf.path, (node.path, dim))
     if values.min() > 0 or _named("lengths", leaf):
         full = ((node.path, dim) for node, _, dim in padded if node.shape[dim] == top)
-        yield from (Tie("lengths", leaf.path, place) for place in full)
+        yield from (DependentField("lengths", leaf.path, place) for place in full)
 
 
 def _padded_to(lengths: Integers, node: Node, rows: int, dim: int) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from badbatch import internals
 from badbatch.axes.adapters import adapter_for
 from badbatch.axes.tree import MAX_DEPTH
+from badbatch.hooks import internals
 from badbatch.step.snapshot import SMALL_BYTES
 
 # For each copy of a GPU tensor that is still alive, that GPU.

@@ -9,9 +9,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from badbatch.bundle.pickling import MAIN
 from badbatch.errors import BadInput
 from badbatch.sites import is_users
+from badbatch.user_code.pickling import MAIN
 
 _CODING = re.compile(r"\A((?:.*\n)??[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
 

@@ -14,7 +14,6 @@ import torch
 from badbatch.axes.cut import Plan, cut
 from badbatch.bundle import saving
 from badbatch.bundle.bundle import Bundle
-from badbatch.bundle.sources import imported_sources
 from badbatch.diagnosis.logs import cuda_texts_of
 from badbatch.emit import summary
 from badbatch.emit.reproducer import (
@@ -34,6 +33,7 @@ from badbatch.replay.outcome import Outcome
 from badbatch.report import MINIMAL_BUNDLE, TEST_FILE, Report
 from badbatch.search.search import Stopped
 from badbatch.step.placement import Placement, tensors_in
+from badbatch.user_code.sources import imported_sources
 
 LEAST_REPEATS = 20
 CHILD_START_SECONDS = 10
@@ -122,8 +122,8 @@ class Handover:
             timeout=4 * trials.longest_timeout + CHILD_START_SECONDS,
             fixed=self.fixed,
         )
-        if bare is None and bug.offence:
-            violation = bug.offence.violation
+        if bare is None and bug.traced:
+            violation = bug.traced.violation
             texts = (*_ANY_CUDA_ERROR, *cuda_texts_of(violation))
             fields = {"message": _any_of(filter(None, texts))}
             may_pass = self._why_it_may_pass(violation.cuda_text)
@@ -139,7 +139,7 @@ class Handover:
                 del fields["error"]
                 fields["message"] = _device_error_pattern(failure)
         timeout = seen.seconds + CHILD_START_SECONDS if failure.kind == "hang" else on_gpu.timeout
-        isolate = device != "cpu" or seen.spoiled or bool(self.bundle.step.backends)
+        isolate = device != "cpu" or seen.needs_restart or bool(self.bundle.step.backends)
         return replace(on_gpu, fields=fields, device=device, isolate=isolate, timeout=timeout)
 
     def _why_it_may_pass(self, cuda_text: str) -> str | None:

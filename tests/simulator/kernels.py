@@ -52,6 +52,7 @@ CONDITIONS = {
 
 def register():
     """Takes over every CUDA operator that has a CPU kernel. torch calls this as it is imported."""
+    os.environ["TORCH_DISABLE_NATIVE_JIT"] = "1"  # or torch would give some calls to Triton
     if os.environ.get("CUDA_FAKE_DRY") == "1":
         return
     frames = _C._dynamo.eval_frame  # `torch.compile` must not trace these kernels

@@ -5,8 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from badbatch.options import Options
+from badbatch.remote.problem import Problem
 from badbatch.report import Progress, Report
-from badbatch.request import Options
 
 LEASE_HEADER = "Badbatch-Lease"
 
@@ -21,15 +22,6 @@ def queue_of(device: str) -> Queue:
 
 class Message(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
-
-class Problem(Message):
-    """Why a request was refused, or why a job failed."""
-
-    code: str
-    """A stable name for programs to test."""
-    message: str
-    remedy: str
 
 
 class Submission(Message):

@@ -14,3 +14,10 @@ class BadbatchError(Exception):
 
 class BadInput(BadbatchError):
     """The fault is in what the user gave us, so trying again would not help."""
+
+
+def stopped_error() -> BadbatchError:
+    """Returns the error of a job that was stopped before it had any result."""
+    return BadbatchError(
+        "stopped", "Stopped before the failure was reproduced.", "Run it again to get a result."
+    )

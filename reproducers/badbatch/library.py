@@ -1,23 +1,27 @@
 """`badbatch.shrink`: what the command does, for the objects of a script or a notebook."""
 
 import contextlib
+import logging
 import os
 import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from badbatch.emit.display import Report, shown
 from badbatch.emit.terminal import ProgressLine
 from badbatch.errors import BadInput
-from badbatch.request import DEFAULT_BUDGET, DEFAULT_OUT, Request, StrPath
+from badbatch.options import OPTIONS, takes_options
+from badbatch.request import DEFAULT_OUT, Request, StrPath
 from badbatch.supervisor import EngineProcess
 
 INTERRUPT_GRACE_SECONDS = 30
 
 
+@takes_options
 def shrink(
     model: Any,
     inputs: Any = None,
@@ -26,11 +30,6 @@ def shrink(
     code: StrPath | Iterable[StrPath] = (),
     state: StrPath | None = None,
     log: StrPath | None = None,
-    device: str = "auto",
-    axis: str | Iterable[str] = (),
-    budget: float = DEFAULT_BUDGET,
-    expect: Literal["failure", "fixed"] = "failure",
-    redact: bool = False,
     server: str | None = None,
     quiet: bool = False,
     **keys: Any,
@@ -41,40 +40,40 @@ def shrink(
     model and its inputs, give a bundle's dict or path. The replays run on a copy, in another
     process or on `server`. Ctrl-C ends the search, and keeps the best so far.
     """
-    options: dict[str, Any] = {
-        "out": out,
-        "code": code,
-        "state": state,
-        "log": log,
-        "device": device,
-        "axis": axis,
-        "budget": budget,
-        "expect": expect,
-        "redact": redact,
-    }
-    if inputs is None and isinstance(model, str | os.PathLike):
-        options["model_kwargs"] = keys.pop("model_kwargs", None)
+    # `model_kwargs` is both an option and a bundle's key. It goes into a bundle that is saved here.
+    saved_here = () if _is_path(model, inputs) else ("model_kwargs",)
+    options = {name: keys.pop(name) for name in OPTIONS if name in keys and name not in saved_here}
+    keywords = options | {"out": out, "code": code, "state": state, "log": log}
     if server is not None:
         from badbatch.remote.client import Client
 
         client = Client(server, quiet=quiet)
         with _bundle_file(model, inputs, keys) as bundle:
-            return client.shrink(bundle, **options)
-    # The engine comes first: it imports torch while the bundle is saved.
+            return client.shrink(bundle, **keywords)
+    # The engine starts first, so that it imports torch while the bundle is saved.
     with EngineProcess() as engine, _bundle_file(model, inputs, keys) as bundle:
-        return attend(engine, Request.of(bundle, **options), Path(out), quiet)
+        return run_interactively(engine, Request.of(bundle, **keywords), Path(out), quiet)
 
 
-def attend(engine: EngineProcess, request: Request, out: Path, quiet: bool) -> Report:
-    """Runs a request with someone watching, who may press Ctrl-C. `out` is as they named it."""
+def run_interactively(engine: EngineProcess, request: Request, out: Path, quiet: bool) -> Report:
+    """Runs a request with a progress line, and stops the search at the first Ctrl-C.
+
+    `out` is the result folder as the user wrote it, for the summary to show.
+    """
+    request = replace(request, verbose=logging.getLogger("badbatch").isEnabledFor(logging.DEBUG))
     stoppable = _on_first_interrupt(lambda: engine.stop(INTERRUPT_GRACE_SECONDS))
     with ProgressLine.on_stderr(quiet) as line, stoppable:
         return shown(engine.run(request, line.show), out)
 
 
+def _is_path(model: Any, inputs: Any) -> bool:
+    return inputs is None and isinstance(model, str | os.PathLike)
+
+
 @contextlib.contextmanager
 def _bundle_file(model: Any, inputs: Any, keys: Mapping[str, Any]) -> Iterator[StrPath]:
-    if inputs is None and isinstance(model, str | os.PathLike):
+    """Yields the path of the bundle. Live objects are first saved to a temporary file."""
+    if _is_path(model, inputs):
         if keys:
             message = f"`{next(iter(keys))}` cannot be added to a bundle that is already saved."
             raise BadInput("bad_option", message, "Save it in the bundle, or give live objects.")

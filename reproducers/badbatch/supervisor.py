@@ -5,7 +5,9 @@ Nothing here imports torch or unpickles. The engine's answers are size-capped JS
 
 import contextlib
 import json
+import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 COMMAND = (sys.executable, "-c", "from badbatch.engine.main import main; main()")
 MAX_EVENT_BYTES = 16 << 20
+_OUR_LOGGER = re.compile(r"badbatch(\.\w+)*", re.ASCII)
 _SIGNALS = {each.value: each.name for each in signal.Signals}
 
 
@@ -79,6 +82,10 @@ class EngineProcess:
                 match _event(line):
                     case {"progress": fields}:
                         progress = Progress.model_validate(fields)
+                    case {"log": [int(level), str(name), str(message)]} if request.verbose:
+                        if _OUR_LOGGER.fullmatch(name):
+                            _emit_log_record(level, name, message)
+                        continue
                     case {"report": fields}:
                         return Report.model_validate(fields)
                     case {"error": [str(code), str(message), str(remedy)], "bad_input": theirs}:
@@ -141,3 +148,9 @@ def _event(line: bytes) -> Any:
     """Only what can be stored and sent on: NaN is refused, and a lone surrogate becomes `?`."""
     strict = json.dumps(json.loads(line), ensure_ascii=False, allow_nan=False)
     return json.loads(strict.encode(errors="replace"))
+
+
+def _emit_log_record(level: int, logger_name: str, message: str) -> None:
+    """Passes on a record of the engine's. It may quote the user's text, so escapes are removed."""
+    printable = "".join(char if char.isprintable() or char == "\n" else " " for char in message)
+    logging.getLogger(logger_name).log(level, "%s", printable)

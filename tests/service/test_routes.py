@@ -9,8 +9,9 @@ import httpx
 import pytest
 
 from badbatch.cli import main
+from badbatch.remote.problem import Problem
 from badbatch.report import Elements, Progress, Report
-from badbatch_api.protocol import Presence, Problem
+from badbatch_api.protocol import Presence
 from badbatch_worker.api import Claim, NotOurs, check_in, check_out, connect
 from badbatch_worker.heartbeat import heartbeat
 from service.harness import BUNDLE, WORKER_TOKEN, Server, refusal

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from badbatch.request import Options
+from badbatch.options import Options
 from badbatch_api.protocol import LEASE_HEADER, Assignment
 from service.harness import BUNDLE, FORM, OPENING, TOKEN, WORKER_TOKEN, eventually
 

@@ -7,9 +7,9 @@ import torch
 from playwright.sync_api import expect
 
 import translation_vocab
+from badbatch.remote.problem import Problem
 from badbatch.report import Elements, KeptAxis, Offenders, Progress
 from badbatch_api.http.examples import REPORT
-from badbatch_api.protocol import Problem
 from service.harness import BUNDLE, TOKEN, Server
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold"

@@ -10,6 +10,7 @@ from urllib.parse import quote
 import httpx
 
 from badbatch.errors import BadInput
+from badbatch.remote.problem import Problem
 from badbatch.report import Progress, Report
 from badbatch_api.protocol import (
     LEASE_HEADER,
@@ -18,7 +19,6 @@ from badbatch_api.protocol import (
     Ending,
     Heartbeat,
     Presence,
-    Problem,
     Renewal,
     Submission,
     Welcome,

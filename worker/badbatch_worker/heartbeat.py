@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 import httpx
 
+from badbatch.remote.problem import Problem
 from badbatch.report import Progress
-from badbatch_api.protocol import Problem
 from badbatch_worker.api import Claim, NotOurs
 
 BEAT_SECONDS = 0.5  # how stale progress may be, and how long a cancel may go unseen

@@ -12,6 +12,7 @@ import httpx
 
 from badbatch.emit.markdown import markdown
 from badbatch.errors import BadbatchError
+from badbatch.remote.problem import Problem
 from badbatch.report import (
     MINIMAL_BUNDLE,
     REPORT_JSON,
@@ -21,7 +22,6 @@ from badbatch.report import (
     Report,
 )
 from badbatch.request import Request
-from badbatch_api.protocol import Problem
 from badbatch_worker.api import Claim
 from badbatch_worker.heartbeat import heartbeat
 from badbatch_worker.sandbox.cell import Cell

@@ -13,7 +13,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from badbatch.errors import BadbatchError, BadInput
-from badbatch_api.protocol import Message, Problem
+from badbatch.remote.problem import Problem
+from badbatch_api.protocol import Message
 
 log = logging.getLogger(__name__)
 

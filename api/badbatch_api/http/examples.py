@@ -3,9 +3,9 @@
 from datetime import datetime, timedelta, timezone
 
 from badbatch.failure import Failure
+from badbatch.remote.problem import Problem
 from badbatch.report import RESULT_FILES, Elements, KeptAxis, Offenders, Report, Shape
 from badbatch_api.http.views import JOBS, JobView, ProgressView
-from badbatch_api.protocol import Problem
 from badbatch_api.store.folders import ARCHIVE
 from badbatch_api.store.job import Status
 

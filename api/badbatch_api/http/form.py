@@ -10,7 +10,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from badbatch.errors import BadInput
-from badbatch.request import FACTORY, Options, parse_model_kwargs
+from badbatch.options import OPTIONS, Options, describe
+from badbatch.request import FACTORY
 from badbatch_api.protocol import Submission
 
 FILES = {
@@ -21,12 +22,8 @@ FILES = {
     "log": "The error log of the failed run, as a file or as text.",
 }
 TEXTS = {
-    "model_kwargs": "A JSON object of arguments for the factory.",
-    "device": "`auto` (the worker's own), `cpu`, `cuda` or `cuda:N`.",
-    "axis": "Dimensions to cut together, as `NAME=PATH:DIM,...`.",
-    "budget": "Seconds to search for.",
-    "expect": "`failure`, or `fixed` for a regression test.",
-    "redact": "`true` or `false`.",
+    name: f"{describe(name)[:1].upper()}{describe(name)[1:]}. Give {option.expected}."
+    for name, option in OPTIONS.items()
 }
 EXAMPLES = {
     "bundle": "@bundle.pt",
@@ -34,22 +31,14 @@ EXAMPLES = {
     "model": "models.text:build",
     "state": "@weights.safetensors",
     "log": "@train.log",
-    "model_kwargs": '{"vocab": 8000}',
-    "device": "cpu",
-    "axis": "batch=inputs[0]:0,targets:0",
-    "budget": "600",
-    "expect": "fixed",
-    "redact": "true",
-}
-REPEATABLE = ("code", "axis")
+} | {name: option.example for name, option in OPTIONS.items()}
+REPEATABLE = ("code", *(name for name, option in OPTIONS.items() if option.repeats))
 MAX_REPEATS = 256
 MAX_TEXT_BYTES = 1 << 16
 MAX_NAME_BYTES = 200
 
 # A suffix can tell the engine a file's format. Nothing else of a user's file name is kept.
 _SUFFIXES = {".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth", ".safetensors"}
-_FLAGS = dict.fromkeys(("true", "1", "yes", "on"), True)
-_FLAGS |= dict.fromkeys(("false", "0", "no", "off"), False)
 
 
 class Form:
@@ -89,7 +78,7 @@ class Form:
             state=single.get("state"),
             log=single.get("log") if self._size("log") else None,
             factory=self._factory(),
-            options_json=json.dumps(asdict(self._options())),
+            options_json=json.dumps(asdict(Options.from_texts(self._texts))),
         )
 
     def _admit(self, name: str) -> None:
@@ -149,15 +138,6 @@ class Form:
             )
         return text or None
 
-    def _options(self) -> Options:
-        parsers = {"model_kwargs": parse_model_kwargs, "budget": _seconds, "redact": _flag}
-        given: dict[str, Any] = {
-            name: tuple(texts) if name in REPEATABLE else parsers.get(name, str)(texts[0])
-            for name, texts in self._texts.items()
-            if name in TEXTS
-        }
-        return Options(**given)
-
 
 class _Text(io.BytesIO):
     def __init__(self, name: str) -> None:
@@ -171,20 +151,6 @@ class _Text(io.BytesIO):
                 "Shorten it. If it is a file, send it with a file name: -F NAME=@FILE.",
             )
         return super().write(data)
-
-
-def _seconds(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        message = f"`budget` cannot be {text!r:.200}."
-        raise BadInput("bad_option", message, "Give a number of seconds above 0.") from None
-
-
-def _flag(text: str) -> bool:
-    if text.lower() not in _FLAGS:
-        raise BadInput("bad_option", f"`redact` cannot be {text!r:.200}.", "Give true or false.")
-    return _FLAGS[text.lower()]
 
 
 def _bad(message: str, remedy: str) -> BadInput:

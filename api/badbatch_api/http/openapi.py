@@ -6,10 +6,10 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 
 from badbatch import __version__
+from badbatch.remote.problem import Problem
 from badbatch_api.http import examples
 from badbatch_api.http.errors import ErrorBody
 from badbatch_api.http.views import JOBS, JobPage
-from badbatch_api.protocol import Problem
 
 Json = dict[str, Any]
 

@@ -1,9 +1,12 @@
 """The web page and /docs: static files that load nothing from another host."""
 
+import json
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import FileResponse
+
+from badbatch.options import BOOLEAN, OPTIONS, Option
 
 _FOLDER = Path(__file__).parents[1] / "page"
 # Named here because a host's own table may call a module text/plain, which browsers refuse.
@@ -45,8 +48,25 @@ async def docs() -> FileResponse:
     return await asset("docs.html")
 
 
+@router.get("/page/options.js")
+async def options() -> Response:
+    """Lists a job's options as a module, from which the upload form builds its controls."""
+    controls = [
+        {"name": name, "label": each.label, "example": each.example, "control": _control(each)}
+        for name, each in OPTIONS.items()
+    ]
+    source = f"export const OPTIONS = {json.dumps(controls)};\n"
+    return Response(source, media_type=_MEDIA_TYPES[".js"], headers=_HEADERS)
+
+
 @router.get("/page/{name}")
 async def asset(name: str) -> FileResponse:
     if not (path := _FILES.get(name)):
         raise HTTPException(404)
     return FileResponse(path, media_type=_MEDIA_TYPES[path.suffix], headers=_HEADERS)
+
+
+def _control(option: Option) -> str:
+    if option.format is BOOLEAN or len(option.choices) == 2:
+        return "checkbox"
+    return "textarea" if option.repeats else "input"

@@ -2,8 +2,9 @@
 
 from datetime import datetime, timezone
 
+from badbatch.remote.problem import Problem
 from badbatch.report import Report
-from badbatch_api.protocol import Message, Problem
+from badbatch_api.protocol import Message
 from badbatch_api.roster import Roster
 from badbatch_api.store.folders import ARCHIVE
 from badbatch_api.store.job import Job, Status

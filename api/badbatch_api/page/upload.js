@@ -4,11 +4,25 @@ import { submit } from "./api.js";
 import { h, show } from "./dom.js";
 import { dropZone } from "./drop-zone.js";
 import { bytes } from "./format.js";
+import { OPTIONS } from "./options.js"; // not a file: the server generates it
 import { problem, prose } from "./widgets.js";
 
 const NO_BUNDLE = {
   message: "There is no bundle yet.",
   remedy: "Add the file that holds the model and its failing batch.",
+};
+// These two parts may be files or text, so they are not among the options.
+const FACTORY = {
+  name: "model",
+  label: "Model factory",
+  example: "package.module:factory",
+  control: "input",
+};
+const LOG = {
+  name: "log",
+  label: "Error log, as text",
+  example: "RuntimeError: CUDA error: …",
+  control: "textarea",
 };
 const HOW_TO_SAVE = 'torch.save({"model": model, "inputs": batch}, "bundle.pt")';
 
@@ -47,24 +61,20 @@ export function uploadView(signal) {
   ];
 }
 
+const optionsWith = (control) => OPTIONS.filter((option) => option.control === control);
+
 function options() {
-  const field = (label, name, placeholder, tag = "input") =>
+  const field = ({ label, name, example: placeholder, control: tag }) =>
     h("label", label, h(tag, { name, placeholder, spellcheck: "false", autocapitalize: "off" }));
-  const tick = (label, name, value) =>
+  const tick = ({ label, name, example: value }) =>
     h("label.tick", h("input", { type: "checkbox", name, value }), label);
   return h(
     "details",
     h("summary", "More options"),
     h(
       "div.options",
-      field("Model factory", "model", "package.module:factory"),
-      field("Its arguments, as JSON", "model_kwargs", '{"vocab": 8000}'),
-      field("Device", "device", "auto, cpu, cuda or cuda:N"),
-      field("Budget in seconds", "budget", "600"),
-      field("Axes, one a line", "axis", "batch=inputs[0]:0,targets:0", "textarea"),
-      field("Error log, as text", "log", "RuntimeError: CUDA error: …", "textarea"),
-      tick("Write a regression test, which fails until the fix", "expect", "fixed"),
-      tick("Zero the values that do not matter", "redact", "true"),
+      [FACTORY, ...optionsWith("input"), ...optionsWith("textarea"), LOG].map(field),
+      optionsWith("checkbox").map(tick),
     ),
   );
 }
@@ -72,7 +82,8 @@ function options() {
 function parts(form, files) {
   const body = new FormData();
   for (const [name, value] of new FormData(form)) {
-    const texts = name === "axis" ? value.split("\n") : [value];
+    const repeats = optionsWith("textarea").some((option) => option.name === name);
+    const texts = repeats ? value.split("\n") : [value];
     for (const text of texts) if (text.trim()) body.append(name, text);
   }
   for (const [file, name] of files) body.append(name, file);

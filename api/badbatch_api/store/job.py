@@ -6,8 +6,9 @@ from enum import Enum
 
 from pydantic import BaseModel, ConfigDict
 
+from badbatch.remote.problem import Problem
 from badbatch.report import Progress, Report
-from badbatch_api.protocol import Problem, Submission
+from badbatch_api.protocol import Submission
 
 
 class Status(str, Enum):

@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 from badbatch.cli.parser import Commands, add_command
-from badbatch.cli.shrink import shrink_here
+from badbatch.cli.shrink import shrink_locally
+from badbatch.cli.verbose import add_verbose_flag, logging_to_stderr
 from badbatch.errors import BadInput
 from badbatch.request import DEFAULT_OUT
 
@@ -38,10 +39,11 @@ def add_commands(commands: Commands) -> None:
         description="Run a script under the guard. If a step fails, save it and shrink it.",
         examples=_EXAMPLES,
     )
-    parser.usage = "badbatch run [-o DIR] (SCRIPT | -m MODULE) [ARGS...]"
+    parser.usage = "badbatch run [-o DIR] [-v] (SCRIPT | -m MODULE) [ARGS...]"
     parser.set_defaults(handler=_run)
     add = parser.add_argument
     add("-o", "--out", default=DEFAULT_OUT, metavar="DIR", help="default: %(default)s")
+    add_verbose_flag(parser)
     add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     add("command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its own arguments")
 
@@ -68,7 +70,8 @@ def _run(arguments: argparse.Namespace) -> int:
         bundle = Path(captured["bundle"])
         out /= bundle.stem.partition("-")[2]  # each rank's results have a folder of their own
         os.environ.update(captured["env"])
-        print(shrink_here(bundle, out, device=captured["device"]))
+        with logging_to_stderr(arguments.verbose):
+            print(shrink_locally(bundle, out, device=captured["device"]))
     return status if status >= 0 else 128 - status
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from badbatch.cli.parser import Commands, add_command
 from badbatch.errors import BadInput
-from badbatch.request import Options
+from badbatch.options import Options
 
 if TYPE_CHECKING:
     from badbatch_api.store.tokens import TokenStore

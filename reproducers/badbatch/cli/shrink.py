@@ -5,24 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from badbatch.cli.parser import Commands, add_command
-from badbatch.request import DEFAULT_BUDGET, DEFAULT_OUT, Request, StrPath, parse_model_kwargs
+from badbatch.cli.verbose import add_verbose_flag, logging_to_stderr
+from badbatch.options import BOOLEAN, OPTIONS, Options, describe
+from badbatch.request import DEFAULT_OUT, Request, StrPath
 from badbatch.supervisor import EngineProcess
 
 if TYPE_CHECKING:
     from badbatch.emit.display import Report
-
-_PASSED_ON = (
-    "out",
-    "code",
-    "model",
-    "state",
-    "log",
-    "device",
-    "axis",
-    "budget",
-    "expect",
-    "redact",
-)
 
 _EXAMPLES = """\
 examples:
@@ -50,34 +39,45 @@ def add_commands(commands: Commands) -> None:
     add("-o", "--out", default=DEFAULT_OUT, metavar="DIR", help="default: %(default)s")
     add("--code", action="append", default=[], metavar="PATH", help="a .py file, folder or zip")
     add("--model", metavar="FILE|MODULE:FACTORY", help="the model, if the bundle has none")
-    add("--model-kwargs", default="{}", metavar="JSON", help="arguments for the factory")
     add("--state", metavar="FILE", help="weights to load into the model")
     add("--log", metavar="FILE", help="the error that you saw on the GPU")
-    add("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="auto takes a GPU if any")
-    add("--axis", action="append", default=[], metavar="NAME=PATH:DIM,...", help="cut only these")
-    add("--budget", type=float, default=DEFAULT_BUDGET, metavar="SECONDS", help="default: 600")
-    add("--expect", choices=("failure", "fixed"), default="failure", help="when the test passes")
-    add("--redact", action="store_true", help="zero the values in minimal.pt that do not matter")
+    _add_option_flags(parser)
     add("--server", metavar="URL", help="run on a service, with the token in BADBATCH_TOKEN")
     add("--json", action="store_true", help="print only the report, as JSON")
+    add_verbose_flag(parser)
 
 
-def shrink_here(bundle: StrPath, out: StrPath, quiet: bool = False, **options: Any) -> "Report":
-    request = Request.of(bundle, out=out, **options)
+def shrink_locally(bundle: StrPath, out: StrPath, quiet: bool = False, **keywords: Any) -> "Report":
+    """Runs a job on this machine. `keywords` are those of `Request.of`."""
+    request = Request.of(bundle, out=out, **keywords)
     with EngineProcess() as engine:
-        from badbatch.library import attend  # only now, while the engine imports torch
+        # Imported only now, so that pydantic loads while the engine imports torch.
+        from badbatch.library import run_interactively
 
-        return attend(engine, request, Path(out), quiet)
+        return run_interactively(engine, request, Path(out), quiet)
+
+
+def _add_option_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds a flag for each option. Each collects texts, which `Options.from_texts` parses."""
+    for name, option in OPTIONS.items():
+        flag, help = f"--{name.replace('_', '-')}", describe(name).replace("%", "%%")
+        if option.format is BOOLEAN:
+            parser.add_argument(flag, action="append_const", const="true", help=help)
+        else:
+            choices, metavar = option.choices or None, option.metavar
+            parser.add_argument(flag, action="append", choices=choices, metavar=metavar, help=help)
 
 
 def _shrink(arguments: argparse.Namespace) -> int:
-    options = {name: getattr(arguments, name) for name in _PASSED_ON}
-    options["model_kwargs"] = parse_model_kwargs(arguments.model_kwargs)
+    given = vars(arguments)
+    paths = {name: given[name] for name in ("bundle", "out", "code", "model", "state", "log")}
+    keywords = paths | vars(Options.from_texts(given))
     if arguments.server is None:
-        report = shrink_here(arguments.bundle, quiet=arguments.json, **options)
+        with logging_to_stderr(arguments.verbose):
+            report = shrink_locally(quiet=arguments.json, **keywords)
     else:
         from badbatch.remote.client import Client
 
-        report = Client(arguments.server, quiet=arguments.json).shrink(arguments.bundle, **options)
+        report = Client(arguments.server, quiet=arguments.json).shrink(**keywords)
     print(report.model_dump_json(indent=2) if arguments.json else report)
     return 0 if report.outcome == "shrunk" else 1

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from badbatch.emit.display import Report, shown
 from badbatch.emit.terminal import ProgressLine
+from badbatch.options import takes_options
 from badbatch.remote.connection import Connection
 from badbatch.remote.job import Job, report_of
 from badbatch.remote.results import check_writable, replace_results
@@ -37,9 +38,13 @@ class Client:
         self._service = Connection(url, token or os.environ.get("BADBATCH_TOKEN", ""))
         self._quiet = quiet
 
-    def shrink(self, bundle: StrPath, *, out: StrPath = DEFAULT_OUT, **options: Any) -> Report:
-        """Submits, waits and downloads. Ctrl-C ends the search, and keeps the best so far."""
-        request = Request.of(bundle, out=out, **options)
+    @takes_options
+    def shrink(self, bundle: StrPath, *, out: StrPath = DEFAULT_OUT, **keywords: Any) -> Report:
+        """Submits, waits and downloads. Ctrl-C ends the search, and keeps the best so far.
+
+        `keywords` are the files `code`, `model`, `state` and `log`, as in `badbatch shrink`.
+        """
+        request = Request.of(bundle, out=out, **keywords)
         check_writable(Path(out))
         job = self._submit(request)
         try:
@@ -48,9 +53,13 @@ class Client:
             job = self.wait(self.cancel(job.id).id)
         return self._download(job, Path(out), request.bundle)
 
-    def submit(self, bundle: StrPath, **options: Any) -> Job:
-        """Uploads a bundle's file. `options` are named as the flags of `badbatch shrink`."""
-        return self._submit(Request.of(bundle, **options))
+    @takes_options
+    def submit(self, bundle: StrPath, **keywords: Any) -> Job:
+        """Uploads a bundle's file, and returns the new job.
+
+        `keywords` are the files `code`, `model`, `state` and `log`, as in `badbatch shrink`.
+        """
+        return self._submit(Request.of(bundle, **keywords))
 
     def job(self, job_id: str) -> Job:
         """The job as it is now."""

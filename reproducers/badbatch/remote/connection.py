@@ -9,7 +9,7 @@ import httpx
 
 from badbatch.emit.terminal import ProgressLine
 from badbatch.errors import BadbatchError, BadInput
-from badbatch.remote.job import Problem, error_for
+from badbatch.remote.problem import Problem, error_for
 
 T = TypeVar("T")
 

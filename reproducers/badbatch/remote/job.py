@@ -3,34 +3,9 @@
 from pydantic import BaseModel, ConfigDict
 
 from badbatch.emit.display import Report
-from badbatch.errors import BadbatchError, BadInput
+from badbatch.errors import BadbatchError, stopped_error
+from badbatch.remote.problem import Problem, error_for
 from badbatch.report import Progress
-
-# Every other code blames what was sent, as it does in a local run.
-_OUR_FAULTS = {
-    "disk_full",
-    "engine_died",
-    "internal",
-    "no_database",
-    "no_replay",
-    "not_ready",
-    "sandbox_broken",
-    "stalled",
-    "stopped",
-    "too_many_jobs",
-    "transfer_failed",
-    "worker_lost",
-}
-
-
-class Problem(BaseModel):
-    """Why a request was refused, or why a job failed."""
-
-    model_config = ConfigDict(frozen=True)
-
-    code: str
-    message: str
-    remedy: str
 
 
 class Job(BaseModel):
@@ -51,11 +26,6 @@ class Job(BaseModel):
         return self.status in ("done", "failed", "cancelled")
 
 
-def error_for(problem: Problem) -> BadbatchError:
-    is_ours = problem.code in _OUR_FAULTS or problem.code.endswith("_limit")
-    return (BadbatchError if is_ours else BadInput)(problem.code, problem.message, problem.remedy)
-
-
 def report_of(job: Job) -> Report:
     """Its report, or else the error that a local run would have raised."""
     if job.report:
@@ -63,6 +33,5 @@ def report_of(job: Job) -> Report:
     if job.error:
         raise error_for(job.error)
     if job.ended:
-        message = "Stopped before the failure was reproduced."
-        raise BadbatchError("stopped", message, "Run it again to get a result.")
+        raise stopped_error()
     raise BadbatchError("not_ready", f"The job is still {job.status}.", "Wait for it to end.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -43,16 +42,7 @@ class Upload:
             sent += len(chunk)
 
     def _parts(self, request: Request) -> Iterator[tuple[str, Part]]:
-        options = request.options
-        texts = [
-            ("model_kwargs", json.dumps(options.model_kwargs)),
-            ("device", options.device),
-            ("budget", str(options.budget)),
-            ("expect", options.expect),
-            ("redact", json.dumps(options.redact)),
-            *(("axis", axis) for axis in options.axis),
-        ]
-        yield from ((name, (None, text.encode())) for name, text in texts)
+        yield from ((name, (None, text.encode())) for name, text in request.options.to_texts())
         yield from (("code", self._code(Path(path))) for path in request.code)
         for name in ("log", "model", "state", "bundle"):
             if given := getattr(request, name):

@@ -1,4 +1,4 @@
-"""Takes containers apart and puts them together again, each as its own type."""
+"""Splits each kind of container into its parts, and rebuilds it with the same type."""
 
 import copy
 import dataclasses
@@ -13,13 +13,15 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 Parts = dict[Any, Any] | list[Any]
-"""A dict holds fields, which all stay. A list holds items, such as samples, which may go."""
+"""What a container splits into: a dict of fields, which all stay, or a list of items to cut."""
 
 SCALARS = (bool, int, float, complex, np.number, np.bool_, type(None))
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """How to split and rebuild one kind of container."""
+
     matches: Callable[[Any], bool]
     split: Callable[[Any], Parts]
     join: Callable[[Any, Any], Any]  # (the original, its parts as cut) -> a new container
@@ -39,6 +41,7 @@ def register_adapter(
 
 
 def adapter_for(value: Any) -> Adapter | None:
+    """Returns the adapter of a container, or None for a leaf."""
     if isinstance(value, (torch.Tensor, np.ndarray, str, bytes, *SCALARS)):
         return None
     return next((adapter for adapter in _ADAPTERS if adapter.matches(value)), None)
@@ -50,7 +53,7 @@ def _is_pyg(value: Any, name: str) -> bool:
 
 
 def _is_graph_batch(value: Any) -> bool:
-    """Only a batch that holds nothing but its graphs can be made again from them."""
+    """Whether this is a PyG `Batch` that can be rebuilt from its graphs without losing a field."""
     made_from = getattr(value, "_slice_dict", None) if _is_pyg(value, "Batch") else None
     return made_from is not None and set(value.keys()) <= {*made_from, "batch", "ptr", "num_nodes"}
 
@@ -64,9 +67,9 @@ def _join_mapping(mapping: Any, fields: dict[Any, Any]) -> Any:
         return type(mapping)(fields)
     joined = copy.copy(mapping)
     if isinstance(joined, UserDict):
-        joined.data = {}  # `BatchEncoding` copies share theirs
+        joined.data = {}  # a copy of a `BatchEncoding` shares this dict with the original
         if getattr(joined, "_encodings", None):
-            # The tokenizer's record of the whole batch would be stale, and holds its text.
+            # These describe the whole batch and contain its text, so a cut must not keep them.
             joined._encodings = None  # type: ignore[attr-defined]
     for key, value in fields.items():
         joined[key] = value
@@ -81,7 +84,10 @@ def _join_stores(graph: Any, stores: dict[Any, dict[str, Any]]) -> Any:
 
 
 def _split_sequence(sequence: Any) -> Parts:
-    """Samples are alike. A `DataLoader`'s `[images, labels]` is not, and keeps both."""
+    """Returns items if all have one type, rank and dtype, as samples do, and otherwise fields.
+
+    A `DataLoader`'s `[images, labels]` thus splits into two fields, and neither is dropped.
+    """
     kinds = {(type(x), getattr(x, "ndim", None), getattr(x, "dtype", None)) for x in sequence}
     return list(sequence) if len(kinds) == 1 else dict(enumerate(sequence))
 
@@ -95,7 +101,8 @@ def _split_dataclass(value: Any) -> Parts:
 
 
 def _join_dataclass(value: Any, fields: dict[str, Any]) -> Any:
-    # The constructor checks the fields and derives the rest, but must not convert them twice.
+    # The constructor runs, to validate the fields and compute derived ones. The cut fields are
+    # then set again, since `__post_init__` may have converted them a second time.
     if any(isinstance(kind, dataclasses.InitVar) for kind in type(value).__annotations__.values()):
         return _join_object(value, fields)
     return _join_object(value, {**_attributes(dataclasses.replace(value, **fields)), **fields})
@@ -108,7 +115,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _holds_data(value: Any) -> bool:
-    """Tells a plain batch class from a config, a tokenizer or a module."""
+    """Whether an object holds arrays, as a batch class does and a config or tokenizer does not."""
 
     def is_data(field: Any) -> bool:
         if isinstance(field, dict):
@@ -167,4 +174,4 @@ _ADAPTERS = [
 ]
 
 ARGUMENTS = Adapter(lambda _: True, lambda values: dict(enumerate(values)), _join_sequence)
-"""For the tuple of a model's arguments, which are never items however alike they are."""
+"""Splits the tuple of a model's arguments into fields, so that no argument is ever dropped."""

@@ -1,4 +1,4 @@
-"""Makes the smaller batch that a plan describes. The original is never touched."""
+"""Makes the smaller batch that a plan describes. The original batch is not modified."""
 
 import copy
 import math
@@ -13,32 +13,36 @@ from badbatch.axes.dependent_fields import DependentField, indices_of, integers,
 from badbatch.axes.tree import Node, Place
 from badbatch.search.kept import Kept
 
-Cell = tuple[str, tuple[int, ...]]  # a leaf's path, and coordinates in the batch as uploaded
+Cell = tuple[str, tuple[int, ...]]  # a leaf's path, and coordinates in the batch as given
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Plain data, so that it can be sent to a trial process."""
+    """Says what to keep and change of a batch. It is plain data, to be sent to a trial process."""
 
     kept: Mapping[Place, Kept] = field(default_factory=dict)  # other dimensions stay whole
-    dependents: tuple[
-        tuple[DependentField, int], ...
-    ] = ()  # each with the original size of its target
+    dependents: tuple[tuple[DependentField, int], ...] = ()
+    """The fields to rewrite, each with the size of its target dimension before the cut."""
     zeroed: Mapping[str, tuple[tuple[int, ...], ...]] = field(default_factory=dict)
-    """Leaves to fill with zeros, but for the cells listed."""
+    """The leaves to fill with zeros, each with the cells that keep their values."""
     edits: Mapping[Cell, float] = field(default_factory=dict)
+    """New values for single cells. They are written last."""
 
     def along(self, node: Node, dim: int) -> Kept:
+        """Returns the indices that are kept of one dimension of a node."""
         return self.kept.get((node.path, dim), Kept.first(node.shape[dim]))
 
     def original(self, node: Node, at: tuple[int, ...]) -> tuple[int, ...]:
-        """Coordinates in a cut leaf, as they were in the batch as uploaded."""
+        """Converts coordinates in a cut leaf to coordinates in the batch as given."""
         found = (self.kept.get((node.path, dim)) for dim in range(len(at)))
         return tuple(i if kept is None else kept[i] for kept, i in zip(found, at, strict=True))
 
 
 def cut(node: Node, plan: Plan, place: Callable[[Node], Any] = lambda leaf: leaf.value) -> Node:
-    """A tree of new values under the old paths. `place` has the last word on each leaf."""
+    """Returns the cut batch as a new tree, whose nodes keep the paths that they had.
+
+    `place` receives each cut leaf and returns the value to use, such as a copy on the GPU.
+    """
     if node.adapter is None:
         shape = tuple(len(plan.along(node, dim)) for dim in range(len(node.shape)))
         leaf = replace(node, value=_cut_leaf(node, plan), shape=shape)
@@ -53,7 +57,7 @@ def cut(node: Node, plan: Plan, place: Callable[[Node], Any] = lambda leaf: leaf
 
 
 def count_elements(node: Node, plan: Plan) -> int:
-    """Tensor elements, characters and list items that `plan` would leave."""
+    """Counts the tensor elements, characters and list items that `plan` would leave."""
     if node.is_list:
         items = (node.children[index] for index in plan.along(node, 0))
         return sum(
@@ -87,7 +91,7 @@ def _cut_leaf(node: Node, plan: Plan) -> Any:
 
 def _sliced(array: Any, node: Node, plan: Plan) -> Any:
     cuts = [(dim, plan.kept.get((node.path, dim))) for dim in range(len(node.shape))]
-    # Slices copy nothing, so they go first.
+    # Contiguous cuts go first: they are views, and leave less for the other cuts to copy.
     for dim, kept in sorted(
         ((d, k) for d, k in cuts if k is not None), key=lambda c: len(c[1].spans)
     ):
@@ -123,7 +127,7 @@ def _like(value: Any, numbers: np.ndarray[Any, Any]) -> Any:
 
 
 def _copied(value: Any) -> Any:
-    """The step may change an object that we cannot see into, such as a cache."""
+    """Returns a deep copy if possible, since the step may modify an object such as a cache."""
     if callable(value):
         return value
     try:

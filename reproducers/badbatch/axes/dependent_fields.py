@@ -1,4 +1,7 @@
-"""Values that describe a dimension, and so must follow it when it is cut."""
+"""Finds and rewrites dependent fields: lengths, offsets and indices that describe a dimension.
+
+When that dimension is cut, such a field is stale until its values are rewritten to match.
+"""
 
 import re
 from collections.abc import Collection, Iterator
@@ -13,6 +16,13 @@ from badbatch.search.kept import Kept
 Integers = np.ndarray[Any, np.dtype[np.int64]]
 Kind = Literal["lengths", "positions", "offsets", "counts", "rows"]
 
+_WORDS: dict[Kind, str] = {
+    "lengths": "lengths along",
+    "positions": "indices into",
+    "offsets": "offsets into",
+    "counts": "each row's number of items in",
+    "rows": "each item's row in",
+}
 _NAMES: dict[Kind, re.Pattern[str]] = {
     "lengths": re.compile(r"len(gth)?s?\b|len(gth)?s?_|num_|size|count", re.IGNORECASE),
     "offsets": re.compile(r"offset|ptr|cu_|split|start", re.IGNORECASE),
@@ -21,18 +31,26 @@ _NAMES: dict[Kind, re.Pattern[str]] = {
 
 @dataclass(frozen=True)
 class DependentField:
-    """The leaf at `path` holds `kind` of the dimension `target`.
+    """A leaf, at `path`, whose values describe the dimension `target`.
 
-    `offsets` and `counts` divide a flat target among the leaf's own entries. `rows` is the
-    converse: the leaf runs along a flat dimension, and names each item's row in the target.
+    By `kind`, the values are:
+
+    - `lengths`: how much of a padded target each row uses;
+    - `positions`: indices into the target;
+    - `offsets` or `counts`: where each row starts in a flat target, or how many items it has there;
+    - `rows`: for each item of a flat dimension, the index of its row in the target.
     """
 
     kind: Kind
     path: str
     target: Place
 
+    def __str__(self) -> str:
+        return f"{self.path} holds {_WORDS[self.kind]} {self.target[0]}:{self.target[1]}"
+
 
 def integers(node: Node) -> Integers | None:
+    """Returns a leaf's values as int64, or None if it is empty or its type is not an integer."""
     kind = str(getattr(node.value, "dtype", "int"))
     values = node.numbers() if "int" in kind else None
     if values is None or values.dtype.kind not in "iu" or not values.size:
@@ -41,16 +59,16 @@ def integers(node: Node) -> Integers | None:
 
 
 def rewrite(kind: Kind, values: Integers, kept: Kept, size: int) -> Integers:
-    """The values as they read once the target, of `size`, is cut to `kept`.
+    """Returns a field's values after its target, of `size`, is cut to `kept`.
 
-    One past the end stays past it by the same distance, and a negative one is unchanged, so a
-    cut neither cures a bad value nor spoils a good one.
+    A value past the end stays past it by the same distance, and a negative one is unchanged. A cut
+    therefore never makes a bad value valid, or a valid one bad.
     """
     if kind == "counts":
         return np.diff(rewrite("offsets", np.cumsum(values), kept, size), prepend=0)
     ranks = np.searchsorted(indices_of(kept), values)
     if kind in ("positions", "rows"):
-        ranks = np.minimum(ranks, len(kept) - 1)  # a dropped position gives way to a neighbour
+        ranks = np.minimum(ranks, len(kept) - 1)  # a dropped index becomes the next kept one
     return np.where(values < 0, values, np.where(values >= size, values - size + len(kept), ranks))
 
 
@@ -59,7 +77,7 @@ def indices_of(kept: Kept) -> Integers:
 
 
 def bounds(dependent: DependentField, values: Integers, flat_size: int, rows: int) -> Integers:
-    """Where each row starts in the flat dimension, and where the last one ends."""
+    """Returns where each row starts in the flat dimension, and where the last one ends."""
     if dependent.kind == "rows":
         return np.searchsorted(values, np.arange(rows + 1))
     if dependent.kind == "counts":
@@ -68,9 +86,13 @@ def bounds(dependent: DependentField, values: Integers, flat_size: int, rows: in
 
 
 def likely_dependents(root: Node, offenders: Collection[str]) -> list[DependentField]:
-    """Ties that the values themselves show. A stale one often raises nothing, so no probe would."""
+    """Returns the fields that look like lengths, offsets or row numbers.
+
+    They are found from their values, since a stale length often raises no error for a probe to
+    see. `offenders` holds the paths of the leaves in which a value broke a rule.
+    """
     leaves = [node for node in root.leaves() if node.shape and not isinstance(node.value, str)]
-    # A vector describes its own record's tensors or those further out, never another item's.
+    # A vector inside a list item can only describe the tensors of that same item.
     scopes: dict[Any, list[Node]] = {}
     for leaf in leaves:
         scopes.setdefault(leaf.within, []).append(leaf)
@@ -80,22 +102,23 @@ def likely_dependents(root: Node, offenders: Collection[str]) -> list[DependentF
         if values is None or values.min() < 0:
             continue
         others = [node for node in scopes[leaf.within] if node is not leaf]
-        others.sort(key=lambda node: -_kinship(leaf.path, node.path))
+        others.sort(key=lambda node: -_common_prefix(leaf.path, node.path))
         if dependent := next(_readings(leaf, values, others, leaf.path in offenders), None):
             dependents.append(dependent)
     return dependents
 
 
 def possible_dependents(leaf: Node, target: Place, size: int) -> Iterator[DependentField]:
-    """Ties that the values do not rule out, to try when a cut without them breaks the model."""
+    """Yields the ways in which `leaf` could depend on `target`, to try when a cut breaks a run."""
     values = integers(leaf)
     if values is None or leaf.path == target[0] or np.mean(values > size) > 0.5:
         return
     if not leaf.shape and not leaf.is_array:
-        if values == size:  # any other plain number is an option
+        if values == size:  # a plain number that differs from the size is an option
             yield DependentField("lengths", leaf.path, target)
         return
-    # A position taken for a length points past the end, and is refuted. The converse would pass.
+    # Lengths go first because a probe can refute them: a position rewritten as a length points
+    # past the end. A length rewritten as a position would be wrong and still run.
     kinds: list[Kind] = ["lengths", "positions"] if values.ndim <= 1 else ["positions", "lengths"]
     yield from (DependentField(kind, leaf.path, target) for kind in kinds)
 
@@ -103,7 +126,7 @@ def possible_dependents(leaf: Node, target: Place, size: int) -> Iterator[Depend
 def _readings(
     leaf: Node, values: Integers, others: list[Node], offends: bool
 ) -> Iterator[DependentField]:
-    """What a vector may be, the best evidence first. `others` has its nearest kin first."""
+    """Yields what a vector may describe among `others`, with the likeliest reading first."""
     if values[0] == 0 and len(values) > 1 and np.diff(values).min() >= 0:
         yield from _ascending_readings(leaf, values, others)
     if not offends or _named("lengths", leaf):
@@ -113,11 +136,12 @@ def _readings(
 def _ascending_readings(
     leaf: Node, values: Integers, others: list[Node]
 ) -> Iterator[DependentField]:
+    """Yields the readings of a vector that ascends from 0: offsets, or row numbers."""
     count, last, steps = len(values), int(values[-1]), np.diff(values)
     named = _named("offsets", leaf)
     flats = [node for node in others if node.shape[0] != count or named]
     if np.all(steps == 1) and not named:
-        return  # more likely the rows' own numbers
+        return  # 0, 1, 2, ... more likely numbers the samples
 
     def offsets(slack: int) -> Iterator[DependentField]:
         fitting = (node for node in flats if last <= node.shape[0] <= last + slack)
@@ -135,6 +159,7 @@ def _ascending_readings(
 
 
 def _size_readings(leaf: Node, values: Integers, others: list[Node]) -> Iterator[DependentField]:
+    """Yields the readings of a vector as counts of a flat tensor or lengths of a padded one."""
     count, total, top = len(values), int(values.sum()), int(values.max())
     if count != total > top:
         yield from (
@@ -155,7 +180,7 @@ def _size_readings(leaf: Node, values: Integers, others: list[Node]) -> Iterator
 
 
 def _padded_to(lengths: Integers, node: Node, rows: int, dim: int) -> bool:
-    """Whether each row holds one filler value from its length on, and not just before."""
+    """Whether each row holds one filler value past its length, and mostly others before it."""
     size = node.shape[dim]
     values = node.numbers() if np.mean(lengths > size) < 0.5 and lengths.min() < size else None
     if values is None or not values.size:
@@ -170,5 +195,5 @@ def _named(kind: Kind, leaf: Node) -> bool:
     return bool(_NAMES[kind].search(re.split(r"[.\[]", leaf.path)[-1]))
 
 
-def _kinship(path: str, other: str) -> int:
+def _common_prefix(path: str, other: str) -> int:
     return next((n for n, (a, b) in enumerate(zip(path, other, strict=False)) if a != b), 0)

@@ -1,4 +1,4 @@
-"""The dimensions of a batch that might be axes, and the groupings of them worth a test."""
+"""Lists the dimensions of a batch, and the groups of them that discovery should probe."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +15,11 @@ Group = tuple[Dim, ...]
 
 
 def all_dims(layout: Layout, dependents: Sequence[DependentField]) -> list[Dim]:
-    """A dimension of one size in all items of a list is one `Dim`. A ragged one is many."""
+    """Returns every dimension of the batch.
+
+    Inside a list, a dimension that has the same size in all items is one `Dim`. One whose size
+    varies is a separate `Dim` for each item.
+    """
     columns: dict[tuple[str, int], list[Node]] = {}
     for node in layout.nodes.values():
         for dim in range(len(node.shape)):
@@ -40,9 +44,9 @@ def all_dims(layout: Layout, dependents: Sequence[DependentField]) -> list[Dim]:
 
 
 def joint_cuts(dims: Group, layout: Layout) -> Iterator[Group]:
-    """Groups of equal-sized dimensions that may be cut together, the likeliest first."""
+    """Yields the groups of equal-sized `dims` to try cutting together, the likeliest first."""
     nodes = {dim: layout.nodes[dim.paths[0]] for dim in dims}
-    # A text as long as a tensor is more often an option than a part of its axis.
+    # A string that is as long as a tensor is usually an option, so the first group omits it.
     no_text = tuple(dim for dim in dims if not isinstance(nodes[dim].value, str))
     first = no_text if any(node.is_array for node in nodes.values()) else dims
     no_features = tuple(dim for dim in first if not _may_be_features(dim, nodes[dim]))
@@ -51,7 +55,7 @@ def joint_cuts(dims: Group, layout: Layout) -> Iterator[Group]:
 
 
 def parts_of(dims: Group, layout: Layout) -> Iterator[Group]:
-    """Groups that may be an axis of their own, apart from the rest of `dims`."""
+    """Yields the subsets of `dims` that might be a separate axis, the likeliest first."""
     from_end = {dim: len(layout.nodes[dim.paths[0]].shape) - dim.dim for dim in dims}
     by_end = (
         tuple(d for d in dims if from_end[d] == end) for end in sorted(set(from_end.values()))
@@ -65,7 +69,10 @@ def parts_of(dims: Group, layout: Layout) -> Iterator[Group]:
 
 
 def in_step_with(dims: Group, others: Iterable[Dim]) -> Iterator[Group]:
-    """`dims` with others that are one longer or a multiple, as states to actions."""
+    """Yields `dims` joined by those of `others` whose size is one more, or a multiple.
+
+    A rollout has one more state than actions, and a waveform has many samples for each frame.
+    """
     size, partners = dims[0].axis_size, {}
     for other in others:
         if other.size == size + 1:
@@ -82,7 +89,7 @@ def in_step_with(dims: Group, others: Iterable[Dim]) -> Iterator[Group]:
 def stated_axes(
     layout: Layout, texts: Iterable[str], dependents: Sequence[DependentField]
 ) -> Layout:
-    """The axes that the user gave as `NAME=PATH:DIM,...`, and no others."""
+    """Returns the layout with the axes that the user gave as `NAME=PATH:DIM,...`."""
     known = all_dims(layout, dependents)
     for name, places in map(parse_axis, texts):
         dims = tuple(_stated_dim(layout, known, *place) for place in dict.fromkeys(places))
@@ -101,6 +108,7 @@ def stated_axes(
 
 
 def with_dependents(dims: Group, dependents: Iterable[DependentField]) -> Axis:
+    """Returns an axis of `dims`, with those of `dependents` that describe one of them."""
     places = {place for dim in dims for place in dim.places}
     return Axis(
         dims,
@@ -110,7 +118,7 @@ def with_dependents(dims: Group, dependents: Iterable[DependentField]) -> Axis:
 
 def _stated_dim(layout: Layout, known: list[Dim], path: str, number: int) -> Dim:
     def plain(text: str) -> list[str]:
-        return re.findall(r"[^\[\].'\"]+", text)  # a shell eats the quotes in inputs['ids']
+        return re.findall(r"[^\[\].'\"]+", text)  # a shell strips the quotes in inputs['ids']
 
     for dim in known:
         rank = len(layout.nodes[dim.paths[0]].shape)

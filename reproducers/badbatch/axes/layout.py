@@ -1,4 +1,4 @@
-"""The axes of a batch, and the way from a candidate to a plan."""
+"""Holds the axes of a batch, and converts a candidate of the search into a plan for a cut."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -21,8 +21,8 @@ class Dim:
     dim: int
     size: int
     ragged: bool = False  # its size differs from one list item to the next
-    scale: int = 1  # entries for each index of the axis, as samples are to frames
-    extra: int = 0  # entries after the last, as offsets have one more than there are rows
+    scale: int = 1  # entries per index of the axis, such as audio samples per frame
+    extra: int = 0  # entries after the last index, such as the closing offset
 
     @property
     def places(self) -> Iterator[Place]:
@@ -33,6 +33,7 @@ class Dim:
         return (self.size - self.extra) // self.scale
 
     def entries(self, kept: Kept) -> Kept:
+        """Converts kept indices of the axis to kept indices of this dimension."""
         spans = [(start * self.scale, stop * self.scale) for start, stop in kept.spans]
         end = spans[-1][1] if spans else 0
         return Kept.joining([*spans, (end, end + self.extra)])
@@ -40,7 +41,7 @@ class Dim:
 
 @dataclass(frozen=True)
 class Axis:
-    """Dimensions that are cut together, with the values that follow them."""
+    """Dimensions that are cut together, and the dependent fields that describe them."""
 
     dims: tuple[Dim, ...]
     dependents: tuple[DependentField, ...] = ()
@@ -52,13 +53,13 @@ class Axis:
 
     @property
     def key(self) -> str:
-        """The same in every run on this batch."""
+        """Identifies the axis in a checkpoint. It is the same in every run on this batch."""
         return f"{self.dims[0].label}:{self.dims[0].dim}"
 
 
 @dataclass(frozen=True)
 class Segments:
-    """A flat axis whose items each belong to one index of another."""
+    """Says which index of the axis `rows` each item of the axis `flat` belongs to."""
 
     flat: int
     rows: int
@@ -70,6 +71,8 @@ class Segments:
 
 @dataclass(frozen=True)
 class Layout:
+    """A batch and its axes. An axis is known by its number, which is its index in `axes`."""
+
     root: Node
     axes: tuple[Axis, ...] = ()
     nodes: Mapping[str, Node] = field(default_factory=dict)
@@ -83,6 +86,7 @@ class Layout:
 
     @cached_property
     def owners(self) -> dict[Place, tuple[int, Dim]]:
+        """For each dimension that is part of an axis, the number of that axis and its `Dim`."""
         return {
             place: (number, dim)
             for number, axis in enumerate(self.axes)
@@ -106,14 +110,14 @@ class Layout:
         return found
 
     def floor(self, number: int) -> int:
-        """An axis keeps at least one index, but a ragged one may become empty."""
+        """Returns the fewest indices that an axis may keep: 0 if it is flat or ragged, else 1."""
         if any(dependent.kind == "positions" for dependent in self.axes[number].dependents):
-            return 1  # or the healthy positions would have nowhere to point
+            return 1  # valid positions need an index to point to
         flat = any(each.flat == number for each in self.segments)
         return 0 if flat or any(dim.ragged for dim in self.axes[number].dims) else 1
 
     def settle(self, candidate: Candidate) -> Candidate:
-        """Drops the flat items of dropped rows."""
+        """Returns the candidate without the flat items whose rows it drops."""
         settled = list(candidate)
         for each in self.segments:
             spans = settled[each.rows].spans
@@ -137,10 +141,11 @@ class Layout:
         return count_elements(self.root, self.plan(candidate))
 
     def is_alive(self, path: str, plan: Plan) -> bool:
-        """Whether every list around a node still holds the item that it is in."""
+        """Whether a node survives the cut: `plan` keeps each list item that contains it."""
         return all(i in plan.along(self.nodes[outer], 0) for outer, i in self.nodes[path].within)
 
     def describe(self, candidate: Candidate) -> Iterator[KeptAxis]:
+        """Yields the axes as the report lists them. A flat axis is listed once per kept row."""
         plan, flats = self.plan(candidate), {each.flat: each for each in self.segments}
         for number, (axis, kept) in enumerate(zip(self.axes, candidate, strict=False)):
             alive = [dim for dim in axis.dims if any(self.is_alive(p, plan) for p in dim.paths)]
@@ -152,7 +157,7 @@ class Layout:
                     spans = [
                         (a - start, b - start) for a, b in (kept & Kept(((start, stop),))).spans
                     ]
-                    name = f"{axis.name} of row {row}"  # the web page knows them by this
+                    name = f"{axis.name} of row {row}"  # the web page matches this wording
                     yield KeptAxis(name=name, dims=dims, size=stop - start, kept=spans)
             elif dims:
                 yield KeptAxis(name=axis.name, dims=dims, size=axis.size, kept=list(kept.spans))

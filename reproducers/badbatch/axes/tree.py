@@ -1,4 +1,4 @@
-"""A batch as a tree, whose nodes have the paths that reports use."""
+"""Parses a batch into a tree of containers and leaves, each with the path that reports use."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -18,6 +18,8 @@ Place = tuple[str, int]  # a node's path, and one of its dimensions
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """A container of the batch, or a leaf: a tensor, array, string, list of numbers or option."""
+
     path: str  # inputs[1][4]['boxes']
     pattern: str  # inputs[1][*]['boxes']
     value: Any
@@ -43,7 +45,7 @@ class Node:
         return (node for node in self.walk() if node.adapter is None)
 
     def numbers(self) -> np.ndarray[Any, Any] | None:
-        """A leaf's values as an array, or None unless they are all real numbers."""
+        """Returns a leaf's values as an array, or None unless they are all real numbers."""
         value = self.value
         if isinstance(value, torch.Tensor):
             if not self.shape and value.ndim:
@@ -57,7 +59,7 @@ class Node:
 
 
 def parse(batch: Mapping[str, Any], spread: bool = False) -> Node:
-    """`batch` holds `inputs` and perhaps `targets`. With `spread`, the inputs are `*args`."""
+    """Returns the tree of a batch's `inputs` and `targets`. With `spread`, inputs are `*args`."""
     children = {
         name: _parse(value, name, name, (), 0, ARGUMENTS if spread and name == "inputs" else None)
         for name, value in batch.items()

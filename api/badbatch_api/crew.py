@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from badbatch.errors import BadInput
-from badbatch_api.settings import BROKER_URL, DATABASE_URL, TOKEN, WORKER_TOKEN, Settings
+from badbatch_api.settings import BROKER_URL, DATABASE_URL, TOKEN, WORKER_TOKEN, ServiceConfig
 
 STOP_SECONDS = 10.0  # for a worker to hand its job back
 SETUP_FAILED = 78  # the exit status of a worker that would fail again, as in sysexits.h
@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 class Crew:
     """A worker stops when its standard input closes, so none outlives even a killed `serve`."""
 
-    def __init__(self, size: int, server: str, device: str, settings: Settings) -> None:
+    def __init__(self, size: int, server: str, device: str, config: ServiceConfig) -> None:
         self._command = [sys.executable, "-m", "badbatch_worker", server, device]
         self._env = os.environ | {
-            WORKER_TOKEN: settings.worker_token,
-            BROKER_URL: settings.broker_url,
+            WORKER_TOKEN: config.worker_token,
+            BROKER_URL: config.broker_url,
         }
         for secret in (TOKEN, DATABASE_URL):
             self._env.pop(secret, None)

@@ -2,11 +2,9 @@
 
 import json
 import logging
-import os
 from datetime import datetime, timezone
 
-from badbatch.errors import BadInput
-from badbatch_api.settings import LOG_FORMAT
+from badbatch_api.settings import MonitoringSettings
 
 
 class JsonLines(logging.Formatter):
@@ -28,11 +26,8 @@ class JsonLines(logging.Formatter):
 
 
 def log_to_stderr() -> None:
-    style = os.environ.get(LOG_FORMAT) or "text"
-    if style not in ("text", "json"):
-        raise BadInput("bad_setting", f"{LOG_FORMAT} cannot be {style!r}.", "Give text or json.")
     handler = logging.StreamHandler()
-    if style == "json":
+    if MonitoringSettings().log_format == "json":
         handler.setFormatter(JsonLines())
     handler.addFilter(_shorten_outages)
     logging.basicConfig(

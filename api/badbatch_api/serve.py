@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ipaddress
-import os
 import secrets
 import signal
 import socket
@@ -18,16 +17,14 @@ from badbatch.errors import BadInput
 from badbatch_api import broker
 from badbatch_api.crew import Crew
 from badbatch_api.http.app import create_app
-from badbatch_api.limits import read_limits
+from badbatch_api.limits import Limits
 from badbatch_api.service import Service
 from badbatch_api.settings import (
     ALLOW_UNSANDBOXED,
     TOKEN,
     WORKER_TOKEN,
-    Settings,
-    read_broker_url,
-    read_database_url,
-    read_token,
+    ServeSettings,
+    ServiceConfig,
 )
 
 TICKS_PER_ROLL_CALL = 20  # uvicorn ticks ten times a second
@@ -42,26 +39,27 @@ def serve(
     If a set-up error has ended all of its workers, it stops and raises that error.
     """
     with _listen(host, port) as listener:
-        settings = _settings(data.resolve(), listener)
-        if workers and settings.needs_sandbox and not can_confine():
+        settings = ServeSettings()
+        config = _configure(settings, data.resolve(), listener)
+        if workers and config.needs_sandbox and not can_confine():
             raise BadInput(
                 "no_sandbox",
                 f"This host cannot sandbox an upload, so the service will not listen on {host}.",
                 f"Leave out --host, or set {ALLOW_UNSANDBOXED}=1 if you trust every user.",
             )
-        service = Service.open(settings)
-        if not workers:
-            _require_worker_token(service)
+        service = Service.open(config)
+        if not (workers or settings.worker_token):
+            _require_stored_worker_token(service)
         url = _local_url(listener)
         with contextlib.ExitStack() as running:
-            crew = Crew(workers, url, device, settings)
+            crew = Crew(workers, url, device, config)
             running.callback(crew.stop)
             running.enter_context(service.sweeping())
             server = _Server(service, crew)
             # uvicorn ends by raising the signal again. With these handlers, that is a clean exit.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, server.handle_exit)
-            _greet(listener, settings)
+            _print_address(listener, config, token_is_new=not settings.token)
             server.run([listener])
         if crew.error:
             raise crew.error
@@ -90,9 +88,8 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _require_worker_token(service: Service) -> None:
-    roles = {holder.role for holder in service.tokens.holders()}
-    if not read_token(WORKER_TOKEN) and "worker" not in roles:
+def _require_stored_worker_token(service: Service) -> None:
+    if not any(holder.role == "worker" for holder in service.tokens.holders()):
         raise BadInput(
             "bad_setting",
             f"With --workers 0 and no {WORKER_TOKEN}, no worker could ever take a job.",
@@ -100,15 +97,15 @@ def _require_worker_token(service: Service) -> None:
         )
 
 
-def _settings(data: Path, listener: socket.socket) -> Settings:
-    return Settings(
+def _configure(settings: ServeSettings, data: Path, listener: socket.socket) -> ServiceConfig:
+    return ServiceConfig(
         data=data,
-        token=read_token(TOKEN) or secrets.token_hex(24),
-        worker_token=read_token(WORKER_TOKEN) or secrets.token_hex(24),
-        broker_url=read_broker_url() or broker.embedded_url(data),
-        database_url=read_database_url(),
-        limits=read_limits(),
-        needs_sandbox=_exposed(listener) and os.environ.get(ALLOW_UNSANDBOXED) != "1",
+        token=settings.token or secrets.token_hex(24),
+        worker_token=settings.worker_token or secrets.token_hex(24),
+        broker_url=settings.broker_url or broker.embedded_url(data),
+        database_url=settings.database_url,
+        limits=Limits(),
+        needs_sandbox=_exposed(listener) and not settings.allow_unsandboxed,
     )
 
 
@@ -137,16 +134,16 @@ def _local_url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _greet(listener: socket.socket, settings: Settings) -> None:
-    url, made_here = _local_url(listener), not os.environ.get(TOKEN)
-    lines = [f"badbatch is serving at {url}, with its data in {settings.data}"]
+def _print_address(listener: socket.socket, config: ServiceConfig, token_is_new: bool) -> None:
+    url = _local_url(listener)
+    lines = [f"badbatch is serving at {url}, with its data in {config.data}"]
     # A configured token outlives this process, so it stays out of logs. A fragment is never sent.
-    if made_here or sys.stdout.isatty():
-        lines.append(f"Open its page, signed in:   {url}/#token={quote(settings.token, safe='')}")
+    if token_is_new or sys.stdout.isatty():
+        lines.append(f"Open its page, signed in:   {url}/#token={quote(config.token, safe='')}")
     else:
         lines.append(f"Its page is at that address. Sign in with the value of {TOKEN}.")
-    if made_here:
-        lines.append(f"Its token, until it stops:  export {TOKEN}={settings.token}")
+    if token_is_new:
+        lines.append(f"Its token, until it stops:  export {TOKEN}={config.token}")
     if _exposed(listener):
         lines.append("Other hosts can reach it, and whoever has a token can run code on a worker.")
     print("\n".join(lines), flush=True)

@@ -13,7 +13,7 @@ from badbatch_api import broker
 from badbatch_api.dispatch import Dispatcher
 from badbatch_api.metrics import Metrics
 from badbatch_api.roster import Roster
-from badbatch_api.settings import Settings
+from badbatch_api.settings import ServiceConfig
 from badbatch_api.store.database import open_database, unusable_folder
 from badbatch_api.store.folders import Folders
 from badbatch_api.store.job import Job, Status
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Service:
-    settings: Settings
+    config: ServiceConfig
     store: JobStore
     tokens: TokenStore
     folders: Folders
@@ -40,21 +40,21 @@ class Service:
     admission: threading.Lock = field(default_factory=threading.Lock)
 
     @classmethod
-    def open(cls, settings: Settings) -> "Service":
-        database = open_database(settings.data, settings.database_url)
-        store = JobStore(database, settings.limits.lease_seconds)
+    def open(cls, config: ServiceConfig) -> "Service":
+        database = open_database(config.data, config.database_url)
+        store = JobStore(database, config.limits.lease_seconds)
         try:
-            folders = Folders(settings.data)
+            folders = Folders(config.data)
             folders.recover(store.has)
         except OSError as error:
-            raise unusable_folder(settings.data, error.strerror) from error
-        roster = Roster(patience=settings.limits.lease_seconds / 2)
-        dispatcher = Dispatcher(broker.connect(settings.broker_url), store, roster)
-        return cls(settings, store, TokenStore(database), folders, roster, dispatcher)
+            raise unusable_folder(config.data, error.strerror) from error
+        roster = Roster(patience=config.limits.lease_seconds / 2)
+        dispatcher = Dispatcher(broker.connect(config.broker_url), store, roster)
+        return cls(config, store, TokenStore(database), folders, roster, dispatcher)
 
     async def look_up(self, query: Callable[..., T], *keys: str) -> T:
         """Reads one row. SQLite never makes a reader wait, and beats a hop to a thread."""
-        if self.settings.database_url:
+        if self.config.database_url:
             return await to_thread.run_sync(query, *keys)
         return query(*keys)
 
@@ -74,7 +74,7 @@ class Service:
             self.metrics.leases_lost.inc()
             self.publish(job)
         self.dispatcher.replenish()
-        if days := self.settings.limits.retention_days:
+        if days := self.config.limits.retention_days:
             for job in self.store.delete_ended(days * SECONDS_PER_DAY):
                 self.folders.remove(job.id)
                 log.info("job %s is past its retention, and was removed", job.id)
@@ -85,7 +85,7 @@ class Service:
 
         def keep_sweeping() -> None:
             # Waiting first lets live workers renew leases that ran out while the API was down.
-            while not over.wait(self.settings.limits.sweep_seconds):
+            while not over.wait(self.config.limits.sweep_seconds):
                 try:
                     self.sweep()
                 except Exception as error:

@@ -11,7 +11,7 @@ from badbatch.errors import BadbatchError, BadInput
 from badbatch.request import Request
 from badbatch_worker.sandbox import cell, tree, watchdog
 from badbatch_worker.sandbox.folder import open_result
-from badbatch_worker.sandbox.limits import Limits
+from badbatch_worker.sandbox.limits import JobLimits
 from service.harness import alive, eventually
 
 FORK = "[os.fork() or time.sleep(600) for _ in range(8)]"
@@ -88,7 +88,7 @@ def test_only_a_plain_file_is_a_result(tmp_path, canary):
 @pytest.mark.parametrize(("text", "size"), [("8GiB", 8 << 30), ("1.5 MB", 3 << 19), ("7", 7)])
 def test_sizes(text, size, monkeypatch):
     monkeypatch.setenv("BADBATCH_JOB_DISK", text)
-    assert Limits.from_environment().disk == size
+    assert JobLimits().job_disk == size
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "8 parsecs", "9" * 400])

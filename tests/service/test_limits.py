@@ -8,7 +8,7 @@ import pytest
 
 from badbatch.errors import BadInput
 from badbatch_api.http.bodies import MAX_MESSAGE_BYTES
-from badbatch_api.limits import Limits, read_limits
+from badbatch_api.limits import Limits
 from service.harness import BUNDLE, FORM, OPENING, TOKEN, WORKER_TOKEN, Server, eventually, refusal
 
 
@@ -84,8 +84,9 @@ def test_retention_removes_an_ended_job_and_the_log_says_so(strict):
 
 @pytest.mark.parametrize(("text", "size"), [("1000", 1000), ("2k", 2048), ("1.5 GiB", 3 << 29)])
 def test_a_size_may_have_a_unit(monkeypatch, text, size):
+    defaults = Limits().model_dump()
     monkeypatch.setenv("BADBATCH_MAX_UPLOAD", text)
-    assert read_limits() == Limits(max_upload=size)
+    assert Limits().model_dump() == defaults | {"max_upload": size}
 
 
 @pytest.mark.parametrize("name", ["MAX_UPLOAD", "MAX_QUEUED", "RETENTION_DAYS"])
@@ -93,4 +94,4 @@ def test_a_size_may_have_a_unit(monkeypatch, text, size):
 def test_a_bad_limit_is_named(monkeypatch, name, text):
     monkeypatch.setenv(f"BADBATCH_{name}", text)
     with pytest.raises(BadInput, match=name):
-        read_limits()
+        Limits()

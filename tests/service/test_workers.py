@@ -13,7 +13,7 @@ from badbatch_api.protocol import Presence
 from badbatch_api.roster import Roster
 from badbatch_api.serve import serve
 from badbatch_api.service import Service
-from badbatch_api.settings import Settings
+from badbatch_api.settings import ServiceConfig
 from badbatch_worker.attendance import attending
 from service.harness import TOKEN, WORKER_TOKEN, bearer, refusal
 
@@ -47,8 +47,8 @@ def test_without_a_sandbox_serve_stays_on_loopback(monkeypatch, tmp_path):
 
 def test_an_exposed_service_takes_only_confined_workers(monkeypatch, tmp_path):
     queue = broker.embedded_url(tmp_path)
-    settings = Settings(tmp_path, TOKEN, WORKER_TOKEN, queue, None, Limits(), needs_sandbox=True)
-    app = create_app(Service.open(settings))
+    config = ServiceConfig(tmp_path, TOKEN, WORKER_TOKEN, queue, None, Limits(), needs_sandbox=True)
+    app = create_app(Service.open(config))
     client = TestClient(app, "http://test/internal", headers=bearer(WORKER_TOKEN))
     monkeypatch.setenv("BADBATCH_HEALTH_FILE", str(health := tmp_path / "health"))
 

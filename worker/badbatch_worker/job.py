@@ -63,7 +63,7 @@ def _shrink(
         (cell.folder / part).parent.mkdir(exist_ok=True)
         claim.download(part, cell.folder / part)
     report = cell.run(request, on_progress)
-    for name, limit in ((MINIMAL_BUNDLE, cell.limits.disk), (TEST_FILE, MAX_TEST_BYTES)):
+    for name, limit in ((MINIMAL_BUNDLE, cell.limits.job_disk), (TEST_FILE, MAX_TEST_BYTES)):
         if not _hand_in(claim, Path(request.out), name, limit) and report.outcome == "shrunk":
             note = f"{name} is left out: it was not a plain file of at most {limit:,} bytes."
             report = report.model_copy(update={"notes": [*report.notes, note]})

@@ -13,7 +13,7 @@ from celery.exceptions import WorkerShutdown
 from badbatch.errors import BadInput
 from badbatch_api import broker
 from badbatch_api.protocol import Presence, queue_of
-from badbatch_api.settings import BROKER_URL, WORKER_TOKEN, read_broker_url, read_token
+from badbatch_api.settings import BROKER_URL, WORKER_TOKEN, WorkerSettings
 from badbatch_worker import api
 from badbatch_worker.attendance import attending
 from badbatch_worker.devices import Reservation, reserve
@@ -69,17 +69,17 @@ def _dropping(job_id: str) -> Iterator[None]:
 
 def work(server: str, device: str) -> None:
     """A worker of its own, set up from the environment."""
-    token, broker_url = read_token(WORKER_TOKEN), read_broker_url()
-    if not broker_url:
+    settings = WorkerSettings()
+    if not settings.broker_url:
         raise BadInput(
             "bad_setting",
             f"{BROKER_URL} is not set. The embedded broker serves only `serve`'s own workers.",
             "Set it to the same Redis URL here and for `badbatch serve`.",
         )
-    if not token:
+    if not settings.worker_token:
         remedy = "Set it to the same secret here and for `badbatch serve`."
         raise BadInput("bad_setting", f"{WORKER_TOKEN} is not set.", remedy)
-    consume(server, token, broker_url, device)
+    consume(server, settings.worker_token, settings.broker_url, device)
 
 
 def consume(server: str, token: str, broker_url: str, device: str) -> None:

@@ -25,8 +25,8 @@ class TokenGate:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
         self._configured = {
-            service.settings.token: Holder(DEFAULT_OWNER, "user"),
-            service.settings.worker_token: Holder(DEFAULT_OWNER, "worker"),
+            service.config.token: Holder(DEFAULT_OWNER, "user"),
+            service.config.worker_token: Holder(DEFAULT_OWNER, "worker"),
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -38,7 +38,7 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
     )
     app.state.service = service
-    app.add_middleware(BodyLimit, limits=service.settings.limits)
+    app.add_middleware(BodyLimit, limits=service.config.limits)
     app.add_middleware(TokenGate, service=service)  # the last added is the first to run
     handle_errors(app)
     for router in (users.router, workers.router, monitoring, page.router):

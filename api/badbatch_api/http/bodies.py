@@ -4,8 +4,9 @@ import anyio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from badbatch_api.environment import variable
 from badbatch_api.http.errors import Refusal
-from badbatch_api.limits import Limits, variable
+from badbatch_api.limits import Limits
 
 MAX_MESSAGE_BYTES = 16 << 20  # a worker's JSON, which is read into memory
 

@@ -3,10 +3,10 @@
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
+from badbatch_api.environment import variable
 from badbatch_api.http.errors import Refusal
 from badbatch_api.http.form import Form
 from badbatch_api.http.streams import receive_form
-from badbatch_api.limits import variable
 from badbatch_api.protocol import Submission
 from badbatch_api.service import Service
 from badbatch_api.store.job import Job, new_job_id
@@ -41,7 +41,7 @@ def _screen(service: Service, owner: str, key: str | None) -> Job | None:
     """Finds the job that this request repeats. Refuses a new one if the owner's queue is full."""
     if key and (earlier := service.store.keyed(owner, key)):
         return earlier
-    if service.store.backlog(owner) >= (most := service.settings.limits.max_queued):
+    if service.store.backlog(owner) >= (most := service.config.limits.max_queued):
         raise Refusal(
             429,
             "too_many_jobs",

@@ -52,7 +52,7 @@ async def check_in(worker: Presence, service: TheService) -> Welcome:
             "worker %s is on %s; its sandbox has %r, lacks %r", worker.id, worker.device, *layers
         )
         service.dispatcher.replenish()  # jobs may wait in the other queue
-    return Welcome(again_in=service.settings.limits.lease_seconds / CHECK_INS_PER_LEASE)
+    return Welcome(again_in=service.config.limits.lease_seconds / CHECK_INS_PER_LEASE)
 
 
 @router.post("/check-out", status_code=204)
@@ -110,7 +110,7 @@ def release(job_id: str, lease: Lease, service: TheService) -> None:
 
 
 def _require_sandbox(worker: Presence | None, service: Service) -> None:
-    if service.settings.needs_sandbox and not (worker and worker.confined):
+    if service.config.needs_sandbox and not (worker and worker.confined):
         raise Refusal(
             403,
             "no_sandbox",

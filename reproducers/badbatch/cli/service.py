@@ -72,10 +72,10 @@ def add_data_flag(command: argparse.ArgumentParser) -> None:
 
 def open_tokens(data: Path, create: bool = False) -> "TokenStore":
     with _server_extra():
-        from badbatch_api.settings import read_database_url
+        from badbatch_api.settings import DatabaseSettings
         from badbatch_api.store.database import open_database
         from badbatch_api.store.tokens import TokenStore
-    url = read_database_url()
+    url = DatabaseSettings().database_url
     if not (url or create or data.exists()):
         remedy = "Give the --data that `badbatch serve` has."
         raise BadInput("bad_data_folder", f"There is no folder {data}.", remedy)
@@ -96,11 +96,11 @@ def _serve(arguments: argparse.Namespace) -> int:
         from badbatch_api.logs import log_to_stderr
         from badbatch_api.serve import serve
         from badbatch_worker.devices import candidate_gpus
-        from badbatch_worker.sandbox.limits import Limits
+        from badbatch_worker.sandbox.limits import JobLimits
         from badbatch_worker.sandbox.selftest import selftest
     log_to_stderr()
     if arguments.workers:  # refuse now what would end each worker as it starts
-        Limits.from_environment()
+        JobLimits()
         if device != "auto":
             candidate_gpus(device)
     serve(

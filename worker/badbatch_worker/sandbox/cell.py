@@ -10,7 +10,7 @@ from badbatch.report import Progress, Report
 from badbatch.request import Request
 from badbatch.supervisor import COMMAND, EngineProcess
 from badbatch_worker.sandbox.folder import remove
-from badbatch_worker.sandbox.limits import Limits
+from badbatch_worker.sandbox.limits import JobLimits
 from badbatch_worker.sandbox.policy import Policy, environment
 from badbatch_worker.sandbox.warden import warden
 from badbatch_worker.sandbox.watchdog import Watchdog
@@ -20,14 +20,14 @@ class Cell:
     """Serves one job. Made ahead of time, it waits warm, and is confined from the start."""
 
     def __init__(self, device: str) -> None:
-        self.limits = limits = Limits.from_environment()
+        self.limits = limits = JobLimits()
         self.folder = Path(tempfile.mkdtemp(prefix="badbatch-")).resolve()
         with contextlib.ExitStack() as stack:
             stack.callback(remove, self.folder)
             home = self.folder / "home"
             home.mkdir()
-            policy = Policy(str(self.folder), device != "cpu", limits.disk, limits.readable)
-            env = environment(home) | {"BADBATCH_UNPACKED_BYTES": str(limits.unpacked)}
+            policy = Policy(str(self.folder), device != "cpu", limits.job_disk, limits.job_readable)
+            env = environment(home) | {"BADBATCH_UNPACKED_BYTES": str(limits.max_unpacked)}
             self._engine = stack.enter_context(EngineProcess(policy.wrap(COMMAND), env, home))
             stack.enter_context(warden(self._engine.pid, self.folder))
             stack.callback(self._engine.close)  # while the warden still stands behind us
@@ -53,11 +53,11 @@ class Cell:
                 report = self._engine.run(request, on_progress)
         except BadbatchError as error:
             if watchdog.breached:
-                raise self.limits.breach(watchdog.breached) from error
+                raise self.limits.error(watchdog.breached) from error
             raise
         if not watchdog.breached:
             return report
-        breach = self.limits.breach(watchdog.breached)
+        breach = self.limits.error(watchdog.breached)
         note = f"{breach.message} {breach.remedy}"
         return report.model_copy(update={"notes": [note, *report.notes]})
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from badbatch.errors import BadbatchError, BadInput
 from badbatch.gpus import cause_and_remedy
-from badbatch_worker.sandbox.limits import Limits
+from badbatch_worker.sandbox.limits import JobLimits
 from badbatch_worker.sandbox.policy import Policy, environment
 
 ESSENTIAL = ("privileges", "files", "network", "syscalls")
@@ -36,7 +36,7 @@ class Layers:
 
 def selftest(device: str, patience: float = PATIENCE_SECONDS) -> Layers:
     """Tries each layer in a confined process. On `cuda:N`, it also runs a kernel from there."""
-    limits, gpu = Limits.from_environment(), device != "cpu"
+    limits, gpu = JobLimits(), device != "cpu"
     with (
         tempfile.TemporaryDirectory(prefix="badbatch-") as outside,
         socket.create_server(("127.0.0.1", 0)) as listener,
@@ -48,7 +48,7 @@ def selftest(device: str, patience: float = PATIENCE_SECONDS) -> Layers:
         command.append(str(listener.getsockname()[1]))
         if gpu:
             command.append(device.removeprefix("cuda:"))
-        policy = Policy(str(home), gpu, limits.disk, limits.readable)
+        policy = Policy(str(home), gpu, limits.job_disk, limits.job_readable)
         found = _run(policy.wrap(command), home, patience)
     held = tuple(found["holding"])
     missing = tuple(layer for layer in (*ESSENTIAL, "signals") if layer not in held)

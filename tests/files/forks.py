@@ -52,7 +52,7 @@ def run_script(file, *arguments):
 
 
 def replayed(file, *, sources=(), model=None, state=None, look=lambda step: None):
-    """Loads in an empty folder, and runs one step. `look` is asked about that step."""
+    """Loads in an empty folder, and runs one step. `seen` is what `look(step)` returns."""
 
     def replay():
         os.chdir(scratch)
@@ -63,7 +63,7 @@ def replayed(file, *, sources=(), model=None, state=None, look=lambda step: None
             model=model and str(model),
             state=state and str(state),
         )
-        install.install(request.code, Path(scratch))
+        install.make_importable(request.code, Path(scratch))
         bundle, error, line = load(request), None, None
         try:
             source.execute(source.calling(bundle.step, "cpu"), bundle.step)
@@ -71,7 +71,14 @@ def replayed(file, *, sources=(), model=None, state=None, look=lambda step: None
             frames = traceback.extract_tb(caught.__traceback__)
             last = [each for each in frames if "site-packages" not in each.filename][-1]
             error, line = type(caught).__name__, f"{Path(last.filename).name}:{last.lineno}"
-        return SimpleNamespace(error=error, line=line, notes=bundle.notes, seen=look(bundle.step))
+        return SimpleNamespace(
+            error=error,
+            line=line,
+            notes=bundle.notes,
+            script=bundle.script,
+            torch_version=bundle.torch_version,
+            seen=look(bundle.step),
+        )
 
     with tempfile.TemporaryDirectory() as scratch:
         return in_fork(replay)

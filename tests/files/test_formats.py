@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from badbatch.bundle import files
+from badbatch.bundle import file_reader
 from files.forks import refusal, replayed
 from files.tagger import IDS, trained
 
@@ -150,7 +150,7 @@ def test_torchscript_is_refused_with_a_remedy(tmp_path, ids):
 
 
 def test_compressed_files_are_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(file_reader, "MAX_UNPACKED_BYTES", 1000)
     (tmp_path / "zeros.gz").write_bytes(gzip.compress(bytes(2000)))
     np.savez_compressed(tmp_path / "zeros.npz", np.zeros(2000))
     for name in ("zeros.gz", "zeros.npz"):

@@ -99,8 +99,12 @@ def record_of(path):
 
 
 def test_it_replays_without_the_project(tmp_path):
-    result = replayed(saved_by_project(tmp_path), look=lambda bundle: bundle.versions["torch"])
-    assert (result.error, result.line, result.seen) == ("IndexError", LINE, torch.__version__)
+    result = replayed(saved_by_project(tmp_path))
+    assert (result.error, result.line, result.torch_version) == (
+        "IndexError",
+        LINE,
+        torch.__version__,
+    )
     assert result.notes == ("From step 12.",)
 
 

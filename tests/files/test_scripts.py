@@ -84,9 +84,9 @@ def trained_by(script, content):
 )
 def test_only_the_definitions_run(tmp_path, name, content):
     bundle = trained_by(tmp_path / name, content)
-    result = replayed(bundle, sources=[tmp_path / name], look=lambda b: b.script.text)
+    result = replayed(bundle, sources=[tmp_path / name])
     assert (result.error, result.line) == ("IndexError", f"{name.removesuffix('.py')}.py:{LINE}")
-    assert "train(" not in result.seen
+    assert "train(" not in result.script.text
     assert any("have their defaults" in note for note in result.notes)
 
 

@@ -4,7 +4,7 @@ import zipfile
 import pytest
 
 from badbatch.errors import BadInput
-from badbatch.user_code import install
+from badbatch.user_code import install, zips
 
 
 @pytest.mark.parametrize(
@@ -18,11 +18,11 @@ from badbatch.user_code import install
 )
 def test_a_zip_cannot_escape_or_explode(entries, complaint, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr(install, "MAX_UNPACKED_BYTES", 1000)
-    monkeypatch.setattr(install, "MAX_ZIP_ENTRIES", 3)
+    monkeypatch.setattr(zips, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(zips, "MAX_ZIP_ENTRIES", 3)
     with zipfile.ZipFile(tmp_path / "code.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         for name, text in entries.items():
             archive.writestr(name, text)
     with pytest.raises(BadInput, match=complaint):
-        install.install([str(tmp_path / "code.zip")], tmp_path)
+        install.make_importable([str(tmp_path / "code.zip")], tmp_path)
     assert not list(tmp_path.rglob("*escaped.py"))

@@ -1,1 +1,1 @@
-"""The model, its batch and its state: loading, running and saving them, and the user's code."""
+"""Reads and writes bundles: the files that hold a model and the batch that it fails on."""

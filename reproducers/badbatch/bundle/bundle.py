@@ -1,4 +1,4 @@
-"""A loaded bundle: its step, and what else came with the file."""
+"""Defines `Bundle`, a loaded file: its step, and the code and notes that came with it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ class Bundle:
     step: Step
     unused: Mapping[str, Any]  # keys of the stored dict that are no part of a step
     notes: tuple[str, ...]  # for the report
-    script: Source | None  # what has run as `__main__`
-    record: Record | None  # if `badbatch.save` wrote it
+    script: Source | None  # the statements of the user's script that have run as `__main__`
+    record: Record | None  # None unless `badbatch.save` wrote the file
     redirected: bool  # loading it asked for a CUDA device, and was given another device
 
     @property
     def torch_version(self) -> str | None:
-        """The release that saved it, if that is known."""
+        """The version of torch that saved the file, if that is known."""
         return self.record.versions.get("torch") if self.record else None

@@ -1,4 +1,4 @@
-"""From the files of a request to a bundle, or to one clear message about what is wrong."""
+"""Builds a `Bundle` from the files of a request, or says what is wrong with them."""
 
 import pkgutil
 import sys
@@ -9,42 +9,43 @@ from typing import Any
 import torch
 
 from badbatch.bundle.bundle import Bundle
-from badbatch.bundle.files import Reader, missing_module
+from badbatch.bundle.file_reader import FileReader, missing_module
 from badbatch.bundle.record import Record
-from badbatch.bundle.versions import mismatches
-from badbatch.bundle.weights import WEIGHT_KEYS, is_weights, listed, load_weights
+from badbatch.bundle.versions import version_notes
+from badbatch.bundle.weights import WEIGHT_KEYS, comma_list, is_weights, load_weights
 from badbatch.bundle.wrappers import unwrap_parts, unwrapped
 from badbatch.errors import BadInput
 from badbatch.hooks.redirect import Redirect
 from badbatch.request import FACTORY, Request
 from badbatch.step.runtime import seed_everything
 from badbatch.step.step import KEYS, Step, bad_key, parse_step
-from badbatch.user_code import install
-from badbatch.user_code.script import Script
+from badbatch.user_code.install import possible_scripts
+from badbatch.user_code.main_module import MainModule
 
-_SAVE = 'Save it as `torch.save({"model": model, "inputs": inputs}, path)`'
-_ALONE = "If these are the inputs alone, add"
+_HOW_TO_SAVE = 'Save it as `torch.save({"model": model, "inputs": inputs}, path)`'
+_IF_INPUTS_ALONE = "If these are the inputs alone, add"
 
 
 def load(request: Request, redirect: Redirect | None = None) -> Bundle:
-    """Reads the request's files. The user's code must be installed first.
+    """Reads the request's files. The user's code must be importable first.
 
-    Where that code asks for a GPU, `redirect` answers, by default with the CPU.
+    If that code asks for a CUDA device, it gets the device of `redirect`, by default the CPU.
     """
     redirect = redirect or Redirect("cpu")
-    reader = Reader(Script(install.possible_scripts(request.code)))
+    reader = FileReader(MainModule(possible_scripts(request.code)))
     with redirect.active():
         stored = _read(request, reader)
         step = assemble(stored, reader.gpu_storages)
     unused = {key: value for key, value in stored.items() if key not in KEYS}
     record = reader.record or Record()
-    notes = [*record.notes, *mismatches(record.versions), *reader.script.notes]
+    notes = [*record.notes, *version_notes(record.versions), *reader.main.notes]
     if unused:
-        notes.append(f"The replay does not use these keys of the bundle: {listed(unused)}.")
-    return Bundle(step, unused, tuple(notes), reader.script.source, reader.record, redirect.used)
+        notes.append(f"The replay does not use these keys of the bundle: {comma_list(unused)}.")
+    return Bundle(step, unused, tuple(notes), reader.main.source, reader.record, redirect.used)
 
 
-def _read(request: Request, reader: Reader) -> Mapping[str, Any]:
+def _read(request: Request, reader: FileReader) -> Mapping[str, Any]:
+    """Returns the bundle's dict, with `--model`, `--state` and `--model-kwargs` applied."""
     stored = reader.read(Path(request.bundle))
     if request.model:
         stored = _with_model(stored, _model_from(request.model, reader))
@@ -58,9 +59,9 @@ def _read(request: Request, reader: Reader) -> Mapping[str, Any]:
     if "globals" in stored:
         if not isinstance(stored["globals"], Mapping):
             raise bad_key("globals", stored["globals"], "a dict of the script's values")
-        reader.script.scope.update(stored["globals"])
+        reader.main.scope.update(stored["globals"])
     if isinstance(model := stored["model"], str) and model.startswith("__main__:"):
-        reader.script.define(model.partition(":")[2].partition(".")[0], builds=True)
+        reader.main.define(model.partition(":")[2].partition(".")[0], builds_model=True)
     return dict(stored)
 
 
@@ -78,7 +79,8 @@ def assemble(stored: Mapping[str, Any], gpu_storages: Collection[int] = ()) -> S
     return parse_step(model, stored, gpu_storages)
 
 
-def _model_from(given: str, reader: Reader) -> Any:
+def _model_from(given: str, reader: FileReader) -> Any:
+    """Returns what `--model` names: a factory's name as it is, or the model in a file."""
     file, _, factory = given.rpartition(":")
     if file.endswith(".py") and not Path(given).exists():
         raise BadInput(
@@ -95,13 +97,13 @@ def _model_from(given: str, reader: Reader) -> Any:
         return model["model"]
     raise BadInput(
         "no_model",
-        f"The file given as `--model` holds no model. Its keys are: {listed(model)}.",
+        f"The file given as `--model` holds no model. Its keys are: {comma_list(model)}.",
         f"If these are weights, give `--model package.module:factory --state {Path(given).name}`.",
     )
 
 
 def _with_model(stored: Any, model: Any) -> Mapping[str, Any]:
-    """The file holds a bundle, a checkpoint with the batch in it, or the inputs alone."""
+    """Adds the model to `stored`, which is a bundle, a checkpoint, or the inputs alone."""
     if not isinstance(stored, Mapping):
         return {"model": model, "inputs": stored}
     has_weights = any(is_weights(stored.get(key)) for key in WEIGHT_KEYS)
@@ -118,27 +120,31 @@ def _renamed(stored: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
 
 def _check_keys(stored: Any) -> None:
     if not isinstance(stored, Mapping):
-        other = "Save the batch too, and give this file as" if callable(stored) else _ALONE
+        other = (
+            "Save the batch too, and give this file as" if callable(stored) else _IF_INPUTS_ALONE
+        )
         raise BadInput(
             "not_a_bundle",
             f"The file holds a {type(stored).__name__}, not a dict with a model and its inputs.",
-            f"{_SAVE}. {other} `--model`.",
+            f"{_HOW_TO_SAVE}. {other} `--model`.",
         )
-    found = f"Its keys are: {listed(stored)}."
+    found = f"Its keys are: {comma_list(stored)}."
     if stored.get("model") is None:
-        remedy = f"{_SAVE}, or name the model with `--model`."
+        remedy = f"{_HOW_TO_SAVE}, or name the model with `--model`."
         raise BadInput("no_model", f"The bundle has no `model`. {found}", remedy)
     if is_weights(stored["model"]):
         message = f"The bundle's `model` holds weights, and no model to load them into. {found}"
         raise BadInput("no_model", message, "Add `--model package.module:factory`.")
     if stored.get("inputs") is None:
         likely = (key for key in stored if key not in (*KEYS, *WEIGHT_KEYS))
-        batch = next((f"saved[{key!r}]" for key in likely if _is_batch(stored[key])), "inputs")
+        batch = next(
+            (f"saved[{key!r}]" for key in likely if _looks_like_batch(stored[key])), "inputs"
+        )
         remedy = f'Name the batch: `torch.save({{**saved, "inputs": {batch}}}, path)`.'
         raise BadInput("no_inputs", f"The bundle has no `inputs`. {found}", remedy)
 
 
-def _is_batch(value: Any) -> bool:
+def _looks_like_batch(value: Any) -> bool:
     parts = value.values() if isinstance(value, Mapping) else value
     holds = isinstance(value, Mapping | list | tuple) and any(map(torch.is_tensor, parts))
     return holds or (torch.is_tensor(value) and value.ndim > 0)

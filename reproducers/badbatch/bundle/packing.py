@@ -1,4 +1,4 @@
-"""Packs objects small enough to stand in a source file, by leaving large tensors out."""
+"""Pickles an object as compressed text for the pytest file, with chosen tensors left out."""
 
 import base64
 import io
@@ -14,7 +14,7 @@ from badbatch.user_code import pickling
 
 
 def unpack(packed: bytes, tensors: Any = None) -> Any:
-    """Unpickles an object. Its tensors are given by name, packed with it, or else zeros."""
+    """Unpickles what `pack` wrote. A tensor that was left out comes from `tensors`, or is zeros."""
     made = dict(tensors or {})
 
     class Unpickler(pickle.Unpickler):
@@ -32,7 +32,11 @@ def unpack(packed: bytes, tensors: Any = None) -> Any:
 
 
 def pack(value: Any, blank: Collection[int] = (), names: Mapping[int, str] | None = None) -> bytes:
-    """Tensors whose id is in `blank` lose their values. Those in `names` must be handed back."""
+    """Returns the object's pickle, compressed and in base 85.
+
+    A tensor whose id is in `blank` is unpacked as zeros. One whose id is in `names` is left out,
+    and must be given to `unpack` under that name.
+    """
     keys: dict[int, tuple[Any, ...]] = {}
 
     def key_for(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -57,21 +61,22 @@ def pack(value: Any, blank: Collection[int] = (), names: Mapping[int, str] | Non
 
 
 def tensors_of(value: Any) -> list[torch.Tensor]:
-    """Those that `pack` would meet."""
+    """Returns the plain tensors in the object's pickle, which are those that `pack` can omit."""
     found: dict[int, torch.Tensor] = {}
     _pickled(value, lambda tensor: id(found.setdefault(id(tensor), tensor)))
     return list(found.values())
 
 
 def _pickled(value: Any, key_for: Callable[[torch.Tensor], object]) -> bytes:
-    met = []  # a tensor that a `__getstate__` makes must stay alive, or its id is used again
+    """Pickles the value, with `key_for(tensor)` in place of each plain tensor."""
+    alive = []  # a tensor that a `__getstate__` makes must stay alive, or its id is used again
 
     class Pickler(pickling.Pickler):
         def persistent_id(self, each: Any) -> object:
             plain = type(each) in (torch.Tensor, torch.nn.Parameter) and not each.is_quantized
             if not (plain and internals.has_values(each)):
                 return None
-            met.append(each)
+            alive.append(each)
             return key_for(each)
 
     stream = io.BytesIO()

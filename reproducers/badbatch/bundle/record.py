@@ -1,4 +1,7 @@
-"""What `badbatch.save` adds to a `torch.save` archive. Every later release must read this."""
+"""Reads and writes `badbatch.json`, the entry of a bundle that holds its code and versions.
+
+`badbatch.save` adds it to the `torch.save` archive. Every later release must be able to read it.
+"""
 
 import json
 import zipfile
@@ -10,17 +13,19 @@ from typing import IO
 from badbatch.errors import BadInput
 from badbatch.user_code.sources import Source
 
-FORMAT = 1  # raised only for a change that an older release would misread
+FORMAT = 1  # increased only for a change that an older release would misread
 _NAME = "badbatch.json"
 
 
 @dataclass(frozen=True)
 class Record:
+    """The contents of `badbatch.json`."""
+
     sources: tuple[Source, ...] = ()  # the user's modules
     script: Source | None = None  # the definitions that the pickle needs from `__main__`
     versions: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    has_bytecode: bool = False  # for code whose source could not be had
+    has_bytecode: bool = False  # the pickle holds bytecode, so it needs the same Python
 
     def append_to(self, path: Path) -> None:
         with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
@@ -30,6 +35,7 @@ class Record:
 
 
 def record_in(archive: zipfile.ZipFile) -> Record | None:
+    """Returns the archive's record, or None if plain `torch.save` wrote it."""
     names = [name for name in archive.namelist() if name.partition("/")[2] == _NAME]
     if not names:
         return None

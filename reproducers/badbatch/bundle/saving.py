@@ -1,4 +1,4 @@
-"""Writes a bundle that replays on a machine which has never seen the project."""
+"""Saves a bundle with the code that it needs, so that it replays without the project."""
 
 import os
 import uuid
@@ -16,10 +16,14 @@ from badbatch.errors import BadInput
 from badbatch.step.backends import changed_flags
 from badbatch.step.placement import tensors_in
 from badbatch.step.step import KEYS, grad_mode
-from badbatch.user_code.code_dependencies import Survey
-from badbatch.user_code.pickling import Pickler, as_module
+from badbatch.user_code.live_values import LiveValues
+from badbatch.user_code.needed_modules import needed_modules
+from badbatch.user_code.parsed_script import script_text
+from badbatch.user_code.pickling import MAIN, Pickler, as_module
+from badbatch.user_code.slicer import Slicer
+from badbatch.user_code.sources import Source
 
-_CALL = 'Call `badbatch.save("bundle.pt", model, inputs)`, with any other keys by name.'
+_HOW_TO_CALL = 'Call `badbatch.save("bundle.pt", model, inputs)`, with any other keys by name.'
 
 
 def save(
@@ -39,26 +43,27 @@ def save(
         path, stored = model, {**path, **keys}
     else:
         stored = {"model": model, "inputs": inputs, **keys}
-    _check(path, stored)
+    _check_arguments(path, stored)
     stored = {**_current_modes(stored), **stored, "model": unwrapped(stored["model"])}
-    survey = _surveyed(stored)
-    _check_readable([stored, survey.globals])
-    if survey.globals:
-        stored["globals"] = {**survey.globals, **stored.get("globals", {})}
-    sources, packages = survey.modules()
-    said = [notes] if isinstance(notes, str) else map(str, notes)
+    live = LiveValues()
+    script = _sliced_script(stored, live)
+    _check_readable([stored, live.globals])
+    if live.globals:
+        stored["globals"] = {**live.globals, **stored.get("globals", {})}
+    sources, packages = needed_modules(live.modules, script)
+    given_notes = [notes] if isinstance(notes, str) else map(str, notes)
     record = Record(
         tuple(sources),
-        survey.script(),
+        script,
         versions_of(packages),
-        (*said, *survey.notes),
-        survey.has_bytecode,
+        (*given_notes, *live.notes),
+        live.has_bytecode,
     )
     batch = tensors_of([stored["inputs"], stored.get("targets")])
     slices = {id(each) for each in batch if _is_slice(each)}
 
-    class ForRecord(Pickler):
-        has_source = staticmethod(survey.has_source)
+    class BundlePickler(Pickler):
+        has_source = staticmethod(live.has_source)
 
         def reducer_override(self, value: Any) -> Any:
             if id(value) in slices:
@@ -66,13 +71,13 @@ def save(
             return super().reducer_override(value)
 
     assert not isinstance(path, Mapping)
-    return write(stored, Path(path), record, ForRecord)
+    return write(stored, Path(path), record, BundlePickler)
 
 
 def write(
     stored: Mapping[str, Any], path: Path, record: Record | None, pickler: type[Pickler] = Pickler
 ) -> Path:
-    """All or nothing: a reader never finds half a file at `path`."""
+    """Writes the dict and its record to `path` atomically, so no reader finds half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -93,6 +98,7 @@ def _current_modes(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_readable(value: Any) -> None:
+    """Raises if a tensor is on a GPU that an earlier CUDA error has made unreadable."""
     for device in {tensor.device for tensor in tensors_in(value) if tensor.is_cuda}:
         try:
             torch.cuda.synchronize(device)
@@ -107,29 +113,31 @@ def _check_readable(value: Any) -> None:
 
 
 def _is_slice(tensor: torch.Tensor) -> bool:
-    """`torch.save` would write all that it was cut from, which may be the whole data set."""
+    """Returns whether it is a small view of a large storage, which `torch.save` writes whole."""
     is_dense = type(tensor) is torch.Tensor and tensor.is_contiguous()
     return is_dense and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes
 
 
-def _check(path: Any, stored: Mapping[str, Any]) -> None:
+def _check_arguments(path: Any, stored: Mapping[str, Any]) -> None:
     if not isinstance(path, str | os.PathLike):
-        raise BadInput("bad_path", f"The path to save to is a {type(path).__name__}.", _CALL)
+        raise BadInput("bad_path", f"The path to save to is a {type(path).__name__}.", _HOW_TO_CALL)
     if unknown := [f"`{key}`" for key in stored if key not in KEYS]:
         message = f"A bundle has no key {' or '.join(unknown)}."
         raise BadInput("bad_bundle", message, f"Its keys are: {', '.join(KEYS)}.")
     for key in ("model", "inputs"):
         if stored.get(key) is None:
-            raise BadInput(f"no_{key}", f"The bundle has no `{key}`.", _CALL)
+            raise BadInput(f"no_{key}", f"The bundle has no `{key}`.", _HOW_TO_CALL)
     if stored.get("loss_fn") is not None and "targets" not in stored:
         raise BadInput("no_targets", "The bundle has a `loss_fn` and no `targets`.", "Add them.")
 
 
-def _surveyed(stored: Mapping[str, Any]) -> Survey:
-    survey = Survey()
+def _sliced_script(stored: Mapping[str, Any], live: LiveValues) -> Source | None:
+    """Returns the part of the running script that the bundle needs, or None if it needs none."""
+    slicer = Slicer(live.recipe_for)
     for key, value in stored.items():
         try:
-            survey.add(value)
+            for name in live.names_needed_by(value):
+                slicer.select(name)
         except Exception as error:
             raise BadInput(
                 "unpicklable",
@@ -137,5 +145,11 @@ def _surveyed(stored: Mapping[str, Any]) -> Survey:
                 "Remove that part, or give the model as a factory with its `state_dict`.",
             ) from error
     if isinstance(stored["model"], str):
-        survey.add_factory(stored["model"])
-    return survey
+        module, _, factory = stored["model"].partition(":")
+        live.modules.add(module)
+        slicer.builds_model = True
+        if module in MAIN:
+            slicer.select(factory.partition(".")[0])
+    if not slicer.statements:
+        return None
+    return Source(live.file, script_text([*live.script.future_imports(), *slicer.statements]))

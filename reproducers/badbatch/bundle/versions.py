@@ -1,4 +1,4 @@
-"""The package versions that a bundle was saved with, and how this machine's differ."""
+"""Lists the package versions that a bundle is saved with, and compares them on loading."""
 
 import platform
 import sys
@@ -8,7 +8,7 @@ from badbatch.errors import BadInput
 
 
 def versions_of(modules: Iterable[str]) -> dict[str, str]:
-    """Of Python, torch, and each imported package among `modules` that states one."""
+    """Returns the versions of Python, torch, and the imported packages among `modules`."""
     packages = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
     versions = {"python": platform.python_version()}
     for name in sorted({"torch", *packages}):
@@ -17,8 +17,8 @@ def versions_of(modules: Iterable[str]) -> dict[str, str]:
     return versions
 
 
-def mismatches(saved: Mapping[str, str]) -> list[str]:
-    """A note for the report, if one is due."""
+def version_notes(saved: Mapping[str, str]) -> list[str]:
+    """Returns a note for the report if any version differs here, and else nothing."""
     here = versions_of(saved)
     pairs = [
         f"{name} {version} ({here[name]} here)"
@@ -29,7 +29,7 @@ def mismatches(saved: Mapping[str, str]) -> list[str]:
 
 
 def require_same_python(saved: Mapping[str, str]) -> None:
-    """The bytecode of another Python may crash this one, or do something else in silence."""
+    """Raises unless this Python's minor version saved the bundle. Other bytecode may crash it."""
     then, now = saved["python"], platform.python_version()
     if _release("python", then) != _release("python", now):
         raise BadInput(
@@ -40,5 +40,5 @@ def require_same_python(saved: Mapping[str, str]) -> None:
 
 
 def _release(name: str, version: str) -> list[str]:
-    """Without a build's label, such as `+cu128`. Python's patch releases change nothing here."""
+    """Returns the version without a build label such as `+cu128`, or Python's patch number."""
     return version.partition("+")[0].split(".")[: 2 if name == "python" else None]

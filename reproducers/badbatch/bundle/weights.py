@@ -1,4 +1,4 @@
-"""Finds the weights in a checkpoint, and names each one that does not fit the model."""
+"""Loads a checkpoint's weights into a model, and names each one that does not fit."""
 
 import copy
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ MAX_NAMED = 8
 
 
 def is_weights(value: Any) -> bool:
+    """Returns whether the value looks like a `state_dict`."""
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         return False
     parts = [part for key, part in value.items() if not key.endswith("_extra_state")]
@@ -22,6 +23,7 @@ def is_weights(value: Any) -> bool:
 
 
 def weights_in(checkpoint: Any) -> Mapping[str, Any]:
+    """Returns the `state_dict` that a checkpoint is, or holds under one of its keys."""
     if isinstance(checkpoint, torch.nn.Module):
         weights: Mapping[str, Any] = unwrapped(checkpoint).state_dict()
         return weights
@@ -41,52 +43,57 @@ def weights_in(checkpoint: Any) -> Mapping[str, Any]:
     key = next(iter(usual or holding), "KEY")
     raise BadInput(
         "ambiguous_weights",
-        f"It is not clear where the checkpoint's weights are. Its keys are: {listed(checkpoint)}.",
+        "It is not clear where the checkpoint's weights are. "
+        f"Its keys are: {comma_list(checkpoint)}.",
         f'Pick them with `torch.save(checkpoint[{key!r}], "weights.pt")`, and give that file as '
         "`--state`.",
     )
 
 
 def load_weights(model: Any, checkpoint: Any) -> Mapping[str, Any]:
-    """Returns the weights under the model's own names."""
+    """Loads the checkpoint into the model, and returns the weights under the model's names."""
     if not isinstance(model, torch.nn.Module):
         message = f"The model is a {type(model).__name__}, which takes no weights."
         raise BadInput("bad_weights", message, "Give a module, or leave the weights out.")
     own = model.state_dict()
-    weights = _with_ties(_renamed(weights_in(checkpoint), own), own)
+    weights = _with_tied_weights(_with_models_names(weights_in(checkpoint), own), own)
     try:
-        # Loaded before it is judged, since a model's hooks may convert an older layout.
+        # Names and shapes are not checked first, since a model's hooks may convert an older layout.
         model.load_state_dict(weights)
     except (RuntimeError, TypeError, AttributeError) as error:
-        faults = _faults(weights, own) or " ".join(str(error).split())[:1000]
+        mismatch = _describe_mismatch(weights, own) or " ".join(str(error).split())[:1000]
         raise BadInput(
             "bad_weights",
-            f"The weights do not fit the model. {faults}",
+            f"The weights do not fit the model. {mismatch}",
             "Give the weights that were saved from this model, or check its `model_kwargs`.",
         ) from error
     return weights
 
 
-def listed(items: Any, most: int = 20) -> str:
+def comma_list(items: Any, most: int = 20) -> str:
+    """Joins items for a message, and counts those past the first `most`."""
     names = [" ".join(str(each).split())[:200] for each in items]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest or "none"
 
 
-def _renamed(weights: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A wrapper may have been around any part, and a part may really be called `module`."""
+def _with_models_names(weights: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Renames weights that differ from the model's only by `module.` or `_orig_mod.`.
 
-    def bare(name: str) -> str:
+    Those may stand anywhere in a name, and a layer of the model may itself be called `module`.
+    """
+
+    def unprefixed(name: str) -> str:
         return ".".join(part for part in name.split(".") if part not in (PARALLEL, COMPILED))
 
-    names = {bare(name): name for name in own}
-    renamed = {k if k in own else names.get(bare(k), k): v for k, v in weights.items()}
+    names = {unprefixed(name): name for name in own}
+    renamed = {k if k in own else names.get(unprefixed(k), k): v for k, v in weights.items()}
     unchanged = renamed.keys() == weights.keys() or len(renamed) < len(weights)
     return weights if unchanged else renamed
 
 
-def _with_ties(weights: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
-    """safetensors keeps a tensor with several names under only one of them."""
+def _with_tied_weights(weights: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Adds the other names of each tied weight, since safetensors stores only one."""
     places = {
         name: (each.data_ptr(), each.shape, each.stride())
         for name, each in own.items()
@@ -104,12 +111,12 @@ def _with_ties(weights: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[st
     return whole
 
 
-def _faults(weights: Mapping[str, Any], own: Mapping[str, Any]) -> str:
+def _describe_mismatch(weights: Mapping[str, Any], own: Mapping[str, Any]) -> str:
     def shape(value: Any) -> list[int] | None:
         known = torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
         return list(value.shape) if known else None
 
-    faults = {
+    mismatch = {
         "Missing": [name for name in own if name not in weights],
         "Not in the model": [name for name in weights if name not in own],
         "Of another shape": [
@@ -118,4 +125,6 @@ def _faults(weights: Mapping[str, Any], own: Mapping[str, Any]) -> str:
             if name in weights and shape(each) not in (None, shape(weights[name]))
         ],
     }
-    return " ".join(f"{how}: {listed(names, MAX_NAMED)}." for how, names in faults.items() if names)
+    return " ".join(
+        f"{how}: {comma_list(names, MAX_NAMED)}." for how, names in mismatch.items() if names
+    )

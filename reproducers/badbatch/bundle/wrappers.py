@@ -1,4 +1,4 @@
-"""Sees through `DataParallel`, `DistributedDataParallel` and `torch.compile`."""
+"""Takes a model out of `DataParallel`, `DistributedDataParallel` and `torch.compile`."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ PARALLEL, COMPILED = "module", "_orig_mod"  # what each adds to the names in a `
 
 
 def unwrapped(model: Any) -> Any:
+    """Returns the model inside any wrappers, which are left unchanged."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
     children = dict(model.named_children()) if isinstance(model, nn.Module) else {}
@@ -15,7 +16,7 @@ def unwrapped(model: Any) -> Any:
 
 
 def unwrap_parts(model: Any) -> None:
-    """In place, so not for a model that its owner still uses."""
+    """Unwraps each submodule in place. Do not call it on a model that is still being trained."""
     for module in list(model.modules()) if isinstance(model, nn.Module) else ():
         for name, part in list(module.named_children()):
             if (inner := unwrapped(part)) is not part:

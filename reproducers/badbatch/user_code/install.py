@@ -1,36 +1,33 @@
-"""Makes the user's code importable."""
+"""Puts the user's code on `sys.path`: what `--code` names, and what a bundle embeds."""
 
 import ast
 import atexit
 import importlib
-import importlib.util
 import itertools
+import logging
 import os
 import re
 import shutil
 import sys
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterable
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from badbatch.errors import BadInput
 from badbatch.sites import python_files
 from badbatch.user_code.sources import Source, read_source
+from badbatch.user_code.zips import unzip
 
-# Of one compressed file. A worker hands its BADBATCH_MAX_UNPACKED down as a plain number.
-MAX_UNPACKED_BYTES = int(os.environ.get("BADBATCH_UNPACKED_BYTES", 16 << 30))
-MAX_ZIP_ENTRIES = 50_000
-_CHUNK_BYTES = 1 << 20
+logger = logging.getLogger(__name__)
 
-# On `sys.path` this folder follows the given code and precedes all else. A spawned trial process
-# inherits that path, and with it the place of both.
+# The folder for a bundle's own modules. On `sys.path` it comes after the code given with `--code`
+# and before all else. A spawned trial process inherits that path, and finds both by this name.
 _EMBEDDED = "badbatch-embedded"
 
 
-def install(paths: Iterable[str], scratch: Path) -> None:
-    """Each path is a `.py` file, a folder or a zip. The working folder is searched last."""
+def make_importable(paths: Iterable[str], scratch: Path) -> None:
+    """Puts each `.py` file, folder or zip on `sys.path`, and the working folder at its end."""
     before = set(sys.path)
     sys.path.insert(0, str(scratch / _EMBEDDED))
     for number, path in enumerate(map(Path, paths)):
@@ -40,10 +37,10 @@ def install(paths: Iterable[str], scratch: Path) -> None:
         if path.is_dir():
             _add_folder(path)
         elif zipfile.is_zipfile(path):
-            _unzip(path, folder)
+            unzip(path, folder)
             _add_folder(folder)
         elif path.suffix == ".py" or _is_python(path):
-            # The file itself outranks an installed module of its name. Its neighbours do not.
+            # The file is found before an installed module of its name, and its neighbours after.
             folder.mkdir()
             (folder / f"{path.name.removesuffix('.py')}.py").write_bytes(path.read_bytes())
             sys.path.insert(0, str(folder))
@@ -51,7 +48,7 @@ def install(paths: Iterable[str], scratch: Path) -> None:
         else:
             raise BadInput(
                 "bad_code",
-                f"{path.name} is not a Python file, a folder or a whole zip.",
+                f"{path.name} is not a Python file, a folder or an intact zip.",
                 "Give the .py file that defines the model's class, or its project's folder.",
             )
     sys.path.append(os.getcwd())
@@ -60,8 +57,11 @@ def install(paths: Iterable[str], scratch: Path) -> None:
         _import_adapters(Path(root))
 
 
-def embed(sources: Iterable[Source]) -> None:
-    """Makes a bundle's own modules importable, after any that were given to `install`."""
+install = make_importable  # the name that the engine calls
+
+
+def make_embedded_importable(sources: Iterable[Source]) -> None:
+    """Makes a bundle's own modules importable, after any that were given with `--code`."""
     folder = next((Path(each) for each in sys.path if Path(each).name == _EMBEDDED), None)
     if folder is None:
         folder = Path(tempfile.mkdtemp(), _EMBEDDED)
@@ -70,12 +70,12 @@ def embed(sources: Iterable[Source]) -> None:
     for source in sources:
         (folder / source.file).parent.mkdir(parents=True, exist_ok=True)
         (folder / source.file).write_text(source.text, encoding="utf-8")
-    sys.path_importer_cache.pop(str(folder), None)  # it may have been noted as missing
+    sys.path_importer_cache.pop(str(folder), None)  # an import may have cached it as missing
     importlib.invalidate_caches()
 
 
 def possible_scripts(paths: Iterable[str]) -> list[Path]:
-    """The installed files that may have been `__main__`: those given singly, or else all."""
+    """Returns the files that may be the script: those given by name, or else all given code."""
     names = [Path(each).name for each in sys.path]
     roots = map(Path, sys.path[: names.index(_EMBEDDED)] if _EMBEDDED in names else ())
     files = dict.fromkeys(file for root in roots for file in python_files(root))
@@ -84,7 +84,7 @@ def possible_scripts(paths: Iterable[str]) -> list[Path]:
 
 
 def _is_python(path: Path) -> bool:
-    """A script may have any name."""
+    """Returns whether the file parses and defines something. A script need not end in `.py`."""
     try:
         tree = ast.parse(read_source(path))
     except BadInput:
@@ -93,9 +93,10 @@ def _is_python(path: Path) -> bool:
 
 
 def _import_adapters(folder: Path) -> None:
-    """No pickle names a file that only registers an adapter, so nothing else would import it."""
+    """Imports the files that call `register_adapter`, since no pickle would import them."""
     for file in sorted(folder.glob("*.py")):
         if re.search(rb"^(badbatch\.)?register_adapter\(", file.read_bytes(), re.MULTILINE):
+            logger.debug("Importing %s, since it registers an adapter", file)
             try:
                 importlib.import_module(file.stem)
             except Exception as error:
@@ -104,49 +105,10 @@ def _import_adapters(folder: Path) -> None:
 
 
 def _add_folder(folder: Path) -> None:
-    """Users give the project, or the package itself, or a zip with one folder at its top."""
+    """Puts a folder on `sys.path`. It may be a project, a package, or hold one project folder."""
     entries = [entry for entry in folder.iterdir() if entry.name != "__MACOSX"]
     roots = [folder, folder / "src"]
     if len(entries) == 1:
         roots += [entries[0], entries[0] / "src"]
     sys.path[:0] = [str(root) for root in roots if root.is_dir()]
     sys.path.append(str(folder.parent))
-
-
-def _unzip(path: Path, folder: Path) -> None:
-    """Writes plain files only, and counts the bytes that come out, whatever the zip declares."""
-    folder.mkdir()
-    written = 0
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if len(entries := archive.infolist()) > MAX_ZIP_ENTRIES:
-                message = f"{path.name} has more than {MAX_ZIP_ENTRIES:,} entries."
-                raise BadInput("too_large", message, "Zip only the model's own code.")
-            for entry in (entry for entry in entries if not entry.is_dir()):
-                target = _target(entry, folder)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with archive.open(entry) as packed, target.open("wb") as plain:
-                    while chunk := packed.read(_CHUNK_BYTES):
-                        if (written := written + len(chunk)) > MAX_UNPACKED_BYTES:
-                            raise too_large(path.name, MAX_UNPACKED_BYTES)
-                        plain.write(chunk)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
-        raise BadInput(
-            "bad_code", f"{path.name} cannot be unpacked: {error}.", "Zip the folder again."
-        ) from error
-
-
-def _target(entry: zipfile.ZipInfo, folder: Path) -> Path:
-    name = PureWindowsPath(entry.filename)  # knows both separators, and drives
-    if name.anchor or ".." in name.parts:
-        raise ValueError(f"{entry.filename!r:.200} lies outside its folder")
-    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        # `zipfile` inflates these a block at a time, and one block can fill the memory.
-        raise ValueError("it is compressed with another method than deflate")
-    return folder.joinpath(*name.parts)
-
-
-def too_large(name: str, limit: int) -> BadInput:
-    message = f"{name} unpacks to more than {limit:,} bytes."
-    remedy = "Give it uncompressed. On a service, BADBATCH_MAX_UNPACKED sets this limit."
-    return BadInput("too_large", message, remedy)

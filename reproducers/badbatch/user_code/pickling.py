@@ -1,4 +1,7 @@
-"""Pickles code by name where it has one, a lambda as source, and only the rest as bytecode."""
+"""Pickles classes and functions by name, lambdas as source, and only the rest as bytecode.
+
+A pickle never names badbatch, so that `torch.load` opens it where badbatch is not installed.
+"""
 
 import ast
 import contextlib
@@ -12,9 +15,10 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
+import torch
 
 MAIN = ("__main__", "__mp_main__")  # a process that `multiprocessing` spawns has the second
 
@@ -23,7 +27,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Writes plain pickle, unless the object holds a local class, a closure or the like."""
 
     def has_source(self, name: str) -> bool:
-        """Whether the reader will have the definition of `__main__.name`."""
+        """Returns whether the reader will have the definition of `__main__.name`."""
         return True
 
     def reducer_override(self, value: Any) -> Any:
@@ -41,14 +45,41 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def as_module(pickler: type[Pickler]) -> types.ModuleType:
-    """For the `pickle_module` of `torch.save`."""
+    """Wraps a pickler as the `pickle_module` that `torch.save` takes."""
     module = types.ModuleType("pickle")
     vars(module).update(vars(pickle), Pickler=pickler)
     return module
 
 
+def code_named_by_pickle(
+    value: Any, has_source: Callable[[str], bool], stream: IO[bytes] | None, limit: int | None
+) -> list[Any]:
+    """Pickles the value, and returns the classes, functions and modules that it refers to.
+
+    Without a `stream` the pickle is discarded, and raises `OverflowError` beyond `limit` bytes.
+    With neither, the values of tensors are skipped.
+    """
+    found: dict[int, Any] = {}
+
+    class Recording(Pickler):
+        def has_source(self, name: str) -> bool:
+            return has_source(name)
+
+        def persistent_id(self, each: Any) -> str | None:
+            return "storage" if torch.is_storage(each) and not (stream or limit) else None
+
+        def reducer_override(self, each: Any) -> Any:
+            is_code = isinstance(each, type | types.FunctionType | types.ModuleType)
+            code = each if is_code else type(each)
+            found[id(code)] = code
+            return super().reducer_override(each)
+
+    Recording(stream or _DiscardingStream(limit or sys.maxsize), protocol=4).dump(value)
+    return list(found.values())
+
+
 def name_in_main(value: Any) -> str | None:
-    """The global of the running script through which this class or function is reached."""
+    """Returns the name of the script's global that is, or holds, this class or function."""
     if not isinstance(value, type | types.FunctionType) or value.__module__ not in MAIN:
         return None
     found: Any = sys.modules.get(value.__module__)
@@ -59,6 +90,7 @@ def name_in_main(value: Any) -> str | None:
 
 
 def globals_read(code: types.CodeType) -> Iterator[str]:
+    """Yields the global names that the code reads, including those of its inner functions."""
     yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -76,8 +108,23 @@ class _Call:
         return self.function, self.arguments
 
 
+class _DiscardingStream:
+    """Discards what is written to it, and raises once that is more than `limit` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._written = limit, 0
+
+    def write(self, data: bytes) -> None:
+        self._written += memoryview(data).nbytes
+        if self._written > self._limit:
+            raise OverflowError(f"it is larger than {self._limit:,} bytes")
+
+
 def _lambda_source(function: types.FunctionType) -> str | None:
-    """With as many lines before it as in its file. None unless it is the one lambda on its line."""
+    """Returns a lambda's source, after enough blank lines to keep its line number.
+
+    Returns None if it has defaults, refers to itself, or shares its line with another lambda.
+    """
     code = function.__code__
     if code.co_name != "<lambda>" or function.__defaults__ or function.__kwdefaults__:
         return None
@@ -101,6 +148,7 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 
 def _scope_of(function: types.FunctionType) -> dict[str, Any]:
+    """Returns the globals and the closure variables that the function reads."""
     code, known = function.__code__, function.__globals__
     scope = {name: known[name] for name in globals_read(code) if name in known}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

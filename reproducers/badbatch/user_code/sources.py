@@ -1,7 +1,6 @@
-"""The user's code as text, as a bundle or a reproducer embeds it."""
+"""Reads the user's modules as text, for a bundle or the pytest file to embed."""
 
 import ast
-import importlib
 import importlib.util
 import os
 import re
@@ -18,14 +17,14 @@ _CODING = re.compile(r"\A((?:.*\n)??[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
 
 @dataclass(frozen=True)
 class Source:
-    """A module of the user's, as a reproducer embeds it."""
+    """The text of one of the user's files."""
 
     file: str  # relative to the folder that it is imported from: "pkg/model.py"
     text: str
 
 
 def imported_sources() -> list[Source]:
-    """The user's modules that this process has imported, and no other file of theirs."""
+    """Returns the user's modules that this process has imported."""
     sources = (
         source_of(name, getattr(module, "__dict__", {}).get("__file__"))
         for name, module in sorted(sys.modules.copy().items())
@@ -35,7 +34,7 @@ def imported_sources() -> list[Source]:
 
 
 def source_of(module: str, file: object) -> Source | None:
-    """None unless the module is a Python file of the user's own."""
+    """Returns the module's source, or None unless it is a Python file of the user's own."""
     if not (isinstance(file, str) and file.endswith(".py") and is_users(file)):
         return None
     if not os.path.isfile(file):
@@ -45,7 +44,7 @@ def source_of(module: str, file: object) -> Source | None:
 
 
 def read_source(file: Path) -> str:
-    """The text, which from here on is stored as UTF-8 whatever the file declared."""
+    """Returns a Python file's text. Its `coding` line is changed to UTF-8, in which it is saved."""
     data = file.read_bytes()
     try:
         try:

@@ -1,4 +1,4 @@
-"""Reads a file by its content. Every tensor is loaded on the host, wherever it was saved."""
+"""Loads a pickle, `torch.save`, safetensors or NumPy file onto the CPU, whatever its name."""
 
 import contextlib
 import gzip
@@ -20,10 +20,10 @@ import torch
 from badbatch.bundle.record import Record, record_in
 from badbatch.bundle.versions import require_same_python
 from badbatch.errors import BadInput
-from badbatch.user_code import install
-from badbatch.user_code.install import MAX_UNPACKED_BYTES, too_large
+from badbatch.user_code.install import make_embedded_importable
+from badbatch.user_code.main_module import MainModule
 from badbatch.user_code.pickling import MAIN, globals_read
-from badbatch.user_code.script import Script
+from badbatch.user_code.zips import MAX_UNPACKED_BYTES, too_large
 
 _CHUNK_BYTES = 1 << 20
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
@@ -37,15 +37,16 @@ _USUAL_IMPORTS = {
 
 
 @dataclass
-class Reader:
-    """Loads files, and remembers what came with them."""
+class FileReader:
+    """Loads the files of one request, and sets up the code that they embed or name."""
 
-    script: Script = field(default_factory=Script)
-    gpu_storages: set[int] = field(default_factory=set)
-    record: Record | None = None
+    main: MainModule = field(default_factory=MainModule)
+    gpu_storages: set[int] = field(default_factory=set)  # addresses of those saved from a GPU
+    record: Record | None = None  # of the first file that has one
     _dill_functions: list[types.FunctionType] = field(default_factory=list)
 
     def read(self, path: Path) -> Any:
+        """Returns the object in the file, whose format is told from its first bytes."""
         if not path.is_file():
             raise BadInput("missing_file", f"There is no file at {path}.", "Check the path.")
         if not path.stat().st_size:
@@ -53,13 +54,15 @@ class Reader:
         try:
             with path.open("rb") as stream:
                 value = (
-                    self._load_gzip(stream) if _starts(stream, b"\x1f\x8b") else self._load(stream)
+                    self._load_gzip(stream)
+                    if _starts_with(stream, b"\x1f\x8b")
+                    else self._load(stream)
                 )
-            self._supply_globals()
+            self._supply_dill_globals()
         except BadInput:
             raise
         except (Exception, SystemExit) as error:
-            raise unreadable(path.name, error) from error
+            raise _load_error(path.name, error) from error
         return value
 
     def _load_gzip(self, stream: IO[bytes]) -> Any:
@@ -70,9 +73,9 @@ class Reader:
             return self._load(plain)
 
     def _load(self, stream: IO[bytes]) -> Any:
-        if _starts(stream, b"PK"):
+        if _starts_with(stream, b"PK"):
             return self._load_zip(stream)
-        if _starts(stream, b"\x93NUMPY"):
+        if _starts_with(stream, b"\x93NUMPY"):
             return _as_tensor(np.load(stream, allow_pickle=True))
         start = stream.read(32)
         stream.seek(0)
@@ -86,7 +89,7 @@ class Reader:
 
     def _load_zip(self, stream: IO[bytes]) -> Any:
         with zipfile.ZipFile(stream) as archive:
-            # No reader takes more from an entry than the size that it declares.
+            # Declared sizes are enough here: neither torch nor NumPy reads past them.
             entries = archive.infolist()
             _check_unpacked(sum(entry.file_size for entry in entries) - _size(stream))
             record = record_in(archive)
@@ -107,9 +110,9 @@ class Reader:
             if record.has_bytecode:
                 require_same_python(record.versions)
             self.record = record
-            install.embed(record.sources)
+            make_embedded_importable(record.sources)
             if record.script:
-                self.script.run(record.script)
+                self.main.run(record.script)
         return self._torch_load(stream)
 
     def _torch_load(self, stream: IO[bytes]) -> Any:
@@ -132,6 +135,7 @@ class Reader:
         return Unpickler
 
     def _find(self, module: str, name: str, unpickler: pickle.Unpickler) -> Any:
+        """Returns the class or function that a pickle names, defining it if it is the script's."""
         match module, name:
             case "torch.storage", "_load_from_bytes":
                 # Plain pickle nests a `torch.save` for each tensor, which no map_location reaches.
@@ -139,11 +143,11 @@ class Reader:
             case "torch._C", "Generator":
                 return torch.Generator  # which a `Redirect` may have replaced
             case ("__builtin__", "__main__") | ("__main__", "__dict__"):  # as dill writes them
-                return self.script.scope
+                return self.main.scope
             case "__builtin__", "NoneType":
                 return type(None)
         if module in MAIN:
-            self.script.define(name.partition(".")[0])
+            self.main.define(name.partition(".")[0])
         found = pickle.Unpickler.find_class(unpickler, module, name)
         if (module, name) != ("dill._dill", "_create_function"):
             return found
@@ -154,8 +158,8 @@ class Reader:
 
         return create_function
 
-    def _supply_globals(self) -> None:
-        """dill saves a script's functions without the globals that they read."""
+    def _supply_dill_globals(self) -> None:
+        """Gives the script's functions the globals that they read, which dill does not save."""
         while self._dill_functions:
             function = self._dill_functions.pop()
             if function.__module__ not in MAIN or function.__name__ == "__init__":
@@ -163,14 +167,14 @@ class Reader:
             scope = function.__globals__
             for name in set(globals_read(function.__code__)) - scope.keys():
                 with contextlib.suppress(BadInput, ImportError):  # it may never be called
-                    self.script.define(name)
-                if name in self.script.scope:
-                    scope[name] = self.script.scope[name]
+                    self.main.define(name)
+                if name in self.main.scope:
+                    scope[name] = self.main.scope[name]
                 elif name in _USUAL_IMPORTS:
                     scope[name] = importlib.import_module(_USUAL_IMPORTS[name])
 
 
-def _starts(stream: IO[bytes], magic: bytes) -> bool:
+def _starts_with(stream: IO[bytes], magic: bytes) -> bool:
     stream.seek(0)
     start = stream.read(len(magic))
     stream.seek(0)
@@ -187,7 +191,7 @@ def _check_unpacked(size: int) -> None:
 
 
 def _as_tensor(array: Any) -> Any:
-    """Text stays an array. `numpy.save` wraps a dict in an array of one object."""
+    """Converts numeric arrays to tensors, also inside a dict or an array of objects."""
     if isinstance(array, dict):
         return {key: _as_tensor(part) for key, part in array.items()}
     if not isinstance(array, np.ndarray):
@@ -200,6 +204,7 @@ def _as_tensor(array: Any) -> Any:
 
 
 def missing_module(error: ImportError, needed_by: str) -> BadInput:
+    """Returns the error to show for a failed import."""
     package = (error.name or "").partition(".")[0]
     if not isinstance(error, ModuleNotFoundError) or not package:
         return BadInput(
@@ -215,22 +220,24 @@ def missing_module(error: ImportError, needed_by: str) -> BadInput:
     )
 
 
-def unreadable(name: str, error: BaseException) -> BadInput:
+def _load_error(name: str, error: BaseException) -> BadInput:
+    """Returns the error to show for a file that could not be loaded."""
     if isinstance(error, ImportError):
         return missing_module(error, name)
-    said = f"{type(error).__name__}: {error}"[:500].rstrip(": ")
+    reason = f"{type(error).__name__}: {error}"[:500].rstrip(": ")
     damaged = ("PytorchStreamReader", "unexpected EOF", "pickle data was truncated")
     broken = EOFError | zipfile.BadZipFile | gzip.BadGzipFile | zlib.error
-    if isinstance(error, broken) or any(text in said for text in damaged):
+    if isinstance(error, broken) or any(text in reason for text in damaged):
         return BadInput("cut_off_file", f"{name} is cut off or damaged.", "Save or copy it again.")
     return BadInput(
         "unreadable_file",
-        f"{name} cannot be loaded ({said}).",
+        f"{name} cannot be loaded ({reason}).",
         'Save the bundle with `torch.save({"model": model, "inputs": inputs}, path)`.',
     )
 
 
 def _imported(module: str, name: str, find: Callable[[], Any]) -> Any:
+    """Calls `find`, and turns its errors into messages that say which code to give."""
     try:
         return find()
     except BadInput:

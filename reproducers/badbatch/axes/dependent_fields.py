@@ -44,9 +44,18 @@ class DependentField:
     kind: Kind
     path: str
     target: Place
+    column: int | None = None  # set if the values are only this column of a table
+    keys: str | None = None  # the path of the list of keys, if the rows repeat once per key
+
+    def values(self, leaf: Node) -> Integers:
+        """Returns the field's values. Row numbers may be stored as floats."""
+        values = leaf.numbers()
+        assert values is not None
+        return (values if self.column is None else values[:, self.column]).astype(np.int64)
 
     def __str__(self) -> str:
-        return f"{self.path} holds {_WORDS[self.kind]} {self.target[0]}:{self.target[1]}"
+        column = "" if self.column is None else f"[:, {self.column}]"
+        return f"{self.path}{column} holds {_WORDS[self.kind]} {self.target[0]}:{self.target[1]}"
 
 
 def integers(node: Node) -> Integers | None:
@@ -74,15 +83,6 @@ def rewrite(kind: Kind, values: Integers, kept: Kept, size: int) -> Integers:
 
 def indices_of(kept: Kept) -> Integers:
     return np.concatenate([np.arange(*span) for span in kept.spans or [(0, 0)]])
-
-
-def bounds(dependent: DependentField, values: Integers, flat_size: int, rows: int) -> Integers:
-    """Returns where each row starts in the flat dimension, and where the last one ends."""
-    if dependent.kind == "rows":
-        return np.searchsorted(values, np.arange(rows + 1))
-    if dependent.kind == "counts":
-        return np.cumsum([0, *values])
-    return values if len(values) > rows else np.append(values, flat_size)
 
 
 def likely_dependents(root: Node, offenders: Collection[str]) -> list[DependentField]:

@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, combinations
 
+from badbatch.axes.axis import Axis, Dim, Group
 from badbatch.axes.dependent_fields import DependentField, integers
-from badbatch.axes.layout import Axis, Dim, Layout
+from badbatch.axes.layout import Layout
 from badbatch.axes.tree import Node
 from badbatch.errors import BadInput
 from badbatch.request import parse_axis
-
-Group = tuple[Dim, ...]
 
 
 def all_dims(layout: Layout, dependents: Sequence[DependentField]) -> list[Dim]:

@@ -27,10 +27,11 @@ from enum import IntEnum
 from itertools import chain, islice
 
 from badbatch.axes import dims as grouping
+from badbatch.axes.axis import Axis, Dim, Group
 from badbatch.axes.cut import Plan
 from badbatch.axes.dependent_fields import DependentField, possible_dependents
-from badbatch.axes.dims import Group
-from badbatch.axes.layout import Axis, Dim, Layout
+from badbatch.axes.layout import Layout
+from badbatch.axes.names import named
 from badbatch.search.kept import Kept
 from badbatch.search.search import Candidate
 
@@ -96,7 +97,7 @@ def find_axes(
             if not finder.add_axes(free, dims):
                 log.debug("%s stays whole: no probe showed that it can be cut", _listed(free))
                 break
-    return _named(finder.state.layout)
+    return named(finder.state.layout)
 
 
 @dataclass
@@ -318,21 +319,3 @@ def _by_size(
 
     current = (group for group in groups.values() if depth in map(depth_of, group))
     return [tuple(group) for group in sorted(current, key=order)]
-
-
-def _named(layout: Layout) -> Layout:
-    axes: list[Axis] = []
-    flats = {each.flat for each in layout.segments}
-    for number, axis in enumerate(layout.axes):
-        names = [each.name for each in axes]
-        nodes = [(layout.nodes[dim.paths[0]], dim.dim) for dim in axis.dims]
-        image = {len(x.shape) - at for x, at in nodes if len(x.shape) + len(x.within) == 4 and at}
-        if number in flats:
-            stem = "items"
-        elif "batch" not in names and not any(isinstance(x.value, str) for x, _ in nodes):
-            stem = "batch"
-        else:
-            stem = "width" if image == {1} else "height" if image == {2} else "length"
-        count = sum(name.rstrip("0123456789") == stem for name in names)
-        axes.append(replace(axis, name=axis.name or (f"{stem}{count + 1}" if count else stem)))
-    return replace(layout, axes=tuple(axes))

@@ -4,69 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from badbatch.axes.cut import Plan, count_elements
-from badbatch.axes.dependent_fields import DependentField, Integers, bounds, integers
+from badbatch.axes import cell_text, graphs, left_whole, padding, rows
+from badbatch.axes.axis import Axis, Dim, Segments, segments_of
+from badbatch.axes.cut import Cell, Plan, count_elements
 from badbatch.axes.tree import Node, Place
 from badbatch.report import KeptAxis
 from badbatch.search.kept import Kept
 from badbatch.search.search import Candidate
-
-
-@dataclass(frozen=True)
-class Dim:
-    """One dimension of a node, or the same one in every item of a list."""
-
-    label: str  # the path, or the pattern that covers all `paths`
-    paths: tuple[str, ...]
-    dim: int
-    size: int
-    ragged: bool = False  # its size differs from one list item to the next
-    scale: int = 1  # entries per index of the axis, such as audio samples per frame
-    extra: int = 0  # entries after the last index, such as the closing offset
-
-    @property
-    def places(self) -> Iterator[Place]:
-        return ((path, self.dim) for path in self.paths)
-
-    @property
-    def axis_size(self) -> int:
-        return (self.size - self.extra) // self.scale
-
-    def entries(self, kept: Kept) -> Kept:
-        """Converts kept indices of the axis to kept indices of this dimension."""
-        spans = [(start * self.scale, stop * self.scale) for start, stop in kept.spans]
-        end = spans[-1][1] if spans else 0
-        return Kept.joining([*spans, (end, end + self.extra)])
-
-
-@dataclass(frozen=True)
-class Axis:
-    """Dimensions that are cut together, and the dependent fields that describe them."""
-
-    dims: tuple[Dim, ...]
-    dependents: tuple[DependentField, ...] = ()
-    name: str = ""
-
-    @property
-    def size(self) -> int:
-        return self.dims[0].axis_size
-
-    @property
-    def key(self) -> str:
-        """Identifies the axis in a checkpoint. It is the same in every run on this batch."""
-        return f"{self.dims[0].label}:{self.dims[0].dim}"
-
-
-@dataclass(frozen=True)
-class Segments:
-    """Says which index of the axis `rows` each item of the axis `flat` belongs to."""
-
-    flat: int
-    rows: int
-    bounds: Integers
-
-    def row_of(self, item: int) -> int:
-        return int(self.bounds.searchsorted(item, "right")) - 1
 
 
 @dataclass(frozen=True)
@@ -94,20 +38,81 @@ class Layout:
             for place in dim.places
         }
 
+    def parent_of(self, node: Node) -> Node | None:
+        return self._parents.get(node.path)
+
+    @cached_property
+    def _parents(self) -> dict[str, Node]:
+        return {x.path: node for node in self.nodes.values() for x in node.children.values()}
+
+    def axis_at(self, place: Place) -> int | None:
+        """Returns the number of the axis that a dimension is part of, if any."""
+        return self.owners[place][0] if place in self.owners else None
+
     @cached_property
     def segments(self) -> list[Segments]:
+        """How each flat axis is divided among the indices of another axis."""
         found = []
-        for number, axis in enumerate(self.axes):
-            for dependent in axis.dependents:
-                own, values = (
-                    self.owners.get((dependent.path, 0)),
-                    integers(self.nodes[dependent.path]),
-                )
-                if own and values is not None and dependent.kind in ("offsets", "counts", "rows"):
-                    flat, rows = (own[0], number) if dependent.kind == "rows" else (number, own[0])
-                    sizes = self.axes[flat].size, self.axes[rows].size
-                    found.append(Segments(flat, rows, bounds(dependent, values, *sizes)))
+        for dependent in (each for axis in self.axes for each in axis.dependents):
+            own, target = self.owners.get((dependent.path, 0)), self.owners[dependent.target]
+            if own and own[0] != target[0] and dependent.kind in ("offsets", "counts", "rows"):
+                values = dependent.values(self.nodes[dependent.path])
+                found.append(segments_of(dependent, values, own, target))
         return found
+
+    @cached_property
+    def graphs(self) -> list[graphs.EdgeList]:
+        return list(graphs.edge_lists(self))
+
+    @cached_property
+    def has_one_row(self) -> bool:
+        return rows.has_one_row(self)
+
+    @cached_property
+    def batch_axis(self) -> int | None:
+        """The axis that counts samples. None if there is one sample, or it cannot be told."""
+        return rows.find_batch_axis(self)
+
+    def indices_at(self, cell: Cell) -> dict[int, int]:
+        """Returns a cell's index along each axis that it lies on, by the number of the axis."""
+        path, coordinates = cell
+        places = [((outer, 0), index) for outer, index in self.nodes[path].within]
+        places += [((path, dim), index) for dim, index in enumerate(coordinates)]
+        found: dict[int, int] = {}
+        for place, index in places:
+            if place in self.owners:
+                number, dim = self.owners[place]
+                found.setdefault(number, dim.index_of(index))
+        for each in self.segments:
+            if each.flat in found and (row := each.row_of(found[each.flat])) >= 0:
+                found.setdefault(each.rows, row)
+        return found
+
+    def row_of(self, cell: Cell) -> int | None:
+        """Returns the sample of the batch as given that a cell belongs to.
+
+        None if it belongs to no sample, as in a lookup table, or if that cannot be told.
+        """
+        return rows.row_of(self, cell)
+
+    def cell_text(self, cell: Cell) -> str:
+        """Returns how to index a cell in the batch as given, with its row if the index is flat."""
+        return cell_text.cell_text(self, cell)
+
+    def real_lengths(self, axis: int) -> list[int] | None:
+        """Returns each row's length along a padded axis, without the padding.
+
+        None unless a lengths field, a mask or a constant filler shows the padding clearly.
+        """
+        return padding.real_lengths(self, axis)
+
+    def left_whole(self, candidate: Candidate) -> list[str]:
+        """Returns the paths of the parts of a cut batch that hold data and were not understood.
+
+        Those are opaque objects with data inside, and sparse, nested and quantized tensors. If no
+        axis was found at all, they are also the leaves that have a dimension longer than 1.
+        """
+        return left_whole.left_whole(self, self.plan(candidate))
 
     def floor(self, number: int) -> int:
         """Returns the fewest indices that an axis may keep: 0 if it is flat or ragged, else 1."""
@@ -120,9 +125,7 @@ class Layout:
         """Returns the candidate without the flat items whose rows it drops."""
         settled = list(candidate)
         for each in self.segments:
-            spans = settled[each.rows].spans
-            alive = sorted({(int(each.bounds[a]), int(each.bounds[b])) for a, b in spans})
-            settled[each.flat] &= Kept.joining(alive)
+            settled[each.flat] &= each.items_of(settled[each.rows])
         return tuple(settled)
 
     def plan(self, candidate: Candidate) -> Plan:
@@ -146,18 +149,17 @@ class Layout:
 
     def describe(self, candidate: Candidate) -> Iterator[KeptAxis]:
         """Yields the axes as the report lists them. A flat axis is listed once per kept row."""
-        plan, flats = self.plan(candidate), {each.flat: each for each in self.segments}
+        plan = self.plan(candidate)
+        # The user indexes a table with a row column as a whole, so it is listed as a whole.
+        flats = {each.flat: each for each in self.segments if each.dependent.column is None}
         for number, (axis, kept) in enumerate(zip(self.axes, candidate, strict=False)):
-            alive = [dim for dim in axis.dims if any(self.is_alive(p, plan) for p in dim.paths)]
-            dims = [f"{dim.label}:{dim.dim}" for dim in alive]
+            dims = [str(x) for x in axis.dims if any(self.is_alive(p, plan) for p in x.paths)]
             if number in flats:
-                edges = flats[number].bounds
                 for row in candidate[flats[number].rows]:
-                    start, stop = int(edges[row]), int(edges[row + 1])
-                    spans = [
-                        (a - start, b - start) for a, b in (kept & Kept(((start, stop),))).spans
-                    ]
+                    items = flats[number].items_of(Kept.of([row]))
+                    inside = (kept & items).spans
+                    spans = Kept.joining((items.rank(a), items.rank(b)) for a, b in inside).spans
                     name = f"{axis.name} of row {row}"  # the web page matches this wording
-                    yield KeptAxis(name=name, dims=dims, size=stop - start, kept=spans)
+                    yield KeptAxis(name=name, dims=dims, size=len(items), kept=list(spans))
             elif dims:
                 yield KeptAxis(name=axis.name, dims=dims, size=axis.size, kept=list(kept.spans))

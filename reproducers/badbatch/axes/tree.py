@@ -1,6 +1,7 @@
 """Parses a batch into a tree of containers and leaves, each with the path that reports use."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,12 @@ class Node:
     within: tuple[tuple[str, int], ...] = ()  # the lists around it, and its index in each
     adapter: Adapter | None = None  # leaves have none
     children: Mapping[Any, "Node"] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        """The last field name in the path, such as `boxes`, or "" if there is none."""
+        names = re.findall(r"""(?:\.|\[['"])([^\W\d]\w*)""", self.path)
+        return names[-1].lstrip("_") if names else ""
 
     @property
     def is_array(self) -> bool:

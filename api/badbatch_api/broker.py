@@ -1,6 +1,7 @@
-"""The Celery queue. A message carries only a job's id, and is a hint.
+"""Connects to the Celery broker, and sends it the ids of queued jobs.
 
-The store says what is queued, and a claim is atomic. So a message may be lost or doubled.
+A message carries only a job's id. The job store decides what is queued, and a claim is atomic, so
+a lost or repeated message does no harm.
 """
 
 from pathlib import Path
@@ -23,7 +24,7 @@ def embedded_url(data: Path) -> str:
 
 
 def connect(url: str) -> Celery:
-    """The Celery app of the API and of a worker. Raises if the broker does not answer."""
+    """Returns the Celery app for the API or a worker. Raises if the broker does not answer."""
     app = Celery("badbatch", set_as_current=False)
     app.conf.update(
         # Unlike `broker_url`, these two are not overridden by a stray CELERY_BROKER_URL.
@@ -69,10 +70,12 @@ def _transport_options(url: str) -> dict[str, Any]:
 
 
 def announce(app: Celery, queue: Queue, job_id: str) -> None:
+    """Tells the workers of a queue that a job can be claimed."""
     app.send_task(TASK, args=[job_id], queue=queue, ignore_result=True)
 
 
 def depth(app: Celery, queue: Queue) -> int:
+    """Returns the number of messages that wait in a queue."""
     with app.pool.acquire(block=True) as connection:
         return int(app.amqp.queues[queue](connection.default_channel).queue_declare().message_count)
 

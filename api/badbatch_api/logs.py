@@ -1,4 +1,4 @@
-"""The log of the API and of a worker: our own events, and only warnings from libraries."""
+"""Sets up logging for the API or a worker: our own events, and only warnings from libraries."""
 
 import json
 import logging
@@ -8,7 +8,7 @@ from badbatch_api.settings import MonitoringSettings
 
 
 class JsonLines(logging.Formatter):
-    """A message about a job starts with `job %s`, and that id becomes a field."""
+    """Formats a record as a line of JSON. If it starts with `job %s`, that id becomes a field."""
 
     def format(self, record: logging.LogRecord) -> str:
         entry: dict[str, object] = {
@@ -38,7 +38,7 @@ def log_to_stderr() -> None:
 
 
 def _shorten_outages(record: logging.LogRecord) -> bool:
-    # A worker outlasts an outage of its broker, so that is worth a line, not three tracebacks.
+    """Removes the tracebacks from Celery's records of a broker outage, which a worker survives."""
     if record.name.startswith(("celery.worker.consumer", "celery.worker.request", "kombu")):
         record.exc_info = None
     return True

@@ -1,4 +1,4 @@
-"""What Prometheus is told. No label holds a user's text."""
+"""Collects the service's Prometheus metrics. No label holds a user's text."""
 
 import time
 
@@ -12,9 +12,9 @@ from prometheus_client import (
 )
 
 from badbatch_api.protocol import QUEUES, queue_of
-from badbatch_api.roster import Roster
 from badbatch_api.store.job import Job, Status
 from badbatch_api.store.jobs import JobStore
+from badbatch_api.worker_registry import WorkerRegistry
 
 _SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3600)
 
@@ -50,11 +50,11 @@ class Metrics:
             if job.started_at:
                 self._runs.observe(job.ended_at - job.started_at)
 
-    def render(self, store: JobStore, roster: Roster) -> bytes:
+    def render(self, store: JobStore, worker_registry: WorkerRegistry) -> bytes:
         for status, count in store.counts().items():
             self._jobs.labels(status.value).set(count)
         self._oldest.set(max((time.time() - job.created_at for job in store.queued()), default=0))
-        workers = [(queue_of(worker.device), worker.confined) for worker in roster.alive()]
+        workers = [(queue_of(worker.device), worker.confined) for worker in worker_registry.alive()]
         for queue in QUEUES:
             for label, confined in (("true", True), ("false", False)):
                 self._workers.labels(queue, label).set(workers.count((queue, confined)))

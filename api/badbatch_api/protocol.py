@@ -1,4 +1,4 @@
-"""What the API and its workers say to each other, over the `/internal` routes."""
+"""The JSON messages that the API and its workers exchange over the `/internal` routes."""
 
 import json
 from typing import Literal
@@ -25,7 +25,7 @@ class Message(BaseModel):
 
 
 class Submission(Message):
-    """What was uploaded. Files are named by relative paths that the API chose."""
+    """An uploaded job's options and files. The files have relative paths that the API chose."""
 
     name: str
     """The bundle's file name as it was sent. For display only."""
@@ -49,8 +49,8 @@ class Submission(Message):
         ]
 
 
-class Presence(Message):
-    """A worker's account of itself, sent every few seconds and with each claim."""
+class WorkerInfo(Message):
+    """A worker's id, device and sandbox. It is sent with each check-in and each claim."""
 
     id: str = Field(pattern=r"^[\w.-]{1,100}$")
     device: str = Field(pattern=r"^(cpu|cuda:\d{1,4})$")
@@ -60,33 +60,35 @@ class Presence(Message):
     missing: tuple[str, ...] = ()
 
 
-class Welcome(Message):
-    """The answer to a `Presence`."""
+class CheckInReply(Message):
+    """The answer to a check-in."""
 
     again_in: float
     """Seconds until the worker should check in again."""
 
 
-class Assignment(Message):
-    """The answer to a claim. Every later call about the job must show the lease."""
+class ClaimReply(Message):
+    """The answer to a claim. Every later call about the job must send the lease."""
 
     lease: str
     submission: Submission
     resume: Candidate | None = None
-    """The best that an earlier attempt had found."""
+    """The smallest failing batch that an earlier attempt found."""
 
 
 class Heartbeat(Message):
+    """Renews a job's lease, and carries its progress."""
+
     progress: Progress | None = None
 
 
-class Renewal(Message):
+class HeartbeatReply(Message):
     """The answer to a heartbeat."""
 
     cancel: bool
 
 
-class Ending(Message):
-    """A worker's last word on a job, sent after its files."""
+class JobResult(Message):
+    """A job's report or error. The worker sends it after the result files, and it ends the job."""
 
     result: Report | Problem

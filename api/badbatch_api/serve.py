@@ -1,4 +1,4 @@
-"""`badbatch serve`: the API and its workers, started and stopped together."""
+"""Runs `badbatch serve`: starts and stops the API and its local workers together."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,6 @@ import uvicorn
 
 from badbatch.errors import BadInput
 from badbatch_api import broker
-from badbatch_api.crew import Crew
 from badbatch_api.http.app import create_app
 from badbatch_api.limits import Limits
 from badbatch_api.service import Service
@@ -26,8 +25,9 @@ from badbatch_api.settings import (
     ServeSettings,
     ServiceConfig,
 )
+from badbatch_api.worker_pool import WorkerPool
 
-TICKS_PER_ROLL_CALL = 20  # uvicorn ticks ten times a second
+TICKS_PER_WORKER_CHECK = 20  # uvicorn ticks ten times a second
 DRAIN_SECONDS = 5  # for transfers that are under way at a shutdown
 
 
@@ -52,21 +52,21 @@ def serve(
             _require_stored_worker_token(service)
         url = _local_url(listener)
         with contextlib.ExitStack() as running:
-            crew = Crew(workers, url, device, config)
-            running.callback(crew.stop)
+            worker_pool = WorkerPool(workers, url, device, config)
+            running.callback(worker_pool.stop)
             running.enter_context(service.sweeping())
-            server = _Server(service, crew)
+            server = _Server(service, worker_pool)
             # uvicorn ends by raising the signal again. With these handlers, that is a clean exit.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, server.handle_exit)
             _print_address(listener, config, token_is_new=not settings.token)
             server.run([listener])
-        if crew.error:
-            raise crew.error
+        if worker_pool.error:
+            raise worker_pool.error
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, crew: Crew) -> None:
+    def __init__(self, service: Service, worker_pool: WorkerPool) -> None:
         config = uvicorn.Config(
             create_app(service),
             log_config=None,
@@ -74,22 +74,22 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
         super().__init__(config)
-        self._service, self._crew = service, crew
+        self._service, self._worker_pool = service, worker_pool
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % TICKS_PER_ROLL_CALL == 0:
-            self._crew.replace_dead()
-        return self._crew.error is not None or await super().on_tick(counter)
+        if counter % TICKS_PER_WORKER_CHECK == 0:
+            self._worker_pool.replace_dead()
+        return self._worker_pool.error is not None or await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # The workers go first: they need the API to hand their jobs back.
-        await asyncio.to_thread(self._crew.stop)
-        self._service.waiters.dismiss()
+        # The workers stop first, since they need the API to put their jobs back in the queue.
+        await asyncio.to_thread(self._worker_pool.stop)
+        self._service.waiters.wake_all()
         await super().shutdown(sockets)
 
 
 def _require_stored_worker_token(service: Service) -> None:
-    if not any(holder.role == "worker" for holder in service.tokens.holders()):
+    if not any(owner.role == "worker" for owner in service.tokens.owners()):
         raise BadInput(
             "bad_setting",
             f"With --workers 0 and no {WORKER_TOKEN}, no worker could ever take a job.",
@@ -137,7 +137,8 @@ def _local_url(listener: socket.socket) -> str:
 def _print_address(listener: socket.socket, config: ServiceConfig, token_is_new: bool) -> None:
     url = _local_url(listener)
     lines = [f"badbatch is serving at {url}, with its data in {config.data}"]
-    # A configured token outlives this process, so it stays out of logs. A fragment is never sent.
+    # A configured token outlives this process, so it is kept out of log files.
+    # The link has it in the fragment, which a browser never sends.
     if token_is_new or sys.stdout.isatty():
         lines.append(f"Open its page, signed in:   {url}/#token={quote(config.token, safe='')}")
     else:

@@ -1,4 +1,4 @@
-"""The service's parts, and the upkeep that they need between requests."""
+"""`Service`: the state that all routes share, and the periodic sweep for lost and old jobs."""
 
 import contextlib
 import logging
@@ -12,7 +12,6 @@ from anyio import to_thread
 from badbatch_api import broker
 from badbatch_api.dispatch import Dispatcher
 from badbatch_api.metrics import Metrics
-from badbatch_api.roster import Roster
 from badbatch_api.settings import ServiceConfig
 from badbatch_api.store.database import open_database, unusable_folder
 from badbatch_api.store.folders import Folders
@@ -20,6 +19,7 @@ from badbatch_api.store.job import Job, Status
 from badbatch_api.store.jobs import JobStore
 from badbatch_api.store.tokens import TokenStore
 from badbatch_api.waiters import Waiters
+from badbatch_api.worker_registry import WorkerRegistry
 
 SECONDS_PER_DAY = 86_400
 
@@ -33,11 +33,11 @@ class Service:
     store: JobStore
     tokens: TokenStore
     folders: Folders
-    roster: Roster
+    worker_registry: WorkerRegistry
     dispatcher: Dispatcher
     waiters: Waiters = field(default_factory=Waiters)
     metrics: Metrics = field(default_factory=Metrics)
-    admission: threading.Lock = field(default_factory=threading.Lock)
+    admission: threading.Lock = field(default_factory=threading.Lock)  # held to add a job
 
     @classmethod
     def open(cls, config: ServiceConfig) -> "Service":
@@ -48,18 +48,21 @@ class Service:
             folders.recover(store.has)
         except OSError as error:
             raise unusable_folder(config.data, error.strerror) from error
-        roster = Roster(patience=config.limits.lease_seconds / 2)
-        dispatcher = Dispatcher(broker.connect(config.broker_url), store, roster)
-        return cls(config, store, TokenStore(database), folders, roster, dispatcher)
+        worker_registry = WorkerRegistry(timeout=config.limits.lease_seconds / 2)
+        dispatcher = Dispatcher(broker.connect(config.broker_url), store, worker_registry)
+        return cls(config, store, TokenStore(database), folders, worker_registry, dispatcher)
 
     async def look_up(self, query: Callable[..., T], *keys: str) -> T:
-        """Reads one row. SQLite never makes a reader wait, and beats a hop to a thread."""
+        """Runs a query for one row, without blocking the event loop.
+
+        SQLite never makes a reader wait, so calling it directly is faster than using a thread.
+        """
         if self.config.database_url:
             return await to_thread.run_sync(query, *keys)
         return query(*keys)
 
     def publish(self, job: Job) -> None:
-        """Passes a transition on to whoever waits for it: the workers, or the job's pollers."""
+        """Logs and counts a job's new status, and notifies the workers or the waiting requests."""
         log.info("job %s is %s", job.id, job.status.value)
         self.metrics.note(job)
         if job.status is Status.QUEUED:
@@ -68,12 +71,12 @@ class Service:
             self.waiters.wake(job.id)
 
     def sweep(self) -> None:
-        """Brings back the jobs whose worker or message was lost, and removes the old ones."""
+        """Queues again the jobs whose worker or message was lost, and removes the old ones."""
         for job in self.store.expire():
             log.warning("job %s lost its worker", job.id)
             self.metrics.leases_lost.inc()
             self.publish(job)
-        self.dispatcher.replenish()
+        self.dispatcher.resend_missing()
         if days := self.config.limits.retention_days:
             for job in self.store.delete_ended(days * SECONDS_PER_DAY):
                 self.folders.remove(job.id)
@@ -81,6 +84,7 @@ class Service:
 
     @contextlib.contextmanager
     def sweeping(self) -> Iterator[None]:
+        """Calls `sweep` from a background thread until the block ends."""
         over = threading.Event()
 
         def keep_sweeping() -> None:

@@ -7,16 +7,19 @@ from collections.abc import Callable, Iterator
 
 
 class Waiters:
-    """Requests wait on the event loop, so they hold no thread. Any thread may wake them."""
+    """The waiting requests. They wait on the event loop, and any thread may wake them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._waiting: dict[Callable[[], object], str] = {}
-        self._dismissed = False
+        self._shutting_down = False
 
     @contextlib.contextmanager
     def watch(self, job_id: str) -> Iterator[asyncio.Event]:
-        """Enter this before reading the job, or its end could fall between the two."""
+        """Yields an event that is set when the job ends.
+
+        Enter this before reading the job's status, or an end between the two would be missed.
+        """
         event, loop = asyncio.Event(), asyncio.get_running_loop()
 
         def wake() -> None:
@@ -24,7 +27,7 @@ class Waiters:
 
         with self._lock:
             self._waiting[wake] = job_id
-            if self._dismissed:
+            if self._shutting_down:
                 event.set()
         try:
             yield event
@@ -38,9 +41,9 @@ class Waiters:
                 if watched == job_id:
                     wake()
 
-    def dismiss(self) -> None:
+    def wake_all(self) -> None:
         """Ends every wait, now and from now on, so that none holds up a shutdown."""
         with self._lock:
-            self._dismissed = True
+            self._shutting_down = True
             for wake in self._waiting:
                 wake()

@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 # Imported on first use, since the command line and the API must start without torch.
-_HOMES = {
+_MODULE_OF = {
     "BadInput": "badbatch.errors",
     "BadbatchError": "badbatch.errors",
     "Client": "badbatch.remote.client",
@@ -46,9 +46,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'badbatch' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

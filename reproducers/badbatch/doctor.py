@@ -28,7 +28,7 @@ from badbatch.supervisor import EngineProcess
 if TYPE_CHECKING:
     from badbatch_worker.sandbox.selftest import Layers
 
-PATIENCE_SECONDS = 55.0  # for all checks together, so that the answer comes within a minute
+TIMEOUT_SECONDS = 55.0  # for all checks together, so that the answer comes within a minute
 _MAX_JOBS = 64  # at one time; a thread only waits for its engine
 
 # The job: a table of 10 rows, and a batch in which one id is past its end.
@@ -81,9 +81,9 @@ class Checkup:
     devices: tuple[DeviceCheck, ...]
 
 
-def examine(try_sandbox: TrySandbox, patience: float = PATIENCE_SECONDS) -> Checkup:
-    """Runs all checks side by side, and gives up on those that take longer than `patience`."""
-    build, deadline = torch_build(), time.monotonic() + patience
+def examine(try_sandbox: TrySandbox, timeout: float = TIMEOUT_SECONDS) -> Checkup:
+    """Runs all checks side by side, and gives up on those that take longer than `timeout`."""
+    build, deadline = torch_build(), time.monotonic() + timeout
     # Leaving the stack kills the engines, which frees any thread that still waits for one.
     with futures.ThreadPoolExecutor(_MAX_JOBS) as pool, contextlib.ExitStack() as stack:
 
@@ -99,7 +99,7 @@ def examine(try_sandbox: TrySandbox, patience: float = PATIENCE_SECONDS) -> Chec
         sandbox = _check_sandbox(try_sandbox, _device(next(iter(cuda.gpus), None)), deadline)
         futures.wait(jobs.values(), _left(deadline))
         devices = tuple(
-            job.result() if job.done() else _unfinished(gpu, patience) for gpu, job in jobs.items()
+            job.result() if job.done() else _unfinished(gpu, timeout) for gpu, job in jobs.items()
         )
     return Checkup(
         works=any(device.works for device in devices),
@@ -144,7 +144,7 @@ def _check_device(
         device=device,
     )
     try:
-        problem = _shortfall(engine.run(request), device)
+        problem = _problem_in(engine.run(request), device)
     except BadbatchError as error:
         # If no kernel runs at all, that is the cause, whatever the engine made of it.
         complaint = gpu and _left(deadline) and try_gpu(gpu.index, _left(deadline))
@@ -153,7 +153,7 @@ def _check_device(
     return DeviceCheck(device, _name(gpu), not problem, seconds, problem and anonymous(problem))
 
 
-def _shortfall(report: Report, device: str) -> str | None:
+def _problem_in(report: Report, device: str) -> str | None:
     """Says how a report differs from that of a job that went right."""
     if report.device != device:
         fault = f"The job ran on {report.device} instead."
@@ -168,12 +168,12 @@ def _shortfall(report: Report, device: str) -> str | None:
     return " ".join([fault, *report.notes])
 
 
-def _unfinished(gpu: Gpu | None, patience: float) -> DeviceCheck:
+def _unfinished(gpu: Gpu | None, timeout: float) -> DeviceCheck:
     problem = (
-        f"The job did not end within {patience:.0f} s. "
+        f"The job did not end within {timeout:.0f} s. "
         "Try again: torch starts slowly from a cold disk, and on a busy machine."
     )
-    return DeviceCheck(_device(gpu), _name(gpu), False, patience, problem)
+    return DeviceCheck(_device(gpu), _name(gpu), False, timeout, problem)
 
 
 def _check_sandbox(try_sandbox: TrySandbox, device: str, deadline: float) -> SandboxCheck:

@@ -2,7 +2,7 @@
 
 
 class BadbatchError(Exception):
-    """Something went wrong that has a stable `code`, a `message` and a `remedy`."""
+    """An error with a stable `code`, a `message` that gives the cause, and a `remedy`."""
 
     def __init__(self, code: str, message: str, remedy: str) -> None:
         super().__init__(code, message, remedy)
@@ -13,7 +13,7 @@ class BadbatchError(Exception):
 
 
 class BadInput(BadbatchError):
-    """The fault is in what the user gave us, so trying again would not help."""
+    """An error in the user's input, so trying again would not help."""
 
 
 def stopped_error() -> BadbatchError:

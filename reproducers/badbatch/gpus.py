@@ -17,7 +17,7 @@ from typing import Any
 
 from badbatch.errors import BadInput
 
-PATIENCE_SECONDS = 120.0  # torch and CUDA start slowly from a cold disk
+TIMEOUT_SECONDS = 120.0  # torch and CUDA start slowly from a cold disk
 
 # The oldest Linux driver that runs each major release of CUDA.
 _OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}
@@ -98,7 +98,7 @@ def torch_build() -> TorchBuild:
     return TorchBuild(names["__version__"], names.get("cuda"), names.get("hip"))
 
 
-def find_gpus(patience: float = PATIENCE_SECONDS) -> CudaStatus:
+def find_gpus(timeout: float = TIMEOUT_SECONDS) -> CudaStatus:
     """Starts CUDA in a child and lists its GPUs, without creating a context on any of them.
 
     This also makes the driver create `/dev/nvidia-uvm`, which it cannot do from inside a sandbox.
@@ -106,7 +106,7 @@ def find_gpus(patience: float = PATIENCE_SECONDS) -> CudaStatus:
     build = torch_build()
     if not (build.cuda or build.rocm):
         return CudaStatus()
-    answer = _ask_child(_LIST_GPUS, patience)
+    answer = _ask_child(_LIST_GPUS, timeout)
     error = answer.get("error")
     if error and not answer.get("visible") and _NO_GPU.search(error):
         error = None
@@ -114,9 +114,9 @@ def find_gpus(patience: float = PATIENCE_SECONDS) -> CudaStatus:
     return CudaStatus(gpus, error, answer.get("driver"), answer.get("driver_cuda"))
 
 
-def try_gpu(index: int, patience: float = PATIENCE_SECONDS) -> str | None:
+def try_gpu(index: int, timeout: float = TIMEOUT_SECONDS) -> str | None:
     """Runs a kernel on one GPU, in a child. Returns CUDA's complaint, or None if it ran."""
-    return _ask_child(_RUN_A_KERNEL.format(index=index), patience).get("error")
+    return _ask_child(_RUN_A_KERNEL.format(index=index), timeout).get("error")
 
 
 def explain_failure(message: str) -> str:
@@ -176,7 +176,7 @@ def cause_and_remedy(message: str) -> tuple[str, str]:
     )
 
 
-def _ask_child(script: str, patience: float) -> dict[str, Any]:
+def _ask_child(script: str, timeout: float) -> dict[str, Any]:
     """Runs one of the scripts above. However that fails, the answer has an `error`."""
     try:
         child = subprocess.run(
@@ -184,11 +184,11 @@ def _ask_child(script: str, patience: float) -> dict[str, Any]:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=patience,
+            timeout=timeout,
             check=False,
         )
     except subprocess.TimeoutExpired:
-        return {"error": f"its first call did not return within {patience:.0f} s"}
+        return {"error": f"its first call did not return within {timeout:.0f} s"}
     for line in reversed(child.stdout.splitlines()):  # a library may print before or after it
         if line.startswith("{") and not child.returncode:
             return dict(json.loads(line))

@@ -1,4 +1,4 @@
-"""`badbatch.shrink`: what the command does, for the objects of a script or a notebook."""
+"""`badbatch.shrink`: shrinks a batch from a script or a notebook, as the command does."""
 
 import contextlib
 import logging
@@ -43,7 +43,7 @@ def shrink(
     # `model_kwargs` is both an option and a bundle's key. It goes into a bundle that is saved here.
     saved_here = () if _is_path(model, inputs) else ("model_kwargs",)
     options = {name: keys.pop(name) for name in OPTIONS if name in keys and name not in saved_here}
-    keywords = options | {"out": out, "code": code, "state": state, "log": log}
+    keywords: dict[str, Any] = {"out": out, "code": code, "state": state, "log": log, **options}
     if server is not None:
         from badbatch.remote.client import Client
 
@@ -94,7 +94,7 @@ def _bundle_file(model: Any, inputs: Any, keys: Mapping[str, Any]) -> Iterator[S
 
 @contextlib.contextmanager
 def _on_first_interrupt(act: Callable[[], None]) -> Iterator[None]:
-    """A second Ctrl-C raises as usual. Only the main thread hears either."""
+    """Calls `act` at the first Ctrl-C; a second one raises. Off the main thread, does nothing."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

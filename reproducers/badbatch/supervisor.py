@@ -1,6 +1,7 @@
-"""Starts the engine, the process that runs a user's code, and watches it from outside.
+"""Starts the engine, the process that runs a user's code, and reads its events.
 
-Nothing here imports torch or unpickles. The engine's answers are size-capped JSON lines.
+Nothing here imports torch or unpickles. Each event is a line of JSON, of limited size, with the
+key `progress`, `log`, `report` or `error`.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ _SIGNALS = {each.value: each.name for each in signal.Signals}
 
 
 class EngineProcess:
-    """A process that serves one request. Made ahead of time, it waits warm, with torch imported.
+    """A process that runs one request. It starts at once, and imports torch while it waits for it.
 
     It ends with its whole process tree when it is closed, or when this process dies.
     """
@@ -71,7 +72,7 @@ class EngineProcess:
     def run(
         self, request: Request, on_progress: Callable[["Progress"], None] = lambda _: None
     ) -> "Report":
-        """The one way from a bundle to a report. The result files are left in `request.out`."""
+        """Runs a request, and returns its report. The result files are left in `request.out`."""
         self._send(request.to_json())
         # Imported only now, so that pydantic loads while the engine imports torch.
         from badbatch.report import Progress, Report
@@ -79,7 +80,7 @@ class EngineProcess:
         assert self._process.stdout
         while line := self._process.stdout.readline(MAX_EVENT_BYTES):
             try:
-                match _event(line):
+                match _parse_event(line):
                     case {"progress": fields}:
                         progress = Progress.model_validate(fields)
                     case {"log": [int(level), str(name), str(message)]} if request.verbose:
@@ -88,14 +89,14 @@ class EngineProcess:
                         continue
                     case {"report": fields}:
                         return Report.model_validate(fields)
-                    case {"error": [str(code), str(message), str(remedy)], "bad_input": theirs}:
-                        raise (BadInput if theirs else BadbatchError)(code, message, remedy)
+                    case {"error": [str(code), str(message), str(remedy)], "bad_input": bad_input}:
+                        raise (BadInput if bad_input else BadbatchError)(code, message, remedy)
                     case _:
                         break
             except (ValueError, RecursionError):
                 break
             on_progress(progress)
-        raise self._death()
+        raise self._died_error()
 
     def stop(self, grace: float = 1.0) -> None:
         """Asks `run` to return the best result so far. Safe from any thread or signal handler.
@@ -129,7 +130,8 @@ class EngineProcess:
         self._process.kill()
         return self._process.wait()
 
-    def _death(self) -> BadbatchError:
+    def _died_error(self) -> BadbatchError:
+        """Kills an engine that has ended or sent a bad event, and says how it ended."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         status = self._kill()
@@ -144,8 +146,8 @@ class EngineProcess:
         )
 
 
-def _event(line: bytes) -> Any:
-    """Only what can be stored and sent on: NaN is refused, and a lone surrogate becomes `?`."""
+def _parse_event(line: bytes) -> Any:
+    """Parses an event into storable JSON: NaN is refused, and a lone surrogate becomes `?`."""
     strict = json.dumps(json.loads(line), ensure_ascii=False, allow_nan=False)
     return json.loads(strict.encode(errors="replace"))
 

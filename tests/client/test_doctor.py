@@ -64,7 +64,7 @@ def test_a_broken_torch_is_reported_without_its_folder(install_torch, tmp_path):
 
 def test_a_job_that_does_not_end_in_time_is_killed():
     before = set(psutil.Process().children(recursive=True))
-    checkup = examine(try_sandbox, patience=0)
+    checkup = examine(try_sandbox, timeout=0)
     assert not checkup.works and "did not end" in checkup.devices[0].problem
     assert set(psutil.Process().children(recursive=True)) <= before
 

@@ -92,7 +92,7 @@ def test_a_failed_job_raises_its_reason(service, tmp_path, code, kind):
 
 
 def test_patience_with_a_lost_service_ends(service, monkeypatch):
-    monkeypatch.setattr(connection, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(connection, "MAX_RETRY_SECONDS", 0)
     service.answers = [QUEUED]
     with pytest.raises(BadbatchError, match="has stopped answering"):
         service.client.wait("1")

@@ -1,4 +1,4 @@
-"""Whole jobs in a real cell."""
+"""Whole jobs in a real sandboxed engine."""
 
 import json
 from types import SimpleNamespace
@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from badbatch.report import RESULT_FILES
-from badbatch_api.protocol import Renewal, Submission
+from badbatch_api.protocol import HeartbeatReply, Submission
 from badbatch_worker.job import run_job
-from badbatch_worker.sandbox.cell import Cell
+from badbatch_worker.sandbox.sandboxed_engine import SandboxedEngine
 
 TABLE = """
 import torch
@@ -41,13 +41,13 @@ def job(need):
             job_id="job",
             submission=Submission(name="b", bundle="b.pt", code=("net.py",), factory="net:build"),
             resume=None,
-            heartbeat=lambda _: Renewal(cancel=False),
+            heartbeat=lambda _: HeartbeatReply(cancel=False),
             download=download,
             upload=lambda name, file: files.update({name: file.read()}),
             end=results.append,
         )
-        with Cell("cpu") as cell:
-            run_job(claim, cell, "cpu")
+        with SandboxedEngine("cpu") as engine:
+            run_job(claim, engine, "cpu")
         assert set(files) == set(RESULT_FILES), results
         return results[0], files
 

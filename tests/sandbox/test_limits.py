@@ -1,4 +1,4 @@
-"""Limits and clearing up, with a small script in the place of the engine."""
+"""Limits and clearing up, with a small script in the sandboxed of the engine."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 
 from badbatch.errors import BadbatchError, BadInput
 from badbatch.request import Request
-from badbatch_worker.sandbox import cell, tree, watchdog
+from badbatch_worker.sandbox import process_group, sandboxed_engine, watchdog
 from badbatch_worker.sandbox.folder import open_result
 from badbatch_worker.sandbox.limits import JobLimits
 from service.harness import alive, eventually
@@ -33,10 +33,13 @@ def engine(script):
 
 
 def run(script, monkeypatch):
-    monkeypatch.setattr(cell, "COMMAND", engine(f"input()\n{script}"))
-    with cell.Cell("cpu") as place, pytest.raises(BadbatchError) as caught:
-        place.run(Request("bundle", "out"))
-    assert not place.folder.exists()
+    monkeypatch.setattr(sandboxed_engine, "COMMAND", engine(f"input()\n{script}"))
+    with (
+        sandboxed_engine.SandboxedEngine("cpu") as sandboxed,
+        pytest.raises(BadbatchError) as caught,
+    ):
+        sandboxed.run(Request("bundle", "out"))
+    assert not sandboxed.folder.exists()
     return caught.value
 
 
@@ -45,7 +48,7 @@ def test_a_job_that_will_not_stop_is_ended_and_told_why(name, need, monkeypatch)
     need()
     setting, value, script = EXCESSES[name]
     monkeypatch.setenv(setting, value)
-    monkeypatch.setattr(watchdog, "LAST_SECONDS", 0.3)
+    monkeypatch.setattr(watchdog, "EXIT_SECONDS", 0.3)
     error = run(script, monkeypatch)
     assert error.code == f"{name}_limit"
     assert setting in error.remedy
@@ -58,16 +61,16 @@ def test_nonsense_from_the_engine_is_an_error(line, monkeypatch):
 
 def test_a_killed_worker_leaves_nothing_behind():
     script = f"""
-from badbatch_worker.sandbox import cell
-cell.COMMAND = {engine(FORK)!r}
-place = cell.Cell("cpu")
-print(place._engine.pid, place.folder, flush=True)
+from badbatch_worker.sandbox import sandboxed_engine
+sandboxed_engine.COMMAND = {engine(FORK)!r}
+sandboxed = sandboxed_engine.SandboxedEngine("cpu")
+print(sandboxed._process.pid, sandboxed.folder, flush=True)
 input()
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], text=True, **pipes) as worker:
         leader, folder = worker.stdout.readline().split()
-        eventually(lambda: len(tree.members(int(leader))) == 9)
+        eventually(lambda: len(process_group.members(int(leader))) == 9)
         processes = psutil.Process(worker.pid).children(recursive=True)
         worker.kill()
     eventually(lambda: not alive(processes))
@@ -96,4 +99,4 @@ def test_sizes(text, size, monkeypatch):
 def test_a_bad_setting_is_named(setting, value, monkeypatch):
     monkeypatch.setenv(f"BADBATCH_JOB_{setting}", value)
     with pytest.raises(BadInput, match=f"BADBATCH_JOB_{setting} cannot be"):
-        cell.Cell("cpu")
+        sandboxed_engine.SandboxedEngine("cpu")

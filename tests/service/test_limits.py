@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from badbatch.errors import BadInput
-from badbatch_api.http.bodies import MAX_MESSAGE_BYTES
+from badbatch_api.http.body_limit import MAX_MESSAGE_BYTES
 from badbatch_api.limits import Limits
 from service.harness import BUNDLE, FORM, OPENING, TOKEN, WORKER_TOKEN, Server, eventually, refusal
 

@@ -9,13 +9,13 @@ import pytest
 from redis import Redis as RedisClient
 
 from badbatch.report import Progress
-from badbatch_api.protocol import Presence
-from badbatch_worker.api import Claim, NotOurs, check_in, connect
+from badbatch_api.protocol import WorkerInfo
+from badbatch_worker.api_client import Claim, JobUnavailable, check_in, connect
 from service.harness import BUNDLE, OPENING, TOKEN, WORKER_TOKEN, Redis, Server, eventually
 
 BRISK = {"BADBATCH_LEASE_SECONDS": "1.5", "BADBATCH_SWEEP_SECONDS": "0.2"}
-CPU = Presence(id="cpu", device="cpu", confined=True)
-GPU = Presence(id="gpu", device="cuda:0", confined=True)
+CPU = WorkerInfo(id="cpu", device="cpu", confined=True)
+GPU = WorkerInfo(id="gpu", device="cuda:0", confined=True)
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_a_job_resumes_twice_and_fails_the_third_time(server, client):
     for _ in range(2):
         eventually(lambda: server.job(job_id)["status"] == "queued")
         assert Claim.take(client, job_id).resume == best
-        with pytest.raises(NotOurs):
+        with pytest.raises(JobUnavailable):
             first.heartbeat(None)
     assert server.result(job_id)["error"]["code"] == "worker_lost"
     assert "badbatch_leases_lost_total 3" in server.client().get("/metrics").text

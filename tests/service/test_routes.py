@@ -11,8 +11,8 @@ import pytest
 from badbatch.cli import main
 from badbatch.remote.problem import Problem
 from badbatch.report import Elements, Progress, Report
-from badbatch_api.protocol import Presence
-from badbatch_worker.api import Claim, NotOurs, check_in, check_out, connect
+from badbatch_api.protocol import WorkerInfo
+from badbatch_worker.api_client import Claim, JobUnavailable, check_in, check_out, connect
 from badbatch_worker.heartbeat import heartbeat
 from service.harness import BUNDLE, WORKER_TOKEN, Server, refusal
 
@@ -143,7 +143,7 @@ def test_a_stale_worker_cannot_touch_the_result(api, claim):
     claim.upload("minimal.pt", io.BytesIO(b"stale"))
     claim.release()
     second = Claim.take(claim.client, claim.job_id)
-    with pytest.raises(NotOurs):
+    with pytest.raises(JobUnavailable):
         claim.upload("report.md", io.BytesIO(b"stale"))
     second.upload("report.md", io.BytesIO(b"fresh"))
     second.end(REPORT)
@@ -162,7 +162,7 @@ def test_delete_removes_the_job_and_its_files(api, claim):
     assert api.user.delete(f"/v1/jobs/{claim.job_id}").status_code == 204
     assert refusal(api.user.get(f"/v1/jobs/{claim.job_id}")) == (404, "no_such_job")
     assert not (api.data / "jobs" / claim.job_id).exists()
-    with pytest.raises(NotOurs):
+    with pytest.raises(JobUnavailable):
         claim.heartbeat(None)
 
 
@@ -181,7 +181,7 @@ def test_retries_with_one_key_make_one_job(api):
 
 
 def test_a_queued_job_says_when_no_worker_can_take_it(api, claim):
-    job_id, worker = api.submit(BUNDLE), Presence(id="w", device="cpu", confined=False)
+    job_id, worker = api.submit(BUNDLE), WorkerInfo(id="w", device="cpu", confined=False)
     check_in(claim.client, worker)
     assert api.job(job_id)["waiting"] is None
     assert 'workers{queue="cpu",sandboxed="false"} 1' in api.client().get("/metrics").text

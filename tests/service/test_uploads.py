@@ -3,13 +3,13 @@ import os
 import pytest
 
 from badbatch.options import Options
-from badbatch_api.protocol import LEASE_HEADER, Assignment
+from badbatch_api.protocol import LEASE_HEADER, ClaimReply
 from service.harness import BUNDLE, FORM, OPENING, TOKEN, WORKER_TOKEN, eventually
 
 
 def received(api, job_id):
     """What a worker gets: the submission, and the bytes of each part."""
-    claim = Assignment(**api.worker.post(f"/internal/jobs/{job_id}/claim").json())
+    claim = ClaimReply(**api.worker.post(f"/internal/jobs/{job_id}/claim").json())
     url, headers = f"/internal/jobs/{job_id}/parts/", {LEASE_HEADER: claim.lease}
     parts = {p: api.worker.get(url + p, headers=headers).content for p in claim.submission.paths}
     return claim.submission, parts

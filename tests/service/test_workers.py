@@ -9,12 +9,12 @@ from badbatch.errors import BadInput
 from badbatch_api import broker
 from badbatch_api.http.app import create_app
 from badbatch_api.limits import Limits
-from badbatch_api.protocol import Presence
-from badbatch_api.roster import Roster
+from badbatch_api.protocol import WorkerInfo
 from badbatch_api.serve import serve
 from badbatch_api.service import Service
 from badbatch_api.settings import ServiceConfig
-from badbatch_worker.attendance import attending
+from badbatch_api.worker_registry import WorkerRegistry
+from badbatch_worker.registration import registered
 from service.harness import TOKEN, WORKER_TOKEN, bearer, refusal
 
 
@@ -31,12 +31,15 @@ from service.harness import TOKEN, WORKER_TOKEN, bearer, refusal
 )
 def test_the_choice_of_queue(asked, alive, queue, served):
     clock = SimpleNamespace(now=0)
-    roster = Roster(15, lambda: clock.now)
-    roster.check_in(Presence(id="dead", device="cuda:0", confined=True))
+    worker_registry = WorkerRegistry(15, lambda: clock.now)
+    worker_registry.check_in(WorkerInfo(id="dead", device="cuda:0", confined=True))
     clock.now = 16
     for number, device in enumerate(alive):
-        roster.check_in(Presence(id=str(number), device=device, confined=True))
-    assert (roster.route(asked), roster.obstacle(asked) is None) == (queue, served)
+        worker_registry.check_in(WorkerInfo(id=str(number), device=device, confined=True))
+    assert (worker_registry.route(asked), worker_registry.waiting_reason(asked) is None) == (
+        queue,
+        served,
+    )
 
 
 def test_without_a_sandbox_serve_stays_on_loopback(monkeypatch, tmp_path):
@@ -52,10 +55,10 @@ def test_an_exposed_service_takes_only_confined_workers(monkeypatch, tmp_path):
     client = TestClient(app, "http://test/internal", headers=bearer(WORKER_TOKEN))
     monkeypatch.setenv("BADBATCH_HEALTH_FILE", str(health := tmp_path / "health"))
 
-    bare = Presence(id="bare", device="cpu", confined=False)
+    bare = WorkerInfo(id="bare", device="cpu", confined=False)
     assert refusal(client.post("/jobs/1/claim", json=bare.model_dump())) == (403, "no_sandbox")
-    with pytest.raises(BadInput, match="no sandbox"), attending(client, bare):
+    with pytest.raises(BadInput, match="no sandbox"), registered(client, bare):
         pass
     assert not health.exists()
-    with attending(client, Presence(id="confined", device="cpu", confined=True)):
+    with registered(client, WorkerInfo(id="confined", device="cpu", confined=True)):
         assert health.exists()

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from badbatch_worker.api import Claim, connect
+from badbatch_worker.api_client import Claim, connect
 from service.harness import BUNDLE, PATIENCE, TOKEN, WORKER_TOKEN, Server, need
 
 expect.set_options(timeout=PATIENCE * 1000)

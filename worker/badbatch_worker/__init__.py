@@ -1,1 +1,1 @@
-"""The Celery worker: claims a job over HTTP and hands it to the library."""
+"""The Celery worker: claims a job over HTTP, and runs it in a sandboxed engine."""

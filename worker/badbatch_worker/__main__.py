@@ -1,4 +1,4 @@
-"""A worker that `badbatch serve` starts. It stops when its standard input closes.
+"""The entry point of a worker that `badbatch serve` starts. It stops when its stdin closes.
 
 A set-up error is written to standard output, as JSON, and has an exit status of its own.
 """
@@ -10,9 +10,9 @@ import sys
 import threading
 
 from badbatch.errors import BadbatchError
-from badbatch_api.crew import SETUP_FAILED
 from badbatch_api.logs import log_to_stderr
 from badbatch_api.settings import BROKER_URL, WORKER_TOKEN
+from badbatch_api.worker_pool import SETUP_FAILED
 from badbatch_worker.worker import consume
 
 
@@ -30,7 +30,7 @@ if __name__ == "__main__":
     try:
         consume(server, os.environ[WORKER_TOKEN], os.environ[BROKER_URL], device)
     except BadbatchError as error:
-        if error.code in ("no_server", "no_broker"):  # an outage passes, so it is worth a restart
+        if error.code in ("no_server", "no_broker"):  # an outage may end, so `serve` restarts us
             sys.exit(f"badbatch: {error}")
         os.write(to_serve, f"\n{json.dumps(error.args)}".encode())
         sys.exit(SETUP_FAILED)

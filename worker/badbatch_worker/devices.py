@@ -47,10 +47,10 @@ def candidate_gpus(device: str) -> list[int]:
 
 @contextlib.contextmanager
 def reserve(device: str) -> Iterator[Reservation]:
-    """Holds the first free GPU on which CUDA works inside the sandbox.
+    """Locks and yields the first free GPU on which CUDA works inside the sandbox.
 
-    Failing that, `auto` is the CPU. A `cuda` device waits for a GPU that another worker has, and
-    raises if none works.
+    If there is none, `auto` falls back to the CPU. A `cuda` device waits for a GPU that another
+    worker has, and raises if none works.
     """
     failures: list[BadbatchError] = []
     try:

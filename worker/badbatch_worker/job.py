@@ -1,4 +1,4 @@
-"""One claimed job: fetch its parts, run the engine, and hand in what comes of it."""
+"""Runs one claimed job: downloads its files, runs the engine, and uploads the result."""
 
 import io
 import logging
@@ -22,10 +22,10 @@ from badbatch.report import (
     Report,
 )
 from badbatch.request import Request
-from badbatch_worker.api import Claim
+from badbatch_worker.api_client import Claim
 from badbatch_worker.heartbeat import heartbeat
-from badbatch_worker.sandbox.cell import Cell
 from badbatch_worker.sandbox.folder import open_result
+from badbatch_worker.sandbox.sandboxed_engine import SandboxedEngine
 
 MAX_TEST_BYTES = 64 << 20
 MAX_PROBLEM_CHARACTERS = 8000
@@ -33,13 +33,13 @@ MAX_PROBLEM_CHARACTERS = 8000
 log = logging.getLogger(__name__)
 
 
-def run_job(claim: Claim, cell: Cell, device: str) -> None:
-    with heartbeat(claim, cell.stop) as on_progress:
+def run_job(claim: Claim, engine: SandboxedEngine, device: str) -> None:
+    with heartbeat(claim, engine.stop) as on_progress:
         result: Report | Problem
         try:
-            result = _shrink(claim, cell, device, on_progress)
+            result = _shrink(claim, engine, device, on_progress)
         except BadbatchError as error:
-            result = _problem(error, cell.folder)
+            result = _problem(error, engine.folder)
         except (OSError, httpx.HTTPStatusError) as error:
             log.error("job %s: %s", claim.job_id, error)
             result = Problem(
@@ -51,20 +51,23 @@ def run_job(claim: Claim, cell: Cell, device: str) -> None:
 
 
 def choose_device(asked: str, own: str) -> str:
-    """A worker's own device stands for `auto`, and its own GPU for any that it did not reserve."""
+    """Returns a job's device. `auto` is the worker's own, and any GPU is the one it reserved."""
     return own if asked == "auto" or asked[:4] == own[:4] == "cuda" else asked
 
 
 def _shrink(
-    claim: Claim, cell: Cell, device: str, on_progress: Callable[[Progress], None]
+    claim: Claim, engine: SandboxedEngine, device: str, on_progress: Callable[[Progress], None]
 ) -> Report:
-    request = _request(claim, cell.folder, device)
+    request = _request(claim, engine.folder, device)
     for part in claim.submission.paths:
-        (cell.folder / part).parent.mkdir(exist_ok=True)
-        claim.download(part, cell.folder / part)
-    report = cell.run(request, on_progress)
-    for name, limit in ((MINIMAL_BUNDLE, cell.limits.job_disk), (TEST_FILE, MAX_TEST_BYTES)):
-        if not _hand_in(claim, Path(request.out), name, limit) and report.outcome == "shrunk":
+        (engine.folder / part).parent.mkdir(exist_ok=True)
+        claim.download(part, engine.folder / part)
+    report = engine.run(request, on_progress)
+    for name, limit in ((MINIMAL_BUNDLE, engine.limits.job_disk), (TEST_FILE, MAX_TEST_BYTES)):
+        if (
+            not _upload_result_file(claim, Path(request.out), name, limit)
+            and report.outcome == "shrunk"
+        ):
             note = f"{name} is left out: it was not a plain file of at most {limit:,} bytes."
             report = report.model_copy(update={"notes": [*report.notes, note]})
     # Written anew from the report that was validated, which also has the limits' notes.
@@ -73,7 +76,8 @@ def _shrink(
     return report
 
 
-def _hand_in(claim: Claim, out: Path, name: str, limit: int) -> bool:
+def _upload_result_file(claim: Claim, out: Path, name: str, limit: int) -> bool:
+    """Uploads a file that the engine wrote. False if it is absent, not plain, or too large."""
     if (file := open_result(out, name)) is None:
         return False
     with file:
@@ -102,9 +106,9 @@ def _request(claim: Claim, folder: Path, device: str) -> Request:
 
 def _problem(error: BadbatchError, folder: Path) -> Problem:
     def for_user(text: str) -> str:
-        # This worker's folder means nothing to them.
+        # The worker's temporary folder means nothing to the user, so paths are shown without it.
         return text.replace(f"{folder}{os.sep}", "")[:MAX_PROBLEM_CHARACTERS]
 
-    # An upload can word the error, and a code ends up in logs and metrics.
+    # Uploaded code can forge an error, and its code ends up in logs and metrics.
     code = error.code if re.fullmatch(r"[a-z_]{1,40}", error.code) else "internal"
     return Problem(code=code, message=for_user(error.message), remedy=for_user(error.remedy))

@@ -1,4 +1,4 @@
-"""`badbatch worker`: takes one job at a time from the Celery queue."""
+"""Runs `badbatch worker`, which takes one job at a time from the Celery queue."""
 
 import contextlib
 import logging
@@ -12,63 +12,63 @@ from celery.exceptions import WorkerShutdown
 
 from badbatch.errors import BadInput
 from badbatch_api import broker
-from badbatch_api.protocol import Presence, queue_of
+from badbatch_api.protocol import WorkerInfo, queue_of
 from badbatch_api.settings import BROKER_URL, WORKER_TOKEN, WorkerSettings
-from badbatch_worker import api
-from badbatch_worker.attendance import attending
+from badbatch_worker import api_client
 from badbatch_worker.devices import Reservation, reserve
 from badbatch_worker.job import run_job
-from badbatch_worker.sandbox.cell import Cell
+from badbatch_worker.registration import registered
+from badbatch_worker.sandbox.sandboxed_engine import SandboxedEngine
 
 log = logging.getLogger(__name__)
 
 
 class Worker:
-    """Holds a cell that has already imported torch, so that no job waits for that."""
+    """Runs jobs. It starts each job's engine ahead of time, so that no job waits for torch."""
 
-    def __init__(self, client: httpx.Client, presence: Presence) -> None:
-        self._client, self._presence = client, presence
-        self._cell = Cell(presence.device)
+    def __init__(self, client: httpx.Client, info: WorkerInfo) -> None:
+        self._client, self._info = client, info
+        self._engine = SandboxedEngine(info.device)
 
     def take(self, job_id: str) -> None:
-        with _dropping(job_id):
-            self._run(api.Claim.take(self._client, job_id, self._presence))
-        # Not sooner: importing torch takes a core for longer than most jobs run.
+        with _dropping_on_error(job_id):
+            self._run(api_client.Claim.take(self._client, job_id, self._info))
+        # The next engine starts only now, since importing torch would take a core from the job.
         self._warm_up()
 
     def close(self) -> None:
-        self._cell.close()
+        self._engine.close()
 
-    def _run(self, claim: api.Claim) -> None:
-        log.info("job %s is taken by worker %s", claim.job_id, self._presence.id)
+    def _run(self, claim: api_client.Claim) -> None:
+        log.info("job %s is taken by worker %s", claim.job_id, self._info.id)
         try:
             self._warm_up()  # in case the engine died while it waited
-            with self._cell:
-                run_job(claim, self._cell, self._presence.device)
+            with self._engine:
+                run_job(claim, self._engine, self._info.device)
         except WorkerShutdown:
-            with _dropping(claim.job_id):
+            with _dropping_on_error(claim.job_id):
                 claim.release()
             raise
 
     def _warm_up(self) -> None:
-        if not self._cell.alive:
-            self._cell.close()
-            self._cell = Cell(self._presence.device)
+        if not self._engine.alive:
+            self._engine.close()
+            self._engine = SandboxedEngine(self._info.device)
 
 
 @contextlib.contextmanager
-def _dropping(job_id: str) -> Iterator[None]:
-    """Lets go of a job that the API will not or cannot talk about."""
+def _dropping_on_error(job_id: str) -> Iterator[None]:
+    """Drops the job if it is no longer ours, or if the API cannot be reached."""
     try:
         yield
-    except api.NotOurs:
+    except api_client.JobUnavailable:
         log.debug("job %s is not ours", job_id)
     except httpx.HTTPError as error:
         log.warning("job %s is left for the API to queue again: %s", job_id, error)
 
 
 def work(server: str, device: str) -> None:
-    """A worker of its own, set up from the environment."""
+    """Runs a worker that was started apart from `serve`, with settings from the environment."""
     settings = WorkerSettings()
     if not settings.broker_url:
         raise BadInput(
@@ -84,10 +84,10 @@ def work(server: str, device: str) -> None:
 
 def consume(server: str, token: str, broker_url: str, device: str) -> None:
     """Runs until SIGINT or SIGTERM. A job that is running then goes back to the queue."""
-    client, app = api.connect(server, token), broker.connect(broker_url)
+    client, app = api_client.connect(server, token), broker.connect(broker_url)
     with reserve(device) as reservation:
-        reserved, presence = reservation.device, _introduce(reservation)
-        with contextlib.closing(Worker(client, presence)) as worker:
+        reserved, info = reservation.device, _worker_info(reservation)
+        with contextlib.closing(Worker(client, info)) as worker:
 
             def shrink(job_id: str) -> None:
                 worker.take(job_id)
@@ -104,13 +104,13 @@ def consume(server: str, token: str, broker_url: str, device: str) -> None:
             )
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, _shut_down)
-            with attending(client, presence), contextlib.suppress(WorkerShutdown):
+            with registered(client, info), contextlib.suppress(WorkerShutdown):
                 log.info("worker %d takes jobs from %s, on %s", os.getpid(), server, reserved)
                 controller.start()
 
 
-def _introduce(reservation: Reservation) -> Presence:
-    """Logs which layers of the sandbox hold, and returns what this worker has to offer."""
+def _worker_info(reservation: Reservation) -> WorkerInfo:
+    """Logs which layers of the sandbox hold, and returns what this worker tells the API."""
     layers = reservation.layers
     log.log(
         logging.INFO if layers.confined else logging.WARNING,
@@ -119,7 +119,7 @@ def _introduce(reservation: Reservation) -> Presence:
         ", ".join(layers.holding) or "none",
         ", ".join(layers.missing) or "none",
     )
-    return Presence(
+    return WorkerInfo(
         id=f"{os.getpid()}-{secrets.token_hex(4)}",
         device=reservation.device,
         confined=layers.confined,
@@ -130,5 +130,5 @@ def _introduce(reservation: Reservation) -> Presence:
 
 def _shut_down(*_: object) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)  # a second signal must not break the winding up
+        signal.signal(number, lambda *_: None)  # a second signal must not interrupt the clean-up
     raise WorkerShutdown(0)

@@ -1,1 +1,1 @@
-"""The service as HTTP: routes for users and for workers, and what they share."""
+"""The FastAPI application: its routes for users and for workers, and its middleware."""

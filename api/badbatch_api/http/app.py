@@ -1,12 +1,12 @@
-"""Puts the application together, with the routes that need no token."""
+"""Creates the FastAPI application, and defines `/healthz` and `/metrics`."""
 
 from fastapi import APIRouter, FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from badbatch import __version__
-from badbatch_api.http import page, users, workers
-from badbatch_api.http.access import TheService, TokenGate
-from badbatch_api.http.bodies import BodyLimit
+from badbatch_api.http import page, user_routes, worker_routes
+from badbatch_api.http.auth import CurrentService, TokenGate
+from badbatch_api.http.body_limit import BodyLimit
 from badbatch_api.http.errors import handle_errors
 from badbatch_api.http.openapi import DescribedApp
 from badbatch_api.service import Service
@@ -21,9 +21,9 @@ async def health() -> dict[str, str]:
 
 
 @monitoring.get("/metrics", response_class=Response)
-def metrics(service: TheService) -> Response:
+def metrics(service: CurrentService) -> Response:
     """Jobs, workers and waiting times, for Prometheus."""
-    text = service.metrics.render(service.store, service.roster)
+    text = service.metrics.render(service.store, service.worker_registry)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
@@ -41,6 +41,6 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(BodyLimit, limits=service.config.limits)
     app.add_middleware(TokenGate, service=service)  # the last added is the first to run
     handle_errors(app)
-    for router in (users.router, workers.router, monitoring, page.router):
+    for router in (user_routes.router, worker_routes.router, monitoring, page.router):
         app.include_router(router)
     return app

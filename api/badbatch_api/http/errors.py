@@ -1,4 +1,4 @@
-"""Every refusal, whoever raised it, leaves as `{"error": {"code", "message", "remedy"}}`."""
+"""Turns every exception into a response of the form `{"error": {"code", "message", "remedy"}}`."""
 
 import errno
 import logging
@@ -48,7 +48,8 @@ def handle_errors(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> JSONResponse:
         return as_refusal(error).response()
 
-    # Starlette logs only what reaches the handler for `Exception`, so name what is no bug of ours.
+    # Starlette logs a traceback for what reaches the handler for `Exception`. Expected errors are
+    # registered by their own types, which keeps them out of the log.
     expected = (BadbatchError, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*expected, OSError, OperationalError, Exception):
         app.add_exception_handler(kind, handle)

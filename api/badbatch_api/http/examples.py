@@ -1,4 +1,4 @@
-"""The jobs that the OpenAPI description shows. As real models, they cannot drift from them."""
+"""Example jobs for the OpenAPI description. They are real models, so they always fit the schema."""
 
 from datetime import datetime, timedelta, timezone
 

@@ -1,4 +1,4 @@
-"""The parts of `POST /v1/jobs`: where each is written, and what makes it unacceptable."""
+"""Checks and stores the parts of the form of `POST /v1/jobs`, and describes them for OpenAPI."""
 
 import contextlib
 import io
@@ -42,7 +42,7 @@ _SUFFIXES = {".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth", ".safetensors"}
 
 
 class Form:
-    """Takes the parts as they arrive. A part that is wrong by its headers is refused unread."""
+    """Stores the parts as they arrive. A part whose headers are wrong is refused unread."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -67,7 +67,7 @@ class Form:
                 self._texts.setdefault(name, []).append(value)
 
     def submission(self) -> Submission:
-        """What the whole form asks for."""
+        """Checks the complete form, and returns the job's files and options."""
         self._check_files()
         single = {name: paths[0] for name, paths in self._paths.items() if paths}
         return Submission(
@@ -158,7 +158,7 @@ def _bad(message: str, remedy: str) -> BadInput:
 
 
 def openapi_body() -> dict[str, Any]:
-    """The form for /docs, which cannot infer it from a route that reads its own body."""
+    """Describes the form for OpenAPI. FastAPI cannot infer it, as the route reads its own body."""
     properties: dict[str, Any] = {}
     for name, description in (FILES | TEXTS).items():
         schema: dict[str, Any] = {"type": "string"} | (

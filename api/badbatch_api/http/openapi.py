@@ -1,4 +1,4 @@
-"""What FastAPI cannot infer from the routes: each one's refusals, and examples of every answer."""
+"""Adds each route's errors and example answers to the OpenAPI description."""
 
 from typing import Any
 
@@ -32,15 +32,15 @@ REFUSALS = {
     "no_database": (503, "The server's database does not answer.", "Try again soon."),
     "disk_full": (507, "The server's disk is full.", "Delete old jobs."),
 }
-_OF_THE_STORE = ("internal", "no_database")
-_OF_ANY_JOB = ("unauthorized", *_OF_THE_STORE)
+_OF_THE_DATABASE = ("internal", "no_database")
+_OF_ANY_JOB = ("unauthorized", *_OF_THE_DATABASE)
 _OF_ONE_JOB = ("no_such_job", *_OF_ANY_JOB)
 _OF_A_BODY = ("bad_form", "cut_off", "stalled", "too_large", "not_a_form", "disk_full")
 _OF_A_FORM = ("bad_part", "bad_option", "bad_parameter", "too_many_jobs")
 
 
 class DescribedApp(FastAPI):
-    """Completes the description after FastAPI has made it, as that drops an example's nulls."""
+    """Adds the examples after FastAPI has built the description, since it drops their nulls."""
 
     def openapi(self) -> Json:
         if self.openapi_schema:
@@ -57,12 +57,12 @@ class DescribedApp(FastAPI):
 
 
 def _answers() -> dict[str, Json]:
-    """By the name of the route's function."""
+    """Returns each route's responses, by the name of its function."""
     location = {"description": "The job's URL.", "schema": {"type": "string"}}
     stored = _json("The job is stored.", queued=examples.QUEUED)
     job = _json("The job.", running=examples.RUNNING, done=examples.DONE, failed=examples.FAILED)
     page = _json("One page of jobs.", last=JobPage(jobs=[examples.RUNNING], next=None))
-    stopping = _json("The job, which runs until it has handed in.", stopping=examples.STOPPING)
+    stopping = _json("The job. It runs until its result is uploaded.", stopping=examples.STOPPING)
     file = _raw("The file, as an attachment.", "*/*", f'"""{examples.REPORT.cause}\n...')
     health = _raw("The API is up.", "application/json", {"status": "ok", "version": __version__})
     metrics = _raw("Prometheus's text format.", "text/plain", 'badbatch_jobs{status="queued"} 2.0')
@@ -75,7 +75,7 @@ def _answers() -> dict[str, Json]:
         "cancel_job": {"200": stopping} | _refusals(*_OF_ONE_JOB),
         "delete_job": {"204": {"description": "The job is gone."}} | _refusals(*_OF_ONE_JOB),
         "health": {"200": health},
-        "metrics": {"200": metrics} | _refusals(*_OF_THE_STORE),
+        "metrics": {"200": metrics} | _refusals(*_OF_THE_DATABASE),
     }
 
 

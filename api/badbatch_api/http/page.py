@@ -1,4 +1,4 @@
-"""The web page and /docs: static files that load nothing from another host."""
+"""Serves the web page and /docs, which load nothing from another host."""
 
 import json
 from pathlib import Path

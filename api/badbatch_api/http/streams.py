@@ -1,4 +1,4 @@
-"""Moves large bodies between socket and disk: written once, in bounded memory, off the loop."""
+"""Streams large bodies to and from disk, in bounded memory and without blocking the event loop."""
 
 import contextlib
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from badbatch_api.http.errors import Refusal
 
-BLOCK_BYTES = 1 << 20  # large enough that the hop to a thread costs nothing beside the copy
+BLOCK_BYTES = 1 << 20  # large enough that switching threads costs little next to the copy
 _USE_A_FORM = "Send multipart/form-data, as `curl -F bundle=@bundle.pt` does."
 
 # Given a part's name and its file name, if it has one, opens the place for its bytes.
@@ -51,7 +51,7 @@ async def receive_form(request: Request, open_part: OpenPart) -> None:
 
 
 class _Splitter:
-    """Turns the parser's callbacks into one open sink per part."""
+    """Receives the multipart parser's callbacks, and writes each part to its own stream."""
 
     def __init__(self, boundary: bytes, open_part: OpenPart) -> None:
         self._open_part = open_part

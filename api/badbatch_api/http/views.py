@@ -1,13 +1,13 @@
-"""A job as its owner sees it: no lease, and no path on the server."""
+"""The JSON in which a job is shown to its owner. It has no lease, and no path on the server."""
 
 from datetime import datetime, timezone
 
 from badbatch.remote.problem import Problem
 from badbatch.report import Report
 from badbatch_api.protocol import Message
-from badbatch_api.roster import Roster
 from badbatch_api.store.folders import ARCHIVE
 from badbatch_api.store.job import Job, Status
+from badbatch_api.worker_registry import WorkerRegistry
 
 JOBS = "/v1/jobs"
 
@@ -23,7 +23,7 @@ class ProgressView(Message):
 
 
 class JobView(Message):
-    """One upload, and what has come of it."""
+    """An uploaded job, with its status and its result."""
 
     id: str
     """Names the job in its URLs."""
@@ -57,13 +57,13 @@ class JobPage(Message):
     """The URL of the next page, if there is one."""
 
 
-def view(job: Job, roster: Roster) -> JobView:
+def view(job: Job, worker_registry: WorkerRegistry) -> JobView:
     queued = job.status is Status.QUEUED
     return JobView(
         id=job.id,
         name=job.submission.name,
         status=job.status,
-        waiting=roster.obstacle(job.submission.options.device) if queued else None,
+        waiting=worker_registry.waiting_reason(job.submission.options.device) if queued else None,
         cancel_requested=job.cancel_requested,
         attempts=job.attempts,
         progress=_progress(job),

@@ -1,4 +1,4 @@
-// The HTTP API. `server` announces "reached", "unreachable" and "unauthorized".
+// Calls the HTTP API. `server` emits "reached", "unreachable" and "unauthorized".
 
 import { token } from "./session.js";
 

@@ -1,4 +1,4 @@
-// Sets /openapi.json as a page.
+// Renders /openapi.json as the page at /docs.
 
 import { h, show } from "./dom.js";
 import { card, prose, table } from "./widgets.js";

@@ -1,4 +1,4 @@
-// A job's result files. A link cannot carry the token, so they are fetched and then saved.
+// Downloads a job's result files. A link cannot carry the token, so they are fetched, then saved.
 
 import { request } from "./api.js";
 import { h, show } from "./dom.js";

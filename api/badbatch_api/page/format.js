@@ -1,4 +1,4 @@
-// Numbers and times, as people read them.
+// Formats numbers and times for display.
 
 export const number = (value) => value.toLocaleString("en-US");
 

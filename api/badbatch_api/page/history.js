@@ -1,4 +1,4 @@
-// The size of the best batch against the trials spent, on a logarithmic scale.
+// Charts the size of the best batch against the number of trials, on a logarithmic scale.
 
 import { h, svg } from "./dom.js";
 import { counted, number } from "./format.js";

@@ -1,4 +1,4 @@
-// The caller's jobs, kept up to date.
+// Lists the user's jobs, and keeps the list up to date.
 
 import { JOBS, get, poll } from "./api.js";
 import { h, show } from "./dom.js";

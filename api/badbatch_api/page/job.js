@@ -1,4 +1,4 @@
-// One job, followed until it ends.
+// Shows one job, and polls it until it ends.
 
 import { JOBS, get, poll, request } from "./api.js";
 import { h, show } from "./dom.js";

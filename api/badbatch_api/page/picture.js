@@ -1,4 +1,4 @@
-// The batch as a map of the whole, and a close-up in which single cells can be read.
+// Draws the batch: a map of the whole, and a close-up in which single cells can be read.
 
 import { h } from "./dom.js";
 import { listed, number } from "./format.js";

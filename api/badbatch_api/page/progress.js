@@ -1,4 +1,4 @@
-// A job that is queued or running.
+// Shows the progress of a job that is queued or running.
 
 import { h } from "./dom.js";
 import { number } from "./format.js";

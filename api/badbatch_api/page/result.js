@@ -1,4 +1,4 @@
-// A report: the cause first, then what backs it.
+// Shows a report: the cause first, then the evidence for it.
 
 import { h } from "./dom.js";
 import { downloads, testFile } from "./files.js";

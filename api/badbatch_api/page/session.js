@@ -1,4 +1,4 @@
-// The token. It lives as long as the tab does, and leaves only in an Authorization header.
+// Keeps the token for as long as the tab is open. It is sent only in an Authorization header.
 
 const KEY = "badbatch-token";
 

@@ -1,4 +1,4 @@
-// The pieces that several views share.
+// Builds the elements that several views share, such as cards and tables.
 
 import { h, show } from "./dom.js";
 

@@ -1,1 +1,1 @@
-"""Where jobs are kept: their state in a database, their files in a folder."""
+"""Stores jobs and tokens: their state in a database, and the jobs' files in a folder."""

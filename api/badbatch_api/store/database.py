@@ -1,4 +1,4 @@
-"""The schema, and opening a database so that it has that schema."""
+"""Defines the database's tables, and opens and migrates a database."""
 
 from pathlib import Path
 
@@ -49,7 +49,7 @@ tokens = sa.Table(
 
 
 def open_database(data: Path, url: str | None = None) -> sa.Engine:
-    """PostgreSQL at `url`, or else SQLite in `data`, with any migrations that it lacked."""
+    """Opens PostgreSQL at `url`, or else SQLite in `data`, and applies any missing migrations."""
     return _open_postgresql(url) if url else _open_sqlite(data)
 
 
@@ -60,13 +60,13 @@ def unusable_folder(data: Path, reason: object) -> BadInput:
 
 def _open_sqlite(data: Path) -> sa.Engine:
     # With no cap on connections, a reader never waits for one that a writer holds.
-    engine = sa.create_engine(
+    database = sa.create_engine(
         sa.URL.create("sqlite", database=str(data / "jobs.db")), max_overflow=-1
     )
-    sa.event.listen(engine, "connect", _tune_sqlite)
+    sa.event.listen(database, "connect", _tune_sqlite)
     try:
         data.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return _migrated(engine)
+        return _migrated(database)
     except OSError as error:
         raise unusable_folder(data, error.strerror) from error
     except sa.exc.DBAPIError as error:
@@ -76,10 +76,10 @@ def _open_sqlite(data: Path) -> sa.Engine:
 def _open_postgresql(url: str) -> sa.Engine:
     try:
         # The ping replaces connections that a restart of the server has broken.
-        engine = sa.create_engine(
+        database = sa.create_engine(
             url, pool_size=10, pool_pre_ping=True, connect_args={"connect_timeout": 5}
         )
-        return _migrated(engine)
+        return _migrated(database)
     except (sa.exc.DBAPIError, sa.exc.ArgumentError, ValueError) as error:
         # A parser's own message could quote the password.
         reason = str(getattr(error, "orig", "its URL is malformed")).partition("\n")[0]
@@ -90,14 +90,14 @@ def _open_postgresql(url: str) -> sa.Engine:
         ) from error
 
 
-def _migrated(engine: sa.Engine) -> sa.Engine:
+def _migrated(database: sa.Engine) -> sa.Engine:
     config = Config()
     migrations = Path(__file__).with_name("migrations")
     config.set_main_option("script_location", str(migrations).replace("%", "%%"))
-    with engine.begin() as connection:
+    with database.begin() as connection:
         config.attributes["connection"] = connection
         command.upgrade(config, "head")
-    return engine
+    return database
 
 
 def _tune_sqlite(connection: sa.engine.interfaces.DBAPIConnection, _: object) -> None:

@@ -1,4 +1,4 @@
-"""Where a job's files lie. Paths are made from stored jobs, never from a request's text.
+"""Lays out the jobs' files in the data folder. No path is made from a request's text.
 
 incoming/ID         an empty file, there from an upload's start until its job is stored
 jobs/ID/parts/      the upload
@@ -26,7 +26,7 @@ class Folders:
 
     @contextlib.contextmanager
     def incoming(self, job_id: str) -> Iterator[Path]:
-        """A folder for a new job's parts. Unless the block succeeds, nothing of the job remains."""
+        """Yields a folder for a new job's parts, and removes it if the block raises."""
         mark, parts = self._incoming / job_id, self._jobs / job_id / "parts"
         try:
             mark.touch()
@@ -53,10 +53,10 @@ class Folders:
         return self._jobs / job.id / job.lease
 
     def archive(self, job: Job) -> Path:
-        """A zip of the result files, made when first asked for. Weights do not compress."""
+        """Returns a zip of the result files, made at first use. It is not compressed."""
         path = self.results(job) / ARCHIVE
         if not path.exists():
-            with whole_or_absent(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+            with atomic_write(path) as draft, zipfile.ZipFile(draft, "w") as archive:
                 for name in job.files:
                     archive.write(path.with_name(name), name)
         return path
@@ -66,8 +66,8 @@ class Folders:
 
 
 @contextlib.contextmanager
-def whole_or_absent(path: Path) -> Iterator[Path]:
-    """A draft that becomes `path` if the block succeeds."""
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which is renamed to `path` if the block succeeds."""
     draft = path.with_name(f"{secrets.token_hex(8)}.part")
     try:
         yield draft

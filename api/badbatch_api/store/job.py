@@ -1,4 +1,4 @@
-"""A job, as the store knows it."""
+"""The model of a stored job, with its statuses and its id."""
 
 import secrets
 import time
@@ -24,7 +24,7 @@ class Status(str, Enum):
 
 
 class Job(BaseModel):
-    """A row of `jobs`, less what a poll has no use for. Times are seconds since the epoch."""
+    """A row of `jobs`, without `best` and `idempotency_key`. Times are seconds since the epoch."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -33,7 +33,7 @@ class Job(BaseModel):
     status: Status
     submission: Submission
     cancel_requested: bool
-    attempts: int  # claims, less those that a worker handed back
+    attempts: int  # claims, not counting those that a stopping worker released
     lease: str | None  # kept once the job has ended, to say whose files are the result
     lease_expires_at: float | None
     progress: Progress | None
@@ -46,5 +46,5 @@ class Job(BaseModel):
 
 
 def new_job_id() -> str:
-    """Ids sort by age, so an id is also a cursor into the list of jobs."""
+    """Returns a new id. Ids sort by age, so an id is also a cursor into the list of jobs."""
     return f"{time.time_ns() // 1000:014x}{secrets.token_hex(5)}"

@@ -1,4 +1,4 @@
-"""The one owner of a job's transitions.
+"""`JobStore`: reads jobs from the database, and makes every change of a job's status.
 
     queued --claim--> running --end--> done, failed or cancelled
     queued <--release, expire-- running
@@ -21,7 +21,7 @@ from badbatch_api.protocol import Candidate, Submission
 from badbatch_api.store.database import jobs
 from badbatch_api.store.job import Job, Status
 
-MAX_BEST_BYTES = 1 << 18  # beyond this, an earlier candidate will do to resume from
+MAX_BEST_BYTES = 1 << 18  # a larger candidate is not stored, and a retry starts from an older one
 MAX_ATTEMPTS = 3  # a job that kills its worker must not do so for ever
 WORKER_LOST = Problem(
     code="worker_lost",
@@ -74,7 +74,7 @@ class JobStore:
         return _only(self._fetch(_JOBS.where(_held(job_id, lease))))
 
     def page(self, owner: str, limit: int, before: str | None = None) -> list[Job]:
-        """An owner's jobs, newest first, that are older than the job `before`."""
+        """Returns an owner's jobs, newest first, that are older than the job `before`."""
         query = _JOBS.where(jobs.c.owner == owner).order_by(jobs.c.id.desc()).limit(limit)
         return self._fetch(query.where(jobs.c.id < before) if before else query)
 
@@ -120,17 +120,17 @@ class JobStore:
         return _only(self._end(_held(job_id, lease), result, files))
 
     def release(self, job_id: str, lease: str) -> Job | None:
-        """Takes a job back from a worker that is shutting down. That is not the job's fault."""
+        """Queues a job again because its worker is shutting down. The attempt does not count."""
         return _only(self._requeue(_held(job_id, lease), attempts=jobs.c.attempts - 1))
 
     def expire(self) -> list[Job]:
-        """Takes back every job whose worker has gone silent."""
+        """Queues again each job whose lease has run out, or fails it after its last attempt."""
         silent = _RUNNING & (jobs.c.lease_expires_at < self._now())
         failed = self._end(silent & (jobs.c.attempts >= MAX_ATTEMPTS), WORKER_LOST)
         return failed + self._requeue(silent)
 
     def cancel(self, job_id: str, owner: str) -> Job | None:
-        """Ends a queued job. A running one ends when its worker has handed in the best so far."""
+        """Ends a queued job. A running one ends when its worker has uploaded the best so far."""
         asked = self._update(
             _owned(job_id, owner) & (_QUEUED | _RUNNING),
             cancel_requested=True,

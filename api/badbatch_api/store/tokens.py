@@ -1,4 +1,4 @@
-"""Named tokens. Only a digest is stored, so a copy of the database lets nobody in."""
+"""Creates, finds and revokes named tokens. Only digests are stored, so a backup reveals none."""
 
 import hashlib
 import re
@@ -15,12 +15,12 @@ from badbatch_api.store.database import tokens
 Role = Literal["user", "worker"]
 
 _NAME = re.compile(r"\w[\w.@-]{0,63}", re.ASCII)
-_HOLDERS = sa.select(tokens.c.name, tokens.c.role, tokens.c.created_at)
-_BY_DIGEST = _HOLDERS.where(tokens.c.digest == sa.bindparam("digest"))
+_OWNERS = sa.select(tokens.c.name, tokens.c.role, tokens.c.created_at)
+_BY_DIGEST = _OWNERS.where(tokens.c.digest == sa.bindparam("digest"))
 
 
 @dataclass(frozen=True)
-class Holder:
+class TokenOwner:
     name: str  # a user's jobs belong to this name, so they outlive the token
     role: Role
     created_at: float = 0.0
@@ -50,14 +50,14 @@ class TokenStore:
                 remedy = "`badbatch token list` shows the names."
                 raise BadInput("no_such_token", f"No token is called {name}.", remedy)
 
-    def holders(self) -> list[Holder]:
+    def owners(self) -> list[TokenOwner]:
         with self._database.connect() as connection:
-            return [Holder(*row) for row in connection.execute(_HOLDERS.order_by(tokens.c.name))]
+            return [TokenOwner(*row) for row in connection.execute(_OWNERS.order_by(tokens.c.name))]
 
-    def holder(self, token: str) -> Holder | None:
+    def owner(self, token: str) -> TokenOwner | None:
         with self._database.connect() as connection:
             row = connection.execute(_BY_DIGEST, {"digest": _digest(token)}).first()
-        return Holder(*row) if row else None
+        return TokenOwner(*row) if row else None
 
 
 def _checked(name: str) -> str:

@@ -1,4 +1,4 @@
-"""`badbatch doctor`."""
+"""`badbatch doctor`: prints whether jobs and the sandbox work on this machine."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`badbatch explain`."""
+"""`badbatch explain`: prints what an error log means."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""What every command's `--help` has in common."""
+"""Adds a subcommand to the parser, with the layout of `--help` that all commands share."""
 
 import argparse
 import textwrap

@@ -1,4 +1,4 @@
-"""`badbatch run`."""
+"""`badbatch run`: runs a training script, captures the step that fails, and shrinks it."""
 
 import argparse
 import json
@@ -60,12 +60,12 @@ def _run(arguments: argparse.Namespace) -> int:
         )
     out, kind = Path(arguments.out), "module" if arguments.is_module else "script"
     with tempfile.TemporaryDirectory() as folder:
-        receipt = Path(folder, "receipt")
-        # A process of its own, so that its device and memory are free again for the search.
+        capture_info = Path(folder, "capture_info.json")
+        # The script runs in its own process, so that its GPU memory is free for the search.
         status = _wait(
-            [sys.executable, "-c", _START, str(out.absolute()), str(receipt), kind, *command]
+            [sys.executable, "-c", _START, str(out.absolute()), str(capture_info), kind, *command]
         )
-        captured = json.loads(receipt.read_text()) if receipt.exists() else None
+        captured = json.loads(capture_info.read_text()) if capture_info.exists() else None
     if captured:
         bundle = Path(captured["bundle"])
         out /= bundle.stem.partition("-")[2]  # each rank's results have a folder of their own
@@ -76,7 +76,11 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _wait(command: list[str]) -> int:
-    """The terminal sends Ctrl-C to the script too. A scheduler's signals reach only us."""
+    """Runs the script, and returns its exit status.
+
+    A scheduler's signals reach only this process, so they are forwarded. Ctrl-C is ignored here,
+    since the terminal sends it to the script too.
+    """
     with subprocess.Popen(command, close_fds=False) as script:
         names = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
         before = {signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)}

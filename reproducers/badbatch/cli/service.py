@@ -1,4 +1,4 @@
-"""`badbatch serve` and `badbatch worker`. Their libraries are the `server` extra."""
+"""`badbatch serve` and `badbatch worker`: start the service. Both need the `server` extra."""
 
 import argparse
 import contextlib
@@ -82,12 +82,12 @@ def open_tokens(data: Path, create: bool = False) -> "TokenStore":
     return TokenStore(open_database(data, url))
 
 
-def try_sandbox(device: str, patience: float) -> "Layers":
+def try_sandbox(device: str, timeout: float) -> "Layers":
     """Runs the self-test that a worker on `device` starts with."""
     with _server_extra():
         import badbatch_worker.sandbox.confine  # noqa: F401 - its packages are needed in the child
         from badbatch_worker.sandbox.selftest import selftest
-    return selftest(device, patience)
+    return selftest(device, timeout)
 
 
 def _serve(arguments: argparse.Namespace) -> int:
@@ -126,6 +126,7 @@ def _work(arguments: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _server_extra() -> Iterator[None]:
+    """Turns a failed import into an error that says how to install the `server` extra."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""`badbatch shrink`."""
+"""`badbatch shrink`: shrinks a saved bundle, on this machine or on a service."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`badbatch token`. It works on the service's database, so it runs beside `serve`."""
+"""`badbatch token`: creates, lists and revokes tokens, directly in the service's database."""
 
 import argparse
 from datetime import datetime, timezone
@@ -48,11 +48,11 @@ def _create(arguments: argparse.Namespace) -> int:
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    holders = open_tokens(arguments.data).holders()
-    width = max((len(holder.name) for holder in holders), default=0)
-    for holder in holders:
-        created = datetime.fromtimestamp(holder.created_at, timezone.utc)
-        print(f"{holder.name:{width}}  {holder.role:6}  {created:%Y-%m-%dT%H:%MZ}")
+    owners = open_tokens(arguments.data).owners()
+    width = max((len(owner.name) for owner in owners), default=0)
+    for owner in owners:
+        created = datetime.fromtimestamp(owner.created_at, timezone.utc)
+        print(f"{owner.name:{width}}  {owner.role:6}  {created:%Y-%m-%dT%H:%MZ}")
     return 0
 
 

@@ -1,4 +1,4 @@
-"""`badbatch.Client`."""
+"""`badbatch.Client`: submits jobs to a service, waits for them, and downloads their results."""
 
 import contextlib
 import math
@@ -21,7 +21,7 @@ from badbatch.remote.upload import Upload
 from badbatch.request import DEFAULT_OUT, Request, StrPath
 
 JOBS = "/v1/jobs"
-POLL_SECONDS = 1.0  # how stale the progress line may be; a job's end is heard at once
+POLL_SECONDS = 1.0  # how stale the progress line may be; a job's end is seen at once
 
 
 class _Page(BaseModel):
@@ -29,9 +29,9 @@ class _Page(BaseModel):
 
 
 class Client:
-    """A badbatch service. The token defaults to BADBATCH_TOKEN, and progress goes to stderr.
+    """A client of a badbatch service. The token defaults to BADBATCH_TOKEN.
 
-    Once the service has answered, every call waits through a restart of it.
+    Progress goes to stderr. Once the service has answered, every call waits through its restarts.
     """
 
     def __init__(self, url: str, token: str | None = None, *, quiet: bool = False) -> None:
@@ -62,17 +62,17 @@ class Client:
         return self._submit(Request.of(bundle, **keywords))
 
     def job(self, job_id: str) -> Job:
-        """The job as it is now."""
+        """Returns the job as it is now."""
         with self._line() as line:
-            return self._ask(line, "GET", _path(job_id))
+            return self._request_job(line, "GET", _path(job_id))
 
     def wait(self, job_id: str, timeout: float | None = None) -> Job:
-        """The job once it has ended, or as it is after `timeout` seconds."""
+        """Returns the job once it has ended, or as it is after `timeout` seconds."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with self._line() as line:
             while True:
                 hold = max(0, min(POLL_SECONDS, deadline - time.monotonic()))
-                job = self._ask(line, "GET", f"{_path(job_id)}?wait={hold:.3f}")
+                job = self._request_job(line, "GET", f"{_path(job_id)}?wait={hold:.3f}")
                 if job.ended or time.monotonic() >= deadline:
                     return job
                 if job.waiting:
@@ -81,9 +81,9 @@ class Client:
                     line.show(job.progress)
 
     def cancel(self, job_id: str) -> Job:
-        """Asks the job to stop. It ends once its worker has handed in the best result so far."""
+        """Asks the job to stop. It ends once its worker has uploaded the best result so far."""
         with self._line() as line:
-            return self._ask(line, "POST", f"{_path(job_id)}/cancel")
+            return self._request_job(line, "POST", f"{_path(job_id)}/cancel")
 
     def download(self, job_id: str, out: StrPath = DEFAULT_OUT) -> Report:
         """Writes an ended job's files to `out`. For a job that has none, raises the reason."""
@@ -93,19 +93,20 @@ class Client:
         service = self._service
         with contextlib.ExitStack() as files, self._line() as line:
             upload = Upload(request, files)
-            # httpx hears a refusal only after it has sent the whole body, so try the token first.
-            service.persist(
-                lambda: service.ask(_Page.model_validate_json, "GET", f"{JOBS}?limit=1"), line
+            # httpx reads a refusal only after it has sent the whole body, so try the token first.
+            service.retry(
+                lambda: service.request_json(_Page.model_validate_json, "GET", f"{JOBS}?limit=1"),
+                line,
             )
             headers = upload.headers | {"Idempotency-Key": uuid.uuid4().hex}
 
             def send() -> Job:
                 body = upload.chunks(line)
-                return service.ask(
+                return service.request_json(
                     Job.model_validate_json, "POST", JOBS, content=body, headers=headers
                 )
 
-            return service.persist(send, line)
+            return service.retry(send, line)
 
     def _download(self, job: Job, out: Path, bundle: str | None = None) -> Report:
         report = report_of(job)
@@ -117,12 +118,14 @@ class Client:
                 file.writelines(answer.iter_bytes())
 
         with self._line() as line:
-            self._service.persist(lambda: replace_results(out, job.files, fetch, bundle), line)
+            self._service.retry(lambda: replace_results(out, job.files, fetch, bundle), line)
         return shown(report, out)
 
-    def _ask(self, line: ProgressLine, method: str, path: str) -> Job:
+    def _request_job(self, line: ProgressLine, method: str, path: str) -> Job:
         service = self._service
-        return service.persist(lambda: service.ask(Job.model_validate_json, method, path), line)
+        return service.retry(
+            lambda: service.request_json(Job.model_validate_json, method, path), line
+        )
 
     def _line(self) -> ProgressLine:
         return ProgressLine.on_stderr(self._quiet)

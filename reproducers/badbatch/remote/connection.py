@@ -1,4 +1,4 @@
-"""Requests to a service: its address, its token, its refusals, and waiting out its restarts."""
+"""Sends HTTP requests to a service, raises its errors, and retries while it restarts."""
 
 import contextlib
 import time
@@ -13,7 +13,7 @@ from badbatch.remote.problem import Problem, error_for
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 600.0
+MAX_RETRY_SECONDS = 600.0
 RETRY_SECONDS = 1.0
 _TIMEOUT = httpx.Timeout(120, connect=10)
 _UNAVAILABLE = (502, 503, 504)  # from a proxy in front of the service, or without its database
@@ -39,7 +39,7 @@ class Connection:
 
     @contextlib.contextmanager
     def request(self, method: str, path: str, **details: Any) -> Iterator[httpx.Response]:
-        """One try. Yields a successful answer with its body unread."""
+        """Sends a request once, and yields a successful answer with its body unread."""
         with self._http.stream(method, path, **details) as answer:
             if answer.status_code in _UNAVAILABLE:
                 raise httpx.NetworkError(f"status {answer.status_code}")
@@ -47,18 +47,20 @@ class Connection:
                 raise self._refusal(answer)
             yield answer
 
-    def ask(self, parse: Callable[[bytes], T], method: str, path: str, **details: Any) -> T:
-        """One try, for an answer in JSON."""
+    def request_json(
+        self, parse: Callable[[bytes], T], method: str, path: str, **details: Any
+    ) -> T:
+        """Sends a request once, and returns its JSON answer as `parse` reads it."""
         with self.request(method, path, **details) as answer:
             try:
                 parsed = parse(answer.read())
             except ValueError:
-                raise self._stranger(answer) from None
+                raise self._unexpected_answer(answer) from None
         self._has_answered = True
         return parsed
 
-    def persist(self, attempt: Callable[[], T], line: ProgressLine) -> T:
-        """Repeats `attempt` while the service is away. One that never answered is a wrong URL."""
+    def retry(self, attempt: Callable[[], T], line: ProgressLine) -> T:
+        """Repeats `attempt` while the service is down. If it never answered, the URL is wrong."""
         deadline = None
         while True:
             try:
@@ -68,7 +70,7 @@ class Connection:
                 if not self._has_answered:
                     message = f"Cannot reach {self.url}: {reason}."
                     raise BadInput("no_server", message, _CHECK_URL) from None
-                deadline = deadline or time.monotonic() + PATIENCE_SECONDS
+                deadline = deadline or time.monotonic() + MAX_RETRY_SECONDS
                 if time.monotonic() >= deadline:
                     message = f"{self.url} has stopped answering: {reason}."
                     remedy = "It keeps its jobs. When it is back, find yours on its web page."
@@ -81,12 +83,14 @@ class Connection:
         try:
             problem = Problem.model_validate(answer.json()["error"])
         except (ValueError, LookupError, TypeError):
-            return self._stranger(answer)
+            return self._unexpected_answer(answer)
         if problem.code == "unauthorized":
             return BadInput(problem.code, f"{self.url} refused the token.", _CHECK_TOKEN)
-        return self._stranger(answer) if problem.code == "not_found" else error_for(problem)
+        return (
+            self._unexpected_answer(answer) if problem.code == "not_found" else error_for(problem)
+        )
 
-    def _stranger(self, answer: httpx.Response) -> BadInput:
+    def _unexpected_answer(self, answer: httpx.Response) -> BadInput:
         if answer.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
             message = f"A proxy in front of {self.url} refused the upload as too large."
             return BadInput("too_large", message, "Have its limit raised, or shrink locally.")

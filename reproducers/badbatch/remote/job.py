@@ -1,4 +1,4 @@
-"""A job as the service describes it. Fields that a later service adds are ignored."""
+"""The client's model of a job. Fields that a newer service adds are ignored."""
 
 from pydantic import BaseModel, ConfigDict
 
@@ -9,7 +9,7 @@ from badbatch.report import Progress
 
 
 class Job(BaseModel):
-    """One upload, and what had come of it when the service was asked."""
+    """A job's status and result, at the time when the service was asked."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -27,7 +27,7 @@ class Job(BaseModel):
 
 
 def report_of(job: Job) -> Report:
-    """Its report, or else the error that a local run would have raised."""
+    """Returns a job's report, or raises the error that a local run would have raised."""
     if job.report:
         return job.report
     if job.error:

@@ -1,4 +1,4 @@
-"""The folder that a job's files are downloaded into."""
+"""Writes a job's downloaded files into the output folder, in place of an earlier run's."""
 
 import contextlib
 import tempfile
@@ -17,7 +17,7 @@ def check_writable(out: Path) -> None:
 def replace_results(
     out: Path, offered: Collection[str], fetch: Callable[[Path], None], bundle: str | None
 ) -> None:
-    """Writes only names that we know, and none until `fetch` has filled them all."""
+    """Downloads the known result files with `fetch`, and moves them to `out` once all are whole."""
     with _staging(out) as staging:
         for name in RESULT_FILES:
             if name in offered:
@@ -25,7 +25,7 @@ def replace_results(
         for name in RESULT_FILES:
             if name in offered:
                 (staging / name).replace(out / name)
-            # Files of an earlier run must not pass for this one's. The input is not ours to remove.
+            # An earlier run's file is removed, unless it is this job's input.
             elif not (bundle and (out / name).resolve() == Path(bundle).resolve()):
                 (out / name).unlink(missing_ok=True)
 

@@ -1,4 +1,4 @@
-"""A request as the multipart form of `POST /v1/jobs`, streamed from disk."""
+"""Encodes a request as the multipart form of `POST /v1/jobs`, and streams it from disk."""
 
 import contextlib
 import io
@@ -18,7 +18,7 @@ Part = tuple[str | None, IO[bytes] | bytes]  # a file's name, or None for text, 
 
 
 class Upload:
-    """Opens every file on `files`, so that a wrong path is found before anything is sent."""
+    """A request's form. Its files are opened at once, so a wrong path fails before any is sent."""
 
     def __init__(self, request: Request, files: contextlib.ExitStack) -> None:
         self._files = files
@@ -33,7 +33,7 @@ class Upload:
         return {name: self._form.headers[name] for name in ("Content-Type", "Content-Length")}
 
     def chunks(self, line: ProgressLine) -> Iterator[bytes]:
-        """The body, from its start each time."""
+        """Yields the body and shows its progress. Each call starts over, for a retry."""
         assert isinstance(self._form.stream, httpx.SyncByteStream)
         sent, size = 0, int(self.headers["Content-Length"])
         for chunk in self._form.stream:

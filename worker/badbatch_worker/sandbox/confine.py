@@ -1,4 +1,4 @@
-"""`python -m ...confine POLICY COMMAND...`: gives up all that a job must not have, then execs.
+"""Confines this process, and then execs a command: `python -m ...confine POLICY COMMAND...`.
 
 The kernel confines one thread and what descends from it, so this needs a fresh interpreter.
 A layer that the kernel lacks is left out, and the self-test says so. Any other failure is fatal.
@@ -25,7 +25,7 @@ def confine(policy: Policy) -> None:
     if sys.platform == "linux":
         if len(os.listdir("/proc/self/task")) > 1:
             sys.exit("A package started a thread as Python started, and it cannot be confined.")
-        with contextlib.suppress(OSError):  # short of memory, the kernel should take the job first
+        with contextlib.suppress(OSError):  # the out-of-memory killer should pick the job first
             Path("/proc/self/oom_score_adj").write_text("1000")
         if abi := landlock.abi():
             if policy.gpu:

@@ -1,4 +1,4 @@
-"""A job's folder, handled as what it is: a place where an upload could put anything."""
+"""Measures, reads and removes a job's folder, in which uploaded code may have put anything."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ LEAST_ENTRY_BYTES = 4096  # so that empty files count too
 
 
 def disk_exceeds(folder: Path, pids: Iterable[int], limit: int) -> bool:
-    """Counts the folder, and the nameless files that the processes hold open."""
+    """Says whether the folder, plus deleted files that the processes hold open, exceeds `limit`."""
     used, seen = 0, set()
     try:
         for status in _files(folder, pids):
@@ -28,7 +28,7 @@ def disk_exceeds(folder: Path, pids: Iterable[int], limit: int) -> bool:
 
 
 def open_result(folder: Path, name: str) -> IO[bytes] | None:
-    """The plain file `name` in `folder`, if there is one. Neither of the two may be a link."""
+    """Opens the plain file `name` in `folder`, or returns None. Neither may be a symbolic link."""
     try:
         parent = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:

@@ -1,4 +1,4 @@
-"""Which files a job may read and write. Newer kernels also keep its signals and TCP to itself."""
+"""Restricts a job's files with Landlock. On newer kernels, also its signals and TCP."""
 
 import glob
 import os
@@ -27,7 +27,7 @@ _GPU_DEVICES = ("/dev/nvidia*", "/dev/dxg")
 
 
 def abi() -> int:
-    """The version of Landlock that the kernel offers, or 0."""
+    """Returns the version of Landlock that the kernel offers, or 0."""
     try:
         return get_abi_version()
     except (LandlockError, OSError):
@@ -69,7 +69,7 @@ def _installed() -> Iterator[str]:
 
 
 def _importable(project: Path) -> Iterator[Path]:
-    """Only the code of an editable install, whose folder may also hold the service's data."""
+    """Yields only the code of an editable install, as its folder may hold the service's data."""
     for pattern in ("*.py", "*.so", "*.dist-info", "*.egg-info"):
         yield from project.glob(pattern)
     yield from (marker.parent for marker in project.glob("*/__init__.py"))

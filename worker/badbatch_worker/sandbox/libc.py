@@ -1,4 +1,4 @@
-"""Calls that Python's `os` does not offer."""
+"""Calls functions of the C library that Python's `os` does not offer."""
 
 import ctypes
 import os

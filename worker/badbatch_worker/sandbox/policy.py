@@ -1,4 +1,4 @@
-"""What a job is given: the terms of its confinement, and its environment."""
+"""Describes what a confined job may use: its folder, its GPU, other paths, and its environment."""
 
 import json
 import os
@@ -25,13 +25,13 @@ class Policy:
     readable: Sequence[str] = ()  # beside the interpreter, its packages and the system's libraries
 
     def wrap(self, command: Sequence[str]) -> list[str]:
-        """The command line that runs `command` on these terms."""
+        """Returns the command line that runs `command` confined by this policy."""
         launcher = "badbatch_worker.sandbox.confine"
         return [sys.executable, "-m", launcher, json.dumps(asdict(self)), *command]
 
 
 def environment(home: Path) -> dict[str, str]:
-    """Built from a list of what may pass, so that a new secret of the service's stays out."""
+    """Returns a job's environment. Only listed variables pass, so a new secret cannot leak."""
     inherited = {
         name: value
         for name, value in os.environ.items()

@@ -1,4 +1,4 @@
-"""`python -m ...probes CANARY PORT [GPU]`: the confined half of the self-test.
+"""The part of the self-test that runs inside the sandbox: `python -m ...probes CANARY PORT [GPU]`.
 
 It tries what a job must not be able to do, and prints a JSON object: the layers that stopped it
 and, given the index of a GPU, CUDA's complaint if it cannot run a kernel there.
@@ -18,7 +18,8 @@ from badbatch_worker.sandbox import procfs
 
 def holding(canary: Path, port: int) -> Iterator[str]:
     address, worker = ("127.0.0.1", port), os.getppid()
-    Path("own").write_text("A sandbox in which nothing works proves nothing.")
+    # This must succeed, or the refusals below would show only that nothing works.
+    Path("own").write_text("A job may write in its own folder.")
     if _has_no_privileges():
         yield "privileges"
     if _refused(

@@ -16,14 +16,17 @@ from badbatch_worker.sandbox.limits import JobLimits
 from badbatch_worker.sandbox.policy import Policy, environment
 
 ESSENTIAL = ("privileges", "files", "network", "syscalls")
-PATIENCE_SECONDS = 300  # torch and CUDA start slowly from a cold disk
+TIMEOUT_SECONDS = 300  # torch and CUDA start slowly from a cold disk
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Layers:
-    """Beside the essential ones: `signals`, and on a GPU `cuda`, which says that it works."""
+    """The layers that passed the self-test, and those that did not.
+
+    They are those of `ESSENTIAL`, `signals`, and on a GPU `cuda`, which means that a kernel ran.
+    """
 
     holding: tuple[str, ...]
     missing: tuple[str, ...]
@@ -34,7 +37,7 @@ class Layers:
         return set(ESSENTIAL) <= set(self.holding)
 
 
-def selftest(device: str, patience: float = PATIENCE_SECONDS) -> Layers:
+def selftest(device: str, timeout: float = TIMEOUT_SECONDS) -> Layers:
     """Tries each layer in a confined process. On `cuda:N`, it also runs a kernel from there."""
     limits, gpu = JobLimits(), device != "cpu"
     with (
@@ -49,7 +52,7 @@ def selftest(device: str, patience: float = PATIENCE_SECONDS) -> Layers:
         if gpu:
             command.append(device.removeprefix("cuda:"))
         policy = Policy(str(home), gpu, limits.job_disk, limits.job_readable)
-        found = _run(policy.wrap(command), home, patience)
+        found = _run(policy.wrap(command), home, timeout)
     held = tuple(found["holding"])
     missing = tuple(layer for layer in (*ESSENTIAL, "signals") if layer not in held)
     if not gpu:
@@ -74,7 +77,7 @@ def _gpu_error(device: str, complaint: str, exposed_settings: list[str]) -> BadI
     return BadInput("no_gpu", f"{device} does not work inside the sandbox. {cause}", remedy)
 
 
-def _run(command: list[str], home: Path, patience: float) -> dict[str, Any]:
+def _run(command: list[str], home: Path, timeout: float) -> dict[str, Any]:
     try:
         probes = subprocess.run(
             command,
@@ -83,11 +86,11 @@ def _run(command: list[str], home: Path, patience: float) -> dict[str, Any]:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=patience,
+            timeout=timeout,
             check=False,
         )
     except subprocess.TimeoutExpired as error:
-        raise _broken(f"It did not end within {patience:.0f} s.") from error
+        raise _broken(f"It did not end within {timeout:.0f} s.") from error
     said = probes.stderr.strip().rpartition("\n")[2]
     if probes.returncode:
         raise _broken(said or f"It ended with status {probes.returncode}.")

@@ -1,4 +1,4 @@
-"""Alembic runs this file for `open_database`, which lends it a connection."""
+"""Runs the migrations for Alembic, on the connection that `open_database` passes in."""
 
 from alembic import context
 

@@ -1,4 +1,4 @@
-"""Turns an upload into a stored job, or into nothing at all."""
+"""Turns an upload into a stored job. A refused or broken upload leaves nothing behind."""
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
@@ -12,9 +12,9 @@ from badbatch_api.service import Service
 from badbatch_api.store.job import Job, new_job_id
 
 
-async def take_in(request: Request, service: Service, owner: str, key: str | None) -> Job:
-    """The new job, or the one that an earlier request with this idempotency key made."""
-    if earlier := await run_in_threadpool(_screen, service, owner, key):
+async def accept_upload(request: Request, service: Service, owner: str, key: str | None) -> Job:
+    """Returns the new job, or the one that an earlier request with this idempotency key made."""
+    if earlier := await run_in_threadpool(_repeated_job, service, owner, key):
         return earlier
     job_id = new_job_id()
     with service.folders.incoming(job_id) as folder:
@@ -27,8 +27,8 @@ def _store(
     service: Service, job_id: str, owner: str, key: str | None, submission: Submission
 ) -> Job:
     with service.admission:
-        # Again, since other uploads may have ended while this one arrived.
-        earlier = _screen(service, owner, key)
+        # Checked again, since other uploads may have ended while this one arrived.
+        earlier = _repeated_job(service, owner, key)
         job = earlier or service.store.add(job_id, owner, submission, key)
     if earlier:
         service.folders.remove(job_id)
@@ -37,7 +37,7 @@ def _store(
     return job
 
 
-def _screen(service: Service, owner: str, key: str | None) -> Job | None:
+def _repeated_job(service: Service, owner: str, key: str | None) -> Job | None:
     """Finds the job that this request repeats. Refuses a new one if the owner's queue is full."""
     if key and (earlier := service.store.keyed(owner, key)):
         return earlier

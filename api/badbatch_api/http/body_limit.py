@@ -1,4 +1,4 @@
-"""Bounds every request's body, in size and in how long it may fall silent."""
+"""Refuses a request whose body is too large, or stops arriving for too long."""
 
 import anyio
 from starlette.datastructures import Headers
@@ -18,18 +18,18 @@ class BodyLimit:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") not in ("POST", "PUT"):
             return await self._app(scope, receive, send)
-        most = self._most(scope)
-        if int(Headers(scope=scope).get("content-length", 0)) > most:
-            return await _too_large(most).response()(scope, receive, send)
-        return await self._app(scope, self._bounded(receive, most), send)
+        max_bytes = self._max_bytes(scope)
+        if int(Headers(scope=scope).get("content-length", 0)) > max_bytes:
+            return await _too_large(max_bytes).response()(scope, receive, send)
+        return await self._app(scope, self._bounded(receive, max_bytes), send)
 
-    def _most(self, scope: Scope) -> int:
+    def _max_bytes(self, scope: Scope) -> int:
         if not scope["path"].startswith("/internal/"):
             return self._limits.max_upload
         # A result file holds the uploaded weights, and a little more.
         return MAX_MESSAGE_BYTES + (self._limits.max_upload if scope["method"] == "PUT" else 0)
 
-    def _bounded(self, receive: Receive, most: int) -> Receive:
+    def _bounded(self, receive: Receive, max_bytes: int) -> Receive:
         size = 0
 
         async def bounded() -> Message:
@@ -37,8 +37,8 @@ class BodyLimit:
             with anyio.move_on_after(self._limits.stall_seconds):
                 message = await receive()
                 size += len(message.get("body", b""))
-                if size > most:
-                    raise _too_large(most)
+                if size > max_bytes:
+                    raise _too_large(max_bytes)
                 return message
             silence = f"Nothing of the upload came for {self._limits.stall_seconds:g} s."
             raise Refusal(408, "stalled", silence, "Send it again.", {"Connection": "close"})
@@ -46,10 +46,10 @@ class BodyLimit:
         return bounded
 
 
-def _too_large(most: int) -> Refusal:
+def _too_large(max_bytes: int) -> Refusal:
     return Refusal(
         413,
         "too_large",
-        f"The upload is over this server's limit of {most:,} bytes.",
+        f"The upload is over this server's limit of {max_bytes:,} bytes.",
         f"Run `badbatch shrink` where the files are, or have {variable('max_upload')} raised.",
     )

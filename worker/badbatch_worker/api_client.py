@@ -1,4 +1,4 @@
-"""The worker's side of the `/internal` routes."""
+"""The worker's HTTP client for the API's `/internal` routes."""
 
 import time
 from collections.abc import Callable
@@ -14,30 +14,30 @@ from badbatch.remote.problem import Problem
 from badbatch.report import Progress, Report
 from badbatch_api.protocol import (
     LEASE_HEADER,
-    Assignment,
     Candidate,
-    Ending,
+    CheckInReply,
+    ClaimReply,
     Heartbeat,
-    Presence,
-    Renewal,
+    HeartbeatReply,
+    JobResult,
     Submission,
-    Welcome,
+    WorkerInfo,
 )
 from badbatch_api.settings import WORKER_TOKEN
 
 BLOCK_BYTES = 1 << 20
 RETRY_SECONDS = 0.5
-PATIENCE_SECONDS = 60.0  # for an API that is restarting
+MAX_RETRY_SECONDS = 60.0  # for an API that is restarting
 
 T = TypeVar("T")
 
 
-class NotOurs(Exception):
+class JobUnavailable(Exception):
     """The job has ended, was deleted, or belongs to another worker."""
 
 
 def connect(server: str, token: str) -> httpx.Client:
-    """A client that has been seen to work."""
+    """Returns a client, after checking that the API answers and accepts the token."""
     try:
         client = httpx.Client(
             base_url=f"{server.rstrip('/')}/internal",
@@ -57,22 +57,22 @@ def connect(server: str, token: str) -> httpx.Client:
     return client
 
 
-def check_in(client: httpx.Client, presence: Presence) -> Welcome:
-    answer = client.post("/check-in", json=presence.model_dump(), timeout=5)
+def check_in(client: httpx.Client, info: WorkerInfo) -> CheckInReply:
+    answer = client.post("/check-in", json=info.model_dump(), timeout=5)
     if answer.status_code == httpx.codes.UNAUTHORIZED:
         raise _bad_token("The server")
     if answer.status_code == httpx.codes.FORBIDDEN and answer.content.startswith(b'{"error"'):
         raise BadInput(**answer.json()["error"])
-    return Welcome.model_validate_json(answer.raise_for_status().content)
+    return CheckInReply.model_validate_json(answer.raise_for_status().content)
 
 
-def check_out(client: httpx.Client, presence: Presence) -> None:
-    client.post("/check-out", json=presence.model_dump(), timeout=2)
+def check_out(client: httpx.Client, info: WorkerInfo) -> None:
+    client.post("/check-out", json=info.model_dump(), timeout=2)
 
 
 @dataclass(frozen=True)
 class Claim:
-    """A job that this worker holds. Any method may raise `NotOurs`."""
+    """A job that this worker holds. Any method may raise `JobUnavailable`."""
 
     client: httpx.Client
     job_id: str
@@ -81,15 +81,15 @@ class Claim:
     resume: Candidate | None = None
 
     @classmethod
-    def take(cls, client: httpx.Client, job_id: str, presence: Presence | None = None) -> "Claim":
+    def take(cls, client: httpx.Client, job_id: str, info: WorkerInfo | None = None) -> "Claim":
         url = f"/jobs/{quote(job_id, safe='')}/claim"
-        answer = _checked(client.post(url, json=presence.model_dump() if presence else None))
-        given = Assignment.model_validate_json(answer.content)
+        answer = _checked(client.post(url, json=info.model_dump() if info else None))
+        given = ClaimReply.model_validate_json(answer.content)
         return cls(client, job_id, given.lease, given.submission, given.resume)
 
-    def heartbeat(self, progress: Progress | None) -> Renewal:
+    def heartbeat(self, progress: Progress | None) -> HeartbeatReply:
         answer = self._post("heartbeat", Heartbeat(progress=progress))
-        return Renewal.model_validate_json(answer.content)
+        return HeartbeatReply.model_validate_json(answer.content)
 
     def download(self, part: str, path: Path) -> None:
         def attempt() -> None:
@@ -98,7 +98,7 @@ class Claim:
             with stream as answer, path.open("wb") as file:
                 file.writelines(_checked(answer).iter_bytes())
 
-        _patiently(attempt)
+        _with_retries(attempt)
 
     def upload(self, name: str, file: IO[bytes]) -> None:
         def attempt() -> None:
@@ -107,15 +107,15 @@ class Claim:
             url = self._url(f"files/{name}")
             _checked(self.client.put(url, content=blocks, headers=self._headers))
 
-        _patiently(attempt)
+        _with_retries(attempt)
 
     def end(self, result: Report | Problem) -> None:
-        _patiently(lambda: self._post("end", Ending(result=result)))
+        _with_retries(lambda: self._post("end", JobResult(result=result)))
 
     def release(self) -> None:
         _checked(self.client.post(self._url("release"), headers=self._headers, timeout=2))
 
-    def _post(self, route: str, message: Heartbeat | Ending) -> httpx.Response:
+    def _post(self, route: str, message: Heartbeat | JobResult) -> httpx.Response:
         body = message.model_dump(mode="json")
         return _checked(self.client.post(self._url(route), json=body, headers=self._headers))
 
@@ -134,13 +134,13 @@ def _bad_token(server: str) -> BadInput:
 
 def _checked(answer: httpx.Response) -> httpx.Response:
     if answer.status_code == httpx.codes.CONFLICT:
-        raise NotOurs
+        raise JobUnavailable
     return answer.raise_for_status()
 
 
-def _patiently(call: Callable[[], T]) -> T:
-    """Rides out a restart of the API or of its database."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def _with_retries(call: Callable[[], T]) -> T:
+    """Repeats a call while the API or its database is restarting."""
+    deadline = time.monotonic() + MAX_RETRY_SECONDS
     while time.monotonic() < deadline:
         try:
             return call()

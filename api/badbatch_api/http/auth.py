@@ -1,4 +1,4 @@
-"""Who is calling, and the service that they may use."""
+"""Checks each request's bearer token, and gives the routes their caller and the service."""
 
 import secrets
 from typing import Annotated
@@ -12,21 +12,24 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from badbatch_api import settings
 from badbatch_api.http.errors import Refusal, as_refusal
 from badbatch_api.service import Service
-from badbatch_api.store.tokens import Holder, Role
+from badbatch_api.store.tokens import Role, TokenOwner
 
 DEFAULT_OWNER = "default"
 _ROLES: dict[str, Role] = {"v1": "user", "internal": "worker"}  # by the first step of the path
 
 
 class TokenGate:
-    """Checks the bearer token. It is middleware because FastAPI reads a body before it runs
-    a route's dependencies, and a stranger must not get that far."""
+    """Checks the bearer token.
+
+    It is middleware because FastAPI reads a body before it runs a route's dependencies, and the
+    body of a request without a valid token must not be read.
+    """
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
         self._configured = {
-            service.config.token: Holder(DEFAULT_OWNER, "user"),
-            service.config.worker_token: Holder(DEFAULT_OWNER, "worker"),
+            service.config.token: TokenOwner(DEFAULT_OWNER, "user"),
+            service.config.worker_token: TokenOwner(DEFAULT_OWNER, "worker"),
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,8 +43,8 @@ class TokenGate:
 
     async def _admit(self, scope: Scope, role: Role) -> str:
         scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        holder = await self._holder(token.strip()) if scheme.lower() == "bearer" else None
-        if not holder or holder.role != role:
+        owner = await self._token_owner(token.strip()) if scheme.lower() == "bearer" else None
+        if not owner or owner.role != role:
             variable = settings.TOKEN if role == "user" else settings.WORKER_TOKEN
             raise Refusal(
                 401,
@@ -53,13 +56,13 @@ class TokenGate:
             )
         if "\0" in scope["path"]:  # PostgreSQL cannot even compare such text
             raise Refusal(404, "not_found", "No path has a NUL in it.", "Check the URL.")
-        return holder.name
+        return owner.name
 
-    async def _holder(self, token: str) -> Holder | None:
-        for known, holder in self._configured.items():
+    async def _token_owner(self, token: str) -> TokenOwner | None:
+        for known, owner in self._configured.items():
             if secrets.compare_digest(token.encode(), known.encode()):
-                return holder
-        return await self._service.look_up(self._service.tokens.holder, token)
+                return owner
+        return await self._service.look_up(self._service.tokens.owner, token)
 
 
 # The scheme checks nothing here. It puts the token into the OpenAPI description.
@@ -75,4 +78,4 @@ async def _service(request: Request) -> Service:
 
 
 Owner = Annotated[str, Depends(_owner)]
-TheService = Annotated[Service, Depends(_service)]
+CurrentService = Annotated[Service, Depends(_service)]

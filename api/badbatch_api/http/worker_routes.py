@@ -1,4 +1,7 @@
-"""The `/internal` routes. Through them a worker needs no database password and no shared disk."""
+"""The `/internal` routes, with which workers check in, claim jobs and transfer files.
+
+Because of them, a worker needs no database password and no shared disk.
+"""
 
 import logging
 from typing import Annotated
@@ -6,24 +9,24 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Header, Request
 
 from badbatch.report import RESULT_FILES
-from badbatch_api.http.access import TheService
+from badbatch_api.http.auth import CurrentService
 from badbatch_api.http.errors import Refusal
 from badbatch_api.http.streams import Download, receive_body
 from badbatch_api.protocol import (
     LEASE_HEADER,
-    Assignment,
-    Ending,
+    CheckInReply,
+    ClaimReply,
     Heartbeat,
-    Presence,
-    Renewal,
-    Welcome,
+    HeartbeatReply,
+    JobResult,
+    WorkerInfo,
 )
 from badbatch_api.service import Service
 from badbatch_api.settings import ALLOW_UNSANDBOXED
-from badbatch_api.store.folders import whole_or_absent
+from badbatch_api.store.folders import atomic_write
 from badbatch_api.store.job import Job
 
-CHECK_INS_PER_LEASE = 15  # the roster waits for half a lease, so several may go missing
+CHECK_INS_PER_LEASE = 15  # a worker counts as alive for half a lease, so several may be lost
 
 log = logging.getLogger(__name__)
 router = APIRouter(prefix="/internal", include_in_schema=False)
@@ -31,7 +34,7 @@ router = APIRouter(prefix="/internal", include_in_schema=False)
 Lease = Annotated[str, Header(alias=LEASE_HEADER)]
 
 
-def _leased(job_id: str, lease: Lease, service: TheService) -> Job:
+def _leased(job_id: str, lease: Lease, service: CurrentService) -> Job:
     return _held(service.store.leased(job_id, lease))
 
 
@@ -44,72 +47,74 @@ async def hello() -> None:
 
 
 @router.post("/check-in")
-async def check_in(worker: Presence, service: TheService) -> Welcome:
+async def check_in(worker: WorkerInfo, service: CurrentService) -> CheckInReply:
     _require_sandbox(worker, service)
-    if service.roster.check_in(worker):
+    if service.worker_registry.check_in(worker):
         layers = list(worker.holding), list(worker.missing)
         log.info(
             "worker %s is on %s; its sandbox has %r, lacks %r", worker.id, worker.device, *layers
         )
-        service.dispatcher.replenish()  # jobs may wait in the other queue
-    return Welcome(again_in=service.config.limits.lease_seconds / CHECK_INS_PER_LEASE)
+        service.dispatcher.resend_missing()  # jobs may wait in the other queue
+    return CheckInReply(again_in=service.config.limits.lease_seconds / CHECK_INS_PER_LEASE)
 
 
 @router.post("/check-out", status_code=204)
-async def check_out(worker: Presence, service: TheService) -> None:
-    service.roster.check_out(worker)
+async def check_out(worker: WorkerInfo, service: CurrentService) -> None:
+    service.worker_registry.check_out(worker)
 
 
 @router.post("/jobs/{job_id}/claim")
-def claim(job_id: str, service: TheService, worker: Presence | None = None) -> Assignment:
+def claim(job_id: str, service: CurrentService, worker: WorkerInfo | None = None) -> ClaimReply:
     _require_sandbox(worker, service)
     job = _held(service.store.claim(job_id))
     assert job.lease
     service.folders.results(job).mkdir()
     service.publish(job)
-    return Assignment(lease=job.lease, submission=job.submission, resume=service.store.best(job.id))
+    return ClaimReply(lease=job.lease, submission=job.submission, resume=service.store.best(job.id))
 
 
 @router.post("/jobs/{job_id}/heartbeat")
-def heartbeat(job_id: str, lease: Lease, beat: Heartbeat, service: TheService) -> Renewal:
+def heartbeat(
+    job_id: str, lease: Lease, beat: Heartbeat, service: CurrentService
+) -> HeartbeatReply:
     job = _held(service.store.renew(job_id, lease, beat.progress))
-    return Renewal(cancel=job.cancel_requested)
+    return HeartbeatReply(cancel=job.cancel_requested)
 
 
 @router.get("/jobs/{job_id}/parts/{path:path}")
-def download_part(job: LeasedJob, path: str, service: TheService) -> Download:
+def download_part(job: LeasedJob, path: str, service: CurrentService) -> Download:
     if path not in job.submission.paths:
         raise Refusal(404, "no_such_file", "The job has no such part.", "The claim lists them.")
     return Download(service.folders.parts(job) / path)
 
 
 @router.put("/jobs/{job_id}/files/{name}", status_code=204)
-async def upload_file(job: LeasedJob, name: str, request: Request, service: TheService) -> None:
+async def upload_file(job: LeasedJob, name: str, request: Request, service: CurrentService) -> None:
     if name not in RESULT_FILES:
         remedy = f"Send only {', '.join(RESULT_FILES)}."
         raise Refusal(404, "no_such_file", "That is not a result file.", remedy)
     try:
         with (
-            whole_or_absent(service.folders.results(job) / name) as draft,
+            atomic_write(service.folders.results(job) / name) as draft,
             draft.open("wb") as file,
         ):
             await receive_body(request, file.write)
     except FileNotFoundError:  # the job was deleted meanwhile
-        raise _not_yours() from None
+        raise _job_unavailable() from None
 
 
 @router.post("/jobs/{job_id}/end", status_code=204)
-def end(job: LeasedJob, lease: Lease, ending: Ending, service: TheService) -> None:
+def end(job: LeasedJob, lease: Lease, body: JobResult, service: CurrentService) -> None:
     files = [name for name in RESULT_FILES if (service.folders.results(job) / name).exists()]
-    service.publish(_held(service.store.end(job.id, lease, ending.result, files)))
+    service.publish(_held(service.store.end(job.id, lease, body.result, files)))
 
 
 @router.post("/jobs/{job_id}/release", status_code=204)
-def release(job_id: str, lease: Lease, service: TheService) -> None:
+def release(job_id: str, lease: Lease, service: CurrentService) -> None:
     service.publish(_held(service.store.release(job_id, lease)))
 
 
-def _require_sandbox(worker: Presence | None, service: Service) -> None:
+def _require_sandbox(worker: WorkerInfo | None, service: Service) -> None:
     if service.config.needs_sandbox and not (worker and worker.confined):
         raise Refusal(
             403,
@@ -121,10 +126,10 @@ def _require_sandbox(worker: Presence | None, service: Service) -> None:
 
 def _held(job: Job | None) -> Job:
     if job is None:
-        raise _not_yours()
+        raise _job_unavailable()
     return job
 
 
-def _not_yours() -> Refusal:
+def _job_unavailable() -> Refusal:
     message = "The job has ended, was deleted, or belongs to another worker."
-    return Refusal(409, "not_yours", message, "Drop it.")
+    return Refusal(409, "not_yours", message, "Stop working on it.")

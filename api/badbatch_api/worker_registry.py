@@ -1,4 +1,4 @@
-"""The workers that are alive, and so the queue that a job should wait in.
+"""Tracks which workers are alive, and chooses the queue for a job from that.
 
 It is kept in memory: workers check in every few seconds, so a restarted API soon knows them all.
 """
@@ -7,45 +7,45 @@ import threading
 import time
 from collections.abc import Callable
 
-from badbatch_api.protocol import Presence, Queue, queue_of
+from badbatch_api.protocol import Queue, WorkerInfo, queue_of
 
 
-class Roster:
-    def __init__(self, patience: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._patience, self._now = patience, clock
+class WorkerRegistry:
+    def __init__(self, timeout: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._timeout, self._now = timeout, clock
         self._lock = threading.Lock()
-        self._seen: dict[str, tuple[Presence, float]] = {}
+        self._seen: dict[str, tuple[WorkerInfo, float]] = {}
 
-    def check_in(self, worker: Presence) -> bool:
-        """Whether the worker is new here."""
+    def check_in(self, worker: WorkerInfo) -> bool:
+        """Records that a worker is alive. Returns whether it was not known before."""
         with self._lock:
             new = worker.id not in self._seen
             self._seen[worker.id] = worker, self._now()
         return new
 
-    def check_out(self, worker: Presence) -> None:
+    def check_out(self, worker: WorkerInfo) -> None:
         with self._lock:
             self._seen.pop(worker.id, None)
 
-    def alive(self) -> list[Presence]:
+    def alive(self) -> list[WorkerInfo]:
         with self._lock:
-            since = self._now() - self._patience
+            since = self._now() - self._timeout
             self._seen = {key: seen for key, seen in self._seen.items() if seen[1] >= since}
             return [worker for worker, _ in self._seen.values()]
 
     def route(self, device: str) -> Queue:
-        """The best queue that has a worker, for a job that asks for `device`."""
-        return self._served(device) or queue_of(device)
+        """Returns the best queue that has a worker, for a job that asks for `device`."""
+        return self._queue_with_worker(device) or queue_of(device)
 
-    def obstacle(self, device: str) -> str | None:
-        """Why no worker can take such a job, if that is so."""
-        if self._served(device):
+    def waiting_reason(self, device: str) -> str | None:
+        """Says why no worker can take a job that asks for `device`. None if one can."""
+        if self._queue_with_worker(device):
             return None
         if queue_of(device) == "cuda":
             return "No GPU worker is alive. Start one, or send the job again with device=cpu."
         return "No worker is alive. The job will start when one is."
 
-    def _served(self, device: str) -> Queue | None:
+    def _queue_with_worker(self, device: str) -> Queue | None:
         # A GPU's host has a CPU too, but a job that needs no GPU should not keep one busy.
         choices: dict[str, list[Queue]] = {"auto": ["cuda", "cpu"], "cpu": ["cpu", "cuda"]}
         served = {queue_of(worker.device) for worker in self.alive()}

@@ -1,4 +1,4 @@
-"""The worker processes that `badbatch serve` keeps beside its API."""
+"""Starts, restarts and stops the local worker processes of `badbatch serve`."""
 
 import contextlib
 import json
@@ -10,14 +10,17 @@ import sys
 from badbatch.errors import BadInput
 from badbatch_api.settings import BROKER_URL, DATABASE_URL, TOKEN, WORKER_TOKEN, ServiceConfig
 
-STOP_SECONDS = 10.0  # for a worker to hand its job back
+STOP_SECONDS = 10.0  # for a worker to put its job back in the queue
 SETUP_FAILED = 78  # the exit status of a worker that would fail again, as in sysexits.h
 
 log = logging.getLogger(__name__)
 
 
-class Crew:
-    """A worker stops when its standard input closes, so none outlives even a killed `serve`."""
+class WorkerPool:
+    """Keeps `size` workers running.
+
+    A worker stops when its standard input closes, so none outlives even a killed `serve`.
+    """
 
     def __init__(self, size: int, server: str, device: str, config: ServiceConfig) -> None:
         self._command = [sys.executable, "-m", "badbatch_worker", server, device]
@@ -59,7 +62,7 @@ class Crew:
             worker.stdout.close()
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        # In its own session, a worker does not get the terminal's Ctrl-C out of turn.
+        # In its own session, a worker does not get the terminal's Ctrl-C: `serve` stops it.
         return subprocess.Popen(
             self._command,
             stdin=subprocess.PIPE,

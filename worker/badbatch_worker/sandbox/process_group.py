@@ -1,4 +1,4 @@
-"""A job's processes: finds them, measures them and ends them."""
+"""Finds, measures and kills the processes of a job, which are one process group."""
 
 import contextlib
 import os
@@ -9,19 +9,19 @@ import psutil
 
 
 def members(leader: int) -> list[psutil.Process]:
-    """The leader's process group, which seccomp lets nobody leave. The oldest come first."""
+    """Returns the leader's process group, oldest first. seccomp lets no process leave it."""
     found = []
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
             if os.getpgid(pid) == leader:
                 process = psutil.Process(pid)
-                if not _is_left_for_init(process, leader):
+                if not _is_orphaned_zombie(process, leader):
                     found.append((process.create_time(), pid, process))
     return [process for *_, process in sorted(found)]
 
 
 def with_children(leader: int, processes: list[psutil.Process]) -> list[psutil.Process]:
-    """Of `processes`, the leader and those that it started itself."""
+    """Returns the leader and its direct children, out of `processes`."""
     found = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -42,13 +42,13 @@ def kill(processes: Iterable[psutil.Process]) -> None:
 
 
 def kill_all(leader: int) -> None:
-    """Reaches the whole group at once, so that no fork can outrun it."""
+    """Kills the whole group with one signal, so that no process escapes by forking."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
 
 
-def _is_left_for_init(process: psutil.Process, leader: int) -> bool:
-    """A dead orphan is no longer the job's doing, and a container's init may never collect it."""
+def _is_orphaned_zombie(process: psutil.Process, leader: int) -> bool:
+    """Says whether a process is dead and waits for init, which in a container may never reap it."""
     is_dead = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
     return is_dead and os.getpgid(process.ppid()) != leader
 

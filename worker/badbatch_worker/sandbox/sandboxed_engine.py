@@ -1,4 +1,4 @@
-"""The place where one job runs: a folder, a confined engine, and those who watch it."""
+"""Runs one job in a confined engine, with a folder of its own, a watchdog and a reaper."""
 
 import contextlib
 import tempfile
@@ -12,12 +12,12 @@ from badbatch.supervisor import COMMAND, EngineProcess
 from badbatch_worker.sandbox.folder import remove
 from badbatch_worker.sandbox.limits import JobLimits
 from badbatch_worker.sandbox.policy import Policy, environment
-from badbatch_worker.sandbox.warden import warden
+from badbatch_worker.sandbox.reaper import reaper
 from badbatch_worker.sandbox.watchdog import Watchdog
 
 
-class Cell:
-    """Serves one job. Made ahead of time, it waits warm, and is confined from the start."""
+class SandboxedEngine:
+    """An engine for one job. It is confined from its start, and imports torch while it waits."""
 
     def __init__(self, device: str) -> None:
         self.limits = limits = JobLimits()
@@ -28,12 +28,12 @@ class Cell:
             home.mkdir()
             policy = Policy(str(self.folder), device != "cpu", limits.job_disk, limits.job_readable)
             env = environment(home) | {"BADBATCH_UNPACKED_BYTES": str(limits.max_unpacked)}
-            self._engine = stack.enter_context(EngineProcess(policy.wrap(COMMAND), env, home))
-            stack.enter_context(warden(self._engine.pid, self.folder))
-            stack.callback(self._engine.close)  # while the warden still stands behind us
+            self._process = stack.enter_context(EngineProcess(policy.wrap(COMMAND), env, home))
+            stack.enter_context(reaper(self._process.pid, self.folder))
+            stack.callback(self._process.close)  # the engine is killed before its reaper is
             self._resources = stack.pop_all()
 
-    def __enter__(self) -> "Cell":
+    def __enter__(self) -> "SandboxedEngine":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -41,29 +41,29 @@ class Cell:
 
     @property
     def alive(self) -> bool:
-        return self._engine.alive
+        return self._process.alive
 
     def run(
         self, request: Request, on_progress: Callable[[Progress], None] = lambda _: None
     ) -> Report:
-        """Like `Engine.run`, within the limits. No process of the job outlasts this call."""
-        watchdog = Watchdog(self._engine.pid, self.folder, self.limits, self._engine.stop)
+        """Runs a request within the job's limits. No process of the job outlasts this call."""
+        watchdog = Watchdog(self._process.pid, self.folder, self.limits, self._process.stop)
         try:
             with watchdog:
-                report = self._engine.run(request, on_progress)
+                report = self._process.run(request, on_progress)
         except BadbatchError as error:
-            if watchdog.breached:
-                raise self.limits.error(watchdog.breached) from error
+            if watchdog.exceeded:
+                raise self.limits.error(watchdog.exceeded) from error
             raise
-        if not watchdog.breached:
+        if not watchdog.exceeded:
             return report
-        breach = self.limits.error(watchdog.breached)
-        note = f"{breach.message} {breach.remedy}"
+        limit_error = self.limits.error(watchdog.exceeded)
+        note = f"{limit_error.message} {limit_error.remedy}"
         return report.model_copy(update={"notes": [note, *report.notes]})
 
     def stop(self) -> None:
         """Asks `run` to return the best result so far. Safe from any thread."""
-        self._engine.stop()
+        self._process.stop()
 
     def close(self) -> None:
         self._resources.close()

@@ -1,4 +1,7 @@
-"""The `/v1` routes. A route's docstring is its text in /docs."""
+"""The `/v1` routes, with which users submit and follow jobs.
+
+A route's docstring is its text in /docs.
+"""
 
 import asyncio
 import contextlib
@@ -7,12 +10,12 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 
 from badbatch.report import RESULT_FILES, TEST_FILE
-from badbatch_api.http.access import Owner, TheService
+from badbatch_api.http.auth import CurrentService, Owner
 from badbatch_api.http.errors import ErrorBody, Refusal
 from badbatch_api.http.examples import JOB_ID
 from badbatch_api.http.form import openapi_body
-from badbatch_api.http.intake import take_in
 from badbatch_api.http.streams import Download
+from badbatch_api.http.uploads import accept_upload
 from badbatch_api.http.views import JOBS, JobPage, JobView, downloads, view
 from badbatch_api.store.folders import ARCHIVE
 from badbatch_api.store.job import Job
@@ -34,7 +37,7 @@ Cursor = Annotated[
 Limit = Annotated[int, Query(ge=1, le=200, description="Jobs to a page, 1 to 200.", examples=[50])]
 Wait = Annotated[
     float,
-    Query(ge=0, description="Seconds to hold on for the job's end, up to 600.", examples=[60]),
+    Query(ge=0, description="Seconds to wait for the job's end, up to 600.", examples=[60]),
 ]
 JobId = Annotated[str, Path(description="The job's `id`.", examples=[JOB_ID])]
 FileName = Annotated[str, Path(description="A key of the job's `files`.", examples=[TEST_FILE])]
@@ -51,33 +54,35 @@ async def submit_job(
     request: Request,
     response: Response,
     owner: Owner,
-    service: TheService,
+    service: CurrentService,
     idempotency_key: IdempotencyKey = None,
 ) -> JobView:
     """Upload a failing batch. Poll the URL in `Location` for the result."""
-    job = await take_in(request, service, owner, idempotency_key or None)
+    job = await accept_upload(request, service, owner, idempotency_key or None)
     response.headers["Location"] = f"{JOBS}/{job.id}"
-    return view(job, service.roster)
+    return view(job, service.worker_registry)
 
 
 @router.get("")
 def list_jobs(
     owner: Owner,
-    service: TheService,
+    service: CurrentService,
     limit: Limit = 50,
     before: Cursor = None,
 ) -> JobPage:
     """Your jobs, newest first."""
     jobs = service.store.page(owner, limit + 1, before)
     following = f"{JOBS}?limit={limit}&before={jobs[limit - 1].id}" if jobs[limit:] else None
-    return JobPage(jobs=[view(job, service.roster) for job in jobs[:limit]], next=following)
+    return JobPage(
+        jobs=[view(job, service.worker_registry) for job in jobs[:limit]], next=following
+    )
 
 
 @router.get("/{job_id}")
 async def get_job(
     job_id: JobId,
     owner: Owner,
-    service: TheService,
+    service: CurrentService,
     wait: Wait = 0,
 ) -> JobView:
     """A job's status and progress, and its report and files once it has ended."""
@@ -87,11 +92,11 @@ async def get_job(
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(ended.wait(), min(wait, MAX_WAIT_SECONDS))
             job = _found(await service.look_up(service.store.get, job_id, owner))
-    return view(job, service.roster)
+    return view(job, service.worker_registry)
 
 
 @router.get("/{job_id}/files/{name}", response_class=Response)
-def download_file(job_id: JobId, name: FileName, owner: Owner, service: TheService) -> Download:
+def download_file(job_id: JobId, name: FileName, owner: Owner, service: CurrentService) -> Download:
     """One of the result files, or `reproducer.zip` with all of them. 409 until the job ends."""
     job = _found(service.store.get(job_id, owner))
     if name in (*RESULT_FILES, ARCHIVE) and not job.status.ended:
@@ -106,16 +111,16 @@ def download_file(job_id: JobId, name: FileName, owner: Owner, service: TheServi
 
 
 @router.post("/{job_id}/cancel")
-def cancel_job(job_id: JobId, owner: Owner, service: TheService) -> JobView:
+def cancel_job(job_id: JobId, owner: Owner, service: CurrentService) -> JobView:
     """Stop a job and keep its best result so far. A job that has ended stays as it is."""
     job = service.store.cancel(job_id, owner)
     if job and job.status.ended:
         service.publish(job)
-    return view(_found(job or service.store.get(job_id, owner)), service.roster)
+    return view(_found(job or service.store.get(job_id, owner)), service.worker_registry)
 
 
 @router.delete("/{job_id}", status_code=204)
-def delete_job(job_id: JobId, owner: Owner, service: TheService) -> None:
+def delete_job(job_id: JobId, owner: Owner, service: CurrentService) -> None:
     """Remove a job with its files, and stop it if it is running."""
     job = _found(service.store.delete(job_id, owner))
     service.folders.remove(job.id)

@@ -1,4 +1,4 @@
-"""Tells the API, every few seconds, that this worker is alive and what it can do."""
+"""Keeps this worker registered with the API, by checking in every few seconds."""
 
 import contextlib
 import logging
@@ -11,50 +11,53 @@ from pathlib import Path
 import httpx
 
 from badbatch.errors import BadInput
-from badbatch_api.protocol import Presence
+from badbatch_api.protocol import WorkerInfo
 from badbatch_api.settings import HEALTH_FILE, MonitoringSettings
-from badbatch_worker import api
+from badbatch_worker import api_client
 
 log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def attending(client: httpx.Client, presence: Presence) -> Iterator[None]:
-    """Raises if the API turns this worker away. If it does so later, the worker is stopped."""
+def registered(client: httpx.Client, info: WorkerInfo) -> Iterator[None]:
+    """Checks in until the block ends, and then checks out.
+
+    Raises if the API refuses this worker. If a later check-in is refused, the worker is stopped.
+    """
     health_file, over = MonitoringSettings().health_file, threading.Event()
     refusals: list[BadInput] = []
 
-    def attend(pause: float) -> None:
+    def keep_checking_in(pause: float) -> None:
         while not over.wait(pause):
             try:
-                pause = _check_in(client, presence, health_file)
+                pause = _check_in(client, info, health_file)
             except BadInput as refusal:
                 # Staying would use up messages for jobs that this worker cannot claim.
                 refusals.append(refusal)
                 os.kill(os.getpid(), signal.SIGTERM)
                 return
 
-    first_pause = _check_in(client, presence, health_file)
-    threading.Thread(target=attend, args=[first_pause], name="attendance", daemon=True).start()
+    pause = _check_in(client, info, health_file)
+    threading.Thread(target=keep_checking_in, args=[pause], name="check-in", daemon=True).start()
     try:
         yield
     finally:
         over.set()
         with contextlib.suppress(httpx.HTTPError):
-            api.check_out(client, presence)
+            api_client.check_out(client, info)
     if refusals:
         raise refusals[0]
 
 
-def _check_in(client: httpx.Client, presence: Presence, health_file: Path | None) -> float:
-    """Returns the seconds until the next time."""
+def _check_in(client: httpx.Client, info: WorkerInfo, health_file: Path | None) -> float:
+    """Checks in once. Returns the seconds until the next check-in."""
     try:
-        welcome = api.check_in(client, presence)
+        reply = api_client.check_in(client, info)
     except httpx.HTTPError:
-        return api.RETRY_SECONDS  # the API may be restarting
+        return api_client.RETRY_SECONDS  # the API may be restarting
     if health_file:
         try:
             health_file.touch()
         except OSError as error:
             log.warning("%s cannot be touched: %s", HEALTH_FILE, error)
-    return welcome.again_in
+    return reply.again_in

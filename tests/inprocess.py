@@ -1,35 +1,47 @@
-"""The engine's reasoning without its processes, which makes a test of one kind of batch quick."""
+"""The real stages with a runner that starts no process, which makes a test of one batch quick."""
 
 from types import SimpleNamespace
 
 from badbatch.axes.cut import cut
 from badbatch.axes.layout import Layout
+from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.load import assemble
-from badbatch.engine import chance
-from badbatch.engine.clock import Clock
-from badbatch.engine.conclusion import conclude, confirmed
-from badbatch.engine.reduction import Reduction
-from badbatch.engine.trials import Trials
-from badbatch.guards.select import rules_for
-from badbatch.hooks.redirect import Redirect
-from badbatch.replay.trial import LoadedStep
+from badbatch.engine.deadline import Deadline
+from badbatch.engine.load import Job
+from badbatch.engine.pipeline import analyse
+from badbatch.engine.reporting import report_of
+from badbatch.engine.runners import on_device
+from badbatch.replay.device import cpu
+from badbatch.request import Request
 
 
-def reduced(model, inputs, *, axis=(), **more):
-    """The report's fields, with the smallest `inputs` and `targets`, and those as `redacted`."""
-    step = assemble({"model": model, "inputs": inputs, **more})
-    loaded = LoadedStep(step, Redirect("cpu"), rules_for(None, None))
-    replayer = SimpleNamespace(
-        run=lambda trial, *_: loaded.run(trial), replace=lambda: None, close=lambda: None
-    )
-    trials = Trials(replayer, on_cpu=True, longest_timeout=60, stopped=lambda: False)
-    trials.bug = chance.reproduce(trials)
-    reduction = Reduction(trials, trials.bug, Layout.of(loaded.root), lambda *_: None)
-    reduction.run(axis, suspect_flaky=trials.replays > 2)
-    fields, findings = conclude(step, reduction, confirmed(reduction), False, Clock())
+class InProcessRunner:
+    restarts = 0
+
+    def __init__(self, job):
+        self._loaded = on_device(job.bundle, job.device, job.log)
+
+    def run(self, trial, timeout, stopped):
+        return self._loaded.run(trial)
+
+    def restart(self):
+        pass
+
+    def close(self):
+        pass
+
+
+def reduced(model, inputs, *, axis=(), runner=InProcessRunner, deadline=None, **keys):
+    """Returns the report's fields, with the smallest `inputs` and `targets`, and those `redacted`."""
+    step = assemble({"model": model, "inputs": inputs, **keys})
+    bundle, layout = Bundle(step, {}, (), None, None, False), Layout.of(step.batch_tree())
+    job = Job(Request.of("unused", axis=axis), bundle, layout, None, cpu())
+    analysis = analyse(job, runner, deadline or Deadline(), lambda _: None)
+    report, diagnosis = report_of(analysis), analysis.result
+    assert report.outcome == "shrunk", report.cause
     return SimpleNamespace(
-        **fields,
-        **cut(loaded.root, reduction.plan).value,
-        redacted=cut(loaded.root, findings.plan).value,
-        groups={frozenset(each.dims) for each in fields["axes"]},
+        **dict(report),
+        **cut(layout.root, diagnosis.shrunk.plan).value,
+        redacted=cut(layout.root, diagnosis.zeroed).value,
+        groups={frozenset(each.dims) for each in report.axes},
     )

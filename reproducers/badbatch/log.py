@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO, TypeVar
 
+from badbatch import cuda_errors
+from badbatch.cuda_errors import CudaError
 from badbatch.errors import BadInput
+from badbatch.failure import Kind
 
 Version = tuple[int, int]
 T = TypeVar("T")
@@ -30,26 +33,8 @@ _DEVICE_ERROR = re.compile(
     r"(?:CUDA error|cuDNN error|Triton Error \[CUDA\]): .*|(?:cuda|cublas) runtime error .*"
 )
 _THC_CHECK = re.compile(r"THCudaCheck FAIL .*error=(\d+) : (.*)")
-_STATUS = re.compile(
-    r"CU(?:BLAS|DNN)_STATUS_(?:NOT_INITIALIZED|EXECUTION_FAILED|ALLOC_FAILED|INTERNAL_ERROR"
-    r"|MAPPING_ERROR)|cublas runtime error : library not initialized"
-    r"|Unable to find a valid cuDNN algorithm|unable to find an engine to execute"
-)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:, in (\S+))?')
 _STATED_VERSION = re.compile(r"PyTorch version:? (\d+\.\d+)")
-
-# Today's numbers. They changed with CUDA 10.1, and most releases print the message alone.
-_CODES = {
-    "device-side assert triggered": 710,
-    "an illegal memory access was encountered": 700,
-    "unspecified launch failure": 719,
-    "the launch timed out": 702,
-    "an illegal instruction was encountered": 715,
-    "misaligned address": 716,
-    "invalid configuration argument": 9,
-    "invalid argument": 1,
-    "out of memory": 2,
-}
 
 # A wording, the first release that could print it, and the first that no longer does.
 _ERAS: tuple[tuple[str, Version, Version | None], ...] = (
@@ -58,7 +43,7 @@ _ERAS: tuple[tuple[str, Version, Version | None], ...] = (
     ("/THCUNN/", (0, 0), (1, 11)),
     ("aten/src/", (0, 3), None),
     ("CUDA error: ", (1, 0), None),
-    *((f"RuntimeError: CUDA error: {message}", (1, 0), (2, 8)) for message in _CODES),
+    *((f"RuntimeError: CUDA error: {each.text}", (1, 0), (2, 8)) for each in cuda_errors.ERRORS),
     ("API call,so the stacktrace", (1, 0), (2, 0)),
     ("Compile with `TORCH_USE_CUDA_DSA`", (2, 0), None),
     ("AcceleratorError", (2, 8), None),
@@ -82,18 +67,22 @@ class Frame:
 
 @dataclass(frozen=True)
 class Log:
-    """Each finding is listed once, in the order of its first appearance."""
+    """What a log shows. Each finding is listed once, in the order of its first appearance."""
 
     asserts: tuple[Assert, ...] = ()
     files: tuple[str, ...] = ()  # kernel sources, named by an assert or by an error
     errors: tuple[str, ...] = ()  # "RuntimeError: CUDA error: ...", without any prefix
-    codes: tuple[int, ...] = ()  # of the CUDA runtime, in today's numbering
+    cuda_errors: tuple[CudaError, ...] = ()
     statuses: tuple[str, ...] = ()  # of cuBLAS and cuDNN, where they may mask an earlier assert
     frames: tuple[Frame, ...] = ()  # outermost first; of the first device error, or the last error
     last_line: str | None = None  # the exception that ends those frames
     since: Version = (0, 0)  # the first release of torch that could have written this
     until: Version | None = None  # and the first that could not
     warns_of_delay: bool = False  # torch said that the traceback may point at a later call
+
+    @property
+    def kinds(self) -> set[Kind]:
+        return {error.kind for error in self.cuda_errors}
 
     def shows(self, text: str) -> bool:
         """Whether `text` is the condition of an assert, or part of an error."""
@@ -105,7 +94,7 @@ def read_log(source: str | os.PathLike[str] | BinaryIO) -> Log:
     """Reads a file or a stream of any size, in constant memory."""
     if not isinstance(source, str | os.PathLike):
         findings = _Findings()
-        for line in _telling_lines(source):
+        for line in _lines_of_interest(source):
             findings.read(line)
         return findings.log()
     try:
@@ -130,7 +119,7 @@ class _Findings:
     asserts: list[Assert] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
-    codes: list[int] = field(default_factory=list)
+    cuda_errors: list[CudaError] = field(default_factory=list)
     statuses: list[str] = field(default_factory=list)
     eras: list[tuple[Version, Version | None]] = field(default_factory=list)
     open_frames: list[Frame] = field(default_factory=list)
@@ -158,7 +147,7 @@ class _Findings:
             tuple(self.asserts),
             tuple(self.files),
             tuple(self.errors),
-            tuple(self.codes),
+            tuple(self.cuda_errors),
             tuple(self.statuses),
             self.frames,
             self.last_line,
@@ -177,7 +166,7 @@ class _Findings:
     def _read_error(self, line: str) -> None:
         if check := _THC_CHECK.search(line):
             line = f"cuda runtime error ({check[1]}) : {check[2]}"
-        if status := _STATUS.search(line):
+        if status := cuda_errors.MASKING_STATUS.search(line):
             _note(self.statuses, status[0])
         exception, device = _EXCEPTION.search(line), _DEVICE_ERROR.search(line)
         if not (found := exception or device):
@@ -185,9 +174,9 @@ class _Findings:
         error = found[0].strip()
         from_cuda = bool(device) or "CUDA" in error
         _note(self.errors, error, MAX_KEPT * (2 if from_cuda else 1))  # noise cannot crowd it out
-        for message, code in _CODES.items() if from_cuda else ():
-            if message in error:
-                _note(self.codes, code)
+        for known in cuda_errors.ERRORS if from_cuda else ():
+            if known.text in error:
+                _note(self.cuda_errors, known)
         if exception:
             # Later tracebacks are those of the clean-up, of other ranks and of the launcher.
             if not (self.frames and _from_device(self.last_line or "")):
@@ -203,7 +192,7 @@ class _Findings:
 
 
 def _from_device(error: str) -> bool:
-    return bool(_DEVICE_ERROR.search(error) or _STATUS.search(error))
+    return bool(_DEVICE_ERROR.search(error) or cuda_errors.MASKING_STATUS.search(error))
 
 
 def _note(findings: list[T], finding: T, most: int = MAX_KEPT) -> None:
@@ -211,8 +200,8 @@ def _note(findings: list[T], finding: T, most: int = MAX_KEPT) -> None:
         findings.append(finding)
 
 
-def _telling_lines(stream: BinaryIO) -> Iterator[str]:
-    """The lines that may say something. Threads that fail alike make one line."""
+def _lines_of_interest(stream: BinaryIO) -> Iterator[str]:
+    """Yields the lines that may hold a finding. Threads that fail alike make one line."""
     previous = None
     for block in _blocks(stream):
         if not any(word in block for word in _WORDS):
@@ -224,7 +213,7 @@ def _telling_lines(stream: BinaryIO) -> Iterator[str]:
 
 
 def _blocks(stream: BinaryIO) -> Iterator[str]:
-    """Decoded text that ends at a line's end. A progress bar ends its lines with a return."""
+    """Yields the text in blocks of whole lines. A carriage return ends a line too."""
     chunk, rest = stream.read(CHUNK), ""
     decoder = codecs.getincrementaldecoder(_encoding(chunk))(errors="replace")
     while chunk:
@@ -236,7 +225,7 @@ def _blocks(stream: BinaryIO) -> Iterator[str]:
 
 
 def _encoding(head: bytes) -> str:
-    """PowerShell redirects in UTF-16, and the tail of such a file has no byte order mark."""
+    """Guesses the encoding. PowerShell writes UTF-16, and a tail of that has no byte order mark."""
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     even, odd = head[::2].count(0), head[1::2].count(0)

@@ -148,7 +148,7 @@ def test_redaction_keeps_only_the_values_that_matter():
     result = reduced(lambda x, y: window(table(x).mT) * y[:, None, None], (ids, torch.rand(6) + 1))
     assert sorted(result.redacted["inputs"][0].flatten().tolist()) == [0, 0, 77]
     assert result.redacted["inputs"][1].tolist() == [0]
-    assert result.values_that_matter == ("inputs[0]",)
+    assert result.values_that_matter == ["inputs[0]"]
 
 
 def test_a_value_is_followed_through_the_copies_of_inference_mode():

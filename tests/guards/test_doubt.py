@@ -14,7 +14,8 @@ from badbatch.guards.block import must_stop
 from badbatch.guards.rules import attention
 from badbatch.guards.select import rules_for
 from badbatch.guards.table import BAD_LAUNCH, ILLEGAL_ACCESS, RULES
-from badbatch.guards.watch import Call, Watch
+from badbatch.guards.watch import Watch
+from badbatch.hooks.operators import Call
 
 
 @pytest.fixture

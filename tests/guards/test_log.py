@@ -70,7 +70,7 @@ def test_forms_of_assert(line, text):
 )
 def test_wording_gives_the_code_and_the_releases(text, code, since, until):
     log = read(text)
-    assert (log.codes, log.since, log.until) == ((code,), since, until)
+    assert ([x.code for x in log.cuda_errors], log.since, log.until) == ([code], since, until)
 
 
 def test_noise_does_not_hide_the_failure():
@@ -79,7 +79,7 @@ def test_noise_does_not_hide_the_failure():
     log = read(noise + "x" * 3_000_000 + MASKED + launcher)
     assert (log.frames, log.last_line) == (read(MASKED).frames, read(MASKED).last_line)
     assert log.shows("CUBLAS_STATUS_NOT_INITIALIZED")
-    assert log.codes == ()
+    assert log.cuda_errors == ()
 
 
 @pytest.mark.parametrize("content", [b"", bytes(range(256)) * 9])

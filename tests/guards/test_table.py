@@ -56,8 +56,8 @@ def test_a_rule_explains_itself_and_fits_its_operators(rule):
     assert rule.precondition
     assert rule.reached_by
     for name in rule.operators:
-        schemas = map(internals.schema, internals.overloads(name))
-        assert any({*rule.parameters} <= {x.name for x in each.arguments} for each in schemas), name
+        signatures = map(internals.signature, internals.overloads(name))
+        assert any({*rule.parameters} <= {*names} for names, _ in signatures), name
 
 
 if __name__ == "__main__":

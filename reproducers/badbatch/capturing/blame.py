@@ -1,30 +1,30 @@
 """Decides which of the recorded calls a failure belongs to."""
 
-import re
 import traceback
 from dataclasses import dataclass
 
 import torch
 
+from badbatch import cuda_errors
 from badbatch.capturing import host_copies
 from badbatch.capturing.outside_calls import OutsideCall
-from badbatch.capturing.recorder import Recorder, Step
+from badbatch.capturing.recorder import RecordedStep, Recorder
 from badbatch.hooks import internals
-
-_REPORTED_LATE = re.compile("device-side assert|illegal memory access|unspecified launch failure")
 
 
 @dataclass(frozen=True)
 class Blame:
-    step: Step | None  # None if no model has run yet
+    """The recorded call that a failure belongs to."""
+
+    step: RecordedStep | None  # None if no model has run yet
     call: OutsideCall | None = None  # made on the step's output, or after it
     backward: bool = False
     late: bool = False  # the device reported it some time after the kernel ran
 
 
 def for_error(recorder: Recorder, error: BaseException) -> Blame | None:
-    """None for an error of the script that has nothing to do with a step."""
-    if recorder.steps and (_REPORTED_LATE.search(str(error)) or host_copies.device_is_dead()):
+    """Returns the call that raised `error`, or None if the error has nothing to do with a step."""
+    if recorder.steps and (cuda_errors.kills_context(error) or host_copies.device_is_dead()):
         return late_blame(recorder.steps[-1])
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if step := next(filter(None, map(recorder.step_in, frames)), None):
@@ -49,7 +49,7 @@ def for_running_operator(recorder: Recorder) -> Blame | None:
     return _for_call(recorder) if recorder.call else None
 
 
-def late_blame(step: Step) -> Blame:
+def late_blame(step: RecordedStep) -> Blame:
     return Blame(step, step.loss, backward=step.has_gradient, late=True)
 
 

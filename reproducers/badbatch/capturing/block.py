@@ -1,4 +1,4 @@
-"""`badbatch.capture`."""
+"""`badbatch.capture`: writes a bundle when a step of the user's own loop fails."""
 
 import contextlib
 import functools

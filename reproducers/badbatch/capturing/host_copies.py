@@ -10,6 +10,7 @@ from badbatch.axes.adapters import adapter_for
 from badbatch.axes.tree import MAX_DEPTH
 from badbatch.hooks import internals
 from badbatch.step.snapshot import SMALL_BYTES
+from badbatch.trees import map_leaves
 
 # For each copy of a GPU tensor that is still alive, that GPU.
 _ORIGINS = WeakTensorKeyDictionary()
@@ -45,7 +46,7 @@ def copied(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def zeroed(tensor: torch.Tensor) -> torch.Tensor:
-    """Reads only the shape and the type, which a dead device still tells."""
+    """Returns zeros like the tensor. Its shape and type can be read even on a dead device."""
     return _like(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))
 
 
@@ -53,20 +54,20 @@ def without_values(tensor: torch.Tensor) -> torch.Tensor:
     return _like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
 
 
-def mapped(change: Callable[[torch.Tensor], Any], value: Any, depth: int = 0) -> Any:
-    """A batch of the same types, with each of its tensors changed."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    adapter = adapter_for(value) if depth < MAX_DEPTH else None
-    if adapter is None:
-        return value
-    try:
-        parts = adapter.split(value)
-        if isinstance(parts, list):
-            return adapter.join(value, [mapped(change, part, depth + 1) for part in parts])
-        return adapter.join(value, {k: mapped(change, v, depth + 1) for k, v in parts.items()})
-    except (TypeError, ValueError, AttributeError):
-        return value  # a container that cannot be rebuilt must not stop the training
+def map_batch(change: Callable[[torch.Tensor], Any], batch: Any, depth: int = MAX_DEPTH) -> Any:
+    """Returns a batch of the same types, with each of its tensors changed."""
+
+    def changed(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return change(leaf)
+        if not depth or (adapter := adapter_for(leaf)) is None:
+            return leaf
+        try:
+            return adapter.join(leaf, map_batch(change, adapter.split(leaf), depth - 1))
+        except (TypeError, ValueError, AttributeError):
+            return leaf  # a container that cannot be rebuilt must not stop the training
+
+    return map_leaves(changed, batch, depth)
 
 
 def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

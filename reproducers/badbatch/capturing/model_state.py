@@ -1,9 +1,8 @@
-"""A model as it was before a step, without touching the one that trains."""
+"""Keeps the state that a model had before a step, and rebuilds a model in that state."""
 
 import copy
 import time
 import types
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +13,11 @@ from torch import nn
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.capturing import host_copies
 from badbatch.hooks import internals
+from badbatch.trees import map_leaves
 
 COPY_SHARE = 0.005  # of the run's time may go into copies of the weights
 MAX_ITEMS = 1024  # a longer list or dict is a table, such as a vocabulary, and no state
-_CONTAINERS = (list, tuple, dict, OrderedDict)
+MAX_DEPTH = 3
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _UNCHANGING = frozenset(vars(nn.Module())) - {internals.BUFFERS}  # parameters, children and hooks
 
@@ -47,7 +47,7 @@ class ModelState:
         self._attributes = [(module, _attributes(module)) for module in internals.modules_of(model)]
 
     def rebuilt(self, placed: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
-        """New modules in this state. `placed` says what stands for each tensor."""
+        """Returns a new model in this state. `placed` says what stands for each tensor."""
         plain = [
             each for each in self._attributes if not isinstance(each[0], torch.jit.ScriptModule)
         ]
@@ -72,12 +72,12 @@ class ModelState:
 
 
 def forward_is_wrapped(module: nn.Module) -> bool:
-    """Accelerate puts autocast around `forward`, in a wrapper that refuses to be pickled."""
+    """Returns whether Accelerate has put autocast around `forward`. That cannot be pickled."""
     return "_original_forward" in vars(module) and "forward" in vars(module)
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    """Runs for each module before each step, so the common cases come first and call nothing."""
+    """Returns a copy of the module's attributes. It runs before every step, and so must be quick."""
     attributes = vars(module).copy()
     for name in attributes.keys() - _UNCHANGING:
         value = attributes[name]
@@ -96,12 +96,5 @@ def _kept(value: Any) -> Any:
     return value.clone() if value.is_cpu and not value.requires_grad else host_copies.copied(value)
 
 
-def _within(change: Callable[[Any], Any], value: Any, depth: int = 3) -> Any:
-    kind = type(value)
-    if kind not in _CONTAINERS or not depth or len(value) > MAX_ITEMS:
-        return change(value)
-    if not value:
-        return kind()
-    if isinstance(value, dict):
-        return kind({key: _within(change, each, depth - 1) for key, each in value.items()})
-    return kind([_within(change, each, depth - 1) for each in value])
+def _within(change: Callable[[Any], Any], attribute: Any) -> Any:
+    return map_leaves(change, attribute, MAX_DEPTH, MAX_ITEMS)

@@ -1,4 +1,4 @@
-"""An operator that was called outside the model, as a function that a bundle can hold."""
+"""Turns an operator that was called outside the model into a function that a bundle can hold."""
 
 import functools
 import importlib.util
@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from badbatch.guards.watch import Call, tensors_in
+from badbatch.hooks.operators import Call
+from badbatch.trees import tensors_in
 
 LOSSES = (
     *("cross_entropy_loss", "nll_loss_nd", "nll_loss", "ctc_loss", "kl_div", "poisson_nll_loss"),
@@ -56,23 +57,23 @@ def is_loss(call: Call) -> bool:
 
 
 def takes_only_targets(arguments: Mapping[str, Any]) -> bool:
-    """Whether a loss has no third tensor with rows, which `targets` would leave uncut."""
+    """Returns whether a loss has no third tensor with rows, which `targets` would leave uncut."""
     others = {name: value for name, value in list(arguments.items())[2:] if torch.is_tensor(value)}
     return all(name.endswith("weight") and value.ndim < 2 for name, value in others.items())
 
 
 def as_model(call: OutsideCall, folder: Path) -> dict[str, Any]:
-    """A bundle's `model` and `inputs` that make this call alone."""
+    """Returns a bundle's `model` and `inputs` that make this call alone."""
     names = {name: "input" if name == "self" else name for name in call.arguments}
     values = {names[name]: value for name, value in call.arguments.items()}
-    inputs = {name: value for name, value in values.items() if [*tensors_in([value])]}
+    inputs = {name: value for name, value in values.items() if [*tensors_in(value)]}
     function = _defined("call", [*values], names, call, folder)
     constants = {name: value for name, value in values.items() if name not in inputs}
     return {"model": functools.partial(function, **constants), "inputs": inputs}
 
 
 def as_loss(call: OutsideCall, folder: Path) -> dict[str, Any]:
-    """A bundle's `loss_fn` and `targets` that make this call on the model's output."""
+    """Returns a bundle's `loss_fn` and `targets` that make this call on the model's output."""
     first, second, *rest = call.arguments
     names = {first: str(call.link), second: "targets", **{name: name for name in rest}}
     function = _defined("loss_fn", ["output", "targets", *rest], names, call, folder)
@@ -83,7 +84,7 @@ def as_loss(call: OutsideCall, folder: Path) -> dict[str, Any]:
 def _defined(
     name: str, parameters: list[str], arguments: Mapping[str, str], call: OutsideCall, folder: Path
 ) -> Any:
-    """An operator cannot be pickled. A module that calls it travels as the user's code does."""
+    """Defines a function that makes the call, in a file, since an operator cannot be pickled."""
     file = folder / f"{_MODULE}.py"
     source = _SOURCE.format(
         line=call.line or "the failure",

@@ -1,6 +1,7 @@
 """Notes each call of a model before it runs, and the operators that are called around it."""
 
 import contextlib
+import functools
 import inspect
 import os
 import threading
@@ -16,22 +17,23 @@ from torch import nn
 
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.capturing import host_copies, outside_calls
-from badbatch.capturing.listening import listening
 from badbatch.capturing.model_state import ModelState, Weights, forward_is_wrapped
 from badbatch.capturing.outside_calls import OutsideCall
 from badbatch.guards import faults
-from badbatch.guards.watch import Call
-from badbatch.hooks import internals
-from badbatch.hooks.redirect import replaced
+from badbatch.guards.select import rules_for
+from badbatch.hooks import internals, module_calls, operators
+from badbatch.hooks.observer import unobserved
+from badbatch.hooks.operators import Call
 from badbatch.sites import line_of, stack
 from badbatch.step.backends import changed_flags
 from badbatch.step.step import grad_mode
+from badbatch.trees import map_tensors
 
 RECENT_STEPS = 2
 
 
 @dataclass(eq=False)
-class Step:
+class RecordedStep:
     """One call of a model, or of a step function."""
 
     name: str  # "step 7", "evaluation step 2"
@@ -54,13 +56,13 @@ class _History:
 
 class Recorder:
     def __init__(self, model: nn.Module | None) -> None:
-        """Without a model, every module that no other module called counts as one."""
+        """Follows `model`, or without one every module that no other module called."""
         self._parts = None if model is None else weakref.WeakSet(model.modules())
         self._histories: weakref.WeakKeyDictionary[nn.Module, _History]
         self._histories = weakref.WeakKeyDictionary()
-        self.steps: deque[Step] = deque(maxlen=RECENT_STEPS)
-        self.running: Step | None = None
-        self.enclosing: Step | None = None  # the latest call of a step function
+        self.steps: deque[RecordedStep] = deque(maxlen=RECENT_STEPS)
+        self.running: RecordedStep | None = None
+        self.enclosing: RecordedStep | None = None  # the latest call of a step function
         self.call: OutsideCall | None = None  # the latest since the model returned
         self.caller: tuple[CodeType, int] | None = None  # the instruction that made it
         self._owner: tuple[int, int] | None = None
@@ -68,18 +70,10 @@ class Recorder:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Patches the class, since a hook would be pickled and copied along with the model."""
-        call = nn.Module.__call__
-
-        def recorded(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            step = None if torch.compiler.is_compiling() else self._step_for(module, args, kwargs)
-            if step is None:
-                return call(module, *args, **kwargs)
-            return self._run(step, lambda: call(module, *args, **kwargs))
-
+        """Records the module calls of this thread, and the losses and ruled operators between."""
         with (
-            replaced(iter([(nn.Module, "__call__", recorded)])),
-            listening(self._hear),
+            module_calls.wrapping(self._call_module),
+            operators.listening(_operators_of_interest(), self._hear),
             self._owned_by(_here()),
         ):
             yield
@@ -93,8 +87,8 @@ class Recorder:
             with self._stepping_aside():
                 self.enclosing = self._before(unwrapped(model), (batch,), {}, function)
 
-    def step_in(self, frame: FrameType) -> Step | None:
-        """The step that a frame of a traceback was running, if it is that frame."""
+    def step_in(self, frame: FrameType) -> RecordedStep | None:
+        """Returns the step that `frame` was running, if it is the frame of ours that runs steps."""
         is_ours = frame.f_code is Recorder._run.__code__ and frame.f_locals["self"] is self
         return frame.f_locals["step"] if is_ours else None
 
@@ -122,9 +116,20 @@ class Recorder:
                     "It goes on recording, and will not warn of this again."
                 )
 
+    def _call_module(
+        self,
+        call: Callable[..., Any],
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if (step := self._step_for(module, args, kwargs)) is None:
+            return call(module, *args, **kwargs)
+        return self._run(step, lambda: call(module, *args, **kwargs))
+
     def _step_for(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Step | None:
+    ) -> RecordedStep | None:
         """Returns the step that this call begins, or None if it is no step."""
         if step := self.running:
             if step.keys["autocast"] is None and forward_is_wrapped(step.state.model):
@@ -141,7 +146,7 @@ class Recorder:
         return None
 
     def _is_between_steps(self) -> bool:
-        """Backward calls modules too, where it computes a checkpoint again."""
+        """Returns whether a call made now is the script's own, and no part of forward or backward."""
         busy = self.running or internals.running_node() is not None or internals.is_transforming()
         return self._owner == _here() and not busy and not internals.is_recording_graph()
 
@@ -151,7 +156,7 @@ class Recorder:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         function: Callable[..., Any] | None = None,
-    ) -> Step:
+    ) -> RecordedStep:
         history = self._histories.setdefault(model, _History())
         kind = "step" if model.training else "evaluation step"
         counter = kind if function is None else "function"
@@ -165,19 +170,18 @@ class Recorder:
             "step": function,
         }
         states = {index: torch.cuda.get_rng_state(index) for index in internals.gpus_in_use()}
-        with internals.not_intercepting(), internals.unobserved():
+        with operators.paused(), unobserved():
             history.weights = history.weights.refreshed(model, name)
-            args = tuple(host_copies.mapped(host_copies.copied, value) for value in args)
-            kwargs = {
-                key: host_copies.mapped(host_copies.copied, value) for key, value in kwargs.items()
-            }
-            return Step(name, ModelState(model), history.weights, args, kwargs, keys, states)
+            args, kwargs = host_copies.map_batch(host_copies.copied, (args, kwargs))
+            return RecordedStep(
+                name, ModelState(model), history.weights, args, kwargs, keys, states
+            )
 
-    def _run(self, step: Step, forward: Callable[[], Any]) -> Any:
+    def _run(self, step: RecordedStep, forward: Callable[[], Any]) -> Any:
         self.steps.append(step)
         self.running, self.call, self.caller = step, None, None
         try:
-            with internals.CAPTURE.off():
+            with operators.not_listening():
                 output = forward()
         finally:
             self.running = None
@@ -202,14 +206,22 @@ class Recorder:
         caller = next(frame for frame, _ in frames if not _is_ours(frame))
         self.caller = caller.f_code, caller.f_lasti
         self.call = OutsideCall(
-            str(call.operator), _each(torch.Tensor.detach, arguments), line, link
+            str(call.operator), map_tensors(torch.Tensor.detach, arguments), line, link
         )
         if step:
-            step.loss = replace(self.call, arguments=_each(_for_later, arguments))
+            step.loss = replace(self.call, arguments=map_tensors(_for_later, arguments))
+
+
+@functools.cache
+def _operators_of_interest() -> frozenset[internals.Operator]:
+    ruled = (name for rule in rules_for(None, None) for name in rule.operators)
+    return frozenset(
+        x for name in (*outside_calls.LOSSES, *ruled) for x in internals.overloads(name)
+    )
 
 
 def _here() -> tuple[int, int]:
-    """A forked loader and the threads of `DataParallel` run modules too, but no steps."""
+    """Returns this process and thread. Loader workers and `DataParallel` run modules in others."""
     return os.getpid(), threading.get_ident()
 
 
@@ -219,7 +231,7 @@ def _autocast() -> str | None:
 
 
 def _is_criterion(module: nn.Module, args: tuple[Any, ...]) -> bool:
-    """A loss or a metric that is a module. Its operators are heard as a function's would be."""
+    """Returns whether the module is a loss or a metric, which counts as no model."""
     if inspect.getmodule(type(module)) is nn.modules.loss:
         return True
     follows_model = any(torch.is_tensor(value) and not value.is_leaf for value in args)
@@ -243,17 +255,8 @@ def _is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("badbatch.")
 
 
-def _each(change: Callable[[torch.Tensor], Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    def changed(value: Any) -> Any:
-        if isinstance(value, list):
-            return [*map(changed, value)]
-        return change(value) if isinstance(value, torch.Tensor) else value
-
-    return {name: changed(value) for name, value in arguments.items()}
-
-
 def _for_later(tensor: torch.Tensor) -> torch.Tensor:
-    """Labels are always kept. The logits of a language model would take longer than its step."""
+    """Copies labels and small tensors. A language model's logits would take too long to copy."""
     if host_copies.is_small(tensor) or not tensor.is_floating_point():
         return host_copies.copied(tensor.detach())
     return host_copies.without_values(tensor)

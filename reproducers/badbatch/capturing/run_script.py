@@ -12,14 +12,16 @@ from pathlib import Path
 
 import torch
 
-from badbatch.capturing import blame, host_copies
+from badbatch.capturing import blame
 from badbatch.capturing.recorder import Recorder
 from badbatch.capturing.writing import say, write
 from badbatch.guards.block import must_stop
 from badbatch.guards.select import rules_for
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
-from badbatch.guards.watch import Call, Watch, tensors_in
+from badbatch.guards.watch import Watch
+from badbatch.hooks.operators import Call
+from badbatch.trees import map_tensors, tensors_in
 
 
 def main() -> None:
@@ -28,7 +30,7 @@ def main() -> None:
     module = types.ModuleType("__main__")
     vars(module).update(__builtins__=builtins, __cached__=None)
     recorder = Recorder(None)
-    watch = Watch(rules_for(None, None), _Referee(recorder, Path(out)))
+    watch = Watch(rules_for(None, None), _ViolationHandler(recorder, Path(out)))
     try:
         with watch.active(), recorder.active():
             code = (_module_code if kind == "module" else _script_code)(sys.argv[0], module)
@@ -49,7 +51,7 @@ def main() -> None:
 
 
 @dataclass
-class _Referee:
+class _ViolationHandler:
     """Stops only a call that would kill the device. All others end as they would unguarded."""
 
     recorder: Recorder
@@ -63,20 +65,18 @@ class _Referee:
         place = violation.kind, violation.op, violation.line
         if place in self.warned or os.getpid() != self.process:
             return False
-        is_limit = violation.kind.endswith("_limit")
+        is_limit = violation.kind.is_limit
         if is_limit or any(x.is_cuda for x in tensors_in(call.args)) or _host_accepts(call):
             say(f"warning: {violation}\nThe script goes on, unless this device refuses the call.")
-            if not self.warned and (found := blame.for_running_operator(self.recorder)):
-                write(self.recorder, found, self.out)
+            if not self.warned and (blamed := blame.for_running_operator(self.recorder)):
+                write(self.recorder, blamed, self.out)
             self.warned.add(place)
         return False
 
 
 def _host_accepts(call: Call) -> bool:
     try:
-        args, kwargs = host_copies.mapped(
-            lambda x: x.detach().clone(), (call.args, dict(call.kwargs))
-        )
+        args, kwargs = map_tensors(lambda x: x.detach().clone(), (call.args, dict(call.kwargs)))
         if "generator" in kwargs:
             kwargs["generator"] = None  # the script's own must not advance
         with torch.random.fork_rng([]):

@@ -17,13 +17,14 @@ from badbatch.bundle.saving import save
 from badbatch.capturing import host_copies, outside_calls
 from badbatch.capturing.blame import Blame, late_blame
 from badbatch.capturing.outside_calls import OutsideCall
-from badbatch.capturing.recorder import Recorder, Step
+from badbatch.capturing.recorder import RecordedStep, Recorder
 from badbatch.guards.block import guard
 from badbatch.guards.violation import Violation
 from badbatch.hooks.redirect import Redirect
 from badbatch.step import source
 from badbatch.step.placement import Placement, tensors_in
 from badbatch.step.step import BATCH_KEYS
+from badbatch.trees import map_tensors
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Written:
 
 
 def write(recorder: Recorder, blame: Blame, folder: Path) -> Written | None:
-    """Never raises: the user's own error is on its way, or their script must go on."""
+    """Writes the blamed call as a bundle. It never raises, which would hide the user's own error."""
     try:
         with recorder.paused(), _scratch() as scratch:
             blame = _first_to_fail(recorder, scratch) if blame.late else blame
@@ -88,7 +89,7 @@ class _Draft:
         return keys | ({"backward": True} if self.blame.backward else {})
 
     def _readable(self, call: OutsideCall) -> OutsideCall:
-        return replace(call, arguments=host_copies.mapped(self._placed, call.arguments))
+        return replace(call, arguments=map_tensors(self._placed, call.arguments))
 
     def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
         if not (tensor.is_meta or (self.dead and tensor.is_cuda)):
@@ -110,7 +111,7 @@ class _Draft:
             self.notes.append(text)
 
 
-def _gpu_keys(keys: dict[str, Any], step: Step | None, gpu: int) -> dict[str, Any]:
+def _gpu_keys(keys: dict[str, Any], step: RecordedStep | None, gpu: int) -> dict[str, Any]:
     """Returns the keys that say which tensors were on the GPU, and the state of its generator."""
 
     def on_gpu(parts: list[Any]) -> tuple[torch.Tensor, ...]:
@@ -122,8 +123,8 @@ def _gpu_keys(keys: dict[str, Any], step: Step | None, gpu: int) -> dict[str, An
     return added if state is None else {**added, "cuda_rng_state": state}
 
 
-def _inputs(step: Step) -> Any:
-    """A bundle has positional arguments or named ones, so a mix of both is named."""
+def _inputs(step: RecordedStep) -> Any:
+    """Returns the bundle's `inputs`. They are positional or named, so a mix of both is named."""
     if step.keys["step"]:
         return step.args[0]
     if not step.kwargs:
@@ -136,7 +137,7 @@ def _inputs(step: Step) -> Any:
 
 
 def _first_to_fail(recorder: Recorder, scratch: Path) -> Blame:
-    """A late error does not say whose it is, so the recent calls are tried on the host."""
+    """Finds the call that a late error came from, by trying the recent ones on the host."""
     suspects = []
     for blame in map(late_blame, recorder.steps):
         unlinked = blame.call and not blame.call.link
@@ -152,7 +153,7 @@ def _breaks_a_rule(blame: Blame, scratch: Path) -> bool:
             source.execute(
                 source.calling(step, "cpu"),
                 step,
-                host_copies.mapped(host_copies.copied, step.batch),
+                host_copies.map_batch(host_copies.copied, step.batch),
             )
     except Exception as error:
         return isinstance(error, Violation)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from badbatch.diagnosis.facts import Facts
+from badbatch.failure import Kind
 from badbatch.guards.violation import Violation, number
 
 Fix = Callable[[Facts, Violation], str | None]
@@ -68,7 +69,7 @@ def _half_precision(facts: Facts, violation: Violation) -> str | None:
 
 
 def _grid_limit(facts: Facts, violation: Violation) -> str | None:
-    if violation.kind != "launch_limit":
+    if violation.kind != Kind.LAUNCH_LIMIT:
         return None
     if violation.value < violation.valid[0]:
         return "A slice is likely empty. Skip empty chunks before they reach the model."
@@ -120,7 +121,7 @@ def _past_the_positions(facts: Facts, violation: Violation) -> str | None:
         counts_up = values.ndim > 0 and values.shape[-1] > 8 and np.mean(np.diff(values) == 1) > 0.5
     else:
         counts_up = facts.shorter_passes and not facts.traced.precision and not facts.nan_origin
-    if violation.kind == "index_out_of_range" and counts_up and min(facts.traced.values) == rows:
+    if violation.kind == Kind.INDEX_OUT_OF_RANGE and counts_up and min(facts.traced.values) == rows:
         return (
             f"The sequence is likely too long for {violation.module or 'the model'}, which has "
             f"{number(rows)} positions in all. Truncate it, or make room for more."

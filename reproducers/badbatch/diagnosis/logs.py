@@ -2,23 +2,20 @@
 
 from collections.abc import Iterator
 
-from badbatch.failure import Failure
-from badbatch.guards.select import shown_by
+from badbatch import cuda_errors
+from badbatch.failure import Failure, Kind
+from badbatch.guards.select import cuda_texts_of, rules_of, shown_by
 from badbatch.guards.table import RULES, Rule
 from badbatch.guards.violation import Violation
 from badbatch.log import Assert, Frame, Log
-from badbatch.replay.device import error_kind
 
 Row = tuple[str, str]  # a label and its text
 
 MAX_ASSERTS = 3
-_ASSERTED, _ILLEGAL_ACCESS, _OUT_OF_MEMORY = 710, 700, 2
-_BAD_LAUNCH = {1, 9}
-_NOT_LATE = {*_BAD_LAUNCH, _OUT_OF_MEMORY}  # raised by the guilty call, and the context survives
 
 
 def explain(log: Log) -> list[Row]:
-    """Empty if the log shows no error."""
+    """Returns what the log means, as labelled lines. There are none if it shows no error."""
     if not (log.errors or log.asserts or log.statuses):
         return []
     rows = [("Error", _first_error(log) or "a kernel's assert failed")]
@@ -33,32 +30,26 @@ def explain(log: Log) -> list[Row]:
 
 
 def compare(log: Log, failure: Failure, violation: Violation | None) -> tuple[bool | None, str]:
-    """Whether the log shows this failure, or None if it does not say; and a sentence on that."""
+    """Returns whether the log shows this failure (None if it does not say), and a sentence why."""
     if violation and log.asserts:
         if any(each.text in cuda_texts_of(violation) for each in log.asserts):
             return True, "This failure matches the log: it raises the assert that the log shows."
         return False, f"This failure is not the log's, which asserts `{log.asserts[0].text}`."
-    if violation and not (log.codes or log.statuses):
+    if violation and not (log.kinds or log.statuses):
         if log.frames and violation.line == _place(_users_frame(log)):
             return True, "This failure matches the log: it is on the line of the log's traceback."
     elif violation:
-        if any(shown_by(log, rule) for rule in _rules_of(violation)):
+        if any(shown_by(log, rule) for rule in rules_of(violation)):
             return True, "This failure matches the log: it gives the error that the log shows."
-        limit = violation.kind.endswith("_limit")
-        if not limit and (not log.codes or set(log.codes) - _NOT_LATE):
+        limit = violation.kind.is_limit
+        if not limit and (not log.kinds or _comes_late(log)):
             return None, "This failure may be the log's, which has no assert line to tell by."
         return False, f"This failure is not the log's, which shows: {_first_error(log)}"
     elif error := _first_error(log):
-        if failure.kind in (error_kind(error), error.partition(":")[0].rpartition(".")[2]):
+        if failure.kind in (cuda_errors.kind_of(error), error.partition(":")[0].rpartition(".")[2]):
             return True, "This failure matches the log: it is the same kind of error."
         return False, f"This failure is not the log's, which shows: {error}"
     return None, "The log does not show whether this is the failure that it saw."
-
-
-def cuda_texts_of(violation: Violation) -> list[str]:
-    """Returns what CUDA prints for this violation, in every release and kernel that is known."""
-    known = (text for rule in _rules_of(violation) for text in rule.cuda_texts)
-    return list(dict.fromkeys([violation.cuda_text, *known]))
 
 
 def _suspects(log: Log) -> Iterator[Row]:
@@ -70,24 +61,23 @@ def _suspects(log: Log) -> Iterator[Row]:
     possible = [x for x in RULES if shown_by(log, x) and (x.until is None or log.since < x.until)]
     named = [rule for rule in possible if set(rule.files) & set(log.files)]
     yield "Meaning", _meaning(log)
-    if _ILLEGAL_ACCESS in log.codes:
+    if cuda_errors.ILLEGAL_ACCESS in log.cuda_errors:
         possible += [x for x in RULES if not x.cuda_texts and x.files and x not in possible]
     yield from _listed(named or possible)
 
 
 def _meaning(log: Log) -> str:
-    codes = set(log.codes)
-    if _ASSERTED in codes:
+    if Kind.DEVICE_ASSERT in log.kinds:
         return (
             "A kernel refused a value: most often an id past the end of an nn.Embedding, or a "
             "label past the number of classes. The line that says which goes to standard error, "
             "and is not in this log: a notebook shows it only in its terminal."
         )
-    if codes & _BAD_LAUNCH:
+    if Kind.LAUNCH_LIMIT in log.kinds:
         return "A kernel's grid did not fit: a size is past a limit, or is 0. No value is at fault."
-    if _OUT_OF_MEMORY in codes:
+    if Kind.OUT_OF_MEMORY in log.kinds:
         return "The step needs more memory than is free. Shrinking finds the size at which it does."
-    if codes:
+    if log.kinds:
         return (
             "A kernel failed with no check of its own: a custom one, or one that trusts an index."
         )
@@ -108,7 +98,7 @@ def _unknown_assert(found: Assert) -> str:
 
 
 def _listed(rules: list[Rule]) -> list[Row]:
-    """Rules with one precondition share their lines."""
+    """Returns two lines for each precondition: what raises the error, and unless what holds."""
     groups: dict[tuple[str, str], list[Rule]] = {}
     for rule in rules:
         release = f" (before PyTorch {rule.until[0]}.{rule.until[1]})" if rule.until else ""
@@ -123,9 +113,10 @@ def _listed(rules: list[Rule]) -> list[Row]:
 
 
 def _bystanders(log: Log) -> Iterator[Row]:
-    late = bool(log.asserts or log.statuses or set(log.codes) - _NOT_LATE)
+    late = bool(log.asserts or log.statuses or _comes_late(log))
     for status in log.statuses[:1]:
-        how = "is a bystander" if log.asserts or _ASSERTED in log.codes else "may be a bystander"
+        asserted = log.asserts or Kind.DEVICE_ASSERT in log.kinds
+        how = "is a bystander" if asserted else "may be a bystander"
         yield "Status", f"{status} {how}: the first library call after an assert reports its own."
     if not log.frames:
         return
@@ -141,15 +132,15 @@ def _bystanders(log: Log) -> Iterator[Row]:
         yield "Traceback", f"{place} may be a bystander: CUDA reports this at a later call."
 
 
-def _rules_of(violation: Violation) -> list[Rule]:
-    name = violation.op.removeprefix("aten.").rstrip("_")
-    ours = [rule for rule in RULES if name in (each.partition(".")[0] for each in rule.operators)]
-    return [rule for rule in ours if violation.cuda_text in rule.cuda_texts]
+def _comes_late(log: Log) -> bool:
+    return any(kind.kills_context for kind in log.kinds)
 
 
 def _first_error(log: Log) -> str | None:
     return (
-        next(filter(error_kind, log.errors), None) or log.last_line or next(iter(log.errors), None)
+        next(filter(cuda_errors.kind_of, log.errors), None)
+        or log.last_line
+        or next(iter(log.errors), None)
     )
 
 

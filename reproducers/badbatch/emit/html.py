@@ -14,7 +14,7 @@ _FOUND, _NOT_FOUND = "#d9480f", "#868e96"
 
 
 def html(report: Report, out: Path | None) -> str:
-    facts = [*summary.lines(report), *summary.remarks(report), *summary.handover(report, out)]
+    facts = [*summary.lines(report), *summary.remarks(report), *summary.next_steps(report, out)]
     shapes = [(x.path, f"{x.before} -> {x.after}") for x in report.shapes[:MAX_SHAPES]]
     if more := report.shapes[MAX_SHAPES:]:
         shapes.append(("...", f"{len(more):,} more"))

@@ -22,7 +22,7 @@ def markdown(report: Report) -> str:
         )
         blocks += ["## Batch", _table(("Part", "Before", "After", "Values matter"), rows)]
     if report.other_failures:
-        others = ((summary.place(each), each.message[:200]) for each in report.other_failures)
+        others = ((each.place, each.message[:200]) for each in report.other_failures)
         blocks += ["## Other failures met on the way", _table(("Where", "Message"), others)]
     if report.notes:
         blocks += ["## Notes", "\n".join(f"- {_text(note)}" for note in report.notes)]

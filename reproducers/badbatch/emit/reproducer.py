@@ -1,6 +1,5 @@
 """Writes `test_reproducer.py`, which needs torch, pytest and the model's libraries, and not us."""
 
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,14 +14,14 @@ from badbatch.step import source as step_source
 from badbatch.user_code.sources import Source
 
 MODEL_TEST, OPERATOR_TEST = "test_model", "test_operator"
-STILL_FAILS = "The failure is still there"  # how `harness.assert_fixed` begins
+STILL_FAILS = "The failure is still there"  # how `test_helpers.assert_fixed` begins
 
 
 @dataclass(frozen=True)
 class Expectation:
     """How the tests know the failure, and what they need to see it."""
 
-    fields: dict[str, Any]  # for `harness.is_expected`
+    fields: dict[str, Any]  # for `test_helpers.is_expected`
     device: str
     isolate: bool  # the failure would harm the process
     repeats: int
@@ -166,21 +165,6 @@ class Reproducer:
             "Passes while the failure reproduces.",
             [*lines, f"assert_reproduces(failure, {expected})"],
         )
-
-
-def message_pattern(message: str) -> str:
-    """Matches the first line of `message`, and the kernel's assert if that is its last."""
-    first, *rest = message.strip().splitlines() or [""]
-    # What follows this describes the device's memory at that moment.
-    lines = ["".join(first[:200].partition("out of memory")[:2])]
-    lines += [line for line in rest[-1:] if line.startswith("Assertion `")]
-    return "(?s:.*)".join(map(_with_any_numbers, lines))
-
-
-def _with_any_numbers(text: str) -> str:
-    """Numbers move as code and data change."""
-    pieces = re.split(r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?", text)
-    return r"\S+".join(re.escape(piece).replace("\\ ", " ") for piece in pieces)
 
 
 def _expressions(node: Node, source: str) -> Iterator[tuple[str, str]]:

@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from badbatch.failure import Failure
 from badbatch.report import RESULT_FILES, TEST_FILE, KeptAxis, Report
 
 MAX_LISTED = 8
@@ -20,7 +19,7 @@ def headline(report: Report) -> str:
 
 def lines(report: Report) -> Iterator[tuple[str, str]]:
     if report.failure:
-        yield "Where", place(report.failure)
+        yield "Where", report.failure.place
     if report.likely_fix:
         yield "Likely fix", report.likely_fix
     if found := report.offenders:
@@ -41,13 +40,13 @@ def lines(report: Report) -> Iterator[tuple[str, str]]:
 
 
 def remarks(report: Report) -> Iterator[tuple[str, str]]:
-    """The most useful first."""
+    """Yields the notes and the other failures, the most useful first."""
     yield from (("Note", note) for note in report.notes)
-    yield from (("Also", f"{place(x)}: {x.message}"[:160]) for x in report.other_failures[:2])
+    yield from (("Also", f"{x.place}: {x.message}"[:160]) for x in report.other_failures[:2])
 
 
-def handover(report: Report, out: Path | None) -> Iterator[tuple[str, str]]:
-    """The files, and the command to run next. A report that was only read has no folder."""
+def next_steps(report: Report, out: Path | None) -> Iterator[tuple[str, str]]:
+    """Yields the files and the command to run next, if the report has a folder."""
     if out is not None:
         yield "Files", f"{out}/: {', '.join(x for x in RESULT_FILES if (out / x).exists())}"
         if report.outcome == "shrunk":
@@ -58,12 +57,6 @@ def evidence(report: Report) -> str:
     if report.evidence == "observed":
         return f"observed on {report.device}, with the guard off"
     return f"predicted by a rule, and not seen to fail on {report.device}"
-
-
-def place(failure: Failure) -> str:
-    module = f"in {failure.module}" if failure.module else ""
-    line = f"at {failure.line}" if failure.line else ""
-    return " ".join(filter(None, [failure.op or failure.kind, module, line]))
 
 
 def kept(axis: KeptAxis) -> str:

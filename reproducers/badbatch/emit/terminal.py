@@ -26,7 +26,7 @@ def ending(report: Report, out: Path | None) -> str:
     for label, text in summary.lines(report):
         facts += [(label, text), *(_shapes(report) if label == "Size" else ())]
     facts = [(label, _clipped(text, MAX_ROW_LENGTH)) for label, text in facts]
-    remarks, last = list(summary.remarks(report)), list(summary.handover(report, out))
+    remarks, last = list(summary.remarks(report)), list(summary.next_steps(report, out))
     height = max(SCREEN_LINES, shutil.get_terminal_size().lines)
     for count in range(len(remarks), -1, -1):
         left_out = summary.counted(len(remarks) - count, "remark")

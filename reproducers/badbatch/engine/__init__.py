@@ -1,1 +1,1 @@
-"""The process that takes one request from bundle to report. `supervisor.Engine` starts it."""
+"""The process that takes one request from bundle to report. `pipeline` lists its stages."""

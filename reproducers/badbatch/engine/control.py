@@ -6,11 +6,10 @@ from itertools import islice
 
 from badbatch.axes.cut import Plan
 from badbatch.diagnosis.facts import cell_text
-from badbatch.engine.reduction import Reduction
-from badbatch.engine.target import nan_origin_in
+from badbatch.engine.shrink import Shrunk
+from badbatch.engine.trials import Trials
 from badbatch.guards.violation import POSITIVE, number
 from badbatch.search.kept import Kept
-from badbatch.search.search import Verdict
 
 MAX_TRIES = 12
 
@@ -22,15 +21,15 @@ class Control:
     is_shorter: bool = False
 
 
-def find_control(reduction: Reduction) -> Control | None:
-    nearby = (*_with_valid_value(reduction), *_shorter(reduction), *_neighbours(reduction))
+def find_control(shrunk: Shrunk, trials: Trials) -> Control | None:
+    nearby = (*_with_valid_value(shrunk), *_shorter(shrunk), *_neighbours(shrunk))
     tried = islice(nearby, MAX_TRIES)
-    return next((x for x in tried if reduction.trials.judge(x.plan)[0] is Verdict.PASSES), None)
+    return next((x for x in tried if trials.passes(x.plan)), None)
 
 
-def _with_valid_value(reduction: Reduction) -> Iterator[Control]:
-    plan, nan_origin = reduction.plan, nan_origin_in(reduction.outcome)
-    violations = [each for each in reduction.bug.violations_in(reduction.outcome) if each.verbatim]
+def _with_valid_value(shrunk: Shrunk) -> Iterator[Control]:
+    plan, nan_origin = shrunk.plan, shrunk.outcome.nan_origin
+    violations = [each for each in shrunk.target.violations_in(shrunk.outcome) if each.verbatim]
     if nan_origin and nan_origin.cell:
         text = f"{cell_text(nan_origin.cell)} fails as {nan_origin.what}, and passes as 0"
         yield Control(replace(plan, edits={nan_origin.cell: 0}), text)
@@ -45,10 +44,9 @@ def _with_valid_value(reduction: Reduction) -> Iterator[Control]:
         yield Control(replace(plan, edits=edits), text)
 
 
-def _shorter(reduction: Reduction) -> Iterator[Control]:
-    search, layout = reduction.search, reduction.layout
-    best = search.best
-    for candidate in sorted(search.passing(), key=layout.elements, reverse=True):
+def _shorter(shrunk: Shrunk) -> Iterator[Control]:
+    best, layout = shrunk.best, shrunk.layout
+    for candidate in sorted(shrunk.passing, key=layout.elements, reverse=True):
         changed = [axis for axis, kept in enumerate(candidate) if kept != best[axis]]
         if len(changed) == 1 and candidate[changed[0]] & best[changed[0]] == candidate[changed[0]]:
             axis = changed[0]
@@ -57,14 +55,16 @@ def _shorter(reduction: Reduction) -> Iterator[Control]:
             return
 
 
-def _neighbours(reduction: Reduction) -> Iterator[Control]:
-    search, layout = reduction.search, reduction.layout
+def _neighbours(shrunk: Shrunk) -> Iterator[Control]:
+    best, layout = shrunk.best, shrunk.layout
     for step in (-1, 1):
-        for axis, kept in enumerate(search.best):
+        for axis, kept in enumerate(best):
             if not kept:
                 continue
             shift = step * (kept[len(kept) - 1] + 1 - kept[0])
             if kept[0] + shift >= 0 and kept[len(kept) - 1] + shift < layout.axes[axis].size:
                 moved = Kept(tuple((start + shift, stop + shift) for start, stop in kept.spans))
                 text = f"along {layout.axes[axis].name}, index {kept[0]} fails, {moved[0]} passes"
-                yield Control(layout.plan(search.varied({axis: moved})), text)
+                yield Control(
+                    layout.plan(layout.settle((*best[:axis], moved, *best[axis + 1 :]))), text
+                )

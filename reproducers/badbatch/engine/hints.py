@@ -4,14 +4,13 @@ from itertools import permutations
 
 from badbatch.axes.cut import Cell
 from badbatch.axes.layout import Layout
-from badbatch.engine.target import nan_origin_in
 from badbatch.replay.outcome import Outcome
 from badbatch.search.search import Candidate
 
 
 def hints(outcome: Outcome, layout: Layout, kept: Candidate) -> tuple[dict[int, int], bool]:
-    """Indices by axis, and whether they are certain. `outcome` is from the batch cut to `kept`."""
-    traced, nan_origin = next(iter(outcome.violations), None), nan_origin_in(outcome)
+    """Returns indices by axis, and whether they are certain. `outcome` is of the cut to `kept`."""
+    traced, nan_origin = next(iter(outcome.violations), None), outcome.nan_origin
     if nan_origin and nan_origin.cell:
         return indices_at(nan_origin.cell, layout), True
     if nan_origin and not nan_origin.weight:

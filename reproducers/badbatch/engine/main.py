@@ -14,8 +14,9 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from badbatch.engine.clock import Clock
-from badbatch.errors import BadbatchError, BadInput
+from badbatch.engine.deadline import Deadline
+from badbatch.errors import BadbatchError, BadInput, stopped_error
+from badbatch.replay.log_records import forward_to
 from badbatch.request import Request
 from badbatch.search.search import Stopped
 
@@ -33,7 +34,7 @@ class _Channel:
         if hasattr(os, "register_at_fork"):
             # The supervisor must see the end of events when we die, whatever children live on.
             os.register_at_fork(after_in_child=self._events.close)
-        self.clock = Clock()
+        self.deadline = Deadline()
         self._request: list[Request] = []
         self.requested = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -52,9 +53,9 @@ class _Channel:
     def _listen(self) -> None:
         for line in self._commands:
             if line.startswith(b"stop "):
-                self.clock.stop(grace=float(line[5:]))
-                if not self.clock.started:  # loading cannot be interrupted any other way
-                    self.fail(_stopped())
+                self.deadline.stop(grace=float(line[5:]))
+                if not self.deadline.started:  # loading cannot be interrupted any other way
+                    self.fail(stopped_error())
             else:
                 self._request.append(Request.from_json(line.decode()))
                 self.requested.set()
@@ -65,7 +66,7 @@ class _Channel:
         _end()  # the supervisor is gone
 
     def _load_overdue(self) -> None:
-        if not self.clock.started:
+        if not self.deadline.started:
             message = "Loading the bundle and its code did not end within the budget."
             remedy = "Check that importing the code does not start the training, or raise `budget`."
             self.fail(BadInput("load_timeout", message, remedy))
@@ -91,17 +92,18 @@ def main() -> NoReturn:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a fork after a threaded operator would hang
     try:  # an error that left this function would wait for the tester for ever
-        from badbatch.engine.pipeline import shrink
-        from badbatch.engine.workplace import Workplace
+        from badbatch.engine.pipeline import Resources, run_job
 
         request = channel.request()
-        place = Workplace(_scratch(), channel.clock, tester, threads)
-        report = shrink(request, place, lambda now: channel.send(progress=now.model_dump()))
+        if request.verbose:
+            forward_to(lambda record: channel.send(log=record))
+        ready = Resources(_scratch(), channel.deadline, tester, threads)
+        report = run_job(request, ready, lambda now: channel.send(progress=now.model_dump()))
         channel.send(report=report.model_dump())
     except BadbatchError as error:
         channel.fail(error)
     except Stopped:
-        channel.fail(_stopped())
+        channel.fail(stopped_error())
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         message = f"badbatch itself failed at {Path(frame.filename).name}:{frame.lineno}: {error!r}"
@@ -113,12 +115,6 @@ def main() -> NoReturn:
 
 def _scratch() -> Path:
     return Path(sys.orig_argv[-1])  # `sys.argv` is the user's code's to change
-
-
-def _stopped() -> BadbatchError:
-    return BadbatchError(
-        "stopped", "Stopped before the failure was reproduced.", "Run it again to get a result."
-    )
 
 
 def _end() -> NoReturn:

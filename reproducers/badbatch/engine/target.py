@@ -1,85 +1,88 @@
 """The failure that is being shrunk, and the test of whether another run shows the same one."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 from badbatch.axes.discover import Evidence, Reach
 from badbatch.failure import Failure
-from badbatch.replay.outcome import NanOrigin, Outcome, TracedViolation
+from badbatch.replay.outcome import Outcome, TracedViolation
 from badbatch.search.search import Verdict
 
-MAX_OTHERS = 10
 
-
-@dataclass
+@dataclass(frozen=True)
 class Target:
     original: Outcome  # of the whole batch
-    tolerated: set[Failure] = field(init=False)
-    """What may fail after the bug is repaired: only what did in the last batch accepted."""
-    others: dict[Failure, None] = field(init=False)  # in the order met
+    tolerated: frozenset[Failure]
+    """What may fail once the target is repaired: only what did in the last batch accepted."""
 
-    def __post_init__(self) -> None:
-        self.tolerated = set(self.original.failures)
-        # The bug's own value may go on to break further rules, and is still one fault.
-        marks = [
-            (x.violation.kind, str(x.violation.value), x.cells[:1])
-            for x in self.original.violations
-        ]
-        echoes = {
-            x.violation.failure
-            for x, mark in zip(self.original.violations, marks, strict=True)
-            if mark == marks[0]
-        }
-        self.others = dict.fromkeys(x for x in self.original.failures[1:] if x not in echoes)
+    @classmethod
+    def of(cls, original: Outcome) -> "Target":
+        return cls(original, frozenset(original.failures))
 
-    @cached_property
+    @property
     def failure(self) -> Failure:
         return self.original.failures[0]
 
     @property
     def traced(self) -> TracedViolation | None:
-        """None for a failure that no rule covers."""
+        """The violation in the whole batch, or None for a failure that no rule covers."""
         return next(iter(self.original.violations), None)
+
+    def narrowed_to(self, accepted: Outcome) -> "Target":
+        return replace(self, tolerated=frozenset(accepted.failures))
 
     def violations_in(self, outcome: Outcome) -> list[TracedViolation]:
         return [each for each in outcome.violations if each.violation.failure == self.failure]
 
     def verdict(self, outcome: Outcome) -> Verdict:
-        failures = outcome.failures
-        if not failures:
+        if not outcome.failures:
             return Verdict.PASSES
-        if failures[0] != self.failure or not self.tolerated.issuperset(failures):
-            return Verdict.INVALID
-        if nan_origin_in(outcome) != nan_origin_in(self.original) or self._made_by_cut(outcome):
-            return Verdict.INVALID
-        return Verdict.FAILS
+        return Verdict.INVALID if self.difference(outcome) else Verdict.FAILS
+
+    def difference(self, outcome: Outcome) -> str | None:
+        """Returns how a failing run differs from the target, in words, or None if it does not."""
+        first = outcome.failures[0]
+        if first != self.failure:
+            return f"it fails elsewhere: {_quoted(first)}"
+        if later := next((each for each in outcome.failures if each not in self.tolerated), None):
+            return f"once repaired, it goes on to fail anew: {_quoted(later)}"
+        if outcome.nan_origin != self.original.nan_origin:
+            return "its NaN is made at another place"
+        if self._made_by_cut(outcome):
+            return "the cut has put a healthy value out of range"
+        return None
 
     def evidence(self, outcome: Outcome) -> Evidence:
-        """What a run says about a cut, whether or not the cut kept the bug."""
+        """Returns what a run says about the axes of its cut, whether or not it kept the failure."""
         known = self.original.failures
         new = [each for each in outcome.violations if each.violation.failure not in known]
         # A NaN of the cut's making, as from an empty mask, says nothing against the axis.
         made = [each for each in (*new, *self._made_by_cut(outcome)) if not each.nan_origin]
-        if made or (outcome.raised and outcome.raised.failure not in self.tolerated):
-            reach = Reach.BROKEN
-        else:
-            reach = Reach.END if outcome.finished else Reach.UNKNOWN
+        broken = [each.violation.failure for each in made]
+        if outcome.raised and outcome.raised.failure not in self.tolerated:
+            broken.append(outcome.raised.failure)
+        reach = Reach.BROKEN if broken else Reach.END if outcome.finished else Reach.UNKNOWN
         suspects = [path for each in made for path, _ in each.cells[:1]]
         suspects += [path for each in made if not each.verbatim for path in sorted(each.inputs)]
         behaviour = outcome.work, tuple(outcome.failures)
-        return Evidence(reach, tuple(dict.fromkeys(suspects)), outcome.read, behaviour)
+        reason = _quoted(broken[0]) if broken else ""
+        return Evidence(reach, tuple(dict.fromkeys(suspects)), outcome.read, behaviour, reason)
 
-    def note_others(self, outcome: Outcome) -> None:
-        """Keeps failures that may be faults of their own, and not shapes that a cut broke."""
-        failure, raised = next(iter(outcome.failures), self.failure), outcome.raised
-        from_cut = (
-            not outcome.violations and raised and raised.by_torch and not outcome.needs_restart
-        )
-        if failure != self.failure and not from_cut and len(self.others) < MAX_OTHERS:
-            self.others.setdefault(failure)
+    def other_failures(self) -> list[Failure]:
+        """Returns the whole batch's other failures, but for those that the same value causes."""
+        violations = self.original.violations
+        marks = [(x.violation.kind, str(x.violation.value), x.cells[:1]) for x in violations]
+        pairs = zip(violations, marks, strict=True)
+        echoes = {each.violation.failure for each, mark in pairs if mark == marks[0]}
+        return [each for each in self.original.failures[1:] if each not in echoes]
+
+    def other_failure_in(self, outcome: Outcome) -> Failure | None:
+        """Returns a cut batch's first failure, unless it is ours or a shape that the cut broke."""
+        raised, first = outcome.raised, next(iter(outcome.failures), self.failure)
+        is_shape = raised and raised.by_torch and not (outcome.violations or outcome.needs_restart)
+        return None if first == self.failure or is_shape else first
 
     def _made_by_cut(self, outcome: Outcome) -> list[TracedViolation]:
-        """Offences like the bug's whose values were healthy before the limit moved under them."""
+        """Returns the violations whose values were healthy until the limit moved under them."""
         originals = self.violations_in(self.original)
         if not originals:
             return []
@@ -90,24 +93,21 @@ class Target:
         def is_made(value: float, traced: TracedViolation) -> bool:
             distance = _distance(value, traced)
             if distance != distance or traced.nan_origin:
-                return False  # NaN is judged by its birth
+                return False  # a NaN is judged by where it was made
             if not traced.verbatim:
                 return (distance > 0) not in sides
             was_valid = all(low <= value <= high for low, high in ranges)
             return was_valid and distance not in distances
 
-        return [
-            x for x in self.violations_in(outcome) if any(is_made(value, x) for value in x.values)
-        ]
-
-
-def nan_origin_in(outcome: Outcome) -> NanOrigin | None:
-    """Where the NaN behind a run's first failure was made."""
-    first = outcome.violations[0] if outcome.violations else outcome.raised
-    return first.nan_origin if first else None
+        return [x for x in self.violations_in(outcome) if any(is_made(v, x) for v in x.values)]
 
 
 def _distance(value: float, traced: TracedViolation) -> float:
-    """How far above the valid range a value lies; or below, if negative."""
+    """Returns how far above the valid range a value lies; or below it, if negative."""
     low, high = traced.violation.valid
     return value - (low if value < low else high)
+
+
+def _quoted(failure: Failure) -> str:
+    first_line = failure.message.strip().partition("\n")[0]
+    return f"{failure.place}: {first_line[:200]}"

@@ -1,4 +1,4 @@
-"""Runs a reproducer as its user will: alone in a folder, in a process that never saw their code."""
+"""Runs the pytest file as its user will: alone, in a process that never saw their code."""
 
 import multiprocessing
 import os

@@ -1,66 +1,117 @@
-"""Runs replays under the conditions in which the bug shows, and counts them."""
+"""Runs trials under the conditions in which the failure shows, and judges each one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 from badbatch.axes.cut import Plan
 from badbatch.engine.target import Target
-from badbatch.replay.device import SURVIVABLE
+from badbatch.failure import Kind
 from badbatch.replay.outcome import Outcome, Trial
-from badbatch.replay.process import ProcessRunner
 from badbatch.search.search import Stopped, Verdict
 
-SLOWDOWN = 10  # a replay that takes this many times the slowest so far has hung
+SLOWDOWN = 10  # a run that takes this many times the slowest so far has hung
 LEAST_TIMEOUT = 5.0
-LEAST_HANG = 2.0  # when the bug is a hang, every failing trial waits this long
+LEAST_HANG = 2.0  # when the failure is a hang, every failing trial waits this long
+
+
+class Runner(Protocol):
+    """Runs trials somewhere. In a job that is a `replay.process.ProcessRunner`."""
+
+    restarts: int
+
+    def run(self, trial: Trial, timeout: float, stopped: Callable[[], bool]) -> Outcome: ...
+
+    def restart(self) -> None:
+        """Gives the next trial a new process, and counts that in `restarts`."""
+
+    def close(self) -> None:
+        """Ends the process. A later trial starts a new one."""
 
 
 @dataclass
-class Trials:
-    replayer: ProcessRunner
+class Replays:
+    """A runner, and the totals over all that it has run. Only `run` changes them."""
+
+    runner: Runner
     on_cpu: bool
     longest_timeout: float
-    stopped: Callable[[], bool]
-    conditions: Trial = field(default_factory=Trial)
-    fresh: bool = False  # one process per replay, for state that no snapshot reaches
-    repeats: int = 1  # passes in a row that clear a candidate of a flaky failure
-    bug: Target | None = None
-    replays: int = 0
+    count: int = 0
+    slowest: float = 0
     redirected: bool = False
     written_for_cpu: bool = False
-    _slowest: float = 0
 
-    def run(self, plan: Plan, patient: bool = False, **changes: Any) -> Outcome:
-        """One replay. `changes` override fields of the conditions."""
-        if self.stopped():
-            raise Stopped
-        self.replays += 1
-        trial = replace(self.conditions, plan=plan, **changes)
-        outcome = self.replayer.run(trial, self._timeout(patient), self.stopped)
+    def run(self, trial: Trial, timeout: float, stopped: Callable[[], bool]) -> Outcome:
+        self.count += 1
+        outcome = self.runner.run(trial, timeout, stopped)
         self.redirected |= outcome.redirected
         self.written_for_cpu |= outcome.written_for_cpu
-        raised = outcome.raised
-        if not raised or raised.failure.kind != "hang":
-            self._slowest = max(self._slowest, outcome.seconds)
-        # Code that we cannot see into may go on failing, and a CPU has no device to ask.
-        harmless = not raised or raised.by_torch or raised.failure.kind in SURVIVABLE
-        unexplained = not (harmless or outcome.violations)
-        is_bug = raised and (self.bug is None or raised.failure == self.bug.failure)
-        if self.fresh or (self.on_cpu and unexplained and is_bug):
-            self.replayer.replace()
+        if not (outcome.raised and outcome.raised.failure.kind == Kind.HANG):
+            self.slowest = max(self.slowest, outcome.seconds)
         return outcome
 
-    def judge(self, plan: Plan, **changes: Any) -> tuple[Verdict, Outcome]:
-        assert self.bug
-        for _ in range(self.repeats):
-            outcome = self.run(plan, **changes)
+
+@dataclass(frozen=True)
+class Conditions:
+    """How the step must be run for the failure to show."""
+
+    guard: bool = True
+    seed: int | None = None  # None: the generator states that the bundle holds
+    trace_nan: bool = False
+    new_process: bool = False  # for each run, since the step leaves state that no snapshot reaches
+    repeats: int = 1  # how many passes in a row clear a candidate of a flaky failure
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Runs trials under fixed conditions, until `stopped` says to raise `Stopped` instead."""
+
+    replays: Replays
+    stopped: Callable[[], bool]
+    conditions: Conditions = field(default_factory=Conditions)
+    target: Target | None = None  # None until the failure has been reproduced
+
+    def under(self, **conditions: Any) -> "Trials":
+        return replace(self, conditions=replace(self.conditions, **conditions))
+
+    def run(self, plan: Plan, patient: bool = False, **extras: Any) -> Outcome:
+        """Runs the step once on the batch that `plan` makes. `extras` are fields of a `Trial`."""
+        if self.stopped():
+            raise Stopped
+        given = self.conditions
+        trial = Trial(plan, given.guard, given.seed, given.trace_nan, **extras)
+        outcome = self.replays.run(trial, self._timeout(patient), self.stopped)
+        if given.new_process or self._may_have_left_state(outcome):
+            self.replays.runner.restart()
+        return outcome
+
+    def judge(self, plan: Plan, **extras: Any) -> tuple[Verdict, Outcome]:
+        """Runs the step until it fails or has passed often enough, and compares with the target."""
+        assert self.target
+        for _ in range(self.conditions.repeats):
+            outcome = self.run(plan, **extras)
             if outcome.failures:
                 break
-        return self.bug.verdict(outcome), outcome
+        return self.target.verdict(outcome), outcome
+
+    def fails(self, plan: Plan, **extras: Any) -> bool:
+        return self.judge(plan, **extras)[0] is Verdict.FAILS
+
+    def passes(self, plan: Plan, **extras: Any) -> bool:
+        return self.judge(plan, **extras)[0] is Verdict.PASSES
+
+    def _may_have_left_state(self, outcome: Outcome) -> bool:
+        """Code that we cannot see into may go on failing, and a CPU has no device to ask."""
+        raised = outcome.raised
+        if not (self.replays.on_cpu and raised) or outcome.violations:
+            return False
+        is_target = self.target is None or raised.failure == self.target.failure
+        return is_target and not (raised.by_torch or raised.failure.is_survivable)
 
     def _timeout(self, patient: bool) -> float:
-        if self.bug is None:
-            return self.longest_timeout
-        least = LEAST_HANG if self.bug.failure.kind == "hang" and not patient else LEAST_TIMEOUT
-        return max(least, min(self.longest_timeout, SLOWDOWN * self._slowest))
+        longest = self.replays.longest_timeout
+        if self.target is None:
+            return longest
+        expects_hang = self.target.failure.kind == Kind.HANG and not patient
+        least = LEAST_HANG if expects_hang else LEAST_TIMEOUT
+        return max(least, min(longest, SLOWDOWN * self.replays.slowest))

@@ -15,8 +15,8 @@ from badbatch.axes.cut import Plan
 from badbatch.axes.tree import Node
 from badbatch.bundle.packing import pack, tensors_of
 from badbatch.engine.control import Control
-from badbatch.engine.reduction import Reduction
-from badbatch.engine.target import nan_origin_in
+from badbatch.engine.shrink import Shrunk
+from badbatch.engine.trials import Trials
 from badbatch.search.passes import sweep
 from badbatch.search.search import Candidate, Extent, Search, Stopped, Verdict
 from badbatch.step.step import Step
@@ -28,13 +28,14 @@ SMALL_BYTES = 256  # such a tensor costs nothing to embed, and may be a scale or
 
 
 @dataclass(frozen=True)
-class Blanking:
-    reduction: Reduction
+class Zeroing:
+    shrunk: Shrunk
+    trials: Trials
     control: Control | None
     observed: bool  # the result also fails with the guard off, and must go on doing so
 
     def holds(self, plan: Plan, **changes: Any) -> bool:
-        trials, before = self.reduction.trials, self.reduction.outcome.violations
+        trials, before = self.trials, self.shrunk.outcome.violations
         verdict, outcome = trials.judge(plan, **changes)
         if verdict is not Verdict.FAILS:
             return False
@@ -47,15 +48,13 @@ class Blanking:
         return trials.judge(control, **changes)[0] is Verdict.PASSES
 
     def values(self) -> Plan:
-        """The result's plan, with each leaf zeroed that can be, but for the offending values."""
-        plan, outcome = self.reduction.plan, self.reduction.outcome
+        """Returns the result's plan, with zeros in each leaf that takes them but for the offenders."""
+        plan, outcome = self.shrunk.plan, self.shrunk.outcome
         cells = [cell for each in outcome.violations if each.verbatim for cell in each.cells]
-        cells += (
-            [nan_origin.cell] if (nan_origin := nan_origin_in(outcome)) and nan_origin.cell else []
-        )
+        cells += [nan_origin.cell] if (nan_origin := outcome.nan_origin) and nan_origin.cell else []
         spared = {
             leaf.path: tuple(at for path, at in cells if path == leaf.path)
-            for leaf in numeric_leaves(self.reduction)[:MAX_LEAVES]
+            for leaf in numeric_leaves(self.shrunk)[:MAX_LEAVES]
         }
 
         def holds(plan: Plan) -> bool:
@@ -71,10 +70,10 @@ class Blanking:
         return plan
 
     def _passes_unguarded(self, plan: Plan) -> bool:
-        return not self.reduction.trials.judge(plan, guard=False, trace_nan=False)[1].raised
+        return not self.trials.under(guard=False, trace_nan=False).judge(plan)[1].raised
 
     def weights(self, step: Step, plan: Plan) -> bytes | None:
-        """The bundle without its batch, packed; None if it cannot be made small enough."""
+        """Returns the packed step with only the weights that matter, or None if that is too large."""
         rest = step.without_batch()
         states = {id(rest.get(key)) for key in ("rng_state", "cuda_rng_state")}  # never zeroed
         tensors = [x for x in tensors_of(rest) if x.nbytes > SMALL_BYTES and id(x) not in states]
@@ -99,8 +98,8 @@ class Blanking:
         return result if result and len(result) * 0.8 <= MAX_EMBEDDED_BYTES else None
 
 
-def numeric_leaves(reduction: Reduction) -> list[Node]:
-    layout, plan = reduction.layout, reduction.plan
+def numeric_leaves(shrunk: Shrunk) -> list[Node]:
+    layout, plan = shrunk.layout, shrunk.plan
     return [
         leaf
         for leaf in layout.root.leaves()
@@ -112,21 +111,21 @@ def numeric_leaves(reduction: Reduction) -> list[Node]:
 
 
 def packed_whole(step: Step) -> bytes | None:
-    """With all of its weights, which needs no check; None if they are too many to embed."""
+    """Returns the packed step with its real weights, which needs no trial, or None if too large."""
     rest = step.without_batch()
     fits = sum(tensor.nbytes for tensor in tensors_of(rest)) <= MAX_EMBEDDED_BYTES
     return pack(rest) if fits else None
 
 
 def _is_odd(tensor: torch.Tensor) -> bool:
-    """Indices, masks and weights that are not finite are likely to matter."""
+    """Returns whether it holds indices, a mask, NaN or infinity, which are likely to matter."""
     return (
         not tensor.is_floating_point() or tensor.element_size() < 2 or not tensor.sum().isfinite()
     )
 
 
 def _needed(tensors: list[torch.Tensor], works: Callable[[frozenset[int]], bool]) -> frozenset[int]:
-    """Delta debugging over the tensors that keep their values, the largest going first."""
+    """Finds the tensors that must keep their values by delta debugging, the largest first."""
     order = sorted(range(len(tensors)), key=lambda number: -tensors[number].nbytes)
 
     def chosen(candidate: Candidate) -> frozenset[int]:

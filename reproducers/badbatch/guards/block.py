@@ -1,4 +1,4 @@
-"""The guard for a block of the user's own code."""
+"""`badbatch.guard`: checks the operators that a block of the user's own code calls."""
 
 import contextlib
 import warnings
@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from badbatch.guards.select import rules_for
 from badbatch.guards.table import ILLEGAL_ACCESS, BadArgument
 from badbatch.guards.violation import Violation
-from badbatch.guards.watch import Call, Watch, tensors_in
+from badbatch.guards.watch import Watch
+from badbatch.hooks.operators import Call
 from badbatch.sites import is_users, stack
+from badbatch.trees import tensors_in
 
 
 class LimitWarning(RuntimeWarning):
@@ -24,7 +26,7 @@ def guard(*, strict: bool = False) -> Iterator[None]:
     """
 
     def handle(violation: Violation, found: BadArgument, call: Call) -> bool:
-        is_bad_value = not (_is_limit(violation) or violation.doubtful)
+        is_bad_value = not (violation.kind.is_limit or violation.doubtful)
         if strict or is_bad_value or must_stop(violation, call):
             raise violation
         files = [frame.f_code.co_filename for frame, _ in list(stack())]
@@ -44,10 +46,6 @@ def must_stop(violation: Violation, call: Call) -> bool:
     """
     if violation.doubtful or not any(tensor.is_cuda for tensor in tensors_in(call.args)):
         return False
-    if _is_limit(violation):
+    if violation.kind.is_limit:
         return violation.cuda_text == ILLEGAL_ACCESS
     return bool(violation.cuda_text)
-
-
-def _is_limit(violation: Violation) -> bool:
-    return violation.kind.endswith("_limit")

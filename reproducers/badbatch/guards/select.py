@@ -1,14 +1,15 @@
-"""Which rules apply, given what is known of the release that failed."""
+"""Chooses the rules that apply, given what is known of the release that failed."""
 
 import torch
 
 from badbatch.guards import rules as _rules  # noqa: F401
 from badbatch.guards.table import RULES, Rule
+from badbatch.guards.violation import Violation
 from badbatch.log import Log, Version, parse_version
 
 
 def rules_for(log: Log | None, saved_version: str | None) -> list[Rule]:
-    """A limit applies by the evidence of the log, else by the saved release, else by ours."""
+    """Returns the rules whose text the log shows, and those of the release that likely failed."""
     log = log or Log()
     version = _likely_version(log, saved_version)
     return [
@@ -20,8 +21,21 @@ def rules_for(log: Log | None, saved_version: str | None) -> list[Rule]:
 
 
 def shown_by(log: Log, rule: Rule) -> bool:
-    """Whether the log holds a text that breaking the rule would print."""
+    """Returns whether the log holds a text that breaking the rule would print."""
     return any(map(log.shows, rule.cuda_texts))
+
+
+def rules_of(violation: Violation) -> list[Rule]:
+    """Returns the rules that could have found this violation."""
+    name = violation.op.removeprefix("aten.").rstrip("_")
+    ours = [rule for rule in RULES if name in (each.partition(".")[0] for each in rule.operators)]
+    return [rule for rule in ours if violation.cuda_text in rule.cuda_texts]
+
+
+def cuda_texts_of(violation: Violation) -> list[str]:
+    """Returns what CUDA prints for this violation, in every release and kernel that is known."""
+    known = (text for rule in rules_of(violation) for text in rule.cuda_texts)
+    return list(dict.fromkeys([violation.cuda_text, *known]))
 
 
 def _holds_in(rule: Rule, version: Version) -> bool:
@@ -29,7 +43,7 @@ def _holds_in(rule: Rule, version: Version) -> bool:
 
 
 def _likely_version(log: Log, saved_version: str | None) -> Version:
-    """The saved or installed release, or the nearest to it that could have written the log."""
+    """Returns the saved or installed release, or the nearest that fits the log."""
     known = parse_version(saved_version or "") or parse_version(torch.__version__) or log.since
     if log.until is None or known < log.until:
         return max(known, log.since)

@@ -1,4 +1,4 @@
-"""The table of rules, and the words that a rule is written in."""
+"""The table of rules, and the helpers that rules are written with."""
 
 import inspect
 import math
@@ -9,23 +9,25 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from badbatch import cuda_errors
+from badbatch.failure import Kind
 from badbatch.log import Version
 
 INT_MAX = 2**31 - 1  # also the most blocks on a grid's x side
 GRID_SIDE = 65535  # the most blocks on its y and z sides
 
 # CUDA 13 reports a grid that does not fit as an invalid argument.
-BAD_LAUNCH = ("invalid configuration argument", "CUDA error: invalid argument")
-BAD_THC_LAUNCH = "cuda runtime error (9) : invalid configuration argument"
+BAD_LAUNCH = (cuda_errors.BAD_CONFIGURATION.text, f"CUDA error: {cuda_errors.BAD_ARGUMENT.text}")
+BAD_THC_LAUNCH = f"cuda runtime error (9) : {cuda_errors.BAD_CONFIGURATION.text}"
 EMPTY_ASSERT = "Assertion `` failed"
-ILLEGAL_ACCESS = "an illegal memory access was encountered"
+ILLEGAL_ACCESS = cuda_errors.ILLEGAL_ACCESS.text
 
 
 @dataclass(frozen=True)
 class BadArgument:
     """What a rule returns when its precondition does not hold."""
 
-    kind: str
+    kind: Kind
     valid: tuple[float, float]  # both ends included
     tensor: Tensor | None = None  # the argument whose values offend; None for a size
     bad: Tensor | None = None  # which of them, in its shape
@@ -49,6 +51,10 @@ class Rule:
     reached_by: tuple[str, ...] = ()  # the layers and functions that a user would know
     needs_log: bool = False  # too costly or too bold to apply unless a log shows its text
     doubtful: bool = False  # some releases that it applies to may accept the call
+
+    @property
+    def name(self) -> str:
+        return self.check.__name__
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -82,9 +88,9 @@ def rule(
 
 
 def values_in(
-    tensor: Tensor, low: float, high: float, kind: str, among: Tensor | None = None
+    tensor: Tensor, low: float, high: float, kind: Kind, among: Tensor | None = None
 ) -> BadArgument | None:
-    """NaN lies in no range. `among` marks the values that count, where not all do."""
+    """Checks that each value lies from `low` to `high`, or each that `among` marks. NaN does not."""
     if not tensor.numel():
         return None
     values = tensor.detach()
@@ -103,32 +109,32 @@ def values_in(
 
 
 def indices_in(index: Tensor, size: int, negative: bool = False) -> BadArgument | None:
-    """With `negative`, an index may count from the end."""
+    """Checks that each index is below `size`. With `negative`, it may count from the end."""
     if index.dtype not in (torch.int64, torch.int32):
-        return None  # the operator has its own word on that
-    return values_in(index, -size if negative else 0, size - 1, "index_out_of_range")
+        return None  # the operator refuses any other type itself
+    return values_in(index, -size if negative else 0, size - 1, Kind.INDEX_OUT_OF_RANGE)
 
 
-def size_in(name: str, size: int, low: int, high: float, kind: str) -> BadArgument | None:
+def size_in(name: str, size: int, low: int, high: float, kind: Kind) -> BadArgument | None:
     return None if low <= size <= high else BadArgument(kind, (low, high), name=name, value=size)
 
 
 def fits_grid(name: str, size: int, most: int = GRID_SIDE) -> BadArgument | None:
-    return size_in(name, size, 0, most, "launch_limit")
+    return size_in(name, size, 0, most, Kind.LAUNCH_LIMIT)
 
 
 def fits_int32(name: str, size: int, most: int = INT_MAX) -> BadArgument | None:
-    return size_in(name, size, 0, most, "size_limit")
+    return size_in(name, size, 0, most, Kind.SIZE_LIMIT)
 
 
 def planes_fit_grid(tensor: Tensor, spatial: int) -> BadArgument | None:
-    """For a kernel with a block per channel and row. The batch dimension may be absent."""
+    """Checks a kernel that has a block for each row and channel. The rows may be absent."""
     *batch, channels = tensor.shape[:-spatial]
     return fits_grid("the batch size", math.prod(batch)) or fits_grid("the channel count", channels)
 
 
 def saying(text: str, found: BadArgument | None) -> BadArgument | None:
-    """The breach, for a call that takes a path with another text than the rule's first."""
+    """Sets the text that CUDA prints, for a call whose kernel has another than the rule's first."""
     return found and replace(found, cuda_text=text)
 
 

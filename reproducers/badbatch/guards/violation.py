@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any
 
-from badbatch.failure import Failure
+from badbatch.failure import Failure, Kind
 
 POSITIVE = (math.ulp(0.0), math.inf)
 
@@ -16,7 +16,7 @@ class Violation(RuntimeError, IndexError):
     A CPU raises one base class or the other for these, so code that catches either still does.
     """
 
-    kind: str  # "index_out_of_range"
+    kind: Kind  # equal to its text, such as "index_out_of_range"
     op: str  # "aten.embedding"
     module: str  # the path within the model; "" for the root or the loss
     line: str | None  # the user's "model.py:31"

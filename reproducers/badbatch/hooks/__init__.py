@@ -1,1 +1,13 @@
-"""Hooks."""
+"""Every way in which badbatch hooks into torch. Importing this package registers nothing.
+
+| Hook | Needed to | Why no other hook will do |
+|---|---|---|
+| `operators.intercepting` | check a call before its kernel launches | it must cost nothing on the operators that have no rule, since it runs during training |
+| `operators.listening` | note a loss that is called outside the model | it must hear `cross_entropy` whole, while the guard checks the parts inside it |
+| `observer.Observer` | follow values from the batch to the failing call | it needs every operator, which only a replay can afford |
+| `module_calls.wrapping` | see where a step begins | a module's own hooks would be pickled and copied with it |
+| `redirect.Redirect` | run code that names a GPU on the device at hand | `.cuda()` and `device=` are resolved before any operator is dispatched |
+
+`internals` holds the other calls of private torch interfaces, so that a new release of torch can
+break only this package.
+"""  # noqa: E501

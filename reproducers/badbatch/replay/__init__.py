@@ -1,1 +1,1 @@
-"""Runs one trial in a child process, and replaces that child when it may be spoiled."""
+"""Runs one trial in a child process, and replaces that child when it can no longer be trusted."""

@@ -1,8 +1,7 @@
-"""Chooses the device, and reads what its errors mean."""
+"""Chooses the device of a job, starts it, and asks it for errors."""
 
 import gc
 import os
-import re
 from dataclasses import dataclass
 
 import torch
@@ -10,31 +9,6 @@ import torch
 from badbatch import gpus
 from badbatch.errors import BadInput
 from badbatch.hooks import internals
-
-_KINDS = {
-    "device_assert": r"device-side assert|Assertion `.*` failed",
-    "illegal_memory_access": r"illegal memory access|misaligned address|illegal instruction",
-    "launch_failure": r"unspecified launch failure|launch timed out|hardware stack error",
-    "out_of_memory": r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED",
-    # CUDA 13 reports an oversized grid as an invalid argument.
-    "launch_limit": r"invalid configuration argument|(CUDA error|\[CUDA\]): invalid argument",
-    "cuda_error": r"CUDA error|cuda runtime error|CUBLAS_STATUS|CUDNN_STATUS|cuDNN",
-}
-SURVIVABLE = ("out_of_memory", "launch_limit")
-STICKY = ("device_assert", "illegal_memory_access", "launch_failure")
-_WRONG_GPU = re.compile(
-    r"not compiled with CUDA|not linked with support for cuda|No CUDA GPUs|no NVIDIA driver"
-    r"|from the 'CUDA' backend|Cannot initialize CUDA|access accelerator|[Pp]in(ned|_)? ?memory"
-    r"|invalid device ordinal|cuda:\d.*cuda:\d|torch\.cuda\.\w+Tensor|1D CPU int64 tensor"
-    r"|NVIDIA driver on your system is too old|device >= 0 && device < num_gpus"
-)
-_MIXED_DEVICES = re.compile(
-    r"(on|at|in) the same device|\bcuda:\d+\b.*\bcpu\b|\bcpu\b.*\bcuda:\d+\b"
-    r"|can't convert cuda:\d+ device type tensor|device type for generator"
-    r"|torch\.cuda\.\w+Tensor.*should be the same|to be on (the )?(CPU|cpu|GPU|CUDA)"
-    r"|must be (on|a) (CPU|CUDA)|cannot pin 'torch\.cuda|1D CPU int64 tensor|\(cpu tensor\?\)"
-)
-_ASSERT = re.compile(r"Assertion `(.*)` failed")
 
 
 @dataclass(frozen=True)
@@ -84,26 +58,6 @@ def choose(name: str) -> Device:
     if name == "auto" and not internals.may_fork(gpu.visible) and (error := gpus.try_gpu(index)):
         return cpu(f"{gpu.name} cannot be used. {gpus.explain_failure(error)}")
     return gpu
-
-
-def error_kind(text: str) -> str | None:
-    """The kind of device error that a message reports, if it is one."""
-    return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, text)), None)
-
-
-def wants_another_gpu(text: str) -> bool:
-    """Whether a message says that the code asked for a CUDA device that is not there."""
-    return _WRONG_GPU.search(text) is not None
-
-
-def mixes_devices(text: str) -> bool:
-    """Whether a message says that a tensor was on the host and not on the GPU, or the reverse."""
-    return _MIXED_DEVICES.search(text) is not None
-
-
-def failed_assert(output: str) -> str | None:
-    """The condition that a kernel printed. Its threads print in any order, so take the least."""
-    return min(_ASSERT.findall(output), default=None)
 
 
 def start(device_type: str) -> None:

@@ -8,12 +8,15 @@ from badbatch.axes.cut import Cell, Plan
 from badbatch.axes.tree import Place
 from badbatch.failure import Failure
 from badbatch.guards.violation import Violation
+from badbatch.replay.log_records import Record
 from badbatch.sites import Site
 from badbatch.user_code.sources import Source
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of the step, on the batch that `plan` makes."""
+
     plan: Plan = field(default_factory=Plan)
     guard: bool = True
     """Repair each violation and run on, to see whether the rest of the input is valid."""
@@ -60,7 +63,7 @@ class TracedViolation:
 
 @dataclass(frozen=True)
 class TracedFailure:
-    """How a run ended, if not at its end."""
+    """The error, signal or hang that ended a run, with what is known of where it came from."""
 
     failure: Failure
     type: str = ""  # of the exception, or the signal's name
@@ -81,6 +84,8 @@ class OperatorCall:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What happened in one trial."""
+
     violations: tuple[TracedViolation, ...] = ()
     raised: TracedFailure | None = None
     finished: bool = False  # the step ran to its end
@@ -93,9 +98,16 @@ class Outcome:
     call: OperatorCall | None = None
     sources: tuple[Source, ...] = ()
     seconds: float = 0
+    log: tuple[Record, ...] = ()  # what the trial process logged meanwhile
+
+    @property
+    def nan_origin(self) -> NanOrigin | None:
+        """Where the NaN behind the first failure was made, if one was traced."""
+        first = self.violations[0] if self.violations else self.raised
+        return first.nan_origin if first else None
 
     @property
     def failures(self) -> list[Failure]:
-        """In the order met. Without the guard, only the first would have been."""
+        """Each failure, in the order met. Without the guard, the run would end at the first."""
         met = [traced.violation.failure for traced in self.violations]
         return list(dict.fromkeys([*met, self.raised.failure] if self.raised else met))

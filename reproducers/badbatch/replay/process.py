@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import logging
 import multiprocessing
 import os
 import pickle
@@ -18,10 +19,11 @@ from typing import Any
 
 import torch
 
+from badbatch import cuda_errors
 from badbatch.errors import BadbatchError
-from badbatch.failure import Failure
+from badbatch.failure import Failure, Kind
 from badbatch.guards.table import RULES
-from badbatch.replay.device import error_kind, failed_assert
+from badbatch.replay import log_records
 from badbatch.replay.outcome import Outcome, TracedFailure, Trial
 from badbatch.replay.trial import LoadedStep
 from badbatch.search.search import Stopped
@@ -65,12 +67,14 @@ class ProcessRunner:
         else:
             outcome = self._hung(timeout)
         outcome = replace(self._with_assert(outcome), seconds=time.monotonic() - start)
+        for level, name, message in outcome.log:
+            logging.getLogger(name).log(level, "%s", message)
         if outcome.needs_restart:
-            self.replace()
+            self.restart()
         return outcome
 
-    def replace(self) -> None:
-        """Counts the process as spoiled. The next trial gets a new one."""
+    def restart(self) -> None:
+        """Ends a process that must not serve another trial, and counts that."""
         self.restarts += self._child is not None
         self.close()
 
@@ -124,20 +128,20 @@ class ProcessRunner:
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         # `faulthandler` lists the frames of the thread that died, the innermost first.
         line = line_of((file, int(at)) for file, at in _FRAME.findall(said.rpartition("Fatal")[2]))
-        kind = error_kind(said) or "crash"
+        kind = cuda_errors.kind_of(said) or Kind.CRASH
         failure = Failure(kind, how, None, line, f"the process ended with {how}")
         return Outcome(raised=TracedFailure(failure, how), needs_restart=True)
 
     def _hung(self, timeout: float) -> Outcome:
-        failure = Failure("hang", message=f"the step did not end within {timeout:.3g} s")
+        failure = Failure(Kind.HANG, message=f"the step did not end within {timeout:.3g} s")
         return Outcome(raised=TracedFailure(failure, "hang"), needs_restart=True)
 
     def _with_assert(self, outcome: Outcome) -> Outcome:
-        """A kernel's assert is no part of the exception, which may be a status of cuBLAS."""
+        """Adds the assert that a kernel printed, which is no part of the exception."""
         raised = outcome.raised
-        if not (raised and (outcome.needs_restart or error_kind(raised.failure.message))):
+        if not (raised and (outcome.needs_restart or cuda_errors.kind_of(raised.failure.message))):
             return outcome
-        if (condition := failed_assert(self._said())) is None:
+        if (condition := cuda_errors.failed_assert(self._said())) is None:
             return outcome
         failure = raised.failure
         # The condition tells two asserts on one line apart. Torch's own do not need it, and
@@ -145,7 +149,7 @@ class ProcessRunner:
         is_torchs = any(condition in rule.cuda_texts for rule in RULES)
         failure = replace(
             failure,
-            kind="device_assert",
+            kind=Kind.DEVICE_ASSERT,
             op=failure.op if is_torchs or failure.op == raised.type else f"assert({condition})",
             message=f"{failure.message.strip()}\nAssertion `{condition}` failed",
         )
@@ -166,6 +170,8 @@ def _serve(
     faulthandler.enable(descriptor, all_threads=False)
     os.environ.setdefault("CUDA_LAUNCH_BLOCKING", "1")  # a traceback then names the guilty call
     sys.dont_write_bytecode = True  # a spawned process would litter the user's folders
+    records: list[log_records.Record] = []
+    log_records.forward_to(records.append)
     try:
         loaded = load_step()
     except Exception as error:
@@ -176,4 +182,5 @@ def _serve(
     with contextlib.suppress(EOFError):
         while True:
             outcome = loaded.run(pickle.loads(connection.recv_bytes()))
-            connection.send_bytes(pickle.dumps(outcome))
+            connection.send_bytes(pickle.dumps(replace(outcome, log=tuple(dict.fromkeys(records)))))
+            records.clear()

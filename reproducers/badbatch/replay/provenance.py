@@ -7,13 +7,13 @@ values are laid out, by running the same copies on them. Nothing runs until a va
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from badbatch.axes.tree import Node
-from badbatch.guards.watch import Call, tensors_in
+from badbatch.hooks.operators import Call
+from badbatch.trees import map_tensors, tensors_in
 
 Recipe = Callable[[], Tensor]
 NOWHERE = -1
@@ -42,7 +42,7 @@ class Numbering:
         return stored_as(leaf.value, lambda: torch.arange(start, start + shape.numel()).view(shape))
 
     def locate(self, numbers: Tensor) -> tuple[Node, Tensor] | None:
-        """The leaf of the first number, and the coordinates of all numbers in that leaf."""
+        """Returns the leaf of the first number, and the coordinates of all numbers in that leaf."""
         numbers = numbers[numbers != NOWHERE]
         if not numbers.numel():
             return None
@@ -58,13 +58,13 @@ class Numbering:
 
 
 def viewed_as(tensor: Tensor, recipe: Recipe) -> Recipe:
-    """From a storage's numbers to those of one view of it. Keeps no reference to the tensor."""
+    """Turns a recipe for a storage into one for this view of it. It does not keep the tensor."""
     view = tensor.shape, tensor.stride(), tensor.storage_offset()
     return lambda: recipe().as_strided(*view)
 
 
 def stored_as(tensor: Tensor, numbers: Recipe) -> Recipe:
-    """The converse of `viewed_as`."""
+    """Turns a recipe for this view into one for its whole storage."""
     view = tensor.shape, tensor.stride(), tensor.storage_offset()
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
 
@@ -79,7 +79,7 @@ def stored_as(tensor: Tensor, numbers: Recipe) -> Recipe:
 def recipe_for(
     call: Call, result: Tensor, numbers_of: Callable[[Tensor], Recipe | None]
 ) -> Recipe | None:
-    """None where the result's values are not each from one value of the batch."""
+    """Returns the recipe for a call's result, if each of its values is from one of the batch."""
     name = call.name.removeprefix("aten.")
     if name in _MOVES:
         sources = list(tensors_in(call.args[:1]))
@@ -96,14 +96,10 @@ def recipe_for(
 def _moved(call: Call, shapes: Sequence[torch.Size], recipes: Sequence[Recipe | None]) -> Recipe:
     operator, many, rest = call.operator, not isinstance(call.args[0], Tensor), call.args[1:]
 
-    def on_host(value: Any) -> Any:
-        if isinstance(value, list):
-            return [*map(on_host, value)]
-        return value.cpu() if isinstance(value, Tensor) else value
-
     def recipe() -> Tensor:
         parts = zip(shapes, recipes, strict=True)
         sources = [each() if each else torch.full(shape, NOWHERE) for shape, each in parts]
-        return next(tensors_in([operator(sources if many else sources[0], *map(on_host, rest))]))
+        on_host = map_tensors(Tensor.cpu, rest)
+        return next(tensors_in(operator(sources if many else sources[0], *on_host)))
 
     return recipe

@@ -1,6 +1,7 @@
 """Watches every operator of a trial, to say where an offending value came from."""
 
 import contextlib
+import logging
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,16 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from badbatch import cuda_errors
 from badbatch.axes.cut import Cell, Plan
 from badbatch.axes.tree import Node
 from badbatch.guards import faults
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
-from badbatch.guards.watch import Call, Watch, tensors_in
-from badbatch.hooks import internals
+from badbatch.guards.watch import Watch
+from badbatch.hooks import internals, operators
+from badbatch.hooks.observer import Observer
+from badbatch.hooks.operators import Call
 from badbatch.replay.outcome import NanOrigin, TracedViolation
 from badbatch.replay.provenance import Numbering, Recipe, recipe_for, viewed_as
 from badbatch.sites import Site
+from badbatch.trees import tensors_in
+
+log = logging.getLogger(__name__)
 
 MAX_CELLS = 4096
 MAX_VALUES = 256
@@ -42,12 +49,18 @@ class Origin:
 _UNKNOWN = Origin()
 
 
-class Trace(internals.Observer):
+class Trace(Observer):
     def __init__(
-        self, plan: Plan, watch: Watch, weights: Mapping[int, str], trace_nan: bool, backward: bool
+        self,
+        plan: Plan,
+        watch: Watch,
+        weights: Mapping[int, str],
+        trace_nan: bool,
+        backward: bool,
+        lets_compile: bool,
     ) -> None:
         """`weights` names the model's tensors by the address of their storage."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__(lets_compile)
         self._plan, self._watch, self._weights = plan, watch, weights
         self._trace_nan, self._backward = trace_nan, backward
         self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
@@ -64,20 +77,20 @@ class Trace(internals.Observer):
             origin = Origin(frozenset([leaf.path]), self._numbering.add(leaf))
             self._origins[leaf.value.untyped_storage()] = origin
 
-    def observe(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = Call(operator, args, kwargs)
+    def observe(self, call: Call) -> Any:
         try:
-            result = operator(*args, **kwargs)
+            result = call.run()
         except Exception as error:
-            if isinstance(operator, internals.Operator):
+            if isinstance(call.operator, internals.Operator):
                 self.refused = call, self._watch.site(), error
             raise
         try:
-            with internals.not_intercepting():
+            with operators.paused():
                 self._follow(call, result)
         except Exception as error:  # losing the trail of a value must not pass for the user's bug
-            if faults.is_dead_context(error):
+            if cuda_errors.kills_context(error):
                 raise
+            log.debug("cannot follow values through %s: %s", call.operator, faults.describe(error))
         return result
 
     def traced(self, violation: Violation, found: BadArgument) -> TracedViolation:
@@ -109,13 +122,11 @@ class Trace(internals.Observer):
         return replace(traced, cells=tuple(cells), spread=spread, verbatim=verbatim)
 
     def _follow(self, call: Call, result: Any) -> None:
-        results = [each for each in tensors_in([result]) if internals.has_values(each)]
+        results = [each for each in tensors_in(result) if internals.has_values(each)]
         self.work = hash((self.work, *(each.shape for each in results)))
         if self._backward:
             self._watch.remember_site()
-        sources = list(
-            filter(internals.has_values, tensors_in([*call.args, *call.kwargs.values()]))
-        )
+        sources = list(filter(internals.has_values, tensors_in((call.args, call.kwargs))))
         origins = [self._origin(source) for source in sources]
         inputs = frozenset().union(*(origin.inputs for origin in origins))
         self.read |= inputs

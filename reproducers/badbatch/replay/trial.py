@@ -1,6 +1,7 @@
-"""What a trial process does: put the model back, cut the batch, run the step, say what happened."""
+"""Runs one trial: cuts the batch, runs the step, says what happened, and restores the model."""
 
 import contextlib
+import logging
 import os
 import pickle
 import random
@@ -12,18 +13,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from badbatch import cuda_errors
 from badbatch.axes.cut import cut
 from badbatch.axes.tree import Node
 from badbatch.bundle.load import assemble
 from badbatch.bundle.packing import unpack
-from badbatch.failure import Failure
+from badbatch.failure import Failure, Kind
+from badbatch.guards.block import must_stop
+from badbatch.guards.select import cuda_texts_of
 from badbatch.guards.table import BadArgument, Rule
 from badbatch.guards.violation import Violation
-from badbatch.guards.watch import Call, Watch, tensors_in
+from badbatch.guards.watch import Watch
 from badbatch.hooks import internals
+from badbatch.hooks.observer import unobserved
+from badbatch.hooks.operators import Call
 from badbatch.hooks.redirect import Redirect
 from badbatch.replay import device as devices
-from badbatch.replay.device import STICKY, SURVIVABLE, error_kind, lasting_error
+from badbatch.replay.device import lasting_error
 from badbatch.replay.outcome import OperatorCall, Outcome, TracedFailure, TracedViolation, Trial
 from badbatch.replay.trace import Trace
 from badbatch.sites import site_of
@@ -31,12 +37,14 @@ from badbatch.step import source
 from badbatch.step.runtime import move_to
 from badbatch.step.snapshot import Snapshot
 from badbatch.step.step import Step
+from badbatch.trees import map_leaves, tensors_in
 from badbatch.user_code.sources import imported_sources
+
+log = logging.getLogger(__name__)
 
 MAX_VIOLATIONS = 64  # a loop over rows can break one rule thousands of times
 MAX_MESSAGE = 2000
 MAX_FLOATS, MAX_INTEGERS = 64, 4096  # larger arguments of a failing call lose their values
-UNBUILDABLE = "invalid_batch"
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _AUTOGRAD = os.path.dirname(torch.autograd.__file__) + os.sep
 
@@ -81,9 +89,15 @@ class LoadedStep:
         Each remedy slows every call, so it starts only once a run has shown the need.
         """
         message = outcome.raised.failure.message if outcome.raised else ""
-        if not self._every_call and (self._redirect.used or devices.wants_another_gpu(message)):
+        if not self._every_call and (self._redirect.used or cuda_errors.wants_another_gpu(message)):
+            log.debug("the code names a GPU, so every call of torch is redirected from now on")
             self._every_call = True
-        elif not self.written_for_cpu and self.device == "cuda" and devices.mixes_devices(message):
+        elif (
+            not self.written_for_cpu
+            and self.device == "cuda"
+            and cuda_errors.mixes_devices(message)
+        ):
+            log.debug("the step mixes devices, so the tensors that it creates go to the GPU")
             self.written_for_cpu = True
         elif not self.needs_compiler and outcome.raised and outcome.raised.by_compiler:
             self.needs_compiler = True  # `flex_attention` and `torch.cond` cannot run without it
@@ -100,7 +114,7 @@ class LoadedStep:
             outcome = _Run(self, self.step, trial).outcome()
         if outcome.needs_restart or (self._snapshot and not self._snapshot.restore()):
             return replace(outcome, needs_restart=True)
-        ran_out = outcome.raised and outcome.raised.failure.kind == "out_of_memory"
+        ran_out = outcome.raised and outcome.raised.failure.kind == Kind.OUT_OF_MEMORY
         if ran_out or (trial.stand_in and self.device == "cuda"):
             devices.free_memory(self.device)
         return outcome
@@ -135,8 +149,14 @@ class _Run:
         self.modules = step.modules()
         watch = Watch(self.loaded.rules, self._on_violation, self.modules)
         backward = step.backward or step.has("step")
-        self.trace = Trace(trial.plan, watch, _weights(step.model), trial.trace_nan, backward)
-        self.trace.lets_compile = self.loaded.needs_compiler
+        self.trace = Trace(
+            trial.plan,
+            watch,
+            _weights(step.model),
+            trial.trace_nan,
+            backward,
+            self.loaded.needs_compiler,
+        )
         source.execute(source.preparing(step, device, trial.seed), step)
         lines = source.calling(step, device, self.loaded.written_for_cpu)
         before, batch, error, finished = _generators(device), None, None, False
@@ -154,9 +174,11 @@ class _Run:
             error = caught
         lasting = lasting_error(device)
         raised = self._raised(error or lasting, lasting, built=batch is not None)
-        kind = error_kind(raised.failure.message) if raised else None
+        kind = cuda_errors.kind_of(raised.failure.message) if raised else None
         # An extension may have a context of its own, and a CPU has no device to ask.
-        may_last = kind in STICKY or (device == "cpu" and kind not in (None, *SURVIVABLE))
+        may_last = kind is not None and (
+            kind.kills_context or (device == "cpu" and not kind.is_survivable)
+        )
         needs_restart = bool(lasting) or may_last
         after = before if needs_restart else _generators(device)
         outcome = Outcome(
@@ -182,20 +204,21 @@ class _Run:
     def _on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
         met = [traced.violation.failure for traced in self.violations]
         if len(met) < MAX_VIOLATIONS or violation.failure not in met:
-            with internals.unobserved():
+            with unobserved():
                 traced = self.trace.traced(violation, found)
                 on_gpu = any(tensor.is_cuda for tensor in tensors_in(call.args))
                 self.violations.append(replace(traced, on_gpu=on_gpu))
                 self._keep(call, found.tensor)
-        only_cuda_minds = violation.kind.endswith("_limit") and self.loaded.device == "cpu"
-        if found.repaired is None and not only_cuda_minds:
+        # The device has the last word on a size, unless the call would kill it.
+        may_run = violation.kind.is_limit and not must_stop(violation, call)
+        if found.repaired is None and not may_run:
             raise _Unrepairable
         return True
 
     def _raised(
         self, error: BaseException | None, lasting: Exception | None, built: bool
     ) -> TracedFailure | None:
-        if error is None:
+        if error is None or self._is_refused_size(error):
             return None
         # cuBLAS and cuDNN report a status of their own for an assert that came before them.
         message = str(lasting or error)[:MAX_MESSAGE]
@@ -213,12 +236,18 @@ class _Run:
             if not lasting:
                 self._keep(call, None)
         name = type(error).__name__
-        kind = "out_of_memory" if isinstance(error, MemoryError) else error_kind(message) or name
-        if kind == "out_of_memory":  # which allocation is one too many moves with the size
+        kind = (
+            Kind.OUT_OF_MEMORY
+            if isinstance(error, MemoryError)
+            else cuda_errors.kind_of(message) or name
+        )
+        if kind == Kind.OUT_OF_MEMORY:  # which allocation is one too many moves with the size
             where = f"\n(in {site.module})" if message and site.module else ""
             failure = Failure(kind, message=message + where)
         else:
-            failure = Failure(kind if built else UNBUILDABLE, op, site.module, site.line, message)
+            failure = Failure(
+                kind if built else Kind.INVALID_BATCH, op, site.module, site.line, message
+            )
         file = frames[0][0].f_code.co_filename
         by_torch = bool(op) or file.startswith(_TORCH) or not built
         by_compiler = internals.is_compiler_file(file)
@@ -226,10 +255,15 @@ class _Run:
             failure, name, by_torch, self.trace.last_nan_origin, in_backward, by_compiler
         )
 
+    def _is_refused_size(self, error: BaseException) -> bool:
+        """Returns whether the GPU has just refused a call whose violation is already noted."""
+        if not (self.violations and self.violations[-1].on_gpu):
+            return False
+        latest, message = self.violations[-1].violation, str(error)
+        return latest.kind.is_limit and any(text in message for text in cuda_texts_of(latest))
+
     def _keep(self, call: Call, offender: torch.Tensor | None) -> None:
         def portable(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [*map(portable, value)]
             if not isinstance(value, torch.Tensor):
                 return None if isinstance(value, torch.Generator) else value
             most = MAX_FLOATS if value.is_floating_point() else MAX_INTEGERS
@@ -238,8 +272,8 @@ class _Run:
             return torch.empty(value.shape, dtype=value.dtype, device="meta")
 
         if self.trial.describe and not self.call:
-            kwargs = {name: portable(value) for name, value in call.kwargs.items()}
-            self.call = OperatorCall(str(call.operator), tuple(map(portable, call.args)), kwargs)
+            args, kwargs = map_leaves(portable, (call.args, dict(call.kwargs)))
+            self.call = OperatorCall(str(call.operator), args, kwargs)
 
 
 def _weights(model: Any) -> dict[int, str]:

@@ -92,6 +92,11 @@ class Search:
         """Drops past verdicts, for when the conditions of a trial have changed."""
         self._verdicts.clear()
 
+    def restart_from(self, candidate: Candidate) -> None:
+        """Takes a smaller candidate that fails under new conditions, which the old best may not."""
+        self.best = candidate
+        self.forget()
+
     def _weight(self, candidate: Candidate) -> tuple[int, int]:
         return self.elements(candidate), sum(map(len, candidate))
 

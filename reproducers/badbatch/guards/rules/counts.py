@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from badbatch.failure import Kind
 from badbatch.guards.table import EMPTY_ASSERT, BadArgument, rule, saying, values_in
 
 _REPEATS = ("repeat_interleave.Tensor", "repeat_interleave.Tensor_out")
@@ -29,7 +30,7 @@ def masked_scatter(self: Tensor, mask: Tensor, source: Tensor) -> BadArgument | 
         return None
     repaired = wide & (wide.flatten().cumsum(0) <= most).view(wide.shape)
     name = "the number of true entries in mask"
-    return BadArgument("count_out_of_range", (0, most), mask, None, repaired, name, wanted)
+    return BadArgument(Kind.COUNT_OUT_OF_RANGE, (0, most), mask, None, repaired, name, wanted)
 
 
 @rule(
@@ -40,7 +41,7 @@ def masked_scatter(self: Tensor, mask: Tensor, source: Tensor) -> BadArgument | 
 )
 def repeat_counts(repeats: Tensor, output_size: int | None) -> BadArgument | None:
     """Each count is at least 0."""
-    found = values_in(repeats, 0, math.inf, "count_out_of_range")
+    found = values_in(repeats, 0, math.inf, Kind.COUNT_OUT_OF_RANGE)
     return saying(_REPEAT_ON_HOST if output_size is None else _REPEAT, found)
 
 
@@ -61,7 +62,7 @@ def repeat_total(repeats: Tensor, output_size: int | None) -> BadArgument | None
     repaired = ends.diff(prepend=ends.new_zeros(1)).to(repeats.dtype)
     valid = (output_size, output_size)
     return BadArgument(
-        "sum_out_of_range", valid, repeats, None, repaired, "the sum of repeats", total
+        Kind.SUM_OUT_OF_RANGE, valid, repeats, None, repaired, "the sum of repeats", total
     )
 
 
@@ -72,7 +73,9 @@ def repeat_total(repeats: Tensor, output_size: int | None) -> BadArgument | None
 )
 def bincount(self: Tensor) -> BadArgument | None:
     """Each value is at least 0."""
-    return None if self.is_floating_point() else values_in(self, 0, math.inf, "index_out_of_range")
+    return (
+        None if self.is_floating_point() else values_in(self, 0, math.inf, Kind.INDEX_OUT_OF_RANGE)
+    )
 
 
 @rule(
@@ -85,7 +88,7 @@ def assertion(self: Tensor) -> BadArgument | None:
     """The asserted value is not 0."""
     if self.numel() != 1 or self.item():
         return None
-    found = BadArgument("assertion_failed", (1, 1), self, self == 0, torch.ones_like(self))
+    found = BadArgument(Kind.ASSERTION_FAILED, (1, 1), self, self == 0, torch.ones_like(self))
     return saying(EMPTY_ASSERT, found)
 
 

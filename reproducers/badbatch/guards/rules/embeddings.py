@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from badbatch.failure import Kind
 from badbatch.guards.rules.indexing import GATHER, GATHER_ROWS, SELECT, SELECT_FILES, index_select
 from badbatch.guards.table import BadArgument, indices_in, rule
 
@@ -70,4 +71,4 @@ def bag_offsets(indices: Tensor, offsets: Tensor, include_last_offset: bool) -> 
     first = int(bad.nonzero()[0])
     valid = (int(ordered[first - 1]), count)
     only_last = include_last_offset and first == len(offsets) - 1
-    return BadArgument("offset_out_of_range", valid, offsets, bad, ordered, doubtful=only_last)
+    return BadArgument(Kind.OFFSET_OUT_OF_RANGE, valid, offsets, bad, ordered, doubtful=only_last)

@@ -7,6 +7,7 @@ import math
 
 from torch import Tensor
 
+from badbatch.failure import Kind
 from badbatch.guards.table import BAD_THC_LAUNCH, BadArgument, rule, size_in
 
 _FIXED_IN = (1, 6)
@@ -30,7 +31,7 @@ _FIXED_IN = (1, 6)
 )
 def empty_launch(self: Tensor) -> BadArgument | None:
     """The input has at least one element."""
-    return size_in("the number of elements", self.numel(), 1, math.inf, "launch_limit")
+    return size_in("the number of elements", self.numel(), 1, math.inf, Kind.LAUNCH_LIMIT)
 
 
 @rule(

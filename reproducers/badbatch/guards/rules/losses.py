@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from badbatch.failure import Kind
 from badbatch.guards.rules.indexing import SCATTER_VALUE
 from badbatch.guards.table import BadArgument, fits_int32, rule, saying, values_in
 
@@ -58,7 +59,7 @@ def one_hot(self: Tensor, num_classes: int) -> BadArgument | None:
 )
 def binary_input(self: Tensor) -> BadArgument | None:
     """Each prediction lies from 0 to 1, and so is not NaN."""
-    return values_in(self, 0, 1, "probability_out_of_range")
+    return values_in(self, 0, 1, Kind.PROBABILITY_OUT_OF_RANGE)
 
 
 @rule(
@@ -69,7 +70,7 @@ def binary_input(self: Tensor) -> BadArgument | None:
 )
 def binary_target(target: Tensor) -> BadArgument | None:
     """Each target lies from 0 to 1."""
-    return values_in(target, 0, 1, "label_out_of_range")
+    return values_in(target, 0, 1, Kind.LABEL_OUT_OF_RANGE)
 
 
 @rule(
@@ -109,4 +110,4 @@ def ctc_loss(
 
 
 def _labels_in(target: Tensor, classes: float, among: Tensor | None = None) -> BadArgument | None:
-    return values_in(target, 0, classes - 1, "label_out_of_range", among)
+    return values_in(target, 0, classes - 1, Kind.LABEL_OUT_OF_RANGE, among)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from badbatch.failure import Kind
 from badbatch.guards.table import BadArgument, rule, saying, values_in
 from badbatch.guards.violation import POSITIVE
 
@@ -34,7 +35,7 @@ _BERNOULLI = tuple(f"0 <= p{n} && p{n} <= 1" for n in (1, 2, 3, 4))
 )
 def multinomial_weights(self: Tensor, num_samples: int, replacement: bool) -> BadArgument | None:
     """Each probability is finite and at least 0."""
-    found = values_in(self, 0, torch.finfo(self.dtype).max, "probability_out_of_range")
+    found = values_in(self, 0, torch.finfo(self.dtype).max, Kind.PROBABILITY_OUT_OF_RANGE)
     if found is None or found.bad is None:
         return None
     text = _BAD_WEIGHT
@@ -56,7 +57,7 @@ def multinomial_sums(self: Tensor, num_samples: int, replacement: bool) -> BadAr
     if not (self.numel() and blank.any()):
         return None
     bad, name = blank.expand_as(self), "the sum of the row of input"
-    found = BadArgument("sum_out_of_range", POSITIVE, self, bad, self.masked_fill(bad, 1), name)
+    found = BadArgument(Kind.SUM_OUT_OF_RANGE, POSITIVE, self, bad, self.masked_fill(bad, 1), name)
     return saying(_ZERO_TOTAL if replacement and num_samples > 1 else _ZERO_SUM, found)
 
 
@@ -70,7 +71,7 @@ def multinomial_sums(self: Tensor, num_samples: int, replacement: bool) -> BadAr
 )
 def bernoulli(self: Tensor) -> BadArgument | None:
     """Each probability lies from 0 to 1."""
-    return values_in(self, 0, 1, "probability_out_of_range")
+    return values_in(self, 0, 1, Kind.PROBABILITY_OUT_OF_RANGE)
 
 
 @rule(
@@ -94,7 +95,7 @@ def bernoulli_fill(self: Tensor, p: Tensor) -> BadArgument | None:
 )
 def poisson(self: Tensor) -> BadArgument | None:
     """Each rate is at least 0."""
-    return values_in(self, 0, math.inf, "rate_out_of_range")
+    return values_in(self, 0, math.inf, Kind.RATE_OUT_OF_RANGE)
 
 
 @rule(
@@ -107,4 +108,4 @@ def poisson(self: Tensor) -> BadArgument | None:
 )
 def normal(std: Tensor) -> BadArgument | None:
     """Each standard deviation is at least 0."""
-    return values_in(std, 0, math.inf, "deviation_out_of_range")
+    return values_in(std, 0, math.inf, Kind.DEVIATION_OUT_OF_RANGE)

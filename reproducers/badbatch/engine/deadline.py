@@ -1,4 +1,4 @@
-"""Says when to stop: first the search, then the diagnosis, and last the test of the result."""
+"""Says when each part of a job must stop: first the search, then the diagnosis, then the test."""
 
 import math
 import time
@@ -7,18 +7,22 @@ LEAST_DIAGNOSIS_SECONDS = 5.0
 LEAST_WRAP_UP_SECONDS = 60.0
 
 
-class Clock:
+class Deadline:
+    """Nothing is due until `start`. `stop` may be called from another thread."""
+
     def __init__(self) -> None:
         self.started = False
-        self.interrupted = False
+        self.interrupted = False  # by the user, or at a limit of the sandbox
         self._search_ends = self._diagnosis_ends = self._all_ends = math.inf
 
     def start(self, budget: float) -> None:
+        """The diagnosis may add 25% of the search's budget, and all that follows it 100%."""
         self.started = True
         diagnosis = budget + max(budget / 4, LEAST_DIAGNOSIS_SECONDS)
         self._end_by(budget, diagnosis, budget + max(budget, LEAST_WRAP_UP_SECONDS))
 
     def stop(self, grace: float) -> None:
+        """Ends the search now, and the whole job within `grace` seconds."""
         self.interrupted = True
         self._end_by(0, grace / 3, grace)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from badbatch.replay import device
+from badbatch import cuda_errors
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from badbatch.replay import device
     ],
 )
 def test_error_kinds(message, kind):
-    assert device.error_kind(message) == kind
+    assert cuda_errors.kind_of(message) == kind
 
 
 @pytest.mark.parametrize(
@@ -33,4 +33,4 @@ def test_error_kinds(message, kind):
     ],
 )
 def test_a_tensor_on_the_wrong_device_is_known_by_its_message(message):
-    assert device.mixes_devices(message) and not device.error_kind(message)
+    assert cuda_errors.mixes_devices(message) and not cuda_errors.kind_of(message)

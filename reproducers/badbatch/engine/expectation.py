@@ -1,0 +1,89 @@
+"""Decides how the pytest file knows the failure, and what it needs in order to see it."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from badbatch import cuda_errors
+from badbatch.emit.reproducer import Expectation
+from badbatch.engine.confirm import Confirmed
+from badbatch.engine.diagnose import Diagnosis
+from badbatch.engine.load import Job
+from badbatch.failure import Failure, Kind
+from badbatch.guards.select import cuda_texts_of
+from badbatch.guards.table import RULES
+from badbatch.guards.violation import Violation
+from badbatch.replay.outcome import Outcome
+
+LEAST_REPEATS = 20
+CHILD_START_SECONDS = 10
+
+
+def expectation(job: Job, diagnosis: Diagnosis, longest_timeout: float) -> Expectation:
+    shrunk, confirmation = diagnosis.shrunk, diagnosis.confirmation
+    on_gpu = Expectation(
+        {},
+        "cuda",
+        isolate=True,
+        repeats=max(LEAST_REPEATS, 2 * shrunk.conditions.repeats),
+        timeout=4 * longest_timeout + CHILD_START_SECONDS,
+        fixed=job.request.options.expect == "fixed",
+    )
+    if isinstance(confirmation, Confirmed):
+        return _as_seen(confirmation.unguarded, job, on_gpu)
+    if shrunk.target.traced is None:
+        return _as_seen(shrunk.outcome, job, on_gpu)
+    return _as_predicted(shrunk.target.traced.violation, job, on_gpu)
+
+
+def _as_predicted(violation: Violation, job: Job, base: Expectation) -> Expectation:
+    texts = (*cuda_errors.PREFIXES, *filter(None, cuda_texts_of(violation)))
+    may_pass = None
+    if not violation.cuda_text:
+        may_pass = "CUDA does not check this, so only compute-sanitizer or chance shows it."
+    elif job.device.type == "cuda":
+        may_pass = "This GPU accepts the call, and badbatch did not see it fail either."
+    fields = {"message": _any_of(texts)}
+    return replace(base, fields=fields, until=violation.until, may_pass=may_pass)
+
+
+def _as_seen(seen: Outcome, job: Job, base: Expectation) -> Expectation:
+    assert seen.raised
+    failure, is_hang = seen.raised.failure, seen.raised.failure.kind == Kind.HANG
+    fields = {"error": seen.raised.type, "message": ""}
+    if failure.op != seen.raised.type and not is_hang:  # an exception, and no signal
+        fields["message"] = _first_line_pattern(failure.message)
+        fields |= {} if failure.module is None else {"module": failure.module}
+        if failure.kills_context:  # its type and its wording differ between releases
+            del fields["error"]
+            fields["message"] = _device_error_pattern(failure)
+    # Backend flags are set for the whole process, and must not reach the user's other tests.
+    isolate = job.device.type != "cpu" or seen.needs_restart or bool(job.bundle.step.backends)
+    timeout = seen.seconds + CHILD_START_SECONDS if is_hang else base.timeout
+    return replace(base, fields=fields, device=job.device.type, isolate=isolate, timeout=timeout)
+
+
+def _device_error_pattern(failure: Failure) -> str:
+    """Matches the CUDA error, and the assert in any of the wordings that its operator has had."""
+    error = _first_line_pattern(failure.message.partition("\n")[0].rpartition(": ")[2])
+    if (condition := cuda_errors.failed_assert(failure.message)) is None:
+        return error
+    rules = (rule for rule in RULES if condition in rule.cuda_texts)
+    conditions = [condition, *(text for rule in rules for text in rule.cuda_texts)]
+    return f"{error}(?s:.*)Assertion `(?:{_any_of(conditions)})` failed"
+
+
+def _first_line_pattern(message: str) -> str:
+    """Matches the first line of `message` with any numbers, which move as code and data change."""
+    first = next(iter(message.strip().splitlines()), "")[:200]
+    first = "".join(first.partition("out of memory")[:2])  # the rest describes that very moment
+    pieces = re.split(r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?", first)
+    return r"\S+".join(map(_escaped, pieces))
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(_escaped, dict.fromkeys(texts)))
+
+
+def _escaped(text: str) -> str:
+    return re.escape(text).replace("\\ ", " ")

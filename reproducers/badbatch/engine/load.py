@@ -1,0 +1,38 @@
+"""Stage 1: reads the request's files, and chooses the device."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from badbatch.axes.dims import stated_axes
+from badbatch.axes.layout import Layout
+from badbatch.bundle import load as bundles
+from badbatch.bundle.bundle import Bundle
+from badbatch.hooks.redirect import Redirect
+from badbatch.log import Log, read_log
+from badbatch.replay import device as devices
+from badbatch.replay.device import Device
+from badbatch.request import Request
+from badbatch.user_code.install import install
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request whose files have been read. All of its tensors are on the host."""
+
+    request: Request
+    bundle: Bundle
+    layout: Layout  # of the whole batch, with no axis yet
+    log: Log | None
+    device: Device
+
+
+def load(request: Request, scratch: Path) -> Job:
+    """Raises `BadInput` for anything that is wrong with the files or the options."""
+    device = devices.choose(request.options.device)
+    device.hide_others()
+    log = read_log(request.log) if request.log else None
+    install(request.code, scratch)
+    bundle = bundles.load(request, Redirect(device.local_name, keep_on_host=True))
+    layout = Layout.of(bundle.step.batch_tree())
+    stated_axes(layout, request.options.axis, ())  # a typing error should not wait for a replay
+    return Job(request, bundle, layout, log, device)

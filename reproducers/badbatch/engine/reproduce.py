@@ -1,0 +1,100 @@
+"""Stage 2: replays the whole batch until it fails, and keeps the conditions under which it did."""
+
+import logging
+import re
+from dataclasses import dataclass
+
+from badbatch import cuda_errors
+from badbatch.axes.cut import Plan
+from badbatch.engine.flakiness import ATTEMPT_SECONDS, ATTEMPTS, attempts
+from badbatch.engine.setup_errors import setup_error
+from badbatch.engine.target import Target
+from badbatch.engine.trials import Conditions, Trials
+from badbatch.errors import BadInput
+from badbatch.replay.outcome import Outcome
+from badbatch.step.step import Step
+
+log = logging.getLogger(__name__)
+
+UNGUARDED_EVERY = 8  # attempts: the guard waits for the device at each check, which can hide a race
+_NOT_FINITE = re.compile(r"\b(nans?|infs?|infinit\w+|finite|constraint)\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    target: Target
+    conditions: Conditions
+    also_passed: bool  # some runs of the whole batch did, so the failure may be flaky
+
+
+@dataclass(frozen=True)
+class NotReproduced:
+    runs: int
+
+
+@dataclass(frozen=True)
+class BrokenSetup:
+    error: BadInput
+
+
+@dataclass(frozen=True)
+class MixesDevices:
+    """The step fails only because we put it on the GPU."""
+
+    line: str | None
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    trials: Trials
+    outcome: Outcome
+    passes: int  # runs before it
+
+
+def reproduce(
+    step: Step, trials: Trials
+) -> Reproduction | NotReproduced | BrokenSetup | MixesDevices:
+    found = _until_it_fails(trials)
+    if not found.outcome.failures:
+        return NotReproduced(found.passes + 1)
+    if trials.conditions.guard and not found.trials.conditions.guard:
+        found = _again(found, ATTEMPTS // 4, ATTEMPT_SECONDS / 2, guard=True)
+    if found.trials.conditions.guard and _may_be_nan(found.outcome):
+        found = _again(found, ATTEMPTS, ATTEMPT_SECONDS, trace_nan=True)
+    outcome, raised = found.outcome, found.outcome.raised
+    if raised and not trials.replays.on_cpu and cuda_errors.mixes_devices(raised.failure.message):
+        return MixesDevices(raised.failure.line)
+    if error := setup_error(step, outcome):
+        return BrokenSetup(error)
+    log.debug("the whole batch fails with %s", outcome.failures[0].place)
+    return Reproduction(Target.of(outcome), found.trials.conditions, found.passes > 0)
+
+
+def _until_it_fails(trials: Trials) -> _Attempt:
+    """Tries other seeds if the step draws random numbers, and now and then no guard."""
+    first = latest = _Attempt(trials, trials.run(Plan()), 0)
+    for number in () if first.outcome.failures else attempts(2, ATTEMPTS, ATTEMPT_SECONDS):
+        seed = number + 1 if first.outcome.draws and number else trials.conditions.seed
+        guard = trials.conditions.guard and number % UNGUARDED_EVERY != 0
+        varied = trials.under(seed=seed, guard=guard)
+        latest = _Attempt(varied, varied.run(Plan()), number + 1)
+        if latest.outcome.failures:
+            break
+    return latest
+
+
+def _again(found: _Attempt, most: int, seconds: float, **conditions: bool) -> _Attempt:
+    """Returns a failing run under conditions that tell us more, or else the one that was found."""
+    trials, passes = found.trials.under(**conditions), found.passes
+    for _ in attempts(1, most, seconds):
+        if (outcome := trials.run(Plan())).failures:
+            return _Attempt(trials, outcome, passes)
+        passes += 1
+    return _Attempt(found.trials, found.outcome, passes)
+
+
+def _may_be_nan(outcome: Outcome) -> bool:
+    if not outcome.violations:
+        return bool(_NOT_FINITE.search(outcome.failures[0].message))
+    # Cast to an index, NaN becomes the least or the greatest integer.
+    return not abs(outcome.violations[0].violation.value) < 2**31 - 1

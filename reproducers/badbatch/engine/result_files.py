@@ -1,0 +1,56 @@
+"""Writes `minimal.pt` and the two reports into the output folder."""
+
+from pathlib import Path
+
+import torch
+
+from badbatch.axes.cut import cut
+from badbatch.bundle import saving
+from badbatch.emit.markdown import markdown
+from badbatch.engine.diagnose import Diagnosis
+from badbatch.engine.load import Job
+from badbatch.errors import BadInput
+from badbatch.report import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, RESULT_FILES, Report
+from badbatch.request import Request
+from badbatch.step.placement import Placement, tensors_in
+
+
+def clear_output(request: Request) -> None:
+    """Makes sure that the folder can be written, and that no old file passes for a new one."""
+    out = Path(request.out)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        for name in RESULT_FILES:
+            is_input = (out / name).exists() and (out / name).samefile(request.bundle)
+            if not is_input:
+                (out / name).unlink(missing_ok=True)
+        (out / REPORT_JSON).touch()
+        (out / REPORT_JSON).unlink()
+    except OSError as error:
+        message = f"The results cannot be written to {out}: {error.strerror}."
+        raise BadInput("bad_output", message, "Choose another folder with `-o`.") from error
+
+
+def write_reports(report: Report, out: Path) -> None:
+    (out / REPORT_JSON).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    (out / REPORT_MARKDOWN).write_text(markdown(report), encoding="utf-8")
+
+
+def write_minimal(job: Job, diagnosis: Diagnosis) -> Path:
+    """Writes the bundle with its smallest batch, and the generator states under which it fails."""
+    bundle, shrunk = job.bundle, diagnosis.shrunk
+    step, root = bundle.step, shrunk.layout.root
+    batch = cut(root, diagnosis.zeroed if job.request.options.redact else shrunk.plan)
+    stored = {**bundle.unused, **step.stored, **batch.value}
+    if step.placement.batch is not None:
+        on_host = step.placement.host_leaves(root)
+        staying = {id(leaf.value) for leaf in batch.leaves() if leaf.path in on_host}
+        moving = (each for each in tensors_in(batch.value) if id(each) not in staying)
+        stored["on_gpu"] = Placement(step.placement.model, tuple(moving)).as_key()
+    seed = shrunk.conditions.seed
+    if seed is not None or (shrunk.needs_seed and not step.has("rng_state")):
+        stored["rng_state"] = torch.Generator().manual_seed(seed or 0).get_state()
+        stored.pop("cuda_rng_state", None)
+        if job.device.type == "cuda":  # its state is the seed, and an offset of 0
+            stored["cuda_rng_state"] = torch.tensor([seed or 0, 0]).view(torch.uint8)
+    return saving.write(stored, Path(job.request.out, MINIMAL_BUNDLE), bundle.record)

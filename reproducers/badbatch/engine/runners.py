@@ -1,0 +1,66 @@
+"""Starts the process that runs a job's trials, and says what to do if its GPU will not serve."""
+
+import functools
+import logging
+from pathlib import Path
+
+import torch
+
+from badbatch import cuda_errors, gpus
+from badbatch.bundle.bundle import Bundle
+from badbatch.bundle.load import load
+from badbatch.engine.load import Job
+from badbatch.errors import BadInput
+from badbatch.failure import Kind
+from badbatch.guards.select import rules_for
+from badbatch.hooks import internals
+from badbatch.hooks.redirect import Redirect
+from badbatch.log import Log
+from badbatch.replay import device as devices
+from badbatch.replay.device import Device
+from badbatch.replay.process import CannotStart, ProcessRunner
+from badbatch.replay.trial import LoadedStep
+from badbatch.request import Request
+
+log = logging.getLogger(__name__)
+
+
+def process_runner(job: Job, threads: int, scratch: Path) -> ProcessRunner:
+    """Returns a runner whose processes are forks of this one, where that is safe."""
+    job.device.hide_others()
+    # The bundle was loaded on the host. Code that asked for the GPU as it loaded must load again.
+    reloads = job.device.type == "cuda" and job.bundle.redirected
+    # Code that raised the thread count as it loaded may have started a pool, which no fork has.
+    fork = not reloads and torch.get_num_threads() == 1 and internals.may_fork(job.device.visible)
+    if fork:
+        load_step = functools.partial(on_device, job.bundle, job.device, job.log)
+    else:
+        log.debug("this process cannot be forked, so each trial process loads the bundle itself")
+        load_step = functools.partial(_loaded_again, job.request, job.device, job.log)
+    return ProcessRunner(load_step, fork, threads, scratch / "trial.log")
+
+
+def on_device(bundle: Bundle, device: Device, error_log: Log | None) -> LoadedStep:
+    redirect = Redirect(device.local_name)
+    redirect.used = bundle.redirected
+    return LoadedStep(bundle.step, redirect, rules_for(error_log, bundle.torch_version))
+
+
+def cpu_instead(job: Job, error: CannotStart) -> Device:
+    """Returns the CPU, with the reason for it. Raises instead if the user asked for the GPU."""
+    gpu, is_auto = job.device.name, job.request.options.device == "auto"
+    did_not_fit = cuda_errors.kind_of(error.reason) is Kind.OUT_OF_MEMORY
+    if not did_not_fit and (complaint := gpus.try_gpu(0)):  # the only one that is still visible
+        cause, remedy = gpus.cause_and_remedy(complaint)
+        if not is_auto:
+            raise BadInput("no_device", f"{gpu} cannot be used. {cause}", remedy) from error
+        return devices.cpu(f"{gpu} cannot be used. {cause} {remedy}")
+    if not is_auto:
+        raise error
+    return devices.cpu(f"The model cannot be put on {gpu}: {error.reason.partition('. ')[0]}.")
+
+
+def _loaded_again(request: Request, device: Device, error_log: Log | None) -> LoadedStep:
+    """Runs in a spawned process, which inherits the import path that the code was installed on."""
+    devices.start(device.type)  # before the load, which would blame the bundle for a bad driver
+    return on_device(load(request, Redirect(device.local_name)), device, error_log)

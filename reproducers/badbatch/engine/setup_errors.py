@@ -1,0 +1,35 @@
+"""Tells an error in how a bundle was put together from the user's bug. Only a bug is shrunk."""
+
+from badbatch.errors import BadInput
+from badbatch.failure import Kind
+from badbatch.replay.outcome import Outcome
+from badbatch.step.step import Step, misfit, natural_calling
+from badbatch.user_code.pickling import MAIN
+
+
+def setup_error(step: Step, outcome: Outcome) -> BadInput | None:
+    """Returns the error to show, if the first failure of this run of the whole batch is one."""
+    failure = outcome.failures[0]
+    if failure.kind in ("ModuleNotFoundError", "ImportError"):
+        message = f"The model cannot run here: {failure.message}."
+        remedy = "Add your own modules with `--code`, and install packages where the replay runs."
+        return BadInput("missing_module", message, remedy)
+    if failure.kind == "NameError" and _is_from_script(step):
+        message = f"The model needs a global of the script that saved it: {failure.message}."
+        remedy = "Add that script with `--code`, or save the bundle with `badbatch.save`."
+        return BadInput("missing_global", message, remedy)
+    if failure.kind == Kind.INVALID_BATCH:
+        message = f"The batch cannot be taken apart and put together again: {failure.message}"
+        remedy = "Register an adapter for its type with `badbatch.register_adapter`."
+        return BadInput("bad_container", message, remedy)
+    inputs = step.batch["inputs"]
+    was_guessed = step.calling != natural_calling(inputs) and not step.has("step")
+    is_misuse = failure.kind in ("TypeError", "AttributeError", "KeyError")
+    if is_misuse and not outcome.read and (was_guessed or "argument" in failure.message):
+        return misfit(inputs, f"the call raised {failure.kind}: {failure.message}")
+    return None
+
+
+def _is_from_script(step: Step) -> bool:
+    parts = (*step.stateful, *getattr(step.model, "modules", tuple)())
+    return any(getattr(part, "__module__", None) in MAIN for part in parts)

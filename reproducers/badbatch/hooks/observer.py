@@ -1,0 +1,58 @@
+"""A dispatch mode that shows every operator of a replay to Python."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from badbatch.hooks import internals, operators
+from badbatch.hooks.operators import Call
+
+
+class Observer(TorchDispatchMode):
+    """Has `observe` run every operator, higher-order ones too."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, lets_compile: bool = False) -> None:
+        """Without `lets_compile`, `torch.compile` runs its function eagerly under this mode."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._lets_compile = lets_compile
+        internals.hide_from_compiler(Observer.__torch_dispatch__)
+
+    def observe(self, call: Call) -> Any:
+        raise NotImplementedError
+
+    def ignore_compile_internals(self) -> bool:  # type: ignore[override]
+        return self._lets_compile
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch's own way to hide a mode from the compiler is slow, and so only the fallback."""
+        return not internals.can_hide_from_compiler()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not (torch.is_inference_mode_enabled() and _is_composite(func, args)):
+            return self.observe(Call(func, args, kwargs))
+        # Autograd, which takes a composite apart, is off. Run whole from here, `cross_entropy_loss`
+        # would hide its `nll_loss_forward` from us and from the guard.
+        with self, operators.intercepting_again():
+            return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Hides our own tensor operations from every `Observer`."""
+    return torch._C._DisableTorchDispatch()
+
+
+def _is_composite(operator: Any, args: tuple[Any, ...]) -> bool:
+    """Returns whether this call does nothing but call other operators."""
+    name = operator.name()
+    if not (isinstance(operator, internals.Operator) and torch._C._dispatch_has_kernel(name)):
+        return False
+    keys = ("CompositeImplicitAutograd", "CPU", "CUDA")
+    has_kernel = [torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys]
+    tensors = (each for each in args if isinstance(each, torch.Tensor))
+    return has_kernel == [True, False, False] and all(map(internals.has_values, tensors))

@@ -32,7 +32,7 @@ class InProcessRunner:
 
 
 def reduced(model, inputs, *, axis=(), runner=InProcessRunner, deadline=None, **keys):
-    """Returns the report's fields, with the smallest `inputs` and `targets`, and those `redacted`."""
+    """Returns the report's fields, with the smallest `inputs` and `targets`, also `redacted`."""
     step = assemble({"model": model, "inputs": inputs, **keys})
     bundle, layout = Bundle(step, {}, (), None, None, False), Layout.of(step.batch_tree())
     job = Job(Request.of("unused", axis=axis), bundle, layout, None, cpu())

@@ -77,7 +77,7 @@ def forward_is_wrapped(module: nn.Module) -> bool:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    """Returns a copy of the module's attributes. It runs before every step, and so must be quick."""
+    """Returns a copy of the module's attributes. It runs before each step, so must be quick."""
     attributes = vars(module).copy()
     for name in attributes.keys() - _UNCHANGING:
         value = attributes[name]

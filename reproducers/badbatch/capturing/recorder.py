@@ -146,7 +146,7 @@ class Recorder:
         return None
 
     def _is_between_steps(self) -> bool:
-        """Returns whether a call made now is the script's own, and no part of forward or backward."""
+        """Returns whether a call made now is the script's own, outside forward and backward."""
         busy = self.running or internals.running_node() is not None or internals.is_transforming()
         return self._owner == _here() and not busy and not internals.is_recording_graph()
 

@@ -34,7 +34,7 @@ class Written:
 
 
 def write(recorder: Recorder, blame: Blame, folder: Path) -> Written | None:
-    """Writes the blamed call as a bundle. It never raises, which would hide the user's own error."""
+    """Writes the blamed call as a bundle. It never raises, which would hide the user's error."""
     try:
         with recorder.paused(), _scratch() as scratch:
             blame = _first_to_fail(recorder, scratch) if blame.late else blame

@@ -77,7 +77,7 @@ def _computed(facts: Facts, traced: TracedViolation) -> str:
 def _birth(facts: Facts, nan_origin: NanOrigin) -> str:
     maker = _maker(nan_origin)
     if nan_origin.weight:
-        return f"{nan_origin.weight} holds {nan_origin.what}, so the batch is innocent; {maker} spreads it"
+        return f"{nan_origin.weight} holds {nan_origin.what}, so the batch is innocent; {maker} spreads it"  # noqa: E501
     if nan_origin.cell:
         return f"{cell_text(nan_origin.cell)} is {nan_origin.what}"
     made = f"{maker} makes the first {nan_origin.what}, at {list(nan_origin.coordinates)}"

@@ -147,7 +147,8 @@ def _caveats(job: Job, diagnosis: Diagnosis) -> Iterator[str]:
     if shrunk.needs_seed:
         yield "The failure depends on random numbers. minimal.pt holds a state that fails."
     if job.request.options.redact:
+        values = ", ".join(diagnosis.facts.matter) or "no tensor"
         yield (
-            f"Redacted: minimal.pt keeps values of {', '.join(diagnosis.facts.matter) or 'no tensor'}"
-            ", and all shapes, text, plain options and weights. The reports name the offending values."
+            f"Redacted: minimal.pt keeps values of {values}, and all shapes, text, plain options "
+            "and weights. The reports name the offending values."
         )

@@ -48,7 +48,7 @@ class Zeroing:
         return trials.judge(control, **changes)[0] is Verdict.PASSES
 
     def values(self) -> Plan:
-        """Returns the result's plan, with zeros in each leaf that takes them but for the offenders."""
+        """Returns the result's plan, with zeros wherever they make no difference."""
         plan, outcome = self.shrunk.plan, self.shrunk.outcome
         cells = [cell for each in outcome.violations if each.verbatim for cell in each.cells]
         cells += [nan_origin.cell] if (nan_origin := outcome.nan_origin) and nan_origin.cell else []
@@ -73,7 +73,7 @@ class Zeroing:
         return not self.trials.under(guard=False, trace_nan=False).judge(plan)[1].raised
 
     def weights(self, step: Step, plan: Plan) -> bytes | None:
-        """Returns the packed step with only the weights that matter, or None if that is too large."""
+        """Returns the packed step with only the weights that matter, or None if too large."""
         rest = step.without_batch()
         states = {id(rest.get(key)) for key in ("rng_state", "cuda_rng_state")}  # never zeroed
         tensors = [x for x in tensors_of(rest) if x.nbytes > SMALL_BYTES and id(x) not in states]

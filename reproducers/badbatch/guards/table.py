@@ -90,7 +90,7 @@ def rule(
 def values_in(
     tensor: Tensor, low: float, high: float, kind: Kind, among: Tensor | None = None
 ) -> BadArgument | None:
-    """Checks that each value lies from `low` to `high`, or each that `among` marks. NaN does not."""
+    """Checks that each value lies from `low` to `high`, or each that `among` marks."""
     if not tensor.numel():
         return None
     values = tensor.detach()

@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
 import badbatch
+from badbatch.failure import Kind
 from badbatch.guards.block import must_stop
 from badbatch.guards.rules import attention
 from badbatch.guards.select import rules_for
@@ -105,9 +106,9 @@ def test_deterministic_mode_puts_negative_writes_in_doubt(name, request):
         ("cpu", {}, False),
         ("cuda", {"doubtful": True}, False),
         ("cuda", {"cuda_text": ""}, False),
-        ("cuda", {"kind": "launch_limit", "cuda_text": BAD_LAUNCH[0]}, False),
-        ("cuda", {"kind": "size_limit", "cuda_text": ILLEGAL_ACCESS}, True),
-        ("cuda", {"kind": "size_limit", "cuda_text": ILLEGAL_ACCESS, "doubtful": True}, False),
+        ("cuda", {"kind": Kind.LAUNCH_LIMIT, "cuda_text": BAD_LAUNCH[0]}, False),
+        ("cuda", {"kind": Kind.SIZE_LIMIT, "cuda_text": ILLEGAL_ACCESS}, True),
+        ("cuda", {"kind": Kind.SIZE_LIMIT, "cuda_text": ILLEGAL_ACCESS, "doubtful": True}, False),
     ],
 )
 def test_only_a_certain_failure_on_cuda_must_stop(device, changes, stops):

@@ -4,6 +4,8 @@ import json
 import logging
 from datetime import datetime, timezone
 
+from celery.exceptions import WorkerShutdown
+
 from badbatch_api.settings import MonitoringSettings
 
 
@@ -30,11 +32,24 @@ def log_to_stderr() -> None:
     if MonitoringSettings().log_format == "json":
         handler.setFormatter(JsonLines())
     handler.addFilter(_shorten_outages)
+    handler.addFilter(_is_not_caused_by_shutdown)
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING, handlers=[handler]
     )
     for package in ("badbatch_api", "badbatch_worker"):
         logging.getLogger(package).setLevel(logging.INFO)
+
+
+def _is_not_caused_by_shutdown(record: logging.LogRecord) -> bool:
+    """Drops Celery's record of a crash if it was only the worker being stopped.
+
+    The stop signal may interrupt a query of the embedded broker. Its clean-up then raises another
+    error, which Celery logs as unrecoverable, though the worker stops as it should.
+    """
+    error = record.exc_info[1] if record.exc_info and record.name == "celery.worker" else None
+    while error and not isinstance(error, WorkerShutdown):
+        error = error.__context__
+    return error is None
 
 
 def _shorten_outages(record: logging.LogRecord) -> bool:

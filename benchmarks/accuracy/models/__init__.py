@@ -1,0 +1,1 @@
+"""The models that are drawn. Each library's module lists its `ARCHITECTURES`."""

@@ -43,5 +43,6 @@ def reduced(model, inputs, *, axis=(), runner=InProcessRunner, deadline=None, **
         **dict(report),
         **cut(layout.root, diagnosis.shrunk.plan).value,
         redacted=cut(layout.root, diagnosis.zeroed).value,
+        diagnosis=diagnosis,
         groups={frozenset(each.dims) for each in report.axes},
     )

@@ -77,7 +77,7 @@ def kind_of(message: str) -> Kind | None:
             return error.kind
     if _NO_MEMORY.search(message):
         return Kind.OUT_OF_MEMORY
-    return Kind.CUDA_ERROR if is_cudas or "cuDNN" in message else None
+    return Kind.CUDA_ERROR if is_cudas or MASKING_STATUS.search(message) else None
 
 
 def kills_context(error: BaseException) -> bool:

@@ -49,13 +49,13 @@ class Elements(_Model):
 
 
 class Offenders(_Model):
-    """The values of the whole batch that break the same rule."""
+    """The values of the whole batch that break the same rule. An innocent batch has none."""
 
     count: int
     rows: list[int] = Field(default_factory=list)
     """Their indices along the batch axis, where that is known."""
     cells: list[tuple[str, list[int]]] = Field(default_factory=list)
-    """The path and coordinates of the first ones."""
+    """The path and coordinates of the first ones that were traced or tried."""
 
 
 class Shape(_Model):
@@ -73,17 +73,22 @@ class Report(_Model):
     outcome: Literal["shrunk", "not_reproduced", "too_flaky"]
     """Only `shrunk` comes with minimal.pt and a pytest file."""
     evidence: Literal["observed", "predicted"] | None = None
-    """`observed` if the result failed on `device` with the guard off."""
+    """`observed` if the result failed on `device` with the guard off, and `predicted` if it only
+    breaks a rule. None if it was not confirmed, and then `notes` says why."""
     device: str
     """Where the replays ran."""
     failure: Failure | None = None
     cause: str
     """One sentence: which value broke which limit."""
+    chain: list[str] = Field(default_factory=list)
+    """For a computed value: the operators from the input to the failing call, line by line."""
     offenders: Offenders | None = None
     control: str | None = None
     """The nearest input that passes."""
     likely_fix: str | None = None
-    """Offered only where the batch holds evidence for it."""
+    """Offered only if it passed in a trial, or if no trial can apply it."""
+    fix_tested: bool = False
+    """`likely_fix` was applied in a trial, and the step passed."""
     values_that_matter: list[str] = Field(default_factory=list)
     """The parts of the batch that could not be replaced by zeros."""
     matches_log: bool | None = None
@@ -94,7 +99,7 @@ class Report(_Model):
     axes: list[KeptAxis] = Field(default_factory=list)
     elements: Elements
     minimal: bool = False
-    """True only if it was shown that no single kept index can go."""
+    """True only if all of the batch was understood, and no single kept index can go."""
     history: list[tuple[int, int]] = Field(default_factory=list)
     """The number of trials and of elements at each gain of the search."""
     trials: int
@@ -102,7 +107,7 @@ class Report(_Model):
     checks: int
     """All other replays: evidence for axes, the control, confirmation."""
     restarts: int
-    """Processes that were spoiled during the search."""
+    """Processes that had to be replaced during the search."""
     seconds: float
     test_verified: bool = False
     """The pytest file was run, and did what it should."""

@@ -1,120 +1,181 @@
-"""One sentence on which value broke which limit."""
+"""Words an established claim as one sentence: which value broke which limit.
 
-import itertools
+Every number here is of the batch as the user gave it.
+"""
+
+import math
 
 from badbatch.axes.cut import Cell
-from badbatch.diagnosis.facts import Facts, cell_text
+from badbatch.diagnosis.claims import (
+    AnyInput,
+    BadValues,
+    BadWeight,
+    ComputedFrom,
+    ProductOfSizes,
+    RandomDraw,
+    Source,
+    TooLong,
+)
+from badbatch.diagnosis.facts import Facts, short_name
+from badbatch.diagnosis.regions import blank_region, value_text
 from badbatch.guards.violation import Violation, number
 from badbatch.replay.outcome import NanOrigin, TracedViolation
 
-MAX_SHOWN = 4  # values, or leaves, that a sentence lists
+MAX_SHOWN = 4  # values, leaves or rows that a sentence lists
 
 
-def cause(facts: Facts) -> str:
+def cause(facts: Facts, source: Source | None) -> str:
     traced = facts.traced
     if traced is None:
-        return _unexplained(facts)
+        return _without_rule(facts, source)
+    if isinstance(source, BadValues):
+        traced = facts.violation_from(source.cells[0]) or traced
+        if source.verbatim and (limit := _limit_on_cell(facts, source.cells[0], traced.violation)):
+            return f"{_cells(facts, source.cells[:1])}; {limit}"
+    return f"{_what_happened(facts, source, traced)}; {_limit(facts, traced.violation)}"
+
+
+def _what_happened(facts: Facts, source: Source | None, traced: TracedViolation) -> str:
     violation = traced.violation
-    limit = f"{_taker(violation)} takes {violation.limit}"
+    offending = f"{violation.argument}{list(violation.coordinates or ()) or ''}"
+    offending += f" is {number(violation.value)}"
+    rounded = f", through {traced.precision}" if traced.precision else ""
+    match source:
+        case BadValues(cells):
+            return _blamed(facts, cells) + _effect(facts, cells, traced) + rounded
+        case BadWeight():
+            return _weight(facts, source)
+        case TooLong():
+            most = max(value for each in facts.violations for value in each.values)
+            return f"{_length(facts, source)}, so {violation.argument} reaches {number(most)}"
+        case ProductOfSizes(axes, factor):
+            sizes = [f"{facts.layout.axes[n].size} along {facts.layout.axes[n].name}" for n in axes]
+            return f"{offending} = {' x '.join(sizes + [str(factor)] * (factor > 1))}"
+        case RandomDraw(draw):
+            return f"{offending}, from a random draw ({facts.call(draw.op, draw.site)}){rounded}"
+        case ComputedFrom(paths) if not facts.nan_origin:
+            return f"{offending}, computed from {_listed(paths)}{rounded}"
+        case AnyInput():
+            return f"{offending} on every input that was tried, so the batch is not at fault"
     if facts.nan_origin:
-        reached = number(violation.value)
-        arrival = f"it becomes the index {reached}" if isinstance(violation.value, int) else ""
-        return "; ".join(filter(None, [_birth(facts, facts.nan_origin), arrival, limit]))
-    if facts.cell:
-        value = facts.value_at(facts.cell)
-        place = cell_text(facts.cell) + _row_of(facts, facts.cell)
-        return f"{place} is {number(value)}; {_own_limit(facts, value) or limit}"
-    if violation.coordinates is None:
-        return f"{violation.argument} is {number(violation.value)}; {limit}"
-    return f"{_computed(facts, traced)}; {limit}"
+        return _nan(facts, facts.nan_origin) + _index_from_nan(violation)
+    if traced.weight:
+        return f"{offending}, from the model's own {traced.weight}"
+    return offending if violation.coordinates is None else f"{offending}, of unknown origin"
 
 
-def _taker(violation: Violation) -> str:
-    name = violation.op.removeprefix("aten.").strip("_").removesuffix("_forward")
-    if violation.module and name.startswith("embedding"):
-        return violation.module
-    return f"{name} in {violation.module}" if violation.module else name
+def _without_rule(facts: Facts, source: Source | None) -> str:
+    """No rule names a limit here, so the error speaks for itself."""
+    failure = facts.failure
+    said = (failure.message.strip().splitlines() or [failure.kind])[0][:200].rstrip(".")
+    place = " at ".join(filter(None, [facts.layer(failure.module or ""), failure.line]))
+    error = said + (f" (in {place})" if place else "")
+    match source:
+        case BadValues(cells) if facts.nan_origin:
+            return f"{_blamed(facts, cells)}{_made_nan(facts)}; then: {error}"
+        case BadValues(cells):
+            return f"{error}; it needs {_cells(facts, cells, '=')}"
+        case BadWeight():
+            return f"{_weight(facts, source)}; then: {error}"
+        case TooLong():
+            return f"{error}; {_length(facts, source)}"
+        case AnyInput():
+            return (
+                f"{error}; every input that was tried fails, so no value of the batch is at fault"
+            )
+    # The trace shows that a NaN came before the error, and not that it caused it.
+    return f"{error}; before that, {_nan(facts, facts.nan_origin)}" if facts.nan_origin else error
 
 
-def _row_of(facts: Facts, cell: Cell) -> str:
-    """An index into a flat tensor says little by itself."""
-    axis = facts.layout.owners.get((cell[0], 0), (None,))[0]
-    for each in facts.layout.segments:
-        if each.flat == axis:
-            row = each.row_of(cell[1][0])
-            return f" (item {cell[1][0] - each.bounds[row]} of row {row})"
-    return ""
+def _limit(facts: Facts, violation: Violation) -> str:
+    name = short_name(violation.op)
+    if violation.module:
+        layer = facts.layer(violation.module)
+        name = layer if name.startswith("embedding") else f"{name} in {layer}"
+    return f"{name} takes {violation.limit}"
 
 
-def _own_limit(facts: Facts, value: float) -> str | None:
-    """Inside a batch of graphs, an index is shifted on its way. Its own limit is its graph's."""
-    assert facts.cell
-    assert facts.traced
-    low, high = facts.traced.violation.valid
-    for axis in facts.layout.axes if low <= value <= high else ():
-        for dependent in axis.dependents:
-            if dependent.path == facts.cell[0]:
-                return f"it indexes {dependent.target[0]}, which takes 0 to {axis.size - 1}"
+def _limit_on_cell(facts: Facts, cell: Cell, violation: Violation) -> str | None:
+    """Returns the limit that the cell's own value breaks, if it breaks one as it stands."""
+    low, high = violation.valid
+    value = facts.value_at(cell)
+    if not low <= value <= high:
+        return _limit(facts, violation)
+    # In a batch of graphs an index is shifted on its way, and its own limit is its graph's.
+    for axis in facts.layout.axes:
+        for field in axis.dependents:
+            if field.path == cell[0] and value >= axis.size:
+                return f"it indexes {field.target[0]}, which takes 0 to {axis.size - 1}"
     return None
 
 
-def _computed(facts: Facts, traced: TracedViolation) -> str:
-    violation = traced.violation
-    at, value = list(violation.coordinates or ()) or "", number(violation.value)
-    if traced.weight:
-        return f"the model's own {traced.weight} holds {value}, whatever the batch"
-    if traced.cells:
-        cell = (facts.smallest if facts.smallest and facts.smallest.cells else traced).cells[0]
-        others = sorted(traced.inputs - {cell[0]})[:MAX_SHOWN]
-        source = " and ".join([f"{cell_text(cell)} ({number(facts.value_at(cell))})", *others])
-    else:
-        source = " and ".join(sorted(traced.inputs)[:MAX_SHOWN]) or _kept_text(facts)
-    made = f"computed from {source}" if source else "made by the model from the batch's size"
-    through = f" through {traced.precision}" if traced.precision else ""
-    return f"{violation.argument}{at} is {value}, {made}{through}"
+def _blamed(facts: Facts, cells: tuple[Cell, ...]) -> str:
+    value = facts.value_at(cells[0])
+    is_about_nan = facts.nan_origin or not math.isfinite(value) or len(cells) > MAX_SHOWN
+    return str((is_about_nan and blank_region(facts, cells)) or _cells(facts, cells))
 
 
-def _birth(facts: Facts, nan_origin: NanOrigin) -> str:
-    maker = _maker(nan_origin)
-    if nan_origin.weight:
-        return f"{nan_origin.weight} holds {nan_origin.what}, so the batch is innocent; {maker} spreads it"  # noqa: E501
-    if nan_origin.cell:
-        return f"{cell_text(nan_origin.cell)} is {nan_origin.what}"
-    made = f"{maker} makes the first {nan_origin.what}, at {list(nan_origin.coordinates)}"
-    if nan_origin.after and (nan_origin.after.weight or nan_origin.after.cell):
-        made = f"{_birth(facts, nan_origin.after)}, and {made}"
-    elif nan_origin.after:
-        made += f", from an infinity made by {nan_origin.after.op.removeprefix('aten.')}"
-    return f"{facts.blank_slice}, and {made}" if facts.blank_slice else made
+def _cells(facts: Facts, cells: tuple[Cell, ...], verb: str = "is") -> str:
+    texts = [f"{facts.layout.cell_text(x)} {verb} {value_text(facts.value_at(x))}" for x in cells]
+    return _listed(tuple(texts))
 
 
-def _maker(nan_origin: NanOrigin) -> str:
-    module = f" in {nan_origin.site.module}" if nan_origin.site.module else ""
-    line = f" ({nan_origin.site.line})" if nan_origin.site.line else ""
-    return nan_origin.op.removeprefix("aten.").strip("_") + module + line
-
-
-def _unexplained(facts: Facts) -> str:
-    failure = facts.failure
-    said = (failure.message.strip().splitlines() or [failure.kind])[0][:200]
+def _effect(facts: Facts, cells: tuple[Cell, ...], traced: TracedViolation) -> str:
+    """Says what the blamed values become, as far as the run of the whole batch shows it."""
     if facts.nan_origin:
-        return f"{_birth(facts, facts.nan_origin)}; then: {said}"
-    place = " at ".join(filter(None, [failure.module, failure.line]))
-    needs = _kept_text(facts)
-    return said + (f" (in {place})" if place else "") + (f"; it needs {needs}" if needs else "")
+        return _made_nan(facts) + _index_from_nan(traced.violation)
+    violation = traced.violation
+    values = {value for each in facts.violations for value in each.values}
+    if violation.coordinates is None:
+        return f", and {violation.argument} is {number(violation.value)}"
+    noun = "index" if "index" in violation.kind else "value"
+    if len(values) == 1 or (traced.cells and traced.cells[0] in cells):
+        return f", which leads to the {noun} {number(violation.value)}"
+    return f", which puts {violation.argument} out of range"
 
 
-def _kept_text(facts: Facts) -> str:
-    """The result's few values, where no rule says which of them is at fault."""
-    told = []
-    for leaf in facts.kept_leaves():
-        kept = [facts.plan.along(leaf, dim) for dim in range(len(leaf.shape))]
-        was_cut = any((leaf.path, dim) in facts.plan.kept for dim in range(len(kept)))
-        if isinstance(leaf.value, str) and (was_cut or leaf.within) and len(kept[0]) < 40:
-            told.append(f"{leaf.path} = {''.join(leaf.value[i] for i in kept[0])!r}")
-        elif leaf.path in facts.matter and kept and facts.values(leaf.path).size:
-            first = itertools.product(*(each.between(0, MAX_SHOWN + 1) for each in kept))
-            cells = [(leaf.path, at) for at in itertools.islice(first, MAX_SHOWN + 1)]
-            texts = [f"{cell_text(cell)} = {number(facts.value_at(cell))}" for cell in cells]
-            told += texts if len(cells) <= MAX_SHOWN else [f"the values of {leaf.path}"]
-    return " and ".join(told[:MAX_SHOWN])
+def _made_nan(facts: Facts) -> str:
+    origin = facts.nan_origin
+    return f", and {_nan(facts, origin)}" if origin and not (origin.cell or origin.weight) else ""
+
+
+def _index_from_nan(violation: Violation) -> str:
+    is_index = isinstance(violation.value, int)
+    return f", which becomes the index {violation.value}" if is_index else ""
+
+
+def _nan(facts: Facts, origin: NanOrigin) -> str:
+    if origin.weight:
+        return f"{origin.weight} holds {origin.what}"
+    if origin.cell:
+        return f"{facts.layout.cell_text(origin.cell)} is {origin.what}"
+    made = f"{facts.call(origin.op, origin.site)} makes the first {origin.what}"
+    after = origin.after
+    if after and not (after.weight or after.cell):
+        return f"{made}, from an infinity that {short_name(after.op)} made"
+    return made
+
+
+def _weight(facts: Facts, weight: BadWeight) -> str:
+    module, _, name = weight.name.rpartition(".")
+    owner = f"the {name} of {facts.layer(module)}" if module else f"the model's {name}"
+    return f"{owner} holds {weight.what}, and the batch is not at fault"
+
+
+def _length(facts: Facts, claim: TooLong) -> str:
+    axis, lengths = facts.layout.axes[claim.axis], facts.layout.real_lengths(claim.axis)
+    if claim.axis == facts.layout.batch_axis:
+        return f"the batch has {axis.size} rows"
+    if not (lengths and claim.rows is not None):
+        return f"the batch has {axis.size} positions along {axis.name}"
+    if not claim.rows:
+        return (
+            f"the batch is padded to {axis.size} positions, and its longest row has {max(lengths)}"
+        )
+    longest = max(claim.rows, key=lengths.__getitem__)
+    return f"row {longest} has {lengths[longest]} positions along {axis.name}"
+
+
+def _listed(texts: tuple[str, ...]) -> str:
+    more = [f"{len(texts) - MAX_SHOWN} more"] if texts[MAX_SHOWN:] else []
+    return " and ".join([*texts[:MAX_SHOWN], *more])

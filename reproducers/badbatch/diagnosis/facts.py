@@ -1,42 +1,39 @@
-"""What a diagnosis is made from."""
+"""What the runs of the whole batch and of the smallest one showed, for claims to be worded from."""
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from badbatch.axes.cut import Cell, Plan
+from badbatch.axes.cut import Cell
 from badbatch.axes.layout import Layout
-from badbatch.axes.tree import Node
 from badbatch.failure import Failure
-from badbatch.guards.violation import number
 from badbatch.replay.outcome import NanOrigin, TracedViolation
+from badbatch.search.search import Candidate
+from badbatch.sites import Site
+
+Array = np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True)
 class Facts:
     failure: Failure
     violations: tuple[TracedViolation, ...]  # of this failure, in the whole batch
-    smallest: TracedViolation | None  # and in the result
     nan_origin: NanOrigin | None
     layout: Layout
-    plan: Plan
-    matter: tuple[str, ...] = ()  # leaves that cannot be replaced by zeros
-    shorter_passes: bool = False  # the nearest passing input is a shorter one
+    best: Candidate
+    classes: Mapping[str, str]  # the class of each of the model's modules, by its path
 
     @property
     def traced(self) -> TracedViolation | None:
+        """The first violation in the whole batch, or None for a failure that no rule covers."""
         return next(iter(self.violations), None)
 
-    @cached_property
-    def cell(self) -> Cell | None:
-        """Where the offending value that the result keeps stands in the batch as uploaded."""
-        kept = self.smallest or self.traced
-        return kept.cells[0] if kept and kept.verbatim else None
-
-    def values(self, path: str) -> np.ndarray[Any, Any]:
+    def values(self, path: str) -> Array:
+        """Returns a leaf's values in the batch as the user gave it."""
         values = self.layout.nodes[path].numbers()
         return np.zeros(0) if values is None else values
 
@@ -44,43 +41,29 @@ class Facts:
         value: float = self.values(cell[0])[cell[1]].item()
         return value
 
-    def kept_leaves(self) -> Iterator[Node]:
-        leaves = self.layout.root.leaves()
-        return (leaf for leaf in leaves if self.layout.is_alive(leaf.path, self.plan))
+    def kept_cells(self, path: str, most: int) -> list[Cell]:
+        """Returns the cells of a leaf that the smallest batch keeps, or none if above `most`."""
+        node, plan = self.layout.nodes[path], self.layout.plan(self.best)
+        kept = [plan.along(node, dim) for dim in range(len(node.shape))]
+        fits = math.prod(map(len, kept)) <= most
+        return [(path, at) for at in itertools.product(*kept)] if fits else []
 
-    @cached_property
-    def blank_slice(self) -> str | None:
-        """A part of a leaf that fed the NaN and is all zeros, where the rest of it is not."""
-        for leaf in self.kept_leaves() if self.nan_origin else ():
-            values, kept = (
-                self.values(leaf.path),
-                [self.plan.along(leaf, d) for d in range(len(leaf.shape))],
-            )
-            if not (
-                self.nan_origin
-                and leaf.path in self.nan_origin.inputs
-                and values.any()
-                and all(kept)
-            ):
-                continue
-            at: list[Any] = [each[0] if len(each) == 1 else list(each) for each in kept]
-            if values[np.ix_(*map(list, kept))].any():
-                continue
-            for dim in reversed(range(len(at))):
-                wider = [*at[:dim], list(range(values.shape[dim])), *at[dim + 1 :]]
-                if not values[np.ix_(*map(np.atleast_1d, wider))].any():
-                    at = wider
-            shown = ", ".join(map(_index_text, at, values.shape))
-            word = "False" if values.dtype == bool else number(0)
-            return f"{leaf.path}[{shown}] is {'all ' if ':' in shown else ''}{word}"
-        return None
+    def violation_from(self, cell: Cell) -> TracedViolation | None:
+        """Returns the whole batch's violation that this cell is traced to, or else its first."""
+        leading_there = (x for x in self.violations if cell in x.cells or cell in x.lookalikes)
+        return next(leading_there, self.traced)
+
+    def layer(self, path: str) -> str:
+        """Returns a layer's path and class, such as "words (Embedding)"."""
+        return f"{path} ({self.classes[path]})" if path in self.classes else path
+
+    def call(self, op: str, site: Site) -> str:
+        """Returns an operator and its place, such as "softmax in mix (Attention) at net.py:9"."""
+        module = f" in {self.layer(site.module)}" if site.module else ""
+        return short_name(op) + module + (f" at {site.line}" if site.line else "")
 
 
-def cell_text(cell: Cell) -> str:
-    return cell[0] + (str(list(cell[1])) if cell[1] else "")
-
-
-def _index_text(index: int | list[int], size: int) -> str:
-    if isinstance(index, int):
-        return str(index)
-    return ":" if len(index) == size else f"{index[0]}:{index[-1] + 1}"
+def short_name(op: str) -> str:
+    """Returns the name that a user knows: "nll_loss" for "aten.nll_loss_forward"."""
+    name = op.removeprefix("aten.").strip("_").removesuffix("_forward")
+    return "to" if name == "to_copy" else name

@@ -1,159 +1,186 @@
-"""The likely fix for common kinds of fault. Each needs evidence, and the first that has it wins."""
+"""Proposes fixes for common kinds of fault. `engine.diagnose` tries each before it is offered.
 
-from collections.abc import Callable
+To add one, write a function that takes the facts and the established source, and list it below.
+A run cannot show what the user meant, so a fix that rests on that begins with "If".
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from badbatch.diagnosis.facts import Facts
+from badbatch.axes.cut import Plan
+from badbatch.diagnosis.claims import BadValues, BadWeight, Source, TooLong
+from badbatch.diagnosis.facts import Array, Facts
+from badbatch.diagnosis.regions import blank_region
 from badbatch.failure import Kind
 from badbatch.guards.violation import Violation, number
+from badbatch.replay.patches import Float32, IgnoreIndex, LargerTable, Patch
+from badbatch.search.kept import Kept
 
-Fix = Callable[[Facts, Violation], str | None]
-
-_MARKERS = {-100: "a label that the loss ignores", 255: "a void pixel", -1: "padding or a gap"}
-
-
-def likely_fix(facts: Facts) -> str | None:
-    if facts.traced is None:
-        return None
-    violation = facts.traced.violation
-    return next(filter(None, (fix(facts, violation) for fix in _FIXES)), None)
+MAX_EDITS = 20_000
+_MARKERS = {-100: "a label to ignore", 255: "a void pixel", -1: "padding or a gap"}
 
 
-def _spoiled_weight(facts: Facts, violation: Violation) -> str | None:
-    if not (facts.nan_origin and facts.nan_origin.weight):
-        return None
-    return (
-        f"An earlier update likely spoiled {facts.nan_origin.weight}. Go back to a checkpoint without "
-        f"{facts.nan_origin.what}, and look for the first step whose loss or gradients were not finite."
-    )
+@dataclass(frozen=True)
+class Proposal:
+    text: str
+    plan: Plan | None  # the batch of a trial that applies it, or None if no trial can
+    patches: tuple[Patch, ...] = ()
 
 
-def _masked_row(facts: Facts, violation: Violation) -> str | None:
-    nan_origin = facts.nan_origin
-    masked = (
-        nan_origin
-        and nan_origin.after
-        and (nan_origin.after.cell or "masked_fill" in nan_origin.after.op)
-    )
-    if (
-        nan_origin
-        and "softmax" in nan_origin.op
-        and (masked or (nan_origin.after and facts.blank_slice))
-    ):
-        return (
-            "A row is likely fully masked, and a softmax over nothing is NaN. Let each query see "
-            "at least one key, or mask with a large finite number."
+Proposer = Callable[[Facts, Source | None, Violation], Iterator[Proposal]]
+
+
+def proposals(facts: Facts, source: Source | None) -> Iterator[Proposal]:
+    """Yields the fixes that fit the evidence, the likeliest first."""
+    is_value = isinstance(source, BadValues)
+    traced = facts.violation_from(source.cells[0]) if is_value else facts.traced
+    for propose in _PROPOSERS if traced else ():
+        assert traced
+        yield from propose(facts, source, traced.violation)
+
+
+def _bad_weight(facts: Facts, source: Source | None, _: Violation) -> Iterator[Proposal]:
+    if isinstance(source, BadWeight):
+        text = (
+            f"Go back to a checkpoint in which {source.name} is finite, and look for the first "
+            "step whose loss or gradients were not."
         )
-    if nan_origin and nan_origin.op == "aten.div" and facts.blank_slice:
-        return (
-            "An empty mask likely makes a division by zero. Skip such rows, or clamp the divisor."
+        yield Proposal(text, source.control.plan, source.control.patches)
+
+
+def _empty_mask(facts: Facts, source: Source | None, _: Violation) -> Iterator[Proposal]:
+    if not (isinstance(source, BadValues) and source.control and facts.nan_origin):
+        return
+    region, op = blank_region(facts, source.cells), facts.nan_origin.op
+    if region and "softmax" in op and region.value == region.value:
+        text = "That row is fully masked, and a softmax over nothing is NaN. Unmask one position."
+        yield Proposal(text, source.control.plan)
+    elif region and op == "aten.div" and region.value == 0:
+        text = "That slice is empty, and is divided by. Give it an entry, or leave its row out."
+        yield Proposal(text, source.control.plan)
+
+
+def _half_precision(facts: Facts, _: Source | None, violation: Violation) -> Iterator[Proposal]:
+    precision = facts.traced and facts.traced.precision
+    exact_to, high = 2048 if precision == "float16" else 256, violation.valid[1]
+    is_rounding = exact_to <= high < violation.value <= high * (1 + 2 / exact_to)
+    if precision and is_rounding and not facts.nan_origin:
+        text = (
+            f"{precision} holds whole numbers exactly only up to {exact_to}, and can round an "
+            "index up. Compute it in float32."
         )
-    return None
+        yield Proposal(text, _smallest(facts), (Float32(),))
 
 
-def _half_precision(facts: Facts, violation: Violation) -> str | None:
-    assert facts.traced
-    precision, high = facts.traced.precision, violation.valid[1]
-    exact_to = 2048 if precision == "float16" else 256
-    if (
-        precision
-        and not facts.nan_origin
-        and exact_to <= high < violation.value <= high * (1 + 2 / exact_to)
-    ):
-        return (
-            f"{precision} holds whole numbers exactly only up to {exact_to}, so it likely rounded "
-            "this index up. Compute it in float32, or clamp it after the cast to an integer."
-        )
-    return None
-
-
-def _grid_limit(facts: Facts, violation: Violation) -> str | None:
-    if violation.kind != Kind.LAUNCH_LIMIT:
-        return None
+def _grid_limit(facts: Facts, _: Source | None, violation: Violation) -> Iterator[Proposal]:
+    if violation.kind is not Kind.LAUNCH_LIMIT:
+        return
     if violation.value < violation.valid[0]:
-        return "A slice is likely empty. Skip empty chunks before they reach the model."
-    return (
-        f"The batch likely passes the kernel's grid limit. Call {violation.op} on chunks of at "
-        f"most {number(violation.valid[1])}, or use a PyTorch release without this limit."
-    )
-
-
-def _marker(facts: Facts, violation: Violation) -> str | None:
-    value = facts.value_at(facts.cell) if facts.cell else None
-    if not isinstance(value, int) or value not in _MARKERS or value == violation.valid[1] + 1:
-        return None
-    if (
-        facts.cell
-        and np.unique(
-            facts.values(facts.cell[0])[facts.values(facts.cell[0]) > violation.valid[1]]
-        ).size
-        > 1
-    ):
-        return None  # one of many values that are too large, and no marker
-    remedy = "Mask those places out first, or give them a valid index"
-    if "nll_loss" in violation.op:
-        remedy = f"Pass `ignore_index={value}` to the loss"
-    return f"{value} likely marks {_MARKERS[value]}, and is used here as an index. {remedy}."
-
-
-def _counted_from_one(facts: Facts, violation: Violation) -> str | None:
-    values = facts.values(facts.cell[0]) if facts.cell else np.zeros(0, int)
-    values, count = values[values >= 0], violation.valid[1] + 1
-    # With fewer values than that, the lack of a 0 says nothing.
-    if (
-        values.dtype.kind in "iu"
-        and values.size >= max(count, 8)
-        and (values.min(), values.max()) == (1, count)
-    ):
-        return (
-            f"The values run from 1 to {number(count)} with no 0, so they are likely counted "
-            "from 1. Subtract 1 from them."
-        )
-    return None
-
-
-def _past_the_positions(facts: Facts, violation: Violation) -> str | None:
-    assert facts.traced
-    rows = violation.valid[1] + 1
-    if facts.cell:
-        values = facts.values(facts.cell[0])
-        counts_up = values.ndim > 0 and values.shape[-1] > 8 and np.mean(np.diff(values) == 1) > 0.5
+        yield Proposal("Skip an empty slice before it reaches this call.", None)
     else:
-        counts_up = facts.shorter_passes and not facts.traced.precision and not facts.nan_origin
-    if violation.kind == Kind.INDEX_OUT_OF_RANGE and counts_up and min(facts.traced.values) == rows:
-        return (
-            f"The sequence is likely too long for {violation.module or 'the model'}, which has "
-            f"{number(rows)} positions in all. Truncate it, or make room for more."
+        text = f"Call {violation.op} on chunks, so that {violation.argument} is at most "
+        yield Proposal(f"{text}{number(violation.valid[1])}.", None)
+
+
+def _marker(facts: Facts, source: Source | None, violation: Violation) -> Iterator[Proposal]:
+    if (values := _refused_leaf(facts, source)) is None:
+        return
+    assert isinstance(source, BadValues)
+    marker, high = facts.value_at(source.cells[0]), violation.valid[1]
+    is_alone = np.unique(values[values > high]).size <= 1  # and not one of many that are too large
+    if not (isinstance(marker, int) and marker in _MARKERS and marker != high + 1 and is_alone):
+        return
+    start = f"If {marker} marks {_MARKERS[marker]},"
+    if "nll_loss" not in violation.op:
+        text = f"{start} give those places a valid index first, and mask them out afterwards."
+        yield Proposal(text, source.control and source.control.plan)
+    elif np.unique(values[values < 0]).size <= (marker < 0):  # or another label is ignored now
+        text = f"{start} pass `ignore_index={marker}` to the loss."
+        yield Proposal(text, _smallest(facts), (IgnoreIndex(marker),))
+
+
+def _counted_from_one(
+    facts: Facts, source: Source | None, violation: Violation
+) -> Iterator[Proposal]:
+    if (values := _refused_leaf(facts, source)) is None:
+        return
+    assert isinstance(source, BadValues)
+    values, count = values[values >= 0], violation.valid[1] + 1
+    # Among few values, the lack of a 0 may be chance.
+    is_telling = count > 1 and (1 - 1 / count) ** values.size < 0.05
+    if is_telling and (values.min(), values.max()) == (1, count):
+        path, plan = source.cells[0][0], _smallest(facts)
+        kept = facts.kept_cells(path, MAX_EDITS)
+        edits = {cell: facts.value_at(cell) - 1 for cell in kept if facts.value_at(cell) > 0}
+        text = (
+            f"The values run from 1 to {number(count)}, with no 0. If they are counted from 1, "
+            "subtract 1 from them."
         )
-    return None
+        yield Proposal(text, replace(plan, edits=edits))
 
 
-def _table_too_small(facts: Facts, violation: Violation) -> str | None:
-    if not facts.cell or "embedding" not in violation.op:
+def _truncation(facts: Facts, source: Source | None, violation: Violation) -> Iterator[Proposal]:
+    layout, found = facts.layout, None
+    if isinstance(source, TooLong) and source.axis != layout.batch_axis:
+        found = source.axis, source.passes_at
+    elif (values := _refused_leaf(facts, source)) is not None and values.ndim:
+        assert isinstance(source, BadValues)
+        owner = layout.owners.get((source.cells[0][0], values.ndim - 1))
+        are_positions = values.shape[-1] > 8 and np.mean(np.diff(values) == 1) > 0.5
+        if owner and are_positions:
+            found = owner[0], int(np.argwhere(values > violation.valid[1])[:, -1].min(initial=0))
+    if found and found[1]:
+        axis, length = found
+        whole = [Kept.first(length if n == axis else x.size) for n, x in enumerate(layout.axes)]
+        text = f"Truncate the batch to {length} positions along {layout.axes[axis].name}."
+        yield Proposal(text, layout.plan(layout.settle(tuple(whole))))
+
+
+def _larger_table(facts: Facts, source: Source | None, violation: Violation) -> Iterator[Proposal]:
+    if _refused_leaf(facts, source) is None or "embedding" not in violation.op:
+        return
+    assert facts.traced
+    offending = [value for each in facts.violations for value in each.values]
+    table = facts.layer(violation.module) if violation.module else "the table"
+    rows, top = int(violation.valid[1]) + 1, max(offending)
+    if violation.count > np.prod(facts.traced.shape) / 2 and violation.count > 8 and top > 2 * rows:
+        text = (
+            f"Most of these ids are out of range, up to {top}. Check that they are meant for "
+            f"{table}, and not for another table."
+        )
+        yield Proposal(text, None)
+    elif rows <= min(offending) and top < rows + max(8, rows // 50):
+        start = f"If ids were added without resizing {table}, give it at least {top + 1} rows"
+        hint = ""
+        if isinstance(source, BadValues) and "input_ids" in source.cells[0][0]:
+            hint = " In transformers, call `model.resize_token_embeddings(len(tokenizer))`."
+        for head in (False, True):
+            text = f"{start}{', and the output layer too' if head else ''}.{hint}"
+            yield Proposal(text, _smallest(facts), (LargerTable(rows, int(top) + 1, head),))
+
+
+def _refused_leaf(facts: Facts, source: Source | None) -> Array | None:
+    """Returns the integer leaf of the whole batch whose own value the operator refuses."""
+    if not (isinstance(source, BadValues) and source.verbatim):
         return None
-    values, rows = facts.values(facts.cell[0]), violation.valid[1] + 1
-    table, top = violation.module or "the table", int(values.max())
-    if np.mean(values >= rows) > 0.5 and top > 2 * rows:
-        return (
-            f"Most of {facts.cell[0]} is out of range, up to {top}, so it is likely not what "
-            f"{table} should be given, or is from another vocabulary."
-        )
-    if rows <= violation.value <= top < rows + max(8, rows // 50):
-        how = f"Give it at least {top + 1} rows."
-        if "input_ids" in facts.cell[0]:
-            how += " In transformers, call `model.resize_token_embeddings(len(tokenizer))`."
-        return f"Ids were likely added without resizing {table}. {how}"
-    return None
+    values, traced = facts.values(source.cells[0][0]), facts.violation_from(source.cells[0])
+    is_refused = traced and facts.value_at(source.cells[0]) in traced.values
+    return values if is_refused and values.dtype.kind in "iu" else None
 
 
-_FIXES: tuple[Fix, ...] = (
-    _spoiled_weight,
-    _masked_row,
+def _smallest(facts: Facts) -> Plan:
+    return facts.layout.plan(facts.best)
+
+
+_PROPOSERS: tuple[Proposer, ...] = (
+    _bad_weight,
+    _empty_mask,
     _half_precision,
     _grid_limit,
     _marker,
     _counted_from_one,
-    _past_the_positions,
-    _table_too_small,
+    _truncation,
+    _larger_table,
 )

@@ -18,7 +18,7 @@ def markdown(report: Report) -> str:
     if report.shapes:
         matters = set(report.values_that_matter)
         rows = (
-            (x.path, x.before, x.after, "yes" if x.path in matters else "no") for x in report.shapes
+            (x.path, x.before, x.after, "yes" if x.path in matters else "") for x in report.shapes
         )
         blocks += ["## Batch", _table(("Part", "Before", "After", "Values matter"), rows)]
     if report.other_failures:

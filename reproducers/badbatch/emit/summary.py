@@ -4,9 +4,10 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from badbatch.report import RESULT_FILES, TEST_FILE, KeptAxis, Report
+from badbatch.report import RESULT_FILES, TEST_FILE, KeptAxis, Offenders, Report
 
 MAX_LISTED = 8
+MAX_CELLS = 1000  # that a report lists
 
 
 def headline(report: Report) -> str:
@@ -20,11 +21,12 @@ def headline(report: Report) -> str:
 def lines(report: Report) -> Iterator[tuple[str, str]]:
     if report.failure:
         yield "Where", report.failure.place
-    if report.likely_fix:
-        yield "Likely fix", report.likely_fix
-    if found := report.offenders:
-        rows = f", in {counted(len(found.rows), 'row')}: {listed(found.rows)}" if found.rows else ""
-        yield "Whole batch", f"{counted(found.count, 'value')} out of range{rows}"
+    if report.chain:
+        yield "Through", " -> ".join(report.chain)
+    if fix := likely_fix(report):
+        yield "Likely fix", fix
+    if report.offenders:
+        yield "Whole batch", offenders(report.offenders)
     if report.control:
         yield "Control", report.control
     if report.rate is not None:
@@ -53,10 +55,30 @@ def next_steps(report: Report, out: Path | None) -> Iterator[tuple[str, str]]:
             yield "Next", f"pytest {shlex.quote(str(out / TEST_FILE))}"
 
 
+def likely_fix(report: Report) -> str | None:
+    tried = "Tried: the step then passes." if report.fix_tested else "Not tried."
+    return report.likely_fix and f"{report.likely_fix} {tried}"
+
+
+def offenders(found: Offenders) -> str:
+    text = f"{counted(found.count, 'value')} out of range"
+    if not found.rows:
+        return text
+    rows = f"row{'s' * (len(found.rows) > 1)} {listed(found.rows)}"
+    if len(found.cells) >= min(found.count, MAX_CELLS):
+        return f"{text}, in {rows}"
+    # Rows without cells are all the overlong ones. Otherwise only one source has been looked for.
+    return f"{text}, from {rows}" + (" and perhaps others" if found.cells else "")
+
+
 def evidence(report: Report) -> str:
     if report.evidence == "observed":
-        return f"observed on {report.device}, with the guard off"
-    return f"predicted by a rule, and not seen to fail on {report.device}"
+        return f"It was observed on {report.device}, with badbatch's own checks off."
+    if report.evidence is None:
+        return "It was not confirmed with badbatch's own checks off."
+    if report.device == "cpu":
+        return "It fails only on CUDA. That was predicted on a CPU, and has not been run on a GPU."
+    return f"It was predicted by a rule, and {report.device} does not refuse it."
 
 
 def kept(axis: KeptAxis) -> str:

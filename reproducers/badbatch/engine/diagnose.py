@@ -1,71 +1,139 @@
-"""Stage 5: runs variations of the smallest batch, to learn why it fails and what of it matters."""
+"""Stage 5: runs variations of the smallest batch, to establish why it fails and what would help."""
 
 import contextlib
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from badbatch.axes.cut import Plan
+from badbatch.bundle.bundle import Bundle
+from badbatch.bundle.packing import pack
+from badbatch.diagnosis.claims import AnyInput, BadValues, Control, Fix, RandomDraw, Source
 from badbatch.diagnosis.facts import Facts
+from badbatch.diagnosis.fixes import proposals
 from badbatch.engine.confirm import Confirmation, Confirmed
-from badbatch.engine.control import Control, find_control
+from badbatch.engine.control import MAX_NEIGHBOURS, nearest_passing, neighbours
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.load import Job
+from badbatch.engine.redact import Redaction, redact
 from badbatch.engine.shrink import Shrunk
+from badbatch.engine.sources import find_source
 from badbatch.engine.trials import Replays, Trials
-from badbatch.engine.zeroing import Zeroing, numeric_leaves, packed_whole
-from badbatch.replay.outcome import Outcome
-from badbatch.search.search import Stopped
+from badbatch.engine.zeroing import Zeroing, embedded, numeric_leaves
+from badbatch.replay.outcome import Link, Outcome
+from badbatch.search.search import Stopped, Verdict
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The established claims. Whatever a stop cut short keeps its default, which claims nothing."""
+
     shrunk: Shrunk
     confirmation: Confirmation
     facts: Facts
-    control: Control | None
     zeroed: Plan  # the smallest batch, with zeros for the values that do not matter
     described: Outcome  # its run, with the failing call and the code that it imported
-    packed: bytes | None  # the step without its batch, if that is small enough to embed
-    is_complete: bool  # no check was cut short
-    was_interrupted: bool
+    source: Source | None = None
+    control: Control | None = None
+    chain: tuple[Link, ...] = ()  # from the source to the failing call
+    fix: Fix | None = None
+    values_that_matter: tuple[str, ...] | None = None  # the leaves that zeros cannot replace
+    packed: bytes | None = None  # the step without its batch, if that is small enough to embed
+    redaction: Redaction | None = None
+    is_complete: bool = False
+    was_interrupted: bool = False
 
 
 def diagnose(
     job: Job, shrunk: Shrunk, confirmation: Confirmation, replays: Replays, deadline: Deadline
 ) -> Diagnosis:
     trials, step = shrunk.trials(Trials(replays, deadline.diagnosis_is_over)), job.bundle.step
-    control, zeroed, described, packed = None, shrunk.plan, shrunk.outcome, None
-    try:
-        control = find_control(shrunk, trials)
-        zeroing = Zeroing(shrunk, trials, control, isinstance(confirmation, Confirmed))
-        zeroed = zeroing.values()
-        # After the zeros, so that the operator's test shows no value that the model's test hides.
-        described = trials.judge(zeroed, describe=True)[1]
-        with contextlib.suppress(TypeError, AttributeError):  # an object that cannot be packed
-            packed = zeroing.weights(step, zeroed)
-        is_complete = True
-    except Stopped:
-        is_complete = False
-        with contextlib.suppress(TypeError, AttributeError):
-            packed = packed_whole(step)
-    target, leaves = shrunk.target, numeric_leaves(shrunk)
+    target = shrunk.target
     facts = Facts(
         target.failure,
         tuple(target.violations_in(target.original)),
-        next(iter(shrunk.outcome.violations), None),
         target.original.nan_origin,
         shrunk.layout,
-        shrunk.plan,
-        tuple(leaf.path for leaf in leaves if zeroed.zeroed.get(leaf.path, True)),
-        shorter_passes=bool(control and control.is_shorter),
+        shrunk.best,
+        step.classes(),
     )
-    return Diagnosis(
-        shrunk,
-        confirmation,
-        facts,
-        control,
-        zeroed,
-        described,
-        packed,
-        is_complete,
-        deadline.interrupted,
+    found = Diagnosis(shrunk, confirmation, facts, shrunk.plan, shrunk.outcome)
+    blank: frozenset[int] = frozenset()
+    with contextlib.suppress(Stopped):
+        for check in (_with_source, _with_fix, _with_zeros):
+            found = check(found, trials)
+        with contextlib.suppress(TypeError, AttributeError):  # an object that cannot be packed
+            blank = _zeroing(found, trials).blank_weights(step, found.zeroed)
+        found = replace(found, is_complete=True)
+    if job.request.options.redact:
+        found = _redacted(found, job.bundle, trials, blank)
+        step = found.redaction.bundle.step if found.redaction else step
+    return replace(found, packed=embedded(step, blank), was_interrupted=deadline.interrupted)
+
+
+def _with_source(found: Diagnosis, trials: Trials) -> Diagnosis:
+    source = find_source(found.facts, found.shrunk, trials)
+    control = getattr(source, "control", None)
+    if not (control or isinstance(source, RandomDraw)):  # there, a cut passes by luck
+        control = nearest_passing(found.shrunk, trials)
+    chain: tuple[Link, ...] = ()
+    if isinstance(source, BadValues) and not source.verbatim:
+        followed = trials.judge(found.shrunk.plan, follow=source.cells[0][0])[1]
+        chain = followed.violations[0].chain if followed.violations else ()
+    return replace(found, source=source, control=control, chain=chain)
+
+
+def _with_fix(found: Diagnosis, trials: Trials) -> Diagnosis:
+    """Takes the first fix that a trial bears out, or that no trial can apply."""
+    for proposal in proposals(found.facts, found.source):
+        if proposal.plan is None:
+            return replace(found, fix=Fix(proposal.text, tested=False))
+        verdict, outcome = trials.judge(proposal.plan, patient=True, patches=proposal.patches)
+        if verdict is Verdict.PASSES:
+            return replace(found, fix=Fix(proposal.text, tested=True))
+        log.debug("the fix `%s` still gives %s", proposal.text, outcome.failures[0].place)
+    return found
+
+
+def _with_zeros(found: Diagnosis, trials: Trials) -> Diagnosis:
+    zeroed = _zeroing(found, trials).values(found.source)
+    # After the zeros, so that the operator's test shows no value that the model's test hides.
+    described = trials.judge(zeroed, describe=True)[1]
+    leaves = numeric_leaves(found.shrunk)
+    matter = tuple(leaf.path for leaf in leaves if zeroed.zeroed.get(leaf.path, True))
+    found = replace(found, zeroed=zeroed, described=described, values_that_matter=matter)
+    if found.source is None and _fails_on_any_input(found, trials):
+        return replace(found, source=AnyInput())
+    return found
+
+
+def _redacted(found: Diagnosis, bundle: Bundle, trials: Trials, blank: frozenset[int]) -> Diagnosis:
+    zeroing = _zeroing(found, trials)
+    if found.values_that_matter is None:  # it was stopped, and no value may leave untested
+        found = replace(found, zeroed=zeroing.all_but(found.source))
+    redaction = redact(bundle, zeroing, found.zeroed, blank)
+    described = replace(found.described, call=None)  # its arguments may hold what was taken out
+    with contextlib.suppress(Stopped):
+        stored = {**redaction.bundle.step.without_batch(), **redaction.batch.value}
+        described = trials.run(Plan(), describe=True, stand_in=pack(stored, blank))
+    return replace(found, redaction=redaction, described=described)
+
+
+def _fails_on_any_input(found: Diagnosis, trials: Trials) -> bool:
+    shrunk = found.shrunk
+    is_tested = shrunk.is_complete and numeric_leaves(shrunk) and not found.values_that_matter
+    has_other_parts = len(numeric_leaves(shrunk)) < sum(
+        bool(leaf.shape) and shrunk.layout.is_alive(leaf.path, shrunk.plan)
+        for leaf in shrunk.layout.root.leaves()
     )
+    if not is_tested or has_other_parts or found.control or shrunk.needs_seed or shrunk.rate < 1:
+        return False
+    others = list(islice(neighbours(shrunk), MAX_NEIGHBOURS))
+    at_floor = all(len(kept) <= 1 for kept in shrunk.best)
+    return at_floor and all(trials.fails(each.plan) for each in others)
+
+
+def _zeroing(found: Diagnosis, trials: Trials) -> Zeroing:
+    return Zeroing(found.shrunk, trials, found.control, isinstance(found.confirmation, Confirmed))

@@ -35,7 +35,9 @@ def needs_its_seed(trials: Trials, plan: Plan) -> bool:
     """Returns whether `plan` stops failing under some other seed."""
     assert trials.target
     # A value that stands in the batch just as it offends is seldom reached by chance.
-    in_batch = trials.target.traced and trials.target.traced.verbatim
+    in_batch = (traced := trials.target.traced) and (
+        traced.verbatim or (traced.lookalikes and not traced.draw)
+    )
     others = (2**31 - 1 - number for number in attempts(3, 3 if in_batch else 20, 5.0))
     return not all(trials.under(seed=seed).fails(plan) for seed in others)
 

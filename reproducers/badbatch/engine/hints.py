@@ -2,7 +2,6 @@
 
 from itertools import permutations
 
-from badbatch.axes.cut import Cell
 from badbatch.axes.layout import Layout
 from badbatch.replay.outcome import Outcome
 from badbatch.search.search import Candidate
@@ -12,14 +11,15 @@ def hints(outcome: Outcome, layout: Layout, kept: Candidate) -> tuple[dict[int, 
     """Returns indices by axis, and whether they are certain. `outcome` is of the cut to `kept`."""
     traced, nan_origin = next(iter(outcome.violations), None), outcome.nan_origin
     if nan_origin and nan_origin.cell:
-        return indices_at(nan_origin.cell, layout), True
+        return layout.indices_at(nan_origin.cell), True
     if nan_origin and not nan_origin.weight:
         return _projected(nan_origin.shape, nan_origin.coordinates, kept), False
     if traced is None or traced.violation.coordinates is None:
         return {}, False
-    if not traced.cells:
-        return _projected(traced.shape, traced.violation.coordinates, kept), False
-    found = indices_at(traced.cells[0], layout)
+    if not (cells := traced.cells or traced.lookalikes):
+        guess = _projected(traced.shape, traced.violation.coordinates, kept)
+        return guess | ({} if traced.inputs else _longest_row(layout, kept)), False
+    found = layout.indices_at(cells[0])
     # An axis of the same size in another tensor is best kept at the same index.
     leaf_axes = {layout.axes[number].size: index for number, index in found.items()}
     twins = {
@@ -27,22 +27,16 @@ def hints(outcome: Outcome, layout: Layout, kept: Candidate) -> tuple[dict[int, 
         for number, axis in enumerate(layout.axes)
         if axis.size in leaf_axes and layout.floor(number)
     }
-    return twins | found, traced.verbatim
+    return twins | found, traced.verbatim or (not traced.cells and len(cells) == 1)
 
 
-def indices_at(cell: Cell, layout: Layout) -> dict[int, int]:
-    path, coordinates = cell
-    places = [((outer, 0), index) for outer, index in layout.nodes[path].within]
-    places += [((path, dim), index) for dim, index in enumerate(coordinates)]
-    found: dict[int, int] = {}
-    for place, index in places:
-        if place in layout.owners:
-            number, dim = layout.owners[place]
-            found.setdefault(number, min(index // dim.scale, dim.axis_size - 1))
-    for each in layout.segments:
-        if each.flat in found:
-            found[each.rows] = each.row_of(found[each.flat])
-    return found
+def _longest_row(layout: Layout, kept: Candidate) -> dict[int, int]:
+    """Returns the row that set the batch's width. Where a width fails, it is the one to keep."""
+    for axis in range(len(kept)) if layout.batch_axis is not None else ():
+        if lengths := layout.real_lengths(axis):
+            assert layout.batch_axis is not None
+            return {layout.batch_axis: lengths.index(max(lengths))}
+    return {}
 
 
 def _projected(shape: tuple[int, ...], at: tuple[int, ...], kept: Candidate) -> dict[int, int]:

@@ -12,7 +12,7 @@ from badbatch.log import Log, read_log
 from badbatch.replay import device as devices
 from badbatch.replay.device import Device
 from badbatch.request import Request
-from badbatch.user_code.install import install
+from badbatch.user_code.install import make_importable
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def load(request: Request, scratch: Path) -> Job:
     device = devices.choose(request.options.device)
     device.hide_others()
     log = read_log(request.log) if request.log else None
-    install(request.code, scratch)
+    make_importable(request.code, scratch)
     bundle = bundles.load(request, Redirect(device.local_name, keep_on_host=True))
     layout = Layout.of(bundle.step.batch_tree())
     stated_axes(layout, request.options.axis, ())  # a typing error should not wait for a replay

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Literal
 
 from badbatch.diagnosis.cause import cause
-from badbatch.diagnosis.fixes import likely_fix
+from badbatch.diagnosis.chain import chain
 from badbatch.diagnosis.logs import compare
 from badbatch.diagnosis.offenders import offenders
+from badbatch.emit import summary
 from badbatch.engine import flakiness
-from badbatch.engine.confirm import Confirmed
+from badbatch.engine.confirm import Confirmed, Predicted, Refuted, Skipped
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.load import Job
 from badbatch.engine.reproduce import NotReproduced
@@ -19,6 +21,10 @@ from badbatch.failure import Failure, Kind
 from badbatch.report import Elements, Report, Shape
 
 MAX_SHAPES = 200
+_EVIDENCE: dict[type, Literal["observed", "predicted"]] = {
+    Confirmed: "observed",
+    Predicted: "predicted",
+}
 
 
 @dataclass(frozen=True)
@@ -72,30 +78,32 @@ def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
     if job.log:
         violation = target.traced.violation if target.traced else None
         matches_log, *log_notes = compare(job.log, target.failure, violation)
-    is_observed = isinstance(diagnosis.confirmation, Confirmed) or not target.traced
+    left_whole = layout.left_whole(shrunk.best)
     return Report(
         outcome="shrunk",
-        evidence="observed" if is_observed else "predicted",
+        evidence=_EVIDENCE.get(type(diagnosis.confirmation)),
         device=job.device.name,
         failure=target.failure,
-        cause=cause(facts),
-        offenders=offenders(facts),
+        cause=cause(facts, diagnosis.source),
+        chain=chain(facts, diagnosis.chain),
+        offenders=offenders(facts, diagnosis.source) if target.is_of_whole_batch else None,
         control=diagnosis.control and diagnosis.control.text,
-        likely_fix=likely_fix(facts),
-        values_that_matter=list(facts.matter),
+        likely_fix=diagnosis.fix and diagnosis.fix.text,
+        fix_tested=bool(diagnosis.fix and diagnosis.fix.tested),
+        values_that_matter=list(diagnosis.values_that_matter or ()),
         matches_log=matches_log,
         rate=None if shrunk.rate == 1 else round(shrunk.rate, 3),
         shapes=list(islice(_shapes(shrunk), MAX_SHAPES)),
         axes=list(layout.describe(shrunk.best)),
         elements=Elements(before=layout.elements(()), after=layout.elements(shrunk.best)),
-        minimal=shrunk.is_complete,
+        minimal=shrunk.is_complete and not left_whole,
         history=list(analysis.history),
         trials=analysis.trials,
         checks=max(0, analysis.replays.count - analysis.trials),
         restarts=shrunk.restarts,
         seconds=0,
         other_failures=list(shrunk.other_failures),
-        notes=[*_setup_notes(analysis), *log_notes, *_caveats(job, diagnosis)],
+        notes=[*_setup_notes(analysis), *log_notes, *_caveats(diagnosis, left_whole)],
     )
 
 
@@ -131,13 +139,27 @@ def _what_to_try(job: Job) -> Iterator[str]:
     yield "CUDA reports errors late, so try the batch before this one."
 
 
-def _caveats(job: Job, diagnosis: Diagnosis) -> Iterator[str]:
+def _caveats(diagnosis: Diagnosis, left_whole: list[str]) -> Iterator[str]:
     shrunk = diagnosis.shrunk
-    if not diagnosis.is_complete:
-        yield "The time ran out before all checks of the result had run."
+    ended = "was stopped" if diagnosis.was_interrupted else "ran out of budget"
+    if isinstance(diagnosis.confirmation, Skipped):
+        yield f"The job {ended} before the result had run with the guard off, so it is unconfirmed."
+    if isinstance(diagnosis.confirmation, Refuted):
+        yield "The result did not fail in the same way in a new process with the guard off."
     if not shrunk.is_complete:
-        ended = "was stopped" if diagnosis.was_interrupted else "ran out of budget"
         yield f"The search {ended}, so a smaller batch may fail too."
+    if not diagnosis.is_complete:
+        yield f"The job {ended} before all checks had run. What they would have shown is left out."
+    if left_whole:
+        yield (
+            f"No way to cut {summary.listed(left_whole)} was found, so it was left whole. Name its "
+            "dimensions with `--axis`, or teach badbatch its type with `badbatch.register_adapter`."
+        )
+    if not shrunk.target.is_of_whole_batch:
+        yield (
+            "The whole batch took too long to replay, and this failure is from a part of it. So "
+            "are the numbers inside the model. To replay all of it, raise the budget."
+        )
     if shrunk.target.failure.kind == Kind.HANG:
         yield "A replay may take a quarter of the budget. If the step is only slow, raise it."
     if shrunk.target.traced and shrunk.target.traced.violation.doubtful:
@@ -146,9 +168,12 @@ def _caveats(job: Job, diagnosis: Diagnosis) -> Iterator[str]:
         yield "The failure did not show as the guard saw it, so the search ran without it."
     if shrunk.needs_seed:
         yield "The failure depends on random numbers. minimal.pt holds a state that fails."
-    if job.request.options.redact:
-        values = ", ".join(diagnosis.facts.matter) or "no tensor"
+    if redaction := diagnosis.redaction:
+        values = [f"values of {path}" for path in diagnosis.values_that_matter or ()]
         yield (
-            f"Redacted: minimal.pt keeps values of {values}, and all shapes, text, plain options "
-            "and weights. The reports name the offending values."
+            f"Redacted. The result files keep all shapes, the weights and the model's code"
+            f"{''.join(f'; {each}' for each in (*values, *redaction.kept))}. The reports name the "
+            "offending values, and quote the error's message."
         )
+        if not (redaction.is_confirmed and diagnosis.is_complete):
+            yield "All that had not been tried was taken out, so the result files may not fail."

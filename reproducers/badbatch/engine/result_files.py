@@ -38,12 +38,12 @@ def write_reports(report: Report, out: Path) -> None:
 
 def write_minimal(job: Job, diagnosis: Diagnosis) -> Path:
     """Writes the bundle with its smallest batch, and the generator states under which it fails."""
-    bundle, shrunk = job.bundle, diagnosis.shrunk
-    step, root = bundle.step, shrunk.layout.root
-    batch = cut(root, diagnosis.zeroed if job.request.options.redact else shrunk.plan)
+    shrunk, redaction = diagnosis.shrunk, diagnosis.redaction
+    bundle, root = redaction.bundle if redaction else job.bundle, shrunk.layout.root
+    step, batch = bundle.step, redaction.batch if redaction else cut(root, shrunk.plan)
     stored = {**bundle.unused, **step.stored, **batch.value}
-    if step.placement.batch is not None:
-        on_host = step.placement.host_leaves(root)
+    if job.bundle.step.placement.batch is not None:
+        on_host = job.bundle.step.placement.host_leaves(root)
         staying = {id(leaf.value) for leaf in batch.leaves() if leaf.path in on_host}
         moving = (each for each in tensors_in(batch.value) if id(each) not in staying)
         stored["on_gpu"] = Placement(step.placement.model, tuple(moving)).as_key()

@@ -18,6 +18,15 @@ def setup_error(step: Step, outcome: Outcome) -> BadInput | None:
         message = f"The model needs a global of the script that saved it: {failure.message}."
         remedy = "Add that script with `--code`, or save the bundle with `badbatch.save`."
         return BadInput("missing_global", message, remedy)
+    if outcome.raised and outcome.raised.by_system and not outcome.violations:
+        at = f" at {failure.line}" if failure.line else ""
+        return BadInput(
+            "missing_resource",
+            f"The model cannot open something that it needs{at}: {failure.kind}: {failure.message}",
+            "Read it before the step and keep it in the model, or run `badbatch shrink` where it "
+            "can be opened. A service's job has no network, and reads only the paths in "
+            "BADBATCH_JOB_READABLE.",
+        )
     if failure.kind == Kind.INVALID_BATCH:
         message = f"The batch cannot be taken apart and put together again: {failure.message}"
         remedy = "Register an adapter for its type with `badbatch.register_adapter`."

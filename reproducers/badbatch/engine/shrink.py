@@ -109,8 +109,9 @@ class _Shrinker:
 
     def run(self, stated: Sequence[str], may_be_flaky: bool) -> bool:
         """Returns whether the search ran to its end."""
-        verbatim = (each for each in self.target.original.violations if each.verbatim)
-        offenders = {path for each in verbatim for path, _ in each.cells}
+        violations = self.target.original.violations
+        cells = (each.cells if each.verbatim else each.lookalikes for each in violations)
+        offenders = {path for each in cells for path, _ in each}
         dependents = likely_dependents(self.layout.root, offenders)
         if stated and not self.layout.axes:
             self.layout = stated_axes(self.layout, stated, dependents)
@@ -166,6 +167,11 @@ class _Shrinker:
     def _trial(self, candidate: Candidate) -> Verdict:
         self.progress.count_trial()
         verdict, outcome = self.trials.judge(self.layout.plan(candidate))
+        if self.target.is_outdone_by(outcome):
+            log.debug("a cut batch ends with a real error, which is followed from here on")
+            target = replace(Target.of(outcome), is_of_whole_batch=False)
+            self.trials, verdict = replace(self.trials, target=target), Verdict.FAILS
+            self.search.forget()
         why = self.target.difference(outcome) if verdict is Verdict.INVALID else None
         log.debug("%s: %s", self._described(candidate), f"invalid, {why}" if why else verdict.value)
         if verdict is Verdict.FAILS:

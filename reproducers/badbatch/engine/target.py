@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 
 from badbatch.axes.discover import Evidence, Reach
-from badbatch.failure import Failure
-from badbatch.replay.outcome import Outcome, TracedViolation
+from badbatch.engine.descent import why_made_by_cut
+from badbatch.failure import Failure, Kind
+from badbatch.replay.outcome import MAX_VIOLATIONS, Outcome, TracedViolation
 from badbatch.search.search import Verdict
 
 
@@ -13,6 +14,7 @@ class Target:
     original: Outcome  # of the whole batch
     tolerated: frozenset[Failure]
     """What may fail once the target is repaired: only what did in the last batch accepted."""
+    is_of_whole_batch: bool = True  # false if that took too long, and `original` is of a cut one
 
     @classmethod
     def of(cls, original: Outcome) -> "Target":
@@ -33,6 +35,12 @@ class Target:
     def violations_in(self, outcome: Outcome) -> list[TracedViolation]:
         return [each for each in outcome.violations if each.violation.failure == self.failure]
 
+    def is_outdone_by(self, outcome: Outcome) -> bool:
+        """Returns whether a cut batch shows a real error, where the whole one was only slow."""
+        if self.failure.kind != Kind.HANG or not outcome.failures:
+            return False
+        return bool(outcome.violations) or outcome.failures[0].kills_context
+
     def verdict(self, outcome: Outcome) -> Verdict:
         if not outcome.failures:
             return Verdict.PASSES
@@ -47,21 +55,22 @@ class Target:
             return f"once repaired, it goes on to fail anew: {_quoted(later)}"
         if outcome.nan_origin != self.original.nan_origin:
             return "its NaN is made at another place"
-        if self._made_by_cut(outcome):
-            return "the cut has put a healthy value out of range"
-        return None
+        return next(iter(self._made_by_cut(outcome).values()), None)
 
     def evidence(self, outcome: Outcome) -> Evidence:
         """Returns what a run says about the axes of its cut, whether or not it kept the failure."""
         known = self.original.failures
         new = [each for each in outcome.violations if each.violation.failure not in known]
+        if self.is_outdone_by(outcome):
+            return Evidence(Reach.END if outcome.finished else Reach.UNKNOWN, (), outcome.read)
         # A NaN of the cut's making, as from an empty mask, says nothing against the axis.
-        made = [each for each in (*new, *self._made_by_cut(outcome)) if not each.nan_origin]
+        moved = [outcome.violations[number] for number in self._made_by_cut(outcome)]
+        made = [each for each in (*new, *moved) if not each.nan_origin]
         broken = [each.violation.failure for each in made]
         if outcome.raised and outcome.raised.failure not in self.tolerated:
             broken.append(outcome.raised.failure)
         reach = Reach.BROKEN if broken else Reach.END if outcome.finished else Reach.UNKNOWN
-        suspects = [path for each in made for path, _ in each.cells[:1]]
+        suspects = [path for each in made for path, _ in (each.cells or each.lookalikes)[:1]]
         suspects += [path for each in made if not each.verbatim for path in sorted(each.inputs)]
         behaviour = outcome.work, tuple(outcome.failures)
         reason = _quoted(broken[0]) if broken else ""
@@ -81,31 +90,17 @@ class Target:
         is_shape = raised and raised.by_torch and not (outcome.violations or outcome.needs_restart)
         return None if first == self.failure or is_shape else first
 
-    def _made_by_cut(self, outcome: Outcome) -> list[TracedViolation]:
-        """Returns the violations whose values were healthy until the limit moved under them."""
-        originals = self.violations_in(self.original)
-        if not originals:
-            return []
-        ranges = {each.violation.valid for each in originals}
-        distances = {_distance(value, each) for each in originals for value in each.values}
-        sides = {distance > 0 for distance in distances}
-
-        def is_made(value: float, traced: TracedViolation) -> bool:
-            distance = _distance(value, traced)
-            if distance != distance or traced.nan_origin:
-                return False  # a NaN is judged by where it was made
-            if not traced.verbatim:
-                return (distance > 0) not in sides
-            was_valid = all(low <= value <= high for low, high in ranges)
-            return was_valid and distance not in distances
-
-        return [x for x in self.violations_in(outcome) if any(is_made(v, x) for v in x.values)]
-
-
-def _distance(value: float, traced: TracedViolation) -> float:
-    """Returns how far above the valid range a value lies; or below it, if negative."""
-    low, high = traced.violation.valid
-    return value - (low if value < low else high)
+    def _made_by_cut(self, outcome: Outcome) -> dict[int, str]:
+        """Returns the reason for each violation of the cut's own making, by its number."""
+        if not (whole := self.violations_in(self.original)):
+            return {}
+        has_all = self.original.finished and len(self.original.violations) < MAX_VIOLATIONS
+        reasons = {
+            number: why_made_by_cut(each, whole, has_all and self.is_of_whole_batch)
+            for number, each in enumerate(outcome.violations)
+            if each.violation.failure == self.failure
+        }
+        return {number: reason for number, reason in reasons.items() if reason}
 
 
 def _quoted(failure: Failure) -> str:

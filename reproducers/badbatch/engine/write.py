@@ -79,12 +79,12 @@ def _write_tested(
 
 def _reproducers(analysis: Analysis, diagnosis: Diagnosis, report: Report) -> Iterator[Reproducer]:
     """Yields the most useful file first, then plainer ones in case it does not reproduce."""
-    replays, described = analysis.replays, diagnosis.described
+    replays, described, redaction = analysis.replays, diagnosis.described, diagnosis.redaction
     best = Reproducer(
         _heading(report),
         expectation(analysis.job, diagnosis, replays.longest_timeout),
-        analysis.job.bundle,
-        cut(diagnosis.shrunk.layout.root, diagnosis.zeroed),
+        redaction.bundle if redaction else analysis.job.bundle,
+        redaction.batch if redaction else cut(diagnosis.shrunk.layout.root, diagnosis.zeroed),
         diagnosis.packed,
         diagnosis.shrunk.conditions.seed,
         described.sources or imported_sources(),  # a process that died sent none
@@ -113,9 +113,9 @@ def _heading(report: Report) -> str:
     assert report.failure
     paragraphs = [
         report.cause,
-        f"The failure is {report.failure.place}. It was {summary.evidence(report)}, "
-        f"under torch {torch.__version__}. Weights and values that made no difference are zeros.",
-        report.likely_fix,
+        f"The failure is {report.failure.place}, under torch {torch.__version__}. "
+        f"{summary.evidence(report)} Weights and values that made no difference are zeros.",
+        summary.likely_fix(report),
         "Written by badbatch. Run it with `pytest`.",
     ]
     filled = (textwrap.fill(each, 96, break_long_words=False) for each in paragraphs if each)

@@ -4,8 +4,7 @@ The control matters because zeros can fail by themselves: a zero mask makes a Na
 """
 
 import contextlib
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from badbatch.axes.cut import Plan
 from badbatch.axes.tree import Node
 from badbatch.bundle.packing import pack, tensors_of
-from badbatch.engine.control import Control
+from badbatch.diagnosis.claims import BadValues, Control, Source
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
 from badbatch.search.passes import sweep
@@ -35,27 +34,34 @@ class Zeroing:
     observed: bool  # the result also fails with the guard off, and must go on doing so
 
     def holds(self, plan: Plan, **changes: Any) -> bool:
+        """Returns whether `plan` fails just as the result does, while its control still passes."""
         trials, before = self.trials, self.shrunk.outcome.violations
         verdict, outcome = trials.judge(plan, **changes)
         if verdict is not Verdict.FAILS:
             return False
         if before and outcome.violations[0].violation.summary != before[0].violation.summary:
             return False
-        if self.control is None:
-            # Every input fails. The run that the guard repaired is then the only control.
-            return bool(before) and outcome.finished
+        if self.control is None:  # no batch is known to pass, so only the failure can be compared
+            was, now = self.shrunk.outcome, outcome
+            return now.finished if before else now.failures[0].message == was.failures[0].message
         control = replace(self.control.plan, zeroed=plan.zeroed)
-        return trials.judge(control, **changes)[0] is Verdict.PASSES
+        return trials.passes(control, patches=self.control.patches, **changes)
 
-    def values(self) -> Plan:
-        """Returns the result's plan, with zeros wherever they make no difference."""
-        plan, outcome = self.shrunk.plan, self.shrunk.outcome
+    def all_but(self, source: Source | None) -> Plan:
+        """Returns the result's plan, with zeros in all but the cells that are at fault."""
+        outcome = self.shrunk.outcome
         cells = [cell for each in outcome.violations if each.verbatim for cell in each.cells]
-        cells += [nan_origin.cell] if (nan_origin := outcome.nan_origin) and nan_origin.cell else []
+        cells += [origin.cell] if (origin := outcome.nan_origin) and origin.cell else []
+        cells += source.cells if isinstance(source, BadValues) else ()
         spared = {
-            leaf.path: tuple(at for path, at in cells if path == leaf.path)
-            for leaf in numeric_leaves(self.shrunk)[:MAX_LEAVES]
+            leaf.path: tuple(dict.fromkeys(at for path, at in cells if path == leaf.path))
+            for leaf in numeric_leaves(self.shrunk)
         }
+        return replace(self.shrunk.plan, zeroed=spared)
+
+    def values(self, source: Source | None) -> Plan:
+        """Returns the result's plan, with zeros wherever they make no difference."""
+        plan, outcome, spared = self.shrunk.plan, self.shrunk.outcome, self.all_but(source).zeroed
 
         def holds(plan: Plan) -> bool:
             # A rule may be stricter than this device, as about an id that no bag holds.
@@ -64,7 +70,7 @@ class Zeroing:
 
         if spared and holds(every := replace(plan, zeroed=spared)):
             return every
-        for path in spared if len(spared) > 1 else ():
+        for path in list(spared)[:MAX_LEAVES] if len(spared) > 1 else ():
             if holds(more := replace(plan, zeroed={**plan.zeroed, path: spared[path]})):
                 plan = more
         return plan
@@ -72,30 +78,37 @@ class Zeroing:
     def _passes_unguarded(self, plan: Plan) -> bool:
         return not self.trials.under(guard=False, trace_nan=False).judge(plan)[1].raised
 
-    def weights(self, step: Step, plan: Plan) -> bytes | None:
-        """Returns the packed step with only the weights that matter, or None if too large."""
+    def blank_weights(self, step: Step, plan: Plan) -> frozenset[int]:
+        """Returns the ids of the step's tensors that can be zeros, in the pytest file."""
         rest = step.without_batch()
         states = {id(rest.get(key)) for key in ("rng_state", "cuda_rng_state")}  # never zeroed
         tensors = [x for x in tensors_of(rest) if x.nbytes > SMALL_BYTES and id(x) not in states]
 
-        @functools.cache
-        def packed(kept: frozenset[int]) -> bytes | None:
-            if sum(tensors[number].nbytes for number in kept) > 8 * MAX_EMBEDDED_BYTES:
-                return None
-            blank = {id(each) for number, each in enumerate(tensors) if number not in kept}
-            return pack(rest, blank)
+        def blank(kept: frozenset[int]) -> frozenset[int]:
+            return frozenset(id(each) for number, each in enumerate(tensors) if number not in kept)
 
         def works(kept: frozenset[int]) -> bool:
-            blank = [number for number in range(len(tensors)) if number not in kept]
-            if packed(kept):
-                return not blank or self.holds(plan, stand_in=packed(kept))
-            return False
+            stand_in = _packed(step, blank(kept))
+            return bool(stand_in) and (not blank(kept) or self.holds(plan, stand_in=stand_in))
 
         odd = frozenset(number for number, each in enumerate(tensors) if _is_odd(each))
-        kept = odd if works(odd) else _needed(tensors, works)
-        result = packed(kept)
-        # Base 85 makes five characters of four bytes.
-        return result if result and len(result) * 0.8 <= MAX_EMBEDDED_BYTES else None
+        return blank(odd if works(odd) else _needed(tensors, works))
+
+
+def embedded(step: Step, blank: Collection[int]) -> bytes | None:
+    """Returns the step without its batch, packed, or None if the pytest file has no room for it."""
+    try:
+        result = _packed(step, blank)
+    except (TypeError, AttributeError):  # an object that cannot be packed
+        return None
+    # Base 85 makes five characters of four bytes.
+    return result if result and len(result) * 0.8 <= MAX_EMBEDDED_BYTES else None
+
+
+def _packed(step: Step, blank: Collection[int]) -> bytes | None:
+    rest = step.without_batch()
+    size = sum(tensor.nbytes for tensor in tensors_of(rest) if id(tensor) not in blank)
+    return pack(rest, blank) if size <= 8 * MAX_EMBEDDED_BYTES else None  # it may compress
 
 
 def numeric_leaves(shrunk: Shrunk) -> list[Node]:
@@ -108,13 +121,6 @@ def numeric_leaves(shrunk: Shrunk) -> list[Node]:
         and leaf.numbers() is not None
         and all(plan.along(leaf, dim) for dim in range(len(leaf.shape)))
     ]
-
-
-def packed_whole(step: Step) -> bytes | None:
-    """Returns the packed step with its real weights, which needs no trial, or None if too large."""
-    rest = step.without_batch()
-    fits = sum(tensor.nbytes for tensor in tensors_of(rest)) <= MAX_EMBEDDED_BYTES
-    return pack(rest) if fits else None
 
 
 def _is_odd(tensor: torch.Tensor) -> bool:

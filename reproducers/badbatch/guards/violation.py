@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any
 
+import numpy as np
+
 from badbatch.failure import Failure, Kind
 
 POSITIVE = (math.ulp(0.0), math.inf)
@@ -36,6 +38,8 @@ class Violation(RuntimeError, IndexError):
             return "no value at all"
         if self.valid == POSITIVE:
             return "more than 0"
+        if self.kind == Kind.PROBABILITY_OUT_OF_RANGE and self.valid[1] > 1:
+            return f"finite values of {low} or more"  # its upper end is the type's largest number
         if self.valid[1] == math.inf:
             return f"{low} or more"
         return f"only {low}" if low == high else f"{low} to {high}"
@@ -65,4 +69,8 @@ class Violation(RuntimeError, IndexError):
 def number(value: float) -> str:
     if value != value:
         return "NaN"
-    return str(value) if isinstance(value, int) else f"{value:.9g}"
+    if isinstance(value, int):
+        return str(value)
+    # As a Python float, the float32 1.004 is 1.00399995. Print the digits that the user wrote.
+    is_float32 = abs(value) < 1e38 and float(np.float32(value)) == value and value % 1
+    return f"{float(str(np.float32(value))) if is_float32 else value:.9g}"

@@ -42,6 +42,7 @@ class Watch:
     rules: Iterable[Rule]
     handler: Handler
     modules: Mapping[int, str] | None = None  # None: name them from the outermost one running
+    patch: Callable[[Call], Call] | None = None  # changes each call before it is checked
     _nodes: OrderedDict[int, Site] = field(default_factory=OrderedDict)
     _has_warned: bool = False
 
@@ -72,7 +73,7 @@ class Watch:
 
     def run(self, call: Call) -> Any:
         """Checks the call and runs it. A fault in our own code costs a check, never the call."""
-        call, fault = self._checked(call)
+        call, fault = self._checked(self.patch(call) if self.patch else call)
         result = call.run()
         # A rule may fail on malformed arguments. The operator has refused those by now, in its own
         # words, so a fault that is left is ours.

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from badbatch.axes.cut import Cell, Plan
-from badbatch.axes.tree import Place
 from badbatch.failure import Failure
 from badbatch.guards.violation import Violation
 from badbatch.replay.log_records import Record
+from badbatch.replay.patches import Patch
 from badbatch.sites import Site
 from badbatch.user_code.sources import Source
+
+MAX_VIOLATIONS = 64  # in one outcome; a loop over rows can break one rule thousands of times
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,23 @@ class Trial:
     trace_nan: bool = False  # costs a pass over every operator's output
     describe: bool = False  # also send what a reproducer needs: `call` and `sources`
     stand_in: bytes | None = None  # a packed bundle to run instead, as a reproducer would
+    patches: tuple[Patch, ...] = ()  # changes to the model, such as a fix that is being tried
+    follow: str | None = None  # the leaf whose way to the failure is recorded, as its `chain`
+
+
+@dataclass(frozen=True)
+class Link:
+    """An operator that a value passed through, and where it was called."""
+
+    op: str
+    site: Site
 
 
 @dataclass(frozen=True)
 class NanOrigin:
-    """The operator that first made a NaN or an infinity."""
+    """The operator that first made a NaN or an infinity, or first read one."""
 
-    what: str
+    what: str  # "NaN" or "infinity"
     op: str
     site: Site
     shape: tuple[int, ...] = field(compare=False)
@@ -38,26 +50,32 @@ class NanOrigin:
     inputs: frozenset[str] = field(compare=False)  # the leaves that fed it
     weight: str | None = None  # the weight or buffer that already held it
     cell: Cell | None = field(default=None, compare=False)  # or the place in the batch that did
-    after: "NanOrigin | None" = field(
-        default=None, compare=False
-    )  # the infinity that became this NaN
+    after: "NanOrigin | None" = field(default=None, compare=False)  # the infinity that led to it
 
 
 @dataclass(frozen=True)
 class TracedViolation:
-    """A violation, traced back to the batch."""
+    """A violation, with what the trace shows of where its values came from."""
 
     violation: Violation
-    shape: tuple[int, ...] = ()  # of the offending argument
-    values: tuple[float, ...] = ()  # some of the distinct offending ones
-    indices: tuple[tuple[int, ...], ...] = ()  # where they are, along each of its dimensions
-    inputs: frozenset[str] = frozenset()  # the leaves that the argument depends on
-    cells: tuple[Cell, ...] = ()  # where the first offending values came from
-    spread: Mapping[Place, tuple[int, ...]] = field(default_factory=dict)  # and the indices of all
-    verbatim: bool = False  # the value stands in its cell as it is, and was not computed
-    weight: str | None = None  # the weight or buffer that the argument is
+    slot: int = 0  # which of the call's tensors offends: `x[i, j]` has one for each dimension
+    shape: tuple[int, ...] = ()  # of that tensor
+    values: tuple[float, ...] = ()  # the distinct offending ones, or the least and the greatest
+    inputs: frozenset[str] = frozenset()  # the leaves that it depends on
+    cells: tuple[Cell, ...] = ()
+    """Where the trace leads for the offending values, that of `violation.value` first.
+
+    Of very many, it holds the first ones and one for each index of each dimension.
+    """
+    has_all_cells: bool = False
+    verbatim: bool = False  # the first value stands in its cell as it is, and was not computed
+    lookalikes: tuple[Cell, ...] = ()
+    """Where the trail is lost: cells that equal the first value. A hint, and no evidence."""
+    weight: str | None = None  # the weight or buffer that the tensor is, or is a part of
     precision: str | None = None  # a 16-bit float type that an index passed through
+    draw: Link | None = None  # a random operator that it depends on
     nan_origin: NanOrigin | None = None
+    chain: tuple[Link, ...] = ()  # from the leaf `Trial.follow` to the call
     on_gpu: bool = False  # the call that broke the rule would have run there
 
 
@@ -68,9 +86,10 @@ class TracedFailure:
     failure: Failure
     type: str = ""  # of the exception, or the signal's name
     by_torch: bool = False  # torch raised it, as for a shape that does not fit
-    nan_origin: NanOrigin | None = None  # the last NaN made before it
+    nan_origin: NanOrigin | None = None  # of the last NaN made before it
     in_backward: bool = False
     by_compiler: bool = False  # `torch.compile` or a higher-order operator raised it
+    by_system: bool = False  # an `OSError`: a file, a socket or a download was not to be had
 
 
 @dataclass(frozen=True)

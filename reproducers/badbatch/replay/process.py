@@ -128,7 +128,7 @@ class ProcessRunner:
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         # `faulthandler` lists the frames of the thread that died, the innermost first.
         line = line_of((file, int(at)) for file, at in _FRAME.findall(said.rpartition("Fatal")[2]))
-        kind = cuda_errors.kind_of(said) or Kind.CRASH
+        kind = cuda_errors.kind_of(_last_words(said)) or Kind.CRASH
         failure = Failure(kind, how, None, line, f"the process ended with {how}")
         return Outcome(raised=TracedFailure(failure, how), needs_restart=True)
 
@@ -159,6 +159,13 @@ class ProcessRunner:
         with self.output.open("rb") as stream:
             stream.seek(max(0, stream.seek(0, os.SEEK_END) - OUTPUT_TAIL))
             return stream.read().decode(errors="replace")
+
+
+def _last_words(output: str) -> str:
+    """Returns what a process printed as it died, without the warnings that came before."""
+    before_dump = output.rpartition("Fatal Python error")[0] or output
+    _, terminated, error = before_dump.rpartition("terminate called")  # a C++ exception
+    return error if terminated else before_dump.rstrip().rpartition("\n")[2]
 
 
 def _serve(

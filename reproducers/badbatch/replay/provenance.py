@@ -43,8 +43,7 @@ class Numbering:
 
     def locate(self, numbers: Tensor) -> tuple[Node, Tensor] | None:
         """Returns the leaf of the first number, and the coordinates of all numbers in that leaf."""
-        numbers = numbers[numbers != NOWHERE]
-        if not numbers.numel():
+        if not numbers.numel() or numbers[0] == NOWHERE:
             return None
         which = bisect_right(self.starts, int(numbers[0])) - 1
         leaf, (start, stop) = self.leaves[which], self.starts[which : which + 2]

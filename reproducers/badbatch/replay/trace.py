@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import weakref
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from badbatch import cuda_errors
-from badbatch.axes.cut import Cell, Plan
+from badbatch.axes.cut import Cell
 from badbatch.axes.tree import Node
 from badbatch.guards import faults
 from badbatch.guards.table import BadArgument
@@ -21,7 +20,9 @@ from badbatch.guards.watch import Watch
 from badbatch.hooks import internals, operators
 from badbatch.hooks.observer import Observer
 from badbatch.hooks.operators import Call
-from badbatch.replay.outcome import NanOrigin, TracedViolation
+from badbatch.replay.nan_origins import NanWatcher, Operand
+from badbatch.replay.outcome import Link, NanOrigin, TracedViolation, Trial
+from badbatch.replay.patches import FiniteWeights, Float32, Weights
 from badbatch.replay.provenance import Numbering, Recipe, recipe_for, viewed_as
 from badbatch.sites import Site
 from badbatch.trees import tensors_in
@@ -31,7 +32,6 @@ log = logging.getLogger(__name__)
 MAX_CELLS = 4096
 MAX_VALUES = 256
 MAX_STEPS = 64  # copies that one value is followed through; each holds a little memory
-_CASTS = ("aten._to_copy", "aten.to")
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -41,9 +41,11 @@ class Origin:
 
     inputs: frozenset[str] = frozenset()
     recipe: Recipe | None = None
-    steps: int = 0
+    steps: int = 0  # of the recipe
     precision: str | None = None
+    draw: Link | None = None
     nan_origin: NanOrigin | None = None
+    chain: tuple[Link, ...] = ()
 
 
 _UNKNOWN = Origin()
@@ -51,24 +53,17 @@ _UNKNOWN = Origin()
 
 class Trace(Observer):
     def __init__(
-        self,
-        plan: Plan,
-        watch: Watch,
-        weights: Mapping[int, str],
-        trace_nan: bool,
-        backward: bool,
-        lets_compile: bool,
+        self, trial: Trial, watch: Watch, weights: Weights, backward: bool, lets_compile: bool
     ) -> None:
-        """`weights` names the model's tensors by the address of their storage."""
         super().__init__(lets_compile)
-        self._plan, self._watch, self._weights = plan, watch, weights
-        self._trace_nan, self._backward = trace_nan, backward
+        self._trial, self._watch, self._weights, self._backward = trial, watch, weights, backward
+        self._patches = [x for x in trial.patches if isinstance(x, Float32 | FiniteWeights)]
         self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
         self._numbering = Numbering()
         self._leaves: list[Node] = []
+        self.nans = NanWatcher(watch.site, self._first_cell)
         self.read: set[str] = set()
         self.work = 0
-        self.last_nan_origin: NanOrigin | None = None
         self.refused: tuple[Call, Site, BaseException] | None = None  # the last call that raised
 
     def add_leaf(self, leaf: Node) -> None:
@@ -78,6 +73,8 @@ class Trace(Observer):
             self._origins[leaf.value.untyped_storage()] = origin
 
     def observe(self, call: Call) -> Any:
+        for patch in self._patches if isinstance(call.operator, internals.Operator) else ():
+            call = patch.before_kernel(call, self._weights)
         try:
             result = call.run()
         except Exception as error:
@@ -93,33 +90,38 @@ class Trace(Observer):
             log.debug("cannot follow values through %s: %s", call.operator, faults.describe(error))
         return result
 
-    def traced(self, violation: Violation, found: BadArgument) -> TracedViolation:
-        tensor, bad = found.tensor, found.bad
-        if tensor is None or bad is None:
-            return TracedViolation(violation)
+    def traced(self, violation: Violation, found: BadArgument, call: Call) -> TracedViolation:
+        """Returns the violation with all that is known of where its values came from."""
+        tensors, tensor, bad = [*tensors_in((call.args, call.kwargs))], found.tensor, found.bad
+        traced = TracedViolation(violation, on_gpu=any(each.is_cuda for each in tensors))
+        if tensor is None:
+            return traced
         origin = self._origin(tensor)
-        traced = TracedViolation(
-            violation,
-            tuple(tensor.shape),
-            tuple(tensor.detach()[bad].unique()[:MAX_VALUES].tolist()),
-            tuple(tuple(x.unique()[:MAX_CELLS].tolist()) for x in bad.nonzero().T),
-            origin.inputs,
+        traced = replace(
+            traced,
+            slot=next((number for number, each in enumerate(tensors) if each is tensor), 0),
+            shape=tuple(tensor.shape),
+            inputs=origin.inputs,
             weight=self._weights.get(_address(tensor)),
             precision=origin.precision,
+            draw=origin.draw,
             nan_origin=origin.nan_origin,
+            chain=origin.chain,
         )
-        if not (found := self._source(tensor, bad) or self._search(violation.value, origin)):
+        if bad is None:  # their total offends, and no single value
             return traced
-        leaf, places = found
-        cells = [self._cell(leaf, at) for at in places[:MAX_CELLS].tolist()]
-        spread = {}
-        for dim in range(places.shape[1]):
-            kept = self._plan.kept.get((leaf.path, dim))
-            indices = places[:, dim].unique().tolist()[:MAX_CELLS]
-            spread[leaf.path, dim] = tuple(kept[i] for i in indices) if kept else tuple(indices)
-        held = torch.as_tensor(leaf.value)[tuple(places[0])].item()
-        verbatim = held == violation.value or (held != held and violation.value != violation.value)
-        return replace(traced, cells=tuple(cells), spread=spread, verbatim=verbatim)
+        values = tensor.detach()[bad].unique().tolist()
+        traced = replace(traced, values=(*values[:-1][:MAX_VALUES], values[-1]))
+        if (source := self._source(tensor, bad)) is None:
+            return replace(traced, lookalikes=self._lookalikes(violation.value, origin))
+        leaf, places = source
+        held = leaf.value[tuple(places[0])].item()
+        return replace(
+            traced,
+            cells=tuple(self._cell(leaf, at) for at in _sample(places.numpy())),
+            has_all_cells=len(places) <= MAX_CELLS,
+            verbatim=held == violation.value or (held != held and values[-1] != values[-1]),
+        )
 
     def _follow(self, call: Call, result: Any) -> None:
         results = [each for each in tensors_in(result) if internals.has_values(each)]
@@ -133,74 +135,42 @@ class Trace(Observer):
         if not isinstance(call.operator, internals.Operator):  # `torch.cond` and the like
             self._origins.update({each.untyped_storage(): Origin(inputs) for each in results})
             return
-        # In inference mode, `reshape` and `to` come whole, and may copy.
         if call.operator.is_view and {*map(_address, results)} <= {*map(_address, sources)}:
-            return
+            return  # a view shares its storage, and so what is known of that
+        if call.name.endswith("_like") or call.name.startswith("aten.new_"):
+            sources, origins, inputs = [], [], frozenset()  # these read only a shape and a type
         steps = 1 + max((origin.steps for origin in origins if origin.recipe), default=MAX_STEPS)
-        trace_nan = self._trace_nan and not internals.is_recording_graph()
+        draw, chain = self._draw(call, origins), self._chain(call, origins)
         for number, tensor in enumerate(results):
             before = self._origins.get(tensor.untyped_storage())  # set if written in place
             recipe = before.recipe if before else None
             if not before and not number and steps <= MAX_STEPS:
                 recipe = recipe_for(call, tensor, self._numbers)
-            nan_origin = self._birth(call, tensor, sources, inputs) if trace_nan else None
-            self._origins[tensor.untyped_storage()] = Origin(
-                inputs,
-                recipe,
-                steps,
-                _precision(tensor, sources, origins),
-                nan_origin or (before.nan_origin if before else None),
-            )
+            nan_origin = self._nan_origin(call, tensor, sources) or (before or _UNKNOWN).nan_origin
+            precision = _precision(tensor, sources, origins)
+            origin = Origin(inputs, recipe, steps, precision, draw, nan_origin, chain)
+            self._origins[tensor.untyped_storage()] = origin
 
-    def _birth(
-        self, call: Call, result: Tensor, sources: list[Tensor], inputs: frozenset[str]
-    ) -> NanOrigin | None:
-        if not result.is_floating_point():
-            # NaN lives on in an integer only through a cast.
-            carriers = [x for x in sources if call.name in _CASTS or not x.is_floating_point()]
-            carried = (self._origin(x).nan_origin or self._held(call, x, result) for x in carriers)
-            return next(filter(None, carried), None)
-        if "empty" in call.name or result.element_size() < 2 or bool(result.isfinite().all()):
+    def _draw(self, call: Call, origins: list[Origin]) -> Link | None:
+        if torch.Tag.nondeterministic_seeded in call.operator.tags and "attention" not in call.name:
+            return Link(call.name, self._watch.site())
+        return next((origin.draw for origin in origins if origin.draw), None)
+
+    def _chain(self, call: Call, origins: list[Origin]) -> tuple[Link, ...]:
+        """Returns a way from the followed leaf to this call: a NaN's, or else the shortest."""
+        if not (fed := [origin for origin in origins if self._trial.follow in origin.inputs]):
+            return ()
+        nearest = min(fed, key=lambda origin: (origin.nan_origin is None, len(origin.chain)))
+        return (*nearest.chain, Link(call.name, self._watch.site()))
+
+    def _nan_origin(self, call: Call, result: Tensor, sources: list[Tensor]) -> NanOrigin | None:
+        if not self._trial.trace_nan or internals.is_recording_graph():
             return None
-        what, bad = _non_finite(result)
-        known = [
-            self._origin(source).nan_origin or self._held(call, source, result)
-            for source in sources
-            if source.is_floating_point() and not bool(source.isfinite().all())
+        operands = [
+            Operand(each, origin.inputs, origin.nan_origin, self._weights.get(_address(each)))
+            for each, origin in zip(sources, map(self._origin, sources), strict=True)
         ]
-        nan_origins = [nan_origin for nan_origin in known if nan_origin]
-        if inherited := next(
-            (nan_origin for nan_origin in nan_origins if nan_origin.what == what), None
-        ):
-            return inherited
-        return self._born(what, call, bad, inputs, after=next(iter(nan_origins), None))
-
-    def _held(self, call: Call, source: Tensor, result: Tensor) -> NanOrigin | None:
-        """The birth of a NaN that no operator made, since a weight or the batch held it."""
-        if not source.is_floating_point() or source is result or bool(source.isfinite().all()):
-            return None
-        what, bad = _non_finite(source)
-        nan_origin = self._born(what, call, bad, self._origin(source).inputs)
-        found = self._source(source, bad)
-        weight = self._weights.get(_address(source))
-        return replace(
-            nan_origin, weight=weight, cell=found and self._cell(found[0], found[1][0].tolist())
-        )
-
-    def _born(
-        self,
-        what: str,
-        call: Call,
-        bad: Tensor,
-        inputs: frozenset[str],
-        after: NanOrigin | None = None,
-    ) -> NanOrigin:
-        at = np.unravel_index(int(bad.flatten().byte().argmax()), bad.shape)
-        site, place = self._watch.site(), tuple(map(int, at))
-        nan_origin = NanOrigin(what, call.name, site, tuple(bad.shape), place, inputs, after=after)
-        if what == "NaN" or not (self.last_nan_origin and self.last_nan_origin.what == "NaN"):
-            self.last_nan_origin = nan_origin
-        return nan_origin
+        return self.nans.origin_of(call, result, operands)
 
     def _origin(self, tensor: Tensor) -> Origin:
         return self._origins.get(tensor.untyped_storage(), _UNKNOWN)
@@ -210,34 +180,43 @@ class Trace(Observer):
         return recipe and viewed_as(tensor, recipe)
 
     def _source(self, tensor: Tensor, bad: Tensor) -> tuple[Node, Tensor] | None:
+        """Returns the leaf that the marked values come from, and their coordinates in it."""
         # A recipe is a best effort: a view of another dtype, for one, does not fit it.
         with contextlib.suppress(RuntimeError, IndexError):
             if numbers := self._numbers(tensor):
                 return self._numbering.locate(numbers()[bad.cpu()])
         return None
 
-    def _search(self, value: float, origin: Origin) -> tuple[Node, Tensor] | None:
-        """Where the trail is lost, the value may still stand in a leaf that could have fed it."""
+    def _first_cell(self, tensor: Tensor, bad: Tensor) -> Cell | None:
+        source = self._source(tensor, bad)
+        return source and self._cell(source[0], source[1][0].tolist())
+
+    def _lookalikes(self, value: float, origin: Origin) -> tuple[Cell, ...]:
+        """Returns the cells that equal `value`, in the leaves that could have fed it."""
+        cells: list[Cell] = []
         for leaf in self._leaves:
-            fed = leaf.path in origin.inputs or not (
-                origin.inputs or isinstance(leaf.value, Tensor)
-            )
-            values = leaf.numbers() if fed and leaf.shape else None
-            if values is not None and values.dtype.kind in "iu" and (values == value).any():
-                return leaf, torch.from_numpy(np.argwhere(values == value))
-        return None
+            could_feed = leaf.path in origin.inputs or not origin.inputs
+            values = leaf.numbers() if could_feed and len(cells) < MAX_CELLS else None
+            if values is not None and values.dtype.kind != "b":
+                places = np.argwhere(values == value)[:MAX_CELLS].tolist()
+                cells += (self._cell(leaf, at) for at in places)
+        return tuple(cells)
 
     def _cell(self, leaf: Node, at: list[int]) -> Cell:
-        return leaf.path, self._plan.original(leaf, tuple(at))
+        return leaf.path, self._trial.plan.original(leaf, tuple(at))
+
+
+def _sample(places: np.ndarray[Any, Any]) -> list[list[int]]:
+    """Returns the first places, and one more for each index of each dimension that they miss."""
+    chosen = set(range(min(len(places), MAX_CELLS)))
+    for indices in places.T if len(places) > MAX_CELLS else ():
+        chosen.update(np.unique(indices, return_index=True)[1][:MAX_CELLS].tolist())
+    sample: list[list[int]] = places[sorted(chosen)].tolist()
+    return sample
 
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _non_finite(tensor: Tensor) -> tuple[str, Tensor]:
-    nans = tensor.isnan()
-    return ("NaN", nans) if nans.any() else ("infinity", tensor.isinf())
 
 
 def _precision(result: Tensor, sources: list[Tensor], origins: list[Origin]) -> str | None:

@@ -30,19 +30,26 @@ from badbatch.hooks.operators import Call
 from badbatch.hooks.redirect import Redirect
 from badbatch.replay import device as devices
 from badbatch.replay.device import lasting_error
-from badbatch.replay.outcome import OperatorCall, Outcome, TracedFailure, TracedViolation, Trial
+from badbatch.replay.outcome import (
+    MAX_VIOLATIONS,
+    OperatorCall,
+    Outcome,
+    TracedFailure,
+    TracedViolation,
+    Trial,
+)
+from badbatch.replay.patches import IgnoreIndex, LargerTable
 from badbatch.replay.trace import Trace
 from badbatch.sites import site_of
 from badbatch.step import source
 from badbatch.step.runtime import move_to
 from badbatch.step.snapshot import Snapshot
 from badbatch.step.step import Step
-from badbatch.trees import map_leaves, tensors_in
+from badbatch.trees import map_leaves
 from badbatch.user_code.sources import imported_sources
 
 log = logging.getLogger(__name__)
 
-MAX_VIOLATIONS = 64  # a loop over rows can break one rule thousands of times
 MAX_MESSAGE = 2000
 MAX_FLOATS, MAX_INTEGERS = 64, 4096  # larger arguments of a failing call lose their values
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -130,7 +137,7 @@ class LoadedStep:
             move_to("cpu", self.step.stateful)
             devices.free_memory(self.device)
         with self.redirected():
-            step = assemble({**unpack(packed), **self.step.batch})
+            step = assemble({**self.step.batch, **unpack(packed)})
         if self.device == "cuda":
             source.execute(source.moving_model(step), step)
         return step
@@ -147,22 +154,15 @@ class _Run:
     def outcome(self) -> Outcome:
         trial, step, device = self.trial, self.step, self.loaded.device
         self.modules = step.modules()
-        watch = Watch(self.loaded.rules, self._on_violation, self.modules)
+        watch = Watch(self.loaded.rules, self._on_violation, self.modules, self._patched)
         backward = step.backward or step.has("step")
-        self.trace = Trace(
-            trial.plan,
-            watch,
-            _weights(step.model),
-            trial.trace_nan,
-            backward,
-            self.loaded.needs_compiler,
-        )
+        self.trace = Trace(trial, watch, _weights(step.model), backward, self.loaded.needs_compiler)
         source.execute(source.preparing(step, device, trial.seed), step)
         lines = source.calling(step, device, self.loaded.written_for_cpu)
         before, batch, error, finished = _generators(device), None, None, False
         try:
             with self.trace if trial.guard else contextlib.nullcontext():
-                batch = cut(self.loaded.root, trial.plan, self._place).value
+                batch = cut(self._batch_tree(), trial.plan, self._place).value
                 self.trace.read.clear()
                 guard = watch.active() if trial.guard else contextlib.nullcontext()
                 with self.loaded.redirected(), guard:
@@ -196,18 +196,28 @@ class _Run:
         del error, self.trace
         return outcome
 
+    def _batch_tree(self) -> Node:
+        """Returns the batch to cut: the job's own, unless a stand-in has brought one."""
+        is_jobs = self.step.batch["inputs"] is self.loaded.step.batch["inputs"]
+        return self.loaded.root if is_jobs else self.step.batch_tree()
+
     def _place(self, leaf: Node) -> Any:
         value = self.loaded.placed(leaf)
         self.trace.add_leaf(replace(leaf, value=value))
         return value
 
+    def _patched(self, call: Call) -> Call:
+        for patch in self.trial.patches:
+            call = (
+                patch.before_check(call) if isinstance(patch, LargerTable | IgnoreIndex) else call
+            )
+        return call
+
     def _on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
         met = [traced.violation.failure for traced in self.violations]
         if len(met) < MAX_VIOLATIONS or violation.failure not in met:
             with unobserved():
-                traced = self.trace.traced(violation, found)
-                on_gpu = any(tensor.is_cuda for tensor in tensors_in(call.args))
-                self.violations.append(replace(traced, on_gpu=on_gpu))
+                self.violations.append(self.trace.traced(violation, found, call))
                 self._keep(call, found.tensor)
         # The device has the last word on a size, unless the call would kill it.
         may_run = violation.kind.is_limit and not must_stop(violation, call)
@@ -250,9 +260,10 @@ class _Run:
             )
         file = frames[0][0].f_code.co_filename
         by_torch = bool(op) or file.startswith(_TORCH) or not built
+        by_system = isinstance(error, OSError)
         by_compiler = internals.is_compiler_file(file)
         return TracedFailure(
-            failure, name, by_torch, self.trace.last_nan_origin, in_backward, by_compiler
+            failure, name, by_torch, self.trace.nans.latest, in_backward, by_compiler, by_system
         )
 
     def _is_refused_size(self, error: BaseException) -> bool:

@@ -59,6 +59,11 @@ class Step:
         named = self.model.named_modules() if isinstance(self.model, torch.nn.Module) else ()
         return {id(module): name for name, module in named}
 
+    def classes(self) -> dict[str, str]:
+        """Returns the class of each module below the root, by its path."""
+        named = self.model.named_modules() if isinstance(self.model, torch.nn.Module) else ()
+        return {name: type(module).__name__ for name, module in named if name}
+
 
 def parse_step(model: Any, stored: Mapping[str, Any], gpu_storages: Collection[int] = ()) -> Step:
     """`gpu_storages` holds the addresses of the storages that were saved from a GPU."""

@@ -1,0 +1,20 @@
+"""Words the way from an input value to the failing call, one line of the user's code at a time."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from badbatch.diagnosis.facts import Facts, short_name
+from badbatch.replay.outcome import Link
+
+FIRST_LINES, LAST_LINES = 3, 5  # of a longer chain; the middle is the model's usual work
+MAX_OPS = 5  # named for one line
+
+
+def chain(facts: Facts, links: Sequence[Link]) -> list[str]:
+    steps = []
+    for site, group in groupby(links, lambda link: link.site):
+        names = list(dict.fromkeys(short_name(link.op) for link in group))
+        steps.append(facts.call(", ".join(names[:MAX_OPS] + ["..."] * bool(names[MAX_OPS:])), site))
+    if (left_out := len(steps) - FIRST_LINES - LAST_LINES) > 1:
+        steps[FIRST_LINES:-LAST_LINES] = [f"{left_out} more lines"]
+    return steps

@@ -1,0 +1,196 @@
+"""Finds the input values that cause a failure, by changing them in the smallest batch.
+
+A trace or an equal number only suggests a value. It is blamed once the step has been seen to pass
+with another value in its place.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from badbatch.axes.cut import Cell, Plan
+from badbatch.diagnosis.claims import BadValues, ComputedFrom, Control
+from badbatch.diagnosis.facts import Facts
+from badbatch.diagnosis.regions import blank_region, value_text
+from badbatch.engine.shrink import Shrunk
+from badbatch.engine.trials import Trials
+from badbatch.engine.zeroing import numeric_leaves
+from badbatch.guards.violation import POSITIVE, number
+from badbatch.replay.outcome import Outcome, TracedViolation
+
+Edits = Mapping[Cell, float]
+
+FEW_CELLS = 8  # in a leaf this small, each cell is changed by itself
+MAX_CELLS = 20_000  # a larger leaf is not searched
+MAX_LEAVES = 8
+MAX_LOOKALIKES = 8
+
+
+@dataclass(frozen=True)
+class ValueSearch:
+    facts: Facts
+    shrunk: Shrunk
+    trials: Trials
+
+    @property
+    def traced(self) -> TracedViolation | None:
+        """The violation in the smallest batch."""
+        return next(iter(self.shrunk.outcome.violations), None)
+
+    def refused_value(self) -> BadValues | None:
+        """Finds a cell that reaches the operator as it is."""
+        if not (traced := self.traced) or traced.violation.valid == POSITIVE:
+            return None
+        if traced.verbatim:  # the trace leads there, which is evidence enough
+            violations = self.shrunk.target.violations_in(self.shrunk.outcome)
+            cells = [cell for each in violations if each.verbatim for cell in each.cells]
+            return BadValues(traced.cells[:1], self._with_valid(cells, traced), verbatim=True)
+        for cell in traced.lookalikes[:MAX_LOOKALIKES]:
+            further = _further_out(traced)
+            outcome = self._run({cell: further})
+            seen = self.shrunk.target.violations_in(outcome)
+            if any(further in each.values for each in seen):  # the offending value follows it
+                return BadValues((cell,), self._with_valid([cell], traced), verbatim=True)
+            # Further out, an earlier call may refuse it first. A valid value can still tell.
+            is_hidden = not seen and any(further in each.values for each in outcome.violations)
+            if is_hidden and (control := self._with_valid([cell], traced)):
+                return BadValues((cell,), control, verbatim=True)
+        return None
+
+    def non_finite_values(self) -> BadValues | None:
+        """Finds a NaN or an infinity in the batch that the failure needs."""
+        for cells in self._leaves():
+            values = self.facts.values(cells[0][0])
+            bad = [cell for cell in cells if not np.isfinite(values[cell[1]])]
+            if bad and (edits := self._passing_edits(bad)):
+                return self._claim(bad, edits)
+        return None
+
+    def needed_values(self) -> BadValues | None:
+        """Finds the few cells from which the failure is computed."""
+        found: dict[Cell, float] = {}
+        control: Edits = {}
+        for cells in self._leaves():
+            for edits in self._needed_in(cells):
+                found |= edits
+                control = control or edits
+        return self._claim(list(found), control) if found else None
+
+    def feeding_leaves(self) -> ComputedFrom | None:
+        """Finds the leaves that the offending value depends on, where no cell stands out."""
+        if not (traced := self.traced):
+            return None
+        if traced.inputs:
+            return ComputedFrom(tuple(sorted(traced.inputs)))
+        # `.tolist()` and `.item()` end a trace. What passes through them is small, and integer.
+        small = (cells for cells in self._leaves() if len(cells) <= FEW_CELLS)
+        paths = tuple(cells[0][0] for cells in small if any(map(self._moves_value, cells)))
+        return ComputedFrom(paths) if paths else None
+
+    def _leaves(self) -> Iterator[list[Cell]]:
+        """Yields the kept cells of each leaf that could have fed the failure."""
+        origin, traced = self.shrunk.outcome.nan_origin, self.traced
+        fed = (origin and origin.inputs) or (traced and traced.inputs)
+        paths = [leaf.path for leaf in numeric_leaves(self.shrunk) if not fed or leaf.path in fed]
+        for path in paths[:MAX_LEAVES]:
+            if cells := self.facts.kept_cells(path, MAX_CELLS):
+                yield cells
+
+    def _needed_in(self, cells: list[Cell]) -> Iterator[Edits]:
+        if len(cells) <= FEW_CELLS:
+            yield from filter(None, (self._passing_edits([cell]) for cell in cells))
+        elif (everything := self._passing_edits(cells)) and (few := self._fewest(everything)):
+            is_blank = self.facts.nan_origin and blank_region(self.facts, list(few))
+            rest = {cell: value for cell, value in everything.items() if cell not in few}
+            # Where changing any part will do, as in a sum that is too large, none is to blame.
+            if is_blank or (len(few) <= FEW_CELLS and not self._passes(rest)):
+                yield few
+
+    def _fewest(self, edits: Edits) -> Edits:
+        """Halves a set of edits for as long as one half is enough for the step to pass."""
+        items = [(cell, value) for cell, value in edits.items() if value != self._value(cell)]
+        while len(items) > 1:
+            halves = items[: len(items) // 2], items[len(items) // 2 :]
+            if not (enough := next((half for half in halves if self._passes(dict(half))), None)):
+                break
+            items = enough
+        return dict(items)
+
+    def _passing_edits(self, cells: Sequence[Cell]) -> Edits | None:
+        """Returns ordinary values of the same leaf for `cells`, if the step passes with them."""
+        tried: list[Edits] = [{cell: self._value(cell) for cell in cells}]
+        for edits in _ordinary_values(self.facts, self.shrunk.plan, cells):
+            if edits not in tried and self._passes(edits):
+                return edits
+            tried.append(edits)
+        return None
+
+    def _moves_value(self, cell: Cell) -> bool:
+        assert self.traced
+        if not isinstance(value := self._value(cell), int):
+            return False
+        seen = self.shrunk.target.violations_in(self._run({cell: value + 1}))
+        return bool(seen) and seen[0].values != self.traced.values
+
+    def _with_valid(self, cells: Sequence[Cell], traced: TracedViolation) -> Control | None:
+        violation, whole = traced.violation, self.facts.violation_from(cells[0])
+        valid = violation.valid[1] if violation.value > violation.valid[1] else violation.valid[0]
+        if not self._passes(edits := dict.fromkeys(cells, valid)):
+            return None
+        place, value = self.facts.layout.cell_text(cells[0]), self._value(cells[0])
+        is_as_given = whole and whole.violation.valid == violation.valid
+        if is_as_given and number(value) == number(violation.value):
+            text = f"{place} fails as {number(value)}, and passes as {number(valid)}"
+        else:  # the cut has changed the value or its limit, so its numbers are not the user's
+            text = f"the smallest batch passes once {place} is in range"
+        return Control(self._plan(edits), text)
+
+    def _claim(self, cells: Sequence[Cell], edits: Edits) -> BadValues:
+        (cell, value), *more = edits.items()
+        place = self.facts.layout.cell_text(cell)
+        if more or any(field.path == cell[0] for field, _ in self.shrunk.plan.dependents):
+            text = f"the smallest batch passes with other values in {cell[0]}"
+        else:
+            text = f"{place} fails as {value_text(self._value(cell))}, and the smallest batch "
+            text += f"passes with {value_text(value)} there"
+        return BadValues(tuple(cells), Control(self._plan(edits), text))
+
+    def _value(self, cell: Cell) -> float:
+        return self.facts.value_at(cell)
+
+    def _plan(self, edits: Edits) -> Plan:
+        return replace(self.shrunk.plan, edits=edits)
+
+    def _passes(self, edits: Edits) -> bool:
+        return bool(edits) and self.trials.passes(self._plan(edits))
+
+    def _run(self, edits: Edits) -> Outcome:
+        return self.trials.judge(self._plan(edits))[1]
+
+
+def _further_out(traced: TracedViolation) -> float:
+    """Returns a value beyond the offending one, that no value of this run has."""
+    step = -1 if traced.violation.value < traced.violation.valid[0] else 1
+    value = traced.violation.value + step
+    while value in traced.values and value + step != value:
+        value += step
+    return value
+
+
+def _ordinary_values(facts: Facts, plan: Plan, cells: Sequence[Cell]) -> Iterator[Edits]:
+    """Yields values for `cells`: those of a row that was cut away, then a typical one for all."""
+    path = cells[0][0]
+    node, values = facts.layout.nodes[path], facts.values(path)
+    for dim, size in enumerate(values.shape):
+        kept = plan.along(node, dim)
+        if (other := next((index for index in range(size) if index not in kept), None)) is not None:
+            moved = {x: values[(*x[1][:dim], other, *x[1][dim + 1 :])].item() for x in cells}
+            if np.isfinite(list(moved.values())).all():
+                yield moved
+            break
+    # Distinct values count once each, or padding would be the typical one.
+    distinct = np.unique(values[np.isfinite(values)])
+    others = np.setdiff1d(distinct, [values[at] for _, at in cells])
+    typical = others if others.size else distinct[distinct != 0]
+    yield dict.fromkeys(cells, typical[typical.size // 2].item() if typical.size else 1)

@@ -1,0 +1,115 @@
+"""Establishes where a failure comes from: a value, a weight, a length, a draw, or any input."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from itertools import combinations
+
+from badbatch.diagnosis.claims import (
+    BadWeight,
+    Control,
+    ProductOfSizes,
+    RandomDraw,
+    Source,
+    TooLong,
+)
+from badbatch.diagnosis.facts import Facts
+from badbatch.engine.bad_values import ValueSearch
+from badbatch.engine.control import shorter
+from badbatch.engine.shrink import Shrunk
+from badbatch.engine.trials import Trials
+from badbatch.failure import Kind
+from badbatch.replay.patches import FiniteWeights
+from badbatch.search.kept import Kept
+
+log = logging.getLogger(__name__)
+
+MAX_FACTORS = 3
+
+
+def find_source(facts: Facts, shrunk: Shrunk, trials: Trials) -> Source | None:
+    """Returns the first claim that a run bears out, or None. The most specific are tried first."""
+    source = next(filter(None, (attempt() for attempt in _attempts(facts, shrunk, trials))), None)
+    log.debug("the source is %s", type(source).__name__ if source else "not known")
+    return source
+
+
+def _attempts(
+    facts: Facts, shrunk: Shrunk, trials: Trials
+) -> Iterator[Callable[[], Source | None]]:
+    values, traced = ValueSearch(facts, shrunk, trials), facts.traced
+    if traced and traced.violation.kind.is_limit:
+        yield lambda: _product_of_sizes(facts, shrunk, trials)
+        return
+    if facts.failure.kind not in (Kind.OUT_OF_MEMORY, Kind.HANG):
+        yield values.refused_value
+        yield lambda: _bad_weight(shrunk, trials)
+        yield values.non_finite_values
+        yield lambda: _random_draw(shrunk)
+        if not _is_everywhere(facts):
+            yield values.needed_values
+    yield lambda: _too_long(facts, shrunk, trials)
+    yield values.feeding_leaves
+
+
+def _is_everywhere(facts: Facts) -> bool:
+    """Returns whether most values offend. The few that the cut kept are then no more to blame."""
+    traced = facts.traced
+    if traced is None or traced.nan_origin or traced.cells:
+        return False
+    return traced.violation.count > max(math.prod(traced.shape) / 2, 4)
+
+
+def _bad_weight(shrunk: Shrunk, trials: Trials) -> BadWeight | None:
+    origin = shrunk.outcome.nan_origin
+    origin = origin.after if origin and origin.after and not origin.weight else origin
+    if not (origin and origin.weight):
+        return None
+    patches = (FiniteWeights(origin.weight),)
+    if not trials.passes(shrunk.plan, patches=patches):
+        return None
+    control = Control(shrunk.plan, "the same batch passes once the weights are finite", patches)
+    return BadWeight(origin.weight, origin.what, control)
+
+
+def _random_draw(shrunk: Shrunk) -> RandomDraw | None:
+    traced = next(iter(shrunk.outcome.violations), None)
+    # With dropout, all that follows it is random. Values of the batch are the better answer there.
+    is_random = traced and traced.draw and not traced.inputs and shrunk.needs_seed
+    return RandomDraw(traced.draw) if traced and traced.draw and is_random else None
+
+
+def _too_long(facts: Facts, shrunk: Shrunk, trials: Trials) -> TooLong | None:
+    """A length is the cause if one less passes, and the limit is the same at every length."""
+    whole, cut = facts.traced, next(iter(shrunk.outcome.violations), None)
+    if whole is None or cut is None or not whole.values or whole.nan_origin or shrunk.needs_seed:
+        return None
+    if whole.violation.valid != cut.violation.valid or not (found := shorter(shrunk, trials)):
+        return None
+    axis, length, control = found
+    lengths = facts.layout.real_lengths(axis)
+    if length != len(shrunk.best[axis]) - 1 or (cut.inputs and lengths is None):
+        return None  # in the second case it may as well be the values that add up
+    rows = None if lengths is None else tuple(n for n, x in enumerate(lengths) if x > length)
+    return TooLong(axis, length, rows, control)
+
+
+def _product_of_sizes(facts: Facts, shrunk: Shrunk, trials: Trials) -> ProductOfSizes | None:
+    """Explains a size as a product, if that also predicts it for a slightly longer batch."""
+    assert facts.traced
+    size, axes = int(facts.traced.violation.value), facts.layout.axes
+    for count in range(MAX_FACTORS, 0, -1) if size else ():
+        for chosen in combinations(range(len(axes)), count):
+            factor, rest = divmod(size, math.prod(axes[n].size for n in chosen))
+            if rest or (count, factor) == (1, 1):
+                continue
+            # An index is repeated, so that an axis which the search left whole can grow too.
+            longer = [
+                Kept.of([*x, x[0]]) if n in chosen and x else x for n, x in enumerate(shrunk.best)
+            ]
+            seen = shrunk.target.violations_in(trials.run(facts.layout.plan(tuple(longer))))
+            if seen and seen[0].violation.value == factor * math.prod(
+                len(longer[n]) for n in chosen
+            ):
+                return ProductOfSizes(chosen, factor)
+    return None

@@ -1,0 +1,90 @@
+"""Finds the operator that first made a NaN or an infinity, as a trace goes along."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import Tensor
+
+from badbatch.axes.cut import Cell
+from badbatch.hooks.operators import Call
+from badbatch.replay.outcome import NanOrigin
+from badbatch.sites import Site
+
+_CASTS = ("aten._to_copy", "aten.to")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that a call read, and what the trace knows of it."""
+
+    tensor: Tensor
+    inputs: frozenset[str]
+    nan_origin: NanOrigin | None
+    weight: str | None
+
+
+@dataclass
+class NanWatcher:
+    site: Callable[[], Site]  # of the running operator
+    first_cell: Callable[[Tensor, Tensor], Cell | None]  # of the batch, for some values of a tensor
+    latest: NanOrigin | None = None  # a NaN outranks a later infinity
+
+    def origin_of(self, call: Call, result: Tensor, operands: list[Operand]) -> NanOrigin | None:
+        """Returns where the NaN or infinity in a call's result comes from, if it holds one."""
+        if not result.is_floating_point():
+            # A NaN lives on in an integer only through a cast.
+            carriers = (
+                x for x in operands if call.name in _CASTS or not x.tensor.is_floating_point()
+            )
+            carried = (x.nan_origin or self._held(call, x, result) for x in carriers)
+            return next(filter(None, carried), None)
+        if "empty" in call.name or result.element_size() < 2 or _is_finite(result):
+            return None
+        what, bad = _non_finite(result)
+        known = (
+            x.nan_origin or self._held(call, x, result)
+            for x in operands
+            if not _is_finite(x.tensor)
+        )
+        earlier = [each for each in known if each]
+        if inherited := next((each for each in earlier if each.what == what), None):
+            return inherited
+        inputs = frozenset().union(*(each.inputs for each in operands))
+        return self._noted(self._made(what, call, bad, inputs, next(iter(earlier), None)))
+
+    def _held(self, call: Call, operand: Operand, result: Tensor) -> NanOrigin | None:
+        """Returns the origin of a NaN that no operator made, as a weight or the batch held it."""
+        if operand.tensor is result or _is_finite(operand.tensor):
+            return None
+        what, bad = _non_finite(operand.tensor)
+        origin, cell = (
+            self._made(what, call, bad, operand.inputs),
+            self.first_cell(operand.tensor, bad),
+        )
+        return self._noted(replace(origin, weight=operand.weight, cell=cell))
+
+    def _made(
+        self,
+        what: str,
+        call: Call,
+        bad: Tensor,
+        inputs: frozenset[str],
+        after: NanOrigin | None = None,
+    ) -> NanOrigin:
+        at = tuple(map(int, np.unravel_index(int(bad.flatten().byte().argmax()), bad.shape)))
+        return NanOrigin(what, call.name, self.site(), tuple(bad.shape), at, inputs, after=after)
+
+    def _noted(self, origin: NanOrigin) -> NanOrigin:
+        if origin.what == "NaN" or not (self.latest and self.latest.what == "NaN"):
+            self.latest = origin
+        return origin
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() or bool(tensor.isfinite().all())
+
+
+def _non_finite(tensor: Tensor) -> tuple[str, Tensor]:
+    nans = tensor.isnan()
+    return ("NaN", nans) if nans.any() else ("infinity", tensor.isinf())

@@ -166,7 +166,8 @@ def _refused_leaf(facts: Facts, source: Source | None) -> Array | None:
     if not (isinstance(source, BadValues) and source.verbatim):
         return None
     values, traced = facts.values(source.cells[0][0]), facts.violation_from(source.cells[0])
-    is_refused = traced and facts.value_at(source.cells[0]) in traced.values
+    value = facts.value_at(source.cells[0])
+    is_refused = traced and traced.values and traced.values[0] <= value <= traced.values[-1]
     return values if is_refused and values.dtype.kind in "iu" else None
 
 

@@ -53,7 +53,7 @@ class ValueSearch:
             if any(further in each.values for each in seen):  # the offending value follows it
                 return BadValues((cell,), self._with_valid([cell], traced), verbatim=True)
             # Further out, an earlier call may refuse it first. A valid value can still tell.
-            is_hidden = not seen and any(further in each.values for each in outcome.violations)
+            is_hidden = any(further in each.values for each in outcome.violations)
             if is_hidden and (control := self._with_valid([cell], traced)):
                 return BadValues((cell,), control, verbatim=True)
         return None

@@ -197,11 +197,14 @@ class _Shrinker:
         """Looks for seeds under which smaller batches fail, since a cut changes what is drawn."""
         search, end = self.search, time.monotonic() + RESEED_SECONDS
         self.needs_seed = flakiness.needs_its_seed(self.trials, self.layout.plan(search.best))
-        for axis in range(len(search.best)):
-            for count in dict.fromkeys((1, len(search.best[axis]) // 2)):
-                if 0 < count < len(search.best[axis]):
-                    candidate = search.varied({axis: window(search, axis, count)})
-                    self._reseed(candidate, (end - time.monotonic()) * 0.75)
+        before = None
+        while search.best != before:  # under a new seed, the search may lengthen an axis again
+            before = search.best
+            for axis in range(len(search.best)):
+                for count in dict.fromkeys((1, len(search.best[axis]) // 2)):
+                    if 0 < count < len(search.best[axis]) and time.monotonic() < end:
+                        candidate = search.varied({axis: window(search, axis, count)})
+                        self._reseed(candidate, (end - time.monotonic()) * 0.75)
 
     def _reseed(self, candidate: Candidate, seconds: float) -> None:
         plan = self.layout.plan(candidate)

@@ -248,3 +248,14 @@ def test_a_graph_of_several_kinds_of_node():
     assert (smallest["item"].id.tolist(), len(smallest["user"].id)) == ([100], 1)
     assert smallest["user", "buys", "item"].edge_index.tolist() == [[0], [0]]
     assert len(graph["item"].id) == 30
+
+
+@pytest.mark.parametrize("shape", [(5, 8), (5, 1, 8)])
+def test_a_mask_that_the_model_would_truncate_is_cut_with_its_ids(shape):
+    def model(x, mask, features):
+        length = x.shape[1]
+        return mask[:, 0, :length, :length].float() @ embed(x) + features.view(len(x), 1, 8)
+
+    mask = torch.ones(5, 1, 8, 8, dtype=torch.bool).tril()
+    result = reduced(model, (ids(5, 8, bad=(3, 6)), mask, torch.randn(shape)))
+    assert frozenset({"inputs[0]:1", "inputs[1]:2", "inputs[1]:3"}) in result.groups

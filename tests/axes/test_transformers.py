@@ -51,3 +51,61 @@ def test_a_segment_id_past_its_table():
     result = reduced(hf.BertForQuestionAnswering(config), inputs | answers, backward=True)
     assert result.cause.startswith("inputs['token_type_ids'][5, 14] is 2")
     assert (result.elements.after, result.offenders.count) == (5, 6)
+
+
+def padded(rows, length):
+    mask = (torch.arange(length) < torch.randint(4, length + 1, (rows, 1))).long()
+    return {"input_ids": torch.randint(5, 200, (rows, length)) * mask, "attention_mask": mask}
+
+
+def together(*names):
+    return frozenset(f"inputs[{name!r}]:1" for name in names)
+
+
+MODELS = {
+    "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**SMALL, intermediate_size=16)),
+    "distilbert": lambda: hf.DistilBertForMaskedLM(hf.DistilBertConfig(**SMALL, hidden_dim=16)),
+    "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**SMALL, bos_token_id=0, eos_token_id=0)),
+    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL, intermediate_size=16)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("make", "rows"), [(padded, 10), (text, 6)], ids=["square", "unpadded"])
+def test_ids_mask_and_labels_keep_one_shape(name, make, rows):
+    inputs = make(rows, 10)
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    inputs["labels"][4, 2] = 200
+    result = reduced(MODELS[name]().eval(), inputs)
+    assert [axis.name for axis in result.axes] == ["batch", "length"]
+    assert together(*inputs) in result.groups
+    assert {tuple(x.shape) for x in result.inputs.values()} in ({(1, 1)}, {(1, 2)})
+
+
+@pytest.mark.parametrize(("make", "rows"), [(padded, 10), (text, 6)], ids=["square", "unpadded"])
+def test_an_encoder_and_a_decoder_of_one_length_come_apart_each_with_its_mask(make, rows):
+    config = hf.T5Config(**SMALL, d_ff=16, d_kv=8, decoder_start_token_id=0)
+    inputs, (labels, mask) = make(rows, 10), make(rows, 10).values()
+    inputs |= {"decoder_attention_mask": mask, "labels": labels.masked_fill(mask == 0, -100)}
+    inputs["input_ids"][4, 2] = 200
+    result = reduced(hf.T5ForConditionalGeneration(config).eval(), inputs)
+    assert [axis.name for axis in result.axes].count("batch") == 1
+    assert result.groups > {
+        together("input_ids", "attention_mask"),
+        together("decoder_attention_mask", "labels"),
+    }
+
+
+@pytest.mark.parametrize("make", [padded, text])
+def test_two_texts_for_a_model_that_tolerates_any_mask_each_keep_their_own(make):
+    encoder = MODELS["gpt2"]().transformer.eval()
+
+    def model(query_ids, page_ids, query_mask, page_mask):
+        query = encoder(query_ids, attention_mask=query_mask)[0]
+        return torch.bmm(query, encoder(page_ids, attention_mask=page_mask)[0].transpose(1, 2))
+
+    (query, query_mask), (page, page_mask) = make(6, 10).values(), make(6, 10).values()
+    page[4, 2] = 200
+    inputs = {"query_ids": query, "page_ids": page, "query_mask": query_mask}
+    result = reduced(model, inputs | {"page_mask": page_mask})
+    assert result.groups > {together("query_ids", "query_mask"), together("page_ids", "page_mask")}

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
+from badbatch.axes import frames
+
 Parts = dict[Any, Any] | list[Any]
 """What a container splits into: a dict of fields, which all stay, or a list of items to cut."""
 
@@ -26,6 +28,8 @@ class Adapter:
     split: Callable[[Any], Parts]
     join: Callable[[Any, Any], Any]  # (the original, its parts as cut) -> a new container
     step: str = "[{!r}]"  # how a field is written in a path
+    take_rows: Callable[[Any, list[int]], Any] | None = None
+    """Set for a frame, whose fields are columns. It selects the rows before `join` is called."""
 
 
 def register_adapter(
@@ -135,6 +139,8 @@ def _join_object(value: Any, fields: dict[str, Any]) -> Any:
 
 
 _ADAPTERS = [
+    Adapter(frames.is_frame, frames.split_frame, frames.join_frame, take_rows=frames.take_rows),
+    Adapter(frames.is_series, frames.split_series, frames.join_series, ".{}", frames.take_rows),
     Adapter(lambda value: isinstance(value, PackedSequence), unpack_sequence, _join_packed),
     Adapter(
         _is_graph_batch,

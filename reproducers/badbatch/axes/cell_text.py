@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from torch.nn.utils.rnn import PackedSequence
 
 from badbatch.axes.cut import Cell
+from badbatch.axes.frames import is_frame, is_indexed_by_position
 from badbatch.axes.tree import Node
 
 if TYPE_CHECKING:
@@ -17,10 +18,13 @@ def cell_text(layout: "Layout", cell: Cell) -> str:
     leaf = layout.nodes[path]
     if not at:
         return path
-    if isinstance(leaf.value, set | frozenset):
+    if leaf.is_set:
         return f"sorted({path}){list(at)}"
     if leaf.within and isinstance(layout.nodes[leaf.within[-1][0]].value, PackedSequence):
         return _packed_text(layout.nodes[leaf.within[-1][0]], leaf.within[-1][1], at)
+    parent = layout.parent_of(leaf)
+    if parent and is_frame(parent.value) and not is_indexed_by_position(parent.value):
+        path += ".iloc"
     return f"{path}{list(at)}{_flat_context(layout, cell)}"
 
 

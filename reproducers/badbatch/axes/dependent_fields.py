@@ -6,21 +6,24 @@ When that dimension is cut, such a field is stale until its values are rewritten
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, Literal
 
 import numpy as np
 
+from badbatch.axes.row_columns import evident_columns, is_all_indices, is_table, possible_columns
 from badbatch.axes.tree import Node, Place
 from badbatch.search.kept import Kept
 
 Integers = np.ndarray[Any, np.dtype[np.int64]]
-Kind = Literal["lengths", "positions", "offsets", "counts", "rows"]
+Kind = Literal["lengths", "positions", "offsets", "counts", "rows", "stride"]
 
 _WORDS: dict[Kind, str] = {
     "lengths": "lengths along",
     "positions": "indices into",
     "offsets": "offsets into",
     "counts": "each row's number of items in",
+    "stride": "the number of rows per key in",
     "rows": "each item's row in",
 }
 _NAMES: dict[Kind, re.Pattern[str]] = {
@@ -38,7 +41,8 @@ class DependentField:
     - `lengths`: how much of a padded target each row uses;
     - `positions`: indices into the target;
     - `offsets` or `counts`: where each row starts in a flat target, or how many items it has there;
-    - `rows`: for each item of a flat dimension, the index of its row in the target.
+    - `rows`: for each item of a flat dimension, the index of its row in the target;
+    - `stride`: how many rows each key has in a key-major target.
     """
 
     kind: Kind
@@ -59,9 +63,9 @@ class DependentField:
 
 
 def integers(node: Node) -> Integers | None:
-    """Returns a leaf's values as int64, or None if it is empty or its type is not an integer."""
+    """Returns a leaf's values as int64, or None if it is empty, a set, or not integers."""
     kind = str(getattr(node.value, "dtype", "int"))
-    values = node.numbers() if "int" in kind else None
+    values = node.numbers() if "int" in kind and not node.is_set else None
     if values is None or values.dtype.kind not in "iu" or not values.size:
         return None
     return values.astype(np.int64, copy=False)
@@ -73,6 +77,9 @@ def rewrite(kind: Kind, values: Integers, kept: Kept, size: int) -> Integers:
     A value past the end stays past it by the same distance, and a negative one is unchanged. A cut
     therefore never makes a bad value valid, or a valid one bad.
     """
+    if kind == "stride":
+        closing = size % values  # 1 if the target is offsets with a closing one
+        return np.asarray((len(kept) - closing) // (size // values))
     if kind == "counts":
         return np.diff(rewrite("offsets", np.cumsum(values), kept, size), prepend=0)
     ranks = np.searchsorted(indices_of(kept), values)
@@ -96,22 +103,42 @@ def likely_dependents(root: Node, offenders: Collection[str]) -> list[DependentF
     scopes: dict[Any, list[Node]] = {}
     for leaf in leaves:
         scopes.setdefault(leaf.within, []).append(leaf)
-    dependents = []
+    records = {child.path: node for node in root.walk() for child in node.children.values()}
+    lists = [node for node in root.walk() if node.is_list and not node.within]
+    lists = [node for node in lists if not _is_key_list(node)]
+    dependents: list[DependentField] = []
     for leaf in leaves:
         values = integers(leaf) if len(leaf.shape) == 1 else None
-        if values is None or values.min() < 0:
+        if not (is_table(leaf) and not leaf.within) and (values is None or values.min() < 0):
             continue
-        others = [node for node in scopes[leaf.within] if node is not leaf]
+        others = [node for node in scopes[leaf.within] if node is not leaf and not node.is_set]
         others.sort(key=lambda node: -_common_prefix(leaf.path, node.path))
-        if dependent := next(_readings(leaf, values, others, leaf.path in offenders), None):
-            dependents.append(dependent)
+        images = [node for node in others if len(node.shape) > 3]
+        if values is None:
+            readings = _table_readings(leaf, others + lists)
+        else:
+            readings = chain(
+                _keyed_readings(leaf, values, records[leaf.path], others),
+                _readings(leaf, values, others, leaf.path in offenders),
+                _table_readings(leaf, images if _may_repeat_rows(leaf, values) else []),
+            )
+        dependents += islice(readings, 1)
     return dependents
 
 
 def possible_dependents(leaf: Node, target: Place, size: int) -> Iterator[DependentField]:
     """Yields the ways in which `leaf` could depend on `target`, to try when a cut breaks a run."""
+    if leaf.path == target[0]:
+        return
+    columns = possible_columns(leaf, size) if target[1] == 0 else []
+    by_column = [DependentField("rows", leaf.path, target, column) for column in columns]
+    whole = list(_possible_as_a_whole(leaf, target, size))
+    yield from whole + by_column if columns and is_all_indices(leaf, size) else by_column + whole
+
+
+def _possible_as_a_whole(leaf: Node, target: Place, size: int) -> Iterator[DependentField]:
     values = integers(leaf)
-    if values is None or leaf.path == target[0] or np.mean(values > size) > 0.5:
+    if values is None or np.mean(values > size) > 0.5:
         return
     if not leaf.shape and not leaf.is_array:
         if values == size:  # a plain number that differs from the size is an option
@@ -121,6 +148,51 @@ def possible_dependents(leaf: Node, target: Place, size: int) -> Iterator[Depend
     # past the end. A length rewritten as a position would be wrong and still run.
     kinds: list[Kind] = ["lengths", "positions"] if values.ndim <= 1 else ["positions", "lengths"]
     yield from (DependentField(kind, leaf.path, target) for kind in kinds)
+
+
+def _may_repeat_rows(leaf: Node, values: Integers) -> bool:
+    return leaf.is_array and not leaf.within and bool(np.any(np.diff(values) == 0))
+
+
+def _table_readings(table: Node, others: list[Node]) -> Iterator[DependentField]:
+    """Yields the readings of one column of a table as the row of each of its items."""
+    for other in others:
+        for column in evident_columns(table, other):
+            yield DependentField("rows", table.path, (other.path, 0), column)
+
+
+def _keyed_readings(
+    leaf: Node, values: Integers, record: Node, others: list[Node]
+) -> Iterator[DependentField]:
+    """Yields the readings of a vector as the counts or offsets of a key-major jagged tensor.
+
+    That is TorchRec's layout: a record with a list of keys, one flat tensor, and an entry for each
+    row of the first key, then for each row of the second, and so on.
+    """
+    fields = [] if record.is_list else list(record.children.values())
+    flats = [node for node in fields if node in others and node.is_array]
+    ascends = values[0] == 0 and bool(np.all(np.diff(values) >= 0))
+    kinds: list[tuple[Kind, int, int]] = [("counts", len(values), int(values.sum()))]
+    kinds += [("offsets", len(values) - 1, int(values[-1]))] if ascends else []
+    for keys in filter(_is_key_list, fields):
+        for kind, runs, total in kinds:
+            # If another tensor is as long, the vector has one entry per row after all.
+            rivals = [x for x in others if x.shape[0] == runs != total and not _divides(x, total)]
+            if runs > keys.shape[0] and runs % keys.shape[0] == 0 and not rivals:
+                fitting = (x for x in flats if x.shape[0] == total and not _divides(x, total))
+                targets = ((x.path, 0) for x in fitting)
+                yield from (DependentField(kind, leaf.path, x, keys=keys.path) for x in targets)
+
+
+def _is_key_list(node: Node) -> bool:
+    keys = [child.value for child in node.children.values()] if node.is_list else []
+    return all(isinstance(key, str) for key in keys) and len(set(keys)) == len(keys) > 1
+
+
+def _divides(node: Node, total: int) -> bool:
+    """Whether a leaf could be the counts of a flat tensor of `total` items."""
+    values = integers(node)
+    return values is not None and values.ndim == 1 and values.sum() == total
 
 
 def _readings(

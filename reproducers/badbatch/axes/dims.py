@@ -6,8 +6,10 @@ from dataclasses import replace
 from itertools import chain, combinations
 
 from badbatch.axes.axis import Axis, Dim, Group
-from badbatch.axes.dependent_fields import DependentField, integers
+from badbatch.axes.cut import Plan
+from badbatch.axes.dependent_fields import DependentField
 from badbatch.axes.layout import Layout
+from badbatch.axes.row_columns import possible_columns
 from badbatch.axes.tree import Node
 from badbatch.errors import BadInput
 from badbatch.request import parse_axis
@@ -19,27 +21,76 @@ def all_dims(layout: Layout, dependents: Sequence[DependentField]) -> list[Dim]:
     Inside a list, a dimension that has the same size in all items is one `Dim`. One whose size
     varies is a separate `Dim` for each item.
     """
-    columns: dict[tuple[str, int], list[Node]] = {}
+    # The keys of a jagged tensor name the model's features, so all of them stay.
+    keys = [layout.nodes[dependent.keys] for dependent in dependents if dependent.keys]
+    fixed = {node.path for each in keys for node in each.walk()}
+    alike: dict[tuple[str, int], list[Dim]] = {}
     for node in layout.nodes.values():
-        for dim in range(len(node.shape)):
-            columns.setdefault((node.pattern, dim), []).append(node)
+        if node.is_frame:  # its columns are always cut together
+            paths = tuple(child.path for child in node.children.values())
+            fixed.update(paths)
+            rows = Dim(node.path, paths, 0, layout.nodes[paths[0]].shape[0])
+            alike.setdefault((node.pattern, 0), []).append(rows)
+        for at, size in enumerate(() if node.path in fixed else node.shape):
+            alike.setdefault((node.pattern, at), []).append(Dim(node.path, (node.path,), at, size))
     dims = []
-    for (pattern, dim), nodes in columns.items():
-        if len({node.shape[dim] for node in nodes}) > 1:
-            dims += [Dim(x.path, (x.path,), dim, x.shape[dim], ragged=True) for x in nodes]
+    for (pattern, _), each in alike.items():
+        if len({dim.size for dim in each}) > 1:
+            dims += [replace(dim, ragged=True) for dim in each]
         else:
-            label = pattern if len(nodes) > 1 else nodes[0].path
-            dims.append(Dim(label, tuple(x.path for x in nodes), dim, nodes[0].shape[dim]))
-    offsets = {dependent.path: dependent for dependent in dependents if dependent.kind == "offsets"}
-    sizes = {dim.size for dim in dims if dim.label not in offsets}
+            paths = tuple(path for dim in each for path in dim.paths)
+            dims.append(replace(each[0], label=pattern if each[1:] else each[0].label, paths=paths))
+    dividers = {x.path: x for x in dependents if x.kind in ("offsets", "counts")}
+    sizes = {x.size for x in dims if x.label not in dividers or dividers[x.label].kind == "counts"}
+    return [
+        _divider_dim(dim, dividers[dim.label], layout, sizes) if dim.label in dividers else dim
+        for dim in dims
+    ]
 
-    def has_closing_offset(dim: Dim) -> bool:
-        values = integers(layout.nodes[dim.label]) if dim.label in offsets else None
-        flat = layout.nodes[offsets[dim.label].target[0]] if values is not None else None
-        closes = values is not None and flat is not None and values[-1] == flat.shape[0]
-        return closes and (dim.size - 1 in sizes or dim.size not in sizes)
 
-    return [replace(dim, extra=1) if has_closing_offset(dim) else dim for dim in dims]
+def by_size(
+    layout: Layout,
+    plan: Plan,
+    dims: Sequence[Dim],
+    depth: int,
+    dependents: Sequence[DependentField],
+) -> list[Group]:
+    """Groups the dimensions by size. Outer ones come first, since they shrink the batch most."""
+
+    def depth_of(dim: Dim) -> int:
+        return len(layout.nodes[dim.paths[0]].within)
+
+    groups: dict[tuple[int, str], list[Dim]] = {}
+    for dim in dims:
+        due = depth_of(dim) <= depth or not dim.ragged
+        if dim.axis_size > 1 and due and any(layout.is_alive(path, plan) for path in dim.paths):
+            # A set has no order, so it lines up with nothing and is a group by itself.
+            alone = dim.label if layout.nodes[dim.paths[0]].is_set else ""
+            groups.setdefault((dim.axis_size, alone), []).append(dim)
+    # Rows cannot be dropped before the flat axes that they divide are known.
+    flat = {dependent.target for dependent in dependents if dependent.kind in ("offsets", "counts")}
+    flat |= {(dependent.path, 0) for dependent in dependents if dependent.kind == "rows"}
+    for (size, _), group in groups.items():
+        others = (dim for dim in dims if dim.size != size)
+        flat |= {next(x.places) for x in row_tables(Axis(tuple(group)), layout, others)}
+
+    def order(group: list[Dim]) -> tuple[bool, int, int]:
+        is_flat = any(next(dim.places) in flat for dim in group)
+        return not is_flat, min(dim.dim for dim in group), -len(group)
+
+    current = (group for group in groups.values() if depth in map(depth_of, group))
+    return [tuple(group) for group in sorted(current, key=order)]
+
+
+def row_tables(axis: Axis, layout: Layout, among: Iterable[Dim]) -> Iterator[Dim]:
+    """Yields the leading dimensions of the tables that have a column which could number `axis`."""
+    leading = [(x.label, layout.nodes[x.paths[0]]) for x in axis.dims if x.dim == 0]
+    samples = {label for label, node in leading if node.is_list or len(node.shape) > 1}
+    for dim in among:
+        table = layout.nodes[dim.paths[0]]
+        is_outer = dim.dim == 0 and not table.within
+        if is_outer and samples - {dim.label} and possible_columns(table, axis.size):
+            yield dim
 
 
 def joint_cuts(dims: Group, layout: Layout) -> Iterator[Group]:
@@ -67,22 +118,34 @@ def parts_of(dims: Group, layout: Layout) -> Iterator[Group]:
             yield part
 
 
-def in_step_with(dims: Group, others: Iterable[Dim]) -> Iterator[Group]:
+def in_step_with(
+    dims: Group, others: Iterable[Dim], dependents: Sequence[DependentField]
+) -> Iterator[Group]:
     """Yields `dims` joined by those of `others` whose size is one more, or a multiple.
 
     A rollout has one more state than actions, and a waveform has many samples for each frame.
+    Counts that are a multiple may run row by row or key by key, so both orders are tried.
     """
     size, partners = dims[0].axis_size, {}
     for other in others:
+        if other.blocks > 1:
+            continue
         if other.size == size + 1:
             partners[other] = replace(other, extra=1)
-        elif other.size > size and other.size % size == 0:
-            partners[other] = replace(other, scale=other.size // size)
-    by_size = (
-        tuple(dim for dim in partners.values() if dim.size == each)
-        for each in sorted({dim.size for dim in partners})
+        elif other.axis_size > size and other.axis_size % size == 0:
+            partners[other] = replace(other, scale=other.axis_size // size)
+    same_size = (
+        tuple(dim for dim in partners.values() if dim.axis_size * dim.scale == each)
+        for each in sorted({dim.axis_size * dim.scale for dim in partners.values()})
     )
-    return (dims + group for group in _distinct(chain(by_size, [tuple(partners.values())])))
+    dividers = {each.path for each in dependents if each.kind in ("offsets", "counts")}
+
+    def both_orders(group: Group) -> tuple[Group, Group]:
+        by_key = (replace(x, scale=1, blocks=x.scale) if x.label in dividers else x for x in group)
+        return group, tuple(by_key)
+
+    groups = chain.from_iterable(map(both_orders, [*same_size, tuple(partners.values())]))
+    return (dims + group for group in _distinct(groups))
 
 
 def stated_axes(
@@ -115,6 +178,18 @@ def with_dependents(dims: Group, dependents: Iterable[DependentField]) -> Axis:
     )
 
 
+def _divider_dim(dim: Dim, dependent: DependentField, layout: Layout, sizes: set[int]) -> Dim:
+    """Returns the dimension of offsets or counts, with its closing offset and its keys noted."""
+    blocks = layout.nodes[dependent.keys].shape[0] if dependent.keys else 1
+    if dependent.kind == "counts":
+        return replace(dim, blocks=blocks)
+    if dependent.keys:
+        return replace(dim, blocks=blocks, extra=dim.size % blocks)
+    last = dependent.values(layout.nodes[dim.label])[-1]
+    closes = last == layout.nodes[dependent.target[0]].shape[0]
+    return replace(dim, extra=int(closes and (dim.size - 1 in sizes or dim.size not in sizes)))
+
+
 def _stated_dim(layout: Layout, known: list[Dim], path: str, number: int) -> Dim:
     def plain(text: str) -> list[str]:
         return re.findall(r"[^\[\].'\"]+", text)  # a shell strips the quotes in inputs['ids']
@@ -125,7 +200,9 @@ def _stated_dim(layout: Layout, known: list[Dim], path: str, number: int) -> Dim
             return dim
         for own in dim.paths if number in (dim.dim, dim.dim - rank) else ():
             if plain(own) == plain(path):
-                return replace(dim, label=own, paths=(own,))
+                parent = layout.parent_of(layout.nodes[own])
+                is_column = parent is not None and parent.is_frame
+                return dim if is_column else replace(dim, label=own, paths=(own,))
     listed = ", ".join(f"{dim.label}:{dim.dim} ({dim.size})" for dim in known[:30])
     raise BadInput(
         "bad_axis", f"The batch has no dimension {path}:{number}.", f"Choose from: {listed}."

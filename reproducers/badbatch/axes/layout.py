@@ -60,6 +60,10 @@ class Layout:
                 found.append(segments_of(dependent, values, own, target))
         return found
 
+    def has_items_of(self, number: int) -> bool:
+        """Whether a flat axis is divided among the indices of the axis `number`."""
+        return any(each.rows == number for each in self.segments)
+
     @cached_property
     def graphs(self) -> list[graphs.EdgeList]:
         return list(graphs.edge_lists(self))
@@ -134,10 +138,7 @@ class Layout:
         for axis, indices in zip(self.axes, candidate, strict=False):
             if indices != Kept.first(axis.size):
                 kept |= {place: dim.entries(indices) for dim in axis.dims for place in dim.places}
-                dependents += [
-                    (dependent, self.owners[dependent.target][1].size)
-                    for dependent in axis.dependents
-                ]
+                dependents += [(x, self.owners[x.target][1].size) for x in axis.dependents]
         return Plan(kept, tuple(dependents))
 
     def elements(self, candidate: Candidate) -> int:

@@ -51,7 +51,8 @@ def _contains_data(value: Any, most: int) -> bool:
     Code is not data, so a callable such as a module or a tokenizer is not looked into. The
     variables that a function closes over are.
     """
-    queue, seen = deque([value]), set()
+    queue = deque([value])
+    seen: set[int] = set()
     while queue and len(seen) < MAX_VISITS:
         each = queue.popleft()
         if id(each) in seen or isinstance(each, (str, bytes, ModuleType, *SCALARS)):

@@ -35,7 +35,7 @@ def _kind(layout: Layout, number: int) -> str:
     dims = [(layout.nodes[dim.paths[0]], dim) for dim in layout.axes[number].dims]
     if any(each.flat == number for each in layout.segments):
         return "items"
-    if all(node.is_list or isinstance(node.value, set | frozenset) for node, _ in dims):
+    if all(node.is_list or node.is_set for node, _ in dims):
         return "items"
     # A 4-D mask or attention cache is no image: it shares its length with the 2-D ids.
     is_sequence = any(len(node.shape) + len(node.within) < 3 for node, _ in dims)

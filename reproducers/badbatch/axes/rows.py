@@ -42,7 +42,7 @@ def has_one_row(layout: "Layout") -> bool:
     """Whether the batch is a single sample, whose batch dimension has size 1 and is no axis."""
     leaves = _data_leaves(layout)
     sized = [leaf for leaf in leaves if np.prod(leaf.shape) > 1]
-    targets = [leaf for leaf in leaves if _is_target(leaf)]
+    targets = [leaf for leaf in leaves if leaf.is_target]
     if not sized:
         return bool(leaves)
     if any(_is_single(layout, leaf) for leaf in targets):
@@ -72,10 +72,16 @@ def row_of(layout: "Layout", cell: Cell) -> int | None:
 
 
 def _never_samples(layout: "Layout") -> Iterator[int | None]:
-    """Yields the axes of flat items, graphs, characters, ragged parts and lookup tables."""
+    """Yields the axes of flat items, graphs, characters, sets, ragged parts and lookup tables."""
     yield from (number for graph in layout.graphs for number in (graph.nodes, graph.edges))
+    yield from (layout.axis_at((graph.path, 1 - graph.dim)) for graph in layout.graphs)
     yield from (each.flat for each in layout.segments)
     for number, axis in enumerate(layout.axes):
+        # Items that each point to an image may be its boxes, or samples that share it.
+        for each in axis.dependents:
+            to_images = each.target[1] == 0 and len(layout.nodes[each.target[0]].shape) > 3
+            if each.kind == "positions" and to_images and layout.axis_at((each.path, 0)) != number:
+                yield layout.axis_at((each.path, 0))
         nodes = [layout.nodes[dim.paths[0]] for dim in axis.dims]
         is_indexed = any(
             dependent.kind in ("offsets", "counts")
@@ -83,34 +89,37 @@ def _never_samples(layout: "Layout") -> Iterator[int | None]:
             for dependent in axis.dependents
         )
         is_text = any(isinstance(node.value, str | bytes) for node in nodes)
-        if is_indexed or is_text or any(dim.ragged for dim in axis.dims):
+        is_set = all(node.is_set for node in nodes)
+        if is_indexed or is_text or is_set or any(dim.ragged for dim in axis.dims):
             yield number
 
 
 def _described_rows(layout: "Layout") -> Iterator[int | None]:
     """Yields the axes that have a length, or a run of flat items, for each index."""
     yield from (x.rows for x in layout.segments if not layout.nodes[x.dependent.path].within)
-    for axis in layout.axes:
+    for number, axis in enumerate(layout.axes):
         for dependent in axis.dependents:
             leaf = layout.nodes[dependent.path]
-            if dependent.kind == "lengths" and len(leaf.shape) == 1 and not leaf.within:
-                yield layout.axis_at((leaf.path, 0))
+            is_vector = dependent.kind == "lengths" and len(leaf.shape) == 1 and not leaf.within
+            if is_vector and (own := layout.axis_at((leaf.path, 0))) != number:
+                yield own
 
 
 def _labelled(layout: "Layout") -> Iterator[int | None]:
     """Yields the axes along which the targets are a vector, and the inputs also run."""
     for leaf in _data_leaves(layout):
         number = _leading_axis(layout, leaf)
-        if _is_target(leaf) and len(leaf.shape) == 1 and number is not None:
+        if leaf.is_target and len(leaf.shape) == 1 and number is not None:
             others = (layout.nodes[dim.paths[0]] for dim in layout.axes[number].dims)
-            if not all(map(_is_target, others)):
+            if not all(other.is_target for other in others):
                 yield number
 
 
 def _sequence_first(layout: "Layout") -> Iterator[int | None]:
     """Yields the second axis of the first input, if the batch shows it to be `[length, batch]`."""
     leaves = [leaf for leaf in _data_leaves(layout) if not leaf.within]
-    first = next((leaf for leaf in leaves if len(leaf.shape) > 1 and not is_mask(leaf)), None)
+    matrices = (leaf for leaf in leaves if len(leaf.shape) > 1 and leaf.shape[0] > 1)
+    first = next((leaf for leaf in matrices if not is_mask(leaf)), None)
     if first is None or len(first.shape) > 3:
         return
     outer, inner = layout.axis_at((first.path, 0)), layout.axis_at((first.path, 1))
@@ -143,7 +152,8 @@ def _outermost(layout: "Layout") -> Iterator[int | None]:
     if _may_be_one_image(leaves):
         return
     leading = {leaf.path: _leading_axis(layout, leaf) for leaf in leaves}
-    inner, seen = set(), set()
+    inner: set[int | None] = set()
+    seen: set[int | None] = set()
     for leaf in leaves:
         own = {layout.axis_at((leaf.path, dim)) for dim in range(len(leaf.shape))}
         # A recurrent state of `[layers, batch, width]` does not make the batch an inner axis.
@@ -175,21 +185,17 @@ def _data_leaves(layout: "Layout") -> list[Node]:
     ]
 
 
-def _is_target(leaf: Node) -> bool:
-    return leaf.path.startswith("targets")
-
-
 def _is_single(layout: "Layout", leaf: Node) -> bool:
     """Whether the outermost list around a leaf, or else its dimension 0, has size 1."""
     outermost = layout.nodes[leaf.within[0][0]] if leaf.within else leaf
-    if leaf.within and _is_target(leaf) and leaf.path == f"{outermost.path}[0]":
+    if leaf.within and leaf.is_target and leaf.path == f"{outermost.path}[0]":
         return outermost.shape == (1,) and leaf.shape[:1] == (1,)
     return outermost.shape[:1] == (1,)
 
 
 def _is_of_the_one_row(layout: "Layout", leaf: Node) -> bool:
     """Whether a leaf is data of the only sample, and not a table that came with it."""
-    if _is_target(leaf) or _is_single(layout, leaf) or leaf.shape[1:2] == (1,):
+    if leaf.is_target or _is_single(layout, leaf) or leaf.shape[1:2] == (1,):
         return True
     number = _leading_axis(layout, leaf)
     dims = () if number is None else layout.axes[number].dims
@@ -218,7 +224,7 @@ def _row_of_edge(layout: "Layout", indices: dict[int, int], batch: int) -> int |
         for each in layout.segments:
             is_linked = (each.flat, each.rows) == (graph.nodes, batch)
             if is_linked and pairs is not None and graph.edges in indices:
-                ends = pairs.take(indices[graph.edges], axis=graph.dim)
+                ends = pairs.take([indices[graph.edges]], axis=graph.dim).flat
                 rows = {each.row_of(int(node)) for node in ends} - {-1}
                 return rows.pop() if len(rows) == 1 else None
     return None

@@ -14,12 +14,14 @@ from badbatch.errors import BadInput
 
 MAX_DEPTH = int(os.environ.get("BADBATCH_MAX_DEPTH") or 32)
 
+_REALS = (int, float, np.integer, np.floating, np.bool_)
+
 Place = tuple[str, int]  # a node's path, and one of its dimensions
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A container of the batch, or a leaf: a tensor, array, string, list of numbers or option."""
+    """A container of the batch, or a leaf: an array, a string, a list or set of numbers, etc."""
 
     path: str  # inputs[1][4]['boxes']
     pattern: str  # inputs[1][*]['boxes']
@@ -28,6 +30,7 @@ class Node:
     within: tuple[tuple[str, int], ...] = ()  # the lists around it, and its index in each
     adapter: Adapter | None = None  # leaves have none
     children: Mapping[Any, "Node"] = field(default_factory=dict)
+    members: tuple[Any, ...] | None = None  # for a set of numbers, the order that indexes them
 
     @property
     def name(self) -> str:
@@ -38,6 +41,19 @@ class Node:
     @property
     def is_array(self) -> bool:
         return isinstance(self.value, torch.Tensor | np.ndarray)
+
+    @property
+    def is_target(self) -> bool:
+        return self.path.startswith("targets")
+
+    @property
+    def is_set(self) -> bool:
+        return self.members is not None
+
+    @property
+    def is_frame(self) -> bool:
+        """Whether this is a DataFrame or a Series, whose children are its columns."""
+        return self.adapter is not None and self.adapter.take_rows is not None
 
     @property
     def is_list(self) -> bool:
@@ -53,13 +69,16 @@ class Node:
 
     def numbers(self) -> np.ndarray[Any, Any] | None:
         """Returns a leaf's values as an array, or None unless they are all real numbers."""
-        value = self.value
+        value = self.value if self.members is None else self.members
         if isinstance(value, torch.Tensor):
-            if not self.shape and value.ndim:
+            if not _is_dense(value) or value.is_meta or value.is_complex():
                 return None
             value = value.detach().cpu()
-            value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
-        elif self.adapter or not isinstance(value, np.ndarray | list | tuple | int | float):
+            # NumPy has neither bfloat16 nor the 8-bit floats.
+            is_narrow = value.is_floating_point() and value.element_size() < 4
+            value = value.float() if is_narrow and value.dtype is not torch.half else value
+            value = value.numpy(force=True)
+        elif self.adapter or not isinstance(value, (np.ndarray, list, tuple, *_REALS)):
             return None
         array = np.asarray(value)
         return array if array.dtype.kind in "biuf" else None
@@ -89,6 +108,9 @@ def _parse(
             "Remove any part that refers to itself. Then flatten it, or raise BADBATCH_MAX_DEPTH.",
         )
     adapter = adapter or adapter_for(value)
+    is_set = isinstance(value, set | frozenset)
+    if adapter is None and is_set and all(isinstance(item, _REALS) for item in value):
+        return Node(path, pattern, value, (len(value),), within, members=tuple(sorted(value)))
     if adapter is None:
         return Node(path, pattern, value, _shape(value), within)
     parts, children = adapter.split(value), {}
@@ -103,10 +125,13 @@ def _parse(
     return Node(path, pattern, value, (), within, adapter, children)
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
 def _shape(value: Any) -> tuple[int, ...]:
     if isinstance(value, torch.Tensor):
-        plain = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
-        return tuple(value.shape) if plain else ()
+        return tuple(value.shape) if _is_dense(value) else ()
     if isinstance(value, np.ndarray):
         return tuple(value.shape)
     return (len(value),) if isinstance(value, str | bytes | list | tuple) else ()

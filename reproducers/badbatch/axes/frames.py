@@ -1,0 +1,67 @@
+"""Splits and rebuilds pandas objects. pandas is only used if the user's code has imported it."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+
+def is_frame(value: Any) -> bool:
+    """Whether this is a DataFrame whose columns each have a name of their own."""
+    return _is_pandas(value, "DataFrame") and len(value.columns) > 0 and value.columns.is_unique
+
+
+def is_series(value: Any) -> bool:
+    return _is_pandas(value, "Series")
+
+
+def take_rows(value: Any, rows: list[int]) -> Any:
+    """Returns some rows of a DataFrame or a Series. They keep their index labels."""
+    return value.iloc[rows]
+
+
+def split_frame(frame: Any) -> dict[Any, Array]:
+    return {name: _values(column) for name, column in frame.items()}
+
+
+def join_frame(frame: Any, columns: dict[Any, Array]) -> Any:
+    """Returns a copy of `frame` with new values in its numeric columns, and the same dtypes."""
+    joined = frame.copy()
+    for number, (dtype, values) in enumerate(zip(frame.dtypes, columns.values(), strict=True)):
+        if values.dtype != object:
+            joined.isetitem(number, _typed(values, dtype))
+    return joined
+
+
+def split_series(series: Any) -> dict[str, Array]:
+    return {"values": _values(series)}
+
+
+def join_series(series: Any, fields: dict[str, Array]) -> Any:
+    values = fields["values"]
+    if values.dtype == object:
+        return series.copy()
+    return type(series)(_typed(values, series.dtype), index=series.index, name=series.name)
+
+
+def is_indexed_by_position(value: Any) -> bool:
+    """Whether the index is 0, 1, 2, ..., so that `column[n]` is the same as `column.iloc[n]`."""
+    return bool(value.index.equals(sys.modules["pandas"].RangeIndex(len(value))))
+
+
+def _is_pandas(value: Any, name: str) -> bool:
+    kind = getattr(sys.modules.get("pandas"), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def _values(column: Any) -> Array:
+    """Returns a column as numbers, or as objects if it holds text, dates or categories."""
+    values: Array = column.to_numpy() if column.dtype.kind in "biuf" else column.to_numpy(object)
+    # Missing values turn a nullable integer column into floats, which can round its values.
+    return values if values.dtype.kind == column.dtype.kind else column.to_numpy(object)
+
+
+def _typed(values: Array, dtype: Any) -> Any:
+    return values if isinstance(dtype, np.dtype) else sys.modules["pandas"].array(values, dtype)

@@ -81,8 +81,7 @@ def _makes_first_nan(case: Case, op: str, module: str, cls: str, line: str | Non
 
 
 def _infinity_from(case: Case, op: str) -> bool:
-    made = case.trace.first_infinity
-    return made is not None and op == _short(made.operator)
+    return op in map(_short, case.trace.infinity_makers)
 
 
 def _reaches_operator(case: Case, value: str) -> bool:
@@ -117,8 +116,8 @@ def _computed_from(case: Case, paths: str) -> bool:
     return set(re.findall(PATH, paths)) <= set(case.draw.fault.planted)
 
 
-def _in_every_draw_false(case: Case) -> bool:
-    """The batch holds the only fault, and passes without it."""
+def _blames_no_cell(case: Case) -> bool:
+    """Never true: the batch holds the only fault, and passes without it."""
     return False
 
 
@@ -140,6 +139,6 @@ _FORMS: tuple[Form, ...] = (
     (
         r"from a random draw|from the model's own|on every input|every input that was tried"
         r"|batch is not at fault|holds (?:NaN|-?inf)|the batch is padded to|the batch has \d+ rows",
-        _in_every_draw_false,
+        _blames_no_cell,
     ),
 )

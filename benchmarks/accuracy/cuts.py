@@ -34,7 +34,7 @@ def in_rows(subject: Subject, path: str, rows: Tensor) -> Tensor:
 
 
 def one_less(subject: Subject, batch: Batch) -> Iterator[tuple[str, Batch]]:
-    """Yields each batch that lacks one index, with what it lacks. No axis is left empty."""
+    """Yields each batch that lacks one index, with what it lacks. Only edges may run out."""
     if graphs_in(batch):
         yield from _one_less_of_graphs(subject, batch)
     for axis in AXES:

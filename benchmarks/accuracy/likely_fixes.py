@@ -14,8 +14,12 @@ from benchmarks.accuracy.faults import replaced, unmasked
 from benchmarks.accuracy.statement import AXIS, Case, Form, axis_named, passes
 
 
-def _resized(case: Case, table: str, rows: str, head: str | None, call: str | None) -> bool:
+def _resized(
+    case: Case, table: str, cls: str | None, rows: str, head: str | None, call: str | None
+) -> bool:
     model: Any = copy.deepcopy(case.draw.subject.model)
+    if cls and cls != type(model.get_submodule(table)).__name__:
+        return False
     if call or (head and hasattr(model, "resize_token_embeddings")):
         if not hasattr(model, "resize_token_embeddings"):
             return False
@@ -86,8 +90,8 @@ _IF_MARKER = r"If (?P<marker>-?\d+) marks [^,]+, "
 
 FORMS: tuple[Form, ...] = (
     (
-        r"If ids were added without resizing (?P<table>[\w.]+), give it at least (?P<rows>\d+) rows"
-        r"(?P<head>, and the output layer too)?\."
+        r"If ids were added without resizing (?P<table>[\w.]+)(?: \((?P<cls>\w+)\))?, "
+        r"give it at least (?P<rows>\d+) rows(?P<head>, and the output layer too)?\."
         r"(?P<call> In transformers, call `model.resize_token_embeddings\(len\(tokenizer\)\)`)?",
         _resized,
     ),

@@ -48,7 +48,8 @@ class Trace:
     raising: Call | None
     first_nan: Call | None
     """The first operator that makes a NaN from arguments that hold none."""
-    first_infinity: Call | None
+    infinity_makers: frozenset[str]
+    """The operators that made an infinity before that."""
 
 
 def run(subject: Subject, batch: Batch) -> Error | None:
@@ -71,7 +72,7 @@ def run(subject: Subject, batch: Batch) -> Error | None:
 def trace(subject: Subject, batch: Batch) -> Trace:
     with _Watcher(subject.model) as watcher:
         run(subject, batch)
-    return Trace(watcher.raising, watcher.first_nan, watcher.first_infinity)
+    return Trace(watcher.raising, watcher.first_nan, frozenset(watcher.infinity_makers))
 
 
 def _site(model: nn.Module, outermost_first: Iterable[tuple[FrameType, int]]) -> Site:
@@ -88,19 +89,21 @@ class _Watcher(TorchDispatchMode):
         self.model = model
         self.raising: Call | None = None
         self.first_nan: Call | None = None
-        self.first_infinity: Call | None = None
+        self.infinity_makers: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Read first, since the operator may write into its argument.
+        had_nan, had_infinity = _holds(torch.isnan, args), _holds(torch.isinf, args)
         try:
             result = func(*args, **kwargs or {})
         except Exception:
             self.raising = self._call(func, args)
             raise
-        if "empty" not in func.__name__:  # fresh memory may hold anything
-            if self.first_nan is None and _makes(torch.isnan, args, result):
+        if self.first_nan is None and "empty" not in func.__name__:  # fresh memory holds anything
+            if not had_nan and _holds(torch.isnan, [result]):
                 self.first_nan = self._call(func, args)
-            if self.first_infinity is None and _makes(torch.isinf, args, result):
-                self.first_infinity = self._call(func, args)
+            elif not had_infinity and _holds(torch.isinf, [result]):
+                self.infinity_makers.add(self._call(func, args).operator)
         return result
 
     def _call(self, func: Any, args: Any) -> Call:
@@ -108,9 +111,8 @@ class _Watcher(TorchDispatchMode):
         return Call(func.__name__.partition(".")[0], _site(self.model, frames), _tensors(args))
 
 
-def _makes(test: Callable[[Tensor], Tensor], args: Any, result: Any) -> bool:
-    made, given = (any(test(each).any() for each in _tensors(x)) for x in ([result], args))
-    return made and not given
+def _holds(test: Callable[[Tensor], Tensor], values: Iterable[Any]) -> bool:
+    return any(test(each).any() for each in _tensors(values))
 
 
 def _tensors(values: Iterable[Any]) -> tuple[Tensor, ...]:

@@ -17,7 +17,7 @@ PATH = r"(?:inputs\['\w+'\](?:\[\d+\]\.\w+)?|targets)"
 CELLS = rf"{PATH}\[[\d:, ]+\]"
 VALUE = r"(?:-?\d+(?:\.\d+)?(?:e[+-]?\d+)?|NaN|-?inf|True|False)"
 AXIS = r"(?P<axis>[^,;.]+)"
-_JOINTS = re.compile(r"(?:[\s;,.:]|\b(?:and|so|then)\b)*")
+_JOINTS = re.compile(r"(?:[\s;,.:]|\b(?:and|so|then|before that)\b)*")
 
 
 @dataclass(frozen=True)

@@ -120,3 +120,23 @@ def starts_threads(log):
     with open(log, "a") as stream:
         print(type(multiprocessing.current_process()).__name__, file=stream)
     return nn.Embedding(10, 2).cuda()
+
+
+class SlowThenWrong(nn.Module):
+    """Takes 0.5 s for each row before it looks any of them up."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 2)
+
+    def forward(self, ids):
+        time.sleep(0.5 * len(ids) * (len(ids) > 8))
+        return self.table(ids)
+
+
+class WarnsThenAborts(nn.Module):
+    def forward(self, values):
+        os.write(2, b"warning: cuDNN error: CUDNN_STATUS_NOT_SUPPORTED, trying another plan\n")
+        os.write(2, b"step 1 of 10\n")
+        if (values == 7).any():
+            os.abort()

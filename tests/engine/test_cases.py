@@ -1,6 +1,7 @@
 """Each case's result is as small as the smallest known, and blames the same place."""
 
 import importlib
+import re
 
 import pytest
 
@@ -14,6 +15,7 @@ KINDS = [
     *("expert_capacity", "feature_columns", "flaky_race", "frame_labels", "graph_edges"),
     *("image_tokens", "inverted_box", "nan_weight", "packed_words", "position_table"),
     *("ragged_boxes", "rollout_actions", "scatter_offsets", "tag_lookup", "topk_nan"),
+    *("cubic_timestep", "depth_rotary", "nan_router", "overlong_row", "qwen_grid", "table_input"),
 ]
 
 
@@ -30,10 +32,21 @@ def assert_smallest(case, report):
         assert kept & set(wanted if isinstance(wanted, tuple) else [wanted])
 
 
+def assert_words(case, report):
+    for pattern in getattr(case, "SAYS", ()):
+        assert re.search(pattern, report.cause)
+    for pattern in getattr(case, "NEVER", ()):
+        assert not re.search(pattern, f"{report.cause} | {report.likely_fix} | {report.control}")
+    if hasattr(case, "ROWS"):
+        assert (report.offenders.rows if report.offenders else []) == case.ROWS
+
+
 @pytest.mark.parametrize("name", KINDS)
 def test_shrinks_to_the_smallest_known(name):
     case = importlib.import_module(name)
-    assert_smallest(case, reduced(**case.build()))
+    result = reduced(**case.build())
+    assert_smallest(case, result)
+    assert_words(case, result)
 
 
 @pytest.mark.parametrize("name", ["bag_offsets", "backward_fill", "graph_edges", "packed_words"])

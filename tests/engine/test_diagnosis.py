@@ -25,10 +25,11 @@ def test_counts_the_offenders_of_the_whole_batch_and_gives_the_control():
     ids = torch.randint(0, 50, (12, 9))
     ids[3, 4] = ids[3, 8] = ids[10, 0] = 50
     result = reduced(nn.Sequential(nn.Embedding(50, 2)), ids)
-    assert result.cause == "inputs[3, 4] is 50; 0 takes 0 to 49"
+    assert result.cause == "inputs[3, 4] is 50; 0 (Embedding) takes 0 to 49"
     assert (result.offenders.count, result.offenders.rows) == (3, [3, 10])
     assert result.control == "inputs[3, 4] fails as 50, and passes as 49"
     assert "without resizing" in result.likely_fix
+    assert result.fix_tested
 
 
 def test_labels_counted_from_one():
@@ -46,7 +47,7 @@ def test_an_ignored_label_used_as_an_index():
     result = reduced(
         lambda scores, at: scores.gather(2, at[..., None]), (torch.randn(1, 4, 5), labels)
     )
-    assert result.likely_fix.startswith("-100 likely marks")
+    assert result.likely_fix.startswith("If -100 marks")
 
 
 def test_no_fix_without_evidence():
@@ -59,16 +60,17 @@ def test_a_sequence_past_the_position_table():
     table = nn.Embedding(64, 3)
     result = reduced(lambda x: x + table(torch.arange(x.shape[1])), torch.randn(5, 100, 3))
     assert result.control == "along length, 65 fails, 64 passes"
-    assert "too long for the model, which has 64 positions" in result.likely_fix
+    assert result.likely_fix == "Truncate the batch to 64 positions along length."
+    assert result.fix_tested
     assert not result.redacted["inputs"].any()
 
 
-def test_a_computed_index_names_its_inputs():
+def test_a_computed_index_names_the_value_that_does_it():
     table, starts = nn.Embedding(30, 2), torch.randint(0, 10, (8, 5))
     ends = starts + 3
     ends[6, 1] = 90
     result = reduced(lambda starts, ends: table(ends - starts), {"starts": starts, "ends": ends})
-    assert "computed from inputs['ends'][6, 1] (90) and inputs['starts']" in result.cause
+    assert result.cause.startswith("inputs['ends'][6, 1] is 90, which leads to the index 89;")
 
 
 def test_nan_in_the_batch_is_named_where_it_stands():
@@ -113,13 +115,13 @@ def test_a_nan_behind_the_users_own_check():
     assert "sqrt" in reduced(model, torch.tensor([1.0, 4.0, -1.0, 9.0])).cause
 
 
-def test_a_spoiled_buffer_clears_the_batch():
+def test_a_nan_buffer_clears_the_batch():
     model = nn.Sequential(nn.BatchNorm1d(3), nn.Sigmoid()).eval()
     model[0].running_var[1] = torch.nan
     result = reduced(
         model, torch.randn(9, 3), targets=torch.ones(9, 3), loss_fn=F.binary_cross_entropy
     )
-    assert result.cause.startswith("0.running_var holds NaN, so the batch is innocent")
+    assert result.cause.startswith("the running_var of 0 (BatchNorm1d) holds NaN")
 
 
 def test_a_cut_that_changes_the_draws_gets_a_seed_of_its_own():

@@ -6,7 +6,14 @@ import torch
 
 from badbatch.supervisor import EngineProcess
 from jobs import request_for, run_pytest, shrink, shrink_case
-from misbehaving import CountsInAGlobal, FailsOnce, FailsThreeWays, Hangs
+from misbehaving import (
+    CountsInAGlobal,
+    FailsOnce,
+    FailsThreeWays,
+    Hangs,
+    SlowThenWrong,
+    WarnsThenAborts,
+)
 
 
 def test_a_sticky_error_costs_a_process_and_never_blames_a_healthy_row(tmp_path):
@@ -30,6 +37,18 @@ def test_a_hang_is_a_failure(tmp_path):
     assert result.report.failure.kind == "hang"
     assert result.minimal["inputs"].tolist() == [7]
     assert result.report.test_verified
+
+
+def test_a_slow_step_is_no_hang_once_a_cut_batch_gives_a_real_error(tmp_path):
+    ids = torch.zeros(64, dtype=torch.long).index_fill(0, torch.tensor([1]), 12)
+    report = shrink({"model": SlowThenWrong(), "inputs": ids}, tmp_path, budget=40).report
+    assert report.cause == "inputs[1] is 12; table (Embedding) takes 0 to 9"
+    assert any("took too long" in note for note in report.notes)
+
+
+def test_an_earlier_warning_does_not_decide_the_kind_of_a_crash(tmp_path):
+    result = shrink({"model": WarnsThenAborts(), "inputs": torch.tensor([1, 7])}, tmp_path)
+    assert result.report.failure.kind == "crash"
 
 
 def test_a_hang_or_an_exit_on_the_way_is_another_failure(tmp_path):

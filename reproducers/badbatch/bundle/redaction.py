@@ -14,7 +14,7 @@ from badbatch.bundle.data_places import DataPlaces, Edit, Place, Proposal
 from badbatch.bundle.object_graph import ObjectGraph, Slot
 from badbatch.bundle.versions import version_notes
 from badbatch.search.search import Stopped
-from badbatch.step.placement import tensors_in
+from badbatch.step.placement import reachable_tensors
 from badbatch.step.step import Step
 from badbatch.user_code.inline_values import inline_values, read_by_definitions, with_inline_values
 
@@ -210,7 +210,9 @@ def _numeric_leaves(batch: ObjectGraph) -> Iterator[Any]:
     for node in parse(batch.root).walk():
         items = (item for item in node.children.values() if item.is_array or item.adapter)
         if node.is_list and any(id(item.value) not in batch.objects for item in items):
-            yield from tensors_in(node.value)  # as in a `PackedSequence`, items come from these
+            yield from reachable_tensors(
+                node.value
+            )  # as in a `PackedSequence`, items come from these
         elif (node.is_array or isinstance(node.value, list)) and node.numbers() is not None:
             yield node.value
 
@@ -224,7 +226,7 @@ def _on_gpu(step: Step, stored: Mapping[str, Any], originals: Mapping[int, int])
     if step.placement.model is None:
         return {}
     listed = set(map(id, step.placement.model))
-    tensors = [x for x in tensors_in(stored) if originals.get(id(x), id(x)) in listed]
+    tensors = [x for x in reachable_tensors(stored) if originals.get(id(x), id(x)) in listed]
     return {"on_gpu": {"model": tensors}}
 
 

@@ -14,7 +14,7 @@ from badbatch.bundle.versions import versions_of
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.errors import BadInput
 from badbatch.step.backends import changed_flags
-from badbatch.step.placement import tensors_in
+from badbatch.step.placement import reachable_tensors
 from badbatch.step.step import KEYS, grad_mode
 from badbatch.user_code.live_values import LiveValues
 from badbatch.user_code.needed_modules import needed_modules
@@ -99,7 +99,7 @@ def _current_modes(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def _check_readable(value: Any) -> None:
     """Raises if a tensor is on a GPU that an earlier CUDA error has made unreadable."""
-    for device in {tensor.device for tensor in tensors_in(value) if tensor.is_cuda}:
+    for device in {tensor.device for tensor in reachable_tensors(value) if tensor.is_cuda}:
         try:
             torch.cuda.synchronize(device)
         except RuntimeError as error:

@@ -22,7 +22,7 @@ from badbatch.guards.block import guard
 from badbatch.guards.violation import Violation
 from badbatch.hooks.redirect import Redirect
 from badbatch.step import source
-from badbatch.step.placement import Placement, tensors_in
+from badbatch.step.placement import Placement, reachable_tensors
 from badbatch.step.step import BATCH_KEYS
 from badbatch.trees import map_tensors
 
@@ -41,7 +41,7 @@ def write(recorder: Recorder, blame: Blame, folder: Path) -> Written | None:
             draft = _Draft(blame, scratch)
             keys = draft.keys()
             gpu = next(
-                (n for n in map(host_copies.gpu_of, tensors_in(keys)) if n is not None), None
+                (n for n in map(host_copies.gpu_of, reachable_tensors(keys)) if n is not None), None
             )
             if gpu is not None:
                 keys |= _gpu_keys(keys, blame.step, gpu)
@@ -115,7 +115,9 @@ def _gpu_keys(keys: dict[str, Any], step: RecordedStep | None, gpu: int) -> dict
     """Returns the keys that say which tensors were on the GPU, and the state of its generator."""
 
     def on_gpu(parts: list[Any]) -> tuple[torch.Tensor, ...]:
-        return tuple(each for each in tensors_in(parts) if host_copies.gpu_of(each) is not None)
+        return tuple(
+            each for each in reachable_tensors(parts) if host_copies.gpu_of(each) is not None
+        )
 
     model = [value for key, value in keys.items() if key not in BATCH_KEYS]
     added = {"on_gpu": Placement(on_gpu(model), on_gpu([*map(keys.get, BATCH_KEYS)])).as_key()}

@@ -34,11 +34,11 @@ Proposer = Callable[[Facts, Source | None, Violation], Iterator[Proposal]]
 
 def proposals(facts: Facts, source: Source | None) -> Iterator[Proposal]:
     """Yields the fixes that fit the evidence, the likeliest first."""
-    is_value = isinstance(source, BadValues)
-    traced = facts.violation_from(source.cells[0]) if is_value else facts.traced
-    for propose in _PROPOSERS if traced else ():
-        assert traced
-        yield from propose(facts, source, traced.violation)
+    if not facts.traced:
+        return
+    traced = facts.violation_from(source.cells[0]) if isinstance(source, BadValues) else None
+    for propose in _PROPOSERS:
+        yield from propose(facts, source, (traced or facts.traced).violation)
 
 
 def _bad_weight(facts: Facts, source: Source | None, _: Violation) -> Iterator[Proposal]:
@@ -95,7 +95,7 @@ def _marker(facts: Facts, source: Source | None, violation: Violation) -> Iterat
     start = f"If {marker} marks {_MARKERS[marker]},"
     if "nll_loss" not in violation.op:
         text = f"{start} give those places a valid index first, and mask them out afterwards."
-        yield Proposal(text, source.control and source.control.plan)
+        yield Proposal(text, source.control.plan if source.control else None)
     elif np.unique(values[values < 0]).size <= (marker < 0):  # or another label is ignored now
         text = f"{start} pass `ignore_index={marker}` to the loss."
         yield Proposal(text, _smallest(facts), (IgnoreIndex(marker),))

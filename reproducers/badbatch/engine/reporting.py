@@ -74,7 +74,8 @@ def report_of(analysis: Analysis) -> Report:
 def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
     job, shrunk, facts = analysis.job, diagnosis.shrunk, diagnosis.facts
     target, layout = shrunk.target, shrunk.layout
-    matches_log, log_notes = None, []
+    matches_log: bool | None = None
+    log_notes: list[str] = []
     if job.log:
         violation = target.traced.violation if target.traced else None
         matches_log, *log_notes = compare(job.log, target.failure, violation)
@@ -87,8 +88,8 @@ def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
         cause=cause(facts, diagnosis.source),
         chain=chain(facts, diagnosis.chain),
         offenders=offenders(facts, diagnosis.source) if target.is_of_whole_batch else None,
-        control=diagnosis.control and diagnosis.control.text,
-        likely_fix=diagnosis.fix and diagnosis.fix.text,
+        control=diagnosis.control.text if diagnosis.control else None,
+        likely_fix=diagnosis.fix.text if diagnosis.fix else None,
         fix_tested=bool(diagnosis.fix and diagnosis.fix.tested),
         values_that_matter=list(diagnosis.values_that_matter or ()),
         matches_log=matches_log,
@@ -123,7 +124,8 @@ def _setup_notes(analysis: Analysis) -> Iterator[str]:
             "The step creates tensors on the host and mixes them with those on the GPU. "
             "The replay moved them to the GPU."
         )
-    yield from analysis.job.bundle.notes
+    redaction = analysis.result.redaction if isinstance(analysis.result, Diagnosis) else None
+    yield from (redaction.bundle if redaction else analysis.job.bundle).notes
 
 
 def _what_to_try(job: Job) -> Iterator[str]:

@@ -12,7 +12,7 @@ from badbatch.engine.load import Job
 from badbatch.errors import BadInput
 from badbatch.report import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, RESULT_FILES, Report
 from badbatch.request import Request
-from badbatch.step.placement import Placement, tensors_in
+from badbatch.step.placement import Placement, reachable_tensors
 
 
 def clear_output(request: Request) -> None:
@@ -45,7 +45,7 @@ def write_minimal(job: Job, diagnosis: Diagnosis) -> Path:
     if job.bundle.step.placement.batch is not None:
         on_host = job.bundle.step.placement.host_leaves(root)
         staying = {id(leaf.value) for leaf in batch.leaves() if leaf.path in on_host}
-        moving = (each for each in tensors_in(batch.value) if id(each) not in staying)
+        moving = (each for each in reachable_tensors(batch.value) if id(each) not in staying)
         stored["on_gpu"] = Placement(step.placement.model, tuple(moving)).as_key()
     seed = shrunk.conditions.seed
     if seed is not None or (shrunk.needs_seed and not step.has("rng_state")):

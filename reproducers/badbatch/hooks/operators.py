@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -84,7 +84,7 @@ class _Key:
 
     def __init__(self, name: str, serve: Callable[["_Key", Call], Any]) -> None:
         self.name, self._serve = name, serve
-        self.key: Any = torch._C._parse_dispatch_key(name)
+        self.key = cast("torch._C.DispatchKey", torch._C._parse_dispatch_key(name))
         self.as_set = torch._C.DispatchKeySet(self.key)
         self.subscribers: list[tuple[int, Handler]] = []  # each with its thread
         self._operators: set[Operator] = set()

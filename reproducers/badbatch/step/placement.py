@@ -29,7 +29,7 @@ class Placement:
         if not self.batch:
             return frozenset(() if self.batch is None else (leaf.path for leaf in leaves))
         # An adapter may make leaves of its own, such as the rows of a `PackedSequence`. Those go.
-        left = _addresses(tensors_in(batch.value)) - _addresses(self.batch)
+        left = _addresses(reachable_tensors(batch.value)) - _addresses(self.batch)
         return frozenset(leaf.path for leaf in leaves if _addresses([leaf.value]) & left)
 
     def as_key(self) -> dict[str, list[Tensor]]:
@@ -44,7 +44,7 @@ def placement_of(
     """`listed` is the bundle's `on_gpu`, and `tagged` holds the addresses of storages so saved."""
 
     def on_gpu(name: str, part: Any) -> tuple[Tensor, ...] | None:
-        tensors = tensors_in(part) if tagged else []
+        tensors = reachable_tensors(part) if tagged else []
         found = [each for each in tensors if not _addresses([each]).isdisjoint(tagged)]
         if name in listed:
             return (*listed[name], *found)
@@ -57,7 +57,7 @@ def placement_of(
     return Placement(on_gpu("model", model), on_gpu("batch", batch))
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def reachable_tensors(value: Any) -> list[Tensor]:
     return [each for each in reachable(value) if isinstance(each, Tensor)]
 
 

@@ -190,6 +190,10 @@ def _is_flags(flags: Any) -> bool:
     return isinstance(flags, Mapping) and all(backends.is_valid(*each) for each in flags.items())
 
 
+def _is_callable(value: Any) -> bool:
+    return callable(value)
+
+
 def _is_tensor_lists(parts: Any) -> bool:
     return isinstance(parts, Mapping) and all(
         isinstance(part, list) and all(map(torch.is_tensor, part)) for part in parts.values()
@@ -197,8 +201,8 @@ def _is_tensor_lists(parts: Any) -> bool:
 
 
 _OPTIONAL_KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "loss_fn": (callable, "a callable"),
-    "step": (callable, "a callable"),
+    "loss_fn": (_is_callable, "a callable"),
+    "step": (_is_callable, "a callable"),
     "rng_state": (_is_rng_state, "what `torch.get_rng_state()` returns"),
     "cuda_rng_state": (_is_cuda_rng_state, "what `torch.cuda.get_rng_state()` returns"),
     "grad_mode": (_is_grad_mode, '"no_grad" or "inference_mode"'),

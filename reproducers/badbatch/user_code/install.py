@@ -57,9 +57,6 @@ def make_importable(paths: Iterable[str], scratch: Path) -> None:
         _import_adapters(Path(root))
 
 
-install = make_importable  # the name that the engine calls
-
-
 def make_embedded_importable(sources: Iterable[Source]) -> None:
     """Makes a bundle's own modules importable, after any that were given with `--code`."""
     folder = next((Path(each) for each in sys.path if Path(each).name == _EMBEDDED), None)

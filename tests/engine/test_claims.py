@@ -1,0 +1,106 @@
+"""A report says only what a run has shown."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from badbatch.engine.deadline import Deadline
+from badbatch.errors import BadInput
+from inprocess import InProcessRunner, reduced
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def test_a_cut_may_not_move_the_limit_under_a_healthy_index():
+    table, at = torch.randn(40, 3), torch.randint(20, 40, (9,))
+    at[5] = 100
+    result = reduced(lambda table, at: table[at], (table, at))
+    assert result.cause == "inputs[1][5] is 100; index takes -40 to 39"
+    assert result.offenders.cells == [("inputs[1]", [5])]
+
+
+def test_a_value_that_only_equals_the_bad_one_is_not_blamed():
+    table, ids = nn.Embedding(8, 2), torch.full((4, 12), 8)
+    result = reduced(lambda ids: table(torch.arange(ids.shape[1])) * ids[..., None], ids)
+    assert "inputs[" not in result.cause
+    assert result.offenders is None
+
+
+def test_a_float_at_a_boundary_is_found_and_followed_to_the_operator():
+    table, places = nn.Embedding(10, 2), torch.rand(30, 4) * 0.9
+    places[23, 2] = 1.004
+    result = reduced(lambda places: table((places * 10).floor().long()), places)
+    assert result.cause.startswith("inputs[23, 2] is 1.004, which leads to the index 10;")
+    assert result.offenders.rows == [23]
+    assert "mul, floor, to" in result.chain[0]
+
+
+def test_a_fix_that_does_not_help_is_not_offered():
+    small, other = nn.Embedding(50, 2), torch.randn(50)
+    ids = torch.randint(0, 50, (6, 9))
+    ids[2, 3] = 50
+    result = reduced(lambda ids: small(ids).sum(-1) + other[ids], ids)
+    assert result.failure.op == "aten.embedding"
+    assert (result.likely_fix, result.fix_tested) == (None, False)
+
+
+def test_where_every_input_fails_no_value_is_blamed():
+    result = reduced(nn.Linear(4, 2), torch.randn(12, 4, dtype=torch.float64))
+    assert "every input that was tried fails" in result.cause
+    assert (result.offenders, result.control, result.values_that_matter) == (None, None, [])
+
+
+def test_a_bad_weight_marks_no_row():
+    model = nn.Sequential(nn.Linear(3, 1), nn.Sigmoid())
+    model[0].weight.data[0, 1] = torch.nan
+    keys = {"targets": torch.ones(9, 1), "loss_fn": F.binary_cross_entropy}
+    result = reduced(model, torch.randn(9, 3), **keys)
+    assert result.cause.startswith("the weight of 0 (Linear) holds NaN")
+    assert result.offenders is None
+    assert result.fix_tested
+
+
+def test_a_random_draw_is_not_blamed_on_the_size_of_the_batch():
+    table = nn.Embedding(1, 2)
+    result = reduced(lambda x: table((torch.rand(len(x)) > 0.98).long()), torch.zeros(400))
+    assert "from a random draw" in result.cause
+    assert (result.control, result.likely_fix, result.offenders) == (None, None, None)
+
+
+def test_what_was_not_understood_is_not_called_minimal():
+    table, ids = nn.Embedding(10, 2), torch.randint(0, 10, (50, 6))
+    ids[31, 2] = 12
+    result = reduced(lambda fetch: table(fetch()), (lambda: ids,))
+    assert not result.minimal
+    assert any("inputs[0]" in note and "register_adapter" in note for note in result.notes)
+
+
+def test_a_file_that_the_model_cannot_open_is_a_setup_error(tmp_path):
+    with pytest.raises(BadInput, match=r"cannot open.*vocab\.txt") as caught:
+        reduced(lambda x: (tmp_path / "vocab.txt").read_text(), torch.ones(4))
+    assert caught.value.code == "missing_resource"
+
+
+def test_a_cancelled_job_claims_nothing_that_it_did_not_test():
+    deadline = Deadline()
+
+    class Cancelling(InProcessRunner):
+        def run(self, trial, timeout, stopped):
+            outcome = super().run(trial, timeout, stopped)
+            deadline.stop(grace=0)
+            return outcome
+
+    def model(x, y):
+        if (x * y).sum() > 0:
+            raise ValueError("too large")
+
+    inputs = torch.ones(8), torch.ones(8)
+    result = reduced(model, inputs, runner=Cancelling, deadline=deadline)
+    assert (result.evidence, result.minimal, result.values_that_matter) == (None, False, [])
+    assert "inputs" not in result.cause
+    assert any("was stopped" in note for note in result.notes)
+    assert not any("budget" in note for note in result.notes)

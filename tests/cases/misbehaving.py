@@ -140,3 +140,8 @@ class WarnsThenAborts(nn.Module):
         os.write(2, b"step 1 of 10\n")
         if (values == 7).any():
             os.abort()
+
+
+class ShopLookup(Lookup):
+    def forward(self, frame):
+        return self.table(torch.tensor(frame["shop"].tolist()))

@@ -18,7 +18,7 @@ from jobs import badbatch as command
 from service.harness import PATIENCE, TOKEN, Server, environment, eventually, free_port
 
 CODE = misbehaving.__file__
-CAUSE = "inputs[1, 1] is 10; table takes 0 to 9"
+CAUSE = "inputs[1, 1] is 10; table (Embedding) takes 0 to 9"
 SIGNED_IN = environment(BADBATCH_TOKEN=TOKEN)
 
 

@@ -16,6 +16,7 @@ KINDS = [
     *("image_tokens", "inverted_box", "nan_weight", "packed_words", "position_table"),
     *("ragged_boxes", "rollout_actions", "scatter_offsets", "tag_lookup", "topk_nan"),
     *("cubic_timestep", "depth_rotary", "nan_router", "overlong_row", "qwen_grid", "table_input"),
+    *("data_frame", "grid_cell", "keyed_jagged", "one_row", "square_batch", "stop_ids"),
 ]
 
 
@@ -61,4 +62,5 @@ def test_the_pytest_file_rebuilds_each_container_alone(name, tmp_path):
 def test_a_log_brings_back_the_limits_of_its_release(name, tmp_path):
     result = shrink_case(name, tmp_path)
     assert_smallest(importlib.import_module(name), result.report)
+    assert_words(importlib.import_module(name), result.report)
     assert "2 skipped" in run_pytest(result.out).stdout

@@ -54,6 +54,21 @@ def test_where_every_input_fails_no_value_is_blamed():
     assert (result.offenders, result.control, result.values_that_matter) == (None, None, [])
 
 
+def test_a_batch_that_is_too_small_is_not_cleared():
+    table = nn.Embedding(1, 2)
+    result = reduced(lambda x: table(torch.tensor(int(len(x) < 16))), torch.ones(12))
+    assert "every input" not in result.cause
+
+
+def test_truncation_says_so_where_the_positions_have_an_offset():
+    table = nn.Embedding(256, 2)
+    result = reduced(lambda x: table(200 + torch.arange(x.shape[1])), torch.ones(4, 96))
+    assert result.likely_fix == (
+        "The positions start at 200. If that is meant, truncate the batch to 56 positions along "
+        "length."
+    )
+
+
 def test_a_bad_weight_marks_no_row():
     model = nn.Sequential(nn.Linear(3, 1), nn.Sigmoid())
     model[0].weight.data[0, 1] = torch.nan

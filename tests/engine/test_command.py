@@ -30,7 +30,7 @@ def test_shrinks_a_plain_pickle_with_zipped_code(tmp_path):
         archive.write(CODE, "project/misbehaving.py")
     done = badbatch("shrink", "bundle.pkl", "--code", "code.zip", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "inputs[1, 1] is 10; table takes 0 to 9" in done.stdout
+    assert "inputs[1, 1] is 10; table (Embedding) takes 0 to 9" in done.stdout
     assert (tmp_path / "badbatch-out/test_reproducer.py").exists()
 
 
@@ -143,7 +143,7 @@ def test_redact_zeroes_minimal_and_says_what_it_leaves(tmp_path):
     done = badbatch("shrink", bundle, "--code", CODE, "--redact", cwd=tmp_path)
     minimal = torch.load(tmp_path / "badbatch-out/minimal.pt", weights_only=False)
     assert (minimal["inputs"].tolist(), minimal["targets"].tolist()) == ([[10]], [[[0] * 4]])
-    assert "keeps values of inputs, and" in done.stdout
+    assert "values of inputs;" in " ".join(done.stdout.split())
 
 
 def test_a_spent_budget_returns_the_best_so_far(tmp_path):

@@ -6,8 +6,11 @@ import contextlib
 import json
 import zlib
 
+import pandas
+
 import planted_markers
-from jobs import badbatch
+from jobs import badbatch, shrink
+from misbehaving import ShopLookup
 from planted_markers import NEEDED, markers_in, unzipped
 
 
@@ -33,3 +36,15 @@ def test_no_result_file_holds_data_that_the_failure_does_not_need(tmp_path):
     # The search can see into both files: it finds the markers that had to stay.
     assert markers_in(minimal, NEEDED) == markers_in(test, NEEDED) == set(NEEDED)
     assert json.loads((out / "report.json").read_text())["test_verified"]
+
+
+def test_a_frame_keeps_no_text_or_label_that_the_step_does_not_read(tmp_path):
+    frame = pandas.DataFrame(
+        {"shop": [1, 2, 77, 3], "email": [f"MARK00ED{n}" for n in range(4)], "paid": [4.5] * 4},
+        index=[f"MARK01ED{n}" for n in range(4)],
+    )
+    result = shrink({"model": ShopLookup(), "inputs": (frame,)}, tmp_path, redact=True)
+    (left,) = result.minimal["inputs"]
+    assert (left["shop"].tolist(), left["paid"].tolist()) == ([77], [0])
+    assert not markers_in(unzipped(result.out / "minimal.pt") + embedded_in(result.test_file))
+    assert result.report.test_verified

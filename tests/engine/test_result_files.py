@@ -33,7 +33,9 @@ def test_the_report_keeps_the_contract(tmp_path):
     result = shrink_case("translation_vocab", tmp_path)
     report = json.loads((result.out / "report.json").read_text())
     assert sorted(path.name for path in result.out.iterdir()) == sorted(RESULT_FILES)
-    assert report["cause"] == "inputs[0][37, 21, 0] is 8003; source_words takes 0 to 7999"
+    assert (
+        report["cause"] == "inputs[0][37, 21, 0] is 8003; source_words (Embedding) takes 0 to 7999"
+    )
     assert report["axes"][0] == {
         "name": "batch",
         "dims": ["inputs[0]:1", "inputs[1]:1", "inputs[2]:0"],

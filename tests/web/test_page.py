@@ -158,8 +158,10 @@ def test_the_page_outlasts_a_lost_connection(home, claim):
         (report(outcome="not_reproduced", cause=MARKUP, notes=[MARKUP]), "did not reproduce"),
         (report(outcome="too_flaky", cause=MARKUP, rate=0.02), "about 2% of runs"),
         (report(evidence="predicted", cause=MARKUP * 9), "not seen to fail on cpu"),
+        (report(evidence=None, cause=MARKUP), "Unconfirmed"),
+        (report(chain=[MARKUP], likely_fix="Resize it.", fix_tested=True), "Tried: the step"),
     ],
-    ids=["failed", "not reproduced", "too flaky", "predicted"],
+    ids=["failed", "not reproduced", "too flaky", "predicted", "unconfirmed", "tested fix"],
 )
 def test_each_ending_fits_a_phone_and_shows_markup_as_text(home, claim, ending, says):
     home.set_viewport_size(PHONE)

@@ -17,7 +17,7 @@ REPORT = Report(
     evidence="observed",
     device="cpu",
     failure=Failure("index_out_of_range", "aten.embedding", "words", "model.py:31"),
-    cause="inputs[0][21, 37] is 8003; words takes 0 to 7999",
+    cause="inputs[0][21, 37] is 8003; words (Embedding) takes 0 to 7999",
     offenders=Offenders(count=1, rows=[21], cells=[("inputs[0]", [21, 37])]),
     control="inputs[0][21, 37] fails as 8003, and passes as 7999",
     values_that_matter=["inputs[0]"],

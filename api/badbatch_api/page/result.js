@@ -7,6 +7,8 @@ import { historyChart } from "./history.js";
 import { batchPicture } from "./picture.js";
 import { card, prose, table } from "./widgets.js";
 
+const MAX_CELLS = 1000; // that a report lists
+
 const HEADLINES = {
   not_reproduced: "The failure did not reproduce",
   too_flaky: "Too flaky to shrink",
@@ -30,12 +32,18 @@ const bullets = (items) => h("ul.bullets", items.map((item) => h("li", item)));
 
 const otherFailure = (failure) => [place(failure), h("div.soft", failure.message)];
 
+function evidenceOf({ evidence, device }) {
+  if (evidence === "observed") {
+    return [h("span.badge.good", `Observed on ${device}`), "The result fails with the guard off."];
+  }
+  if (evidence === "predicted") {
+    return [h("span.badge.warn", "Predicted"), `By a rule. It was not seen to fail on ${device}.`];
+  }
+  return [h("span.badge.warn", "Unconfirmed"), "It was not seen to fail with the guard off."];
+}
+
 function cause({ report, status }) {
-  const { evidence, device } = report;
-  const [badge, meaning] =
-    evidence === "observed"
-      ? [h("span.badge.good", `Observed on ${device}`), "The result fails with the guard off."]
-      : [h("span.badge.warn", "Predicted"), `By a rule. It was not seen to fail on ${device}.`];
+  const [badge, meaning] = evidenceOf(report);
   return [
     h("h1.cause", report.cause),
     h("p.evidence", badge, " ", h("span.soft", meaning)),
@@ -54,13 +62,23 @@ function place({ op, kind, module, line }) {
   return [h("code", op ?? kind), at("in", module), at("at", line)];
 }
 
-function findings({ failure, likely_fix, offenders, control, rate, matches_log }) {
-  const rows = offenders?.rows ?? [];
-  const inRows = rows.length ? `, in row${rows.length > 1 ? "s" : ""} ${listed(rows)}` : "";
+function wholeBatch({ count, rows, cells }) {
+  const text = `${counted(count, "value")} out of range`;
+  if (rows.length === 0) return text;
+  const named = `row${rows.length > 1 ? "s" : ""} ${listed(rows)}`;
+  if (cells.length >= Math.min(count, MAX_CELLS)) return `${text}, in ${named}`;
+  // Rows without cells are all the overlong ones. Otherwise only one source has been looked for.
+  return `${text}, from ${named}${cells.length > 0 ? " and perhaps others" : ""}`;
+}
+
+function findings(report) {
+  const { failure, chain, likely_fix, fix_tested, offenders, control, rate, matches_log } = report;
+  const tried = fix_tested ? " Tried: the step then passes." : " Not tried.";
   const lines = {
     Where: failure && place(failure),
-    "Likely fix": likely_fix && prose(likely_fix),
-    "Whole batch": offenders && `${counted(offenders.count, "value")} out of range${inRows}`,
+    Through: chain?.length > 0 && h("ol.bullets", chain.map((step) => h("li", step))),
+    "Likely fix": likely_fix && [prose(likely_fix), h("span.soft", tried)],
+    "Whole batch": offenders && wholeBatch(offenders),
     Control: control,
     Rate: rate !== null && `fails on about ${Math.round(rate * 100)}% of runs, whatever the seed`,
     "Your log": matches_log && "shows this failure",

@@ -112,7 +112,9 @@ class _Finder:
             cuts = islice(self._probe_cuts(axis), None if likely else 1)
             cut = next(filter(None, (self._accepted(axis, kept) for kept in cuts)), None)
             if cut and self._is_data(cut):
-                if cut.evidence.reach is Reach.END:
+                # Doubling some dimensions alone may cure a mismatch of sizes, and that is the bug.
+                may_be_cured = unsure and len(cut.base[-1]) > axis.size
+                if cut.evidence.reach is Reach.END and not may_be_cured:
                     self._adopt(split(self.prober, self._with_masks(cut, dims), len(layout.axes)))
                     return True
                 unsure = unsure or cut  # a group that runs to the end would be better evidence

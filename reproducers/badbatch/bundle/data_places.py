@@ -168,6 +168,10 @@ class DataPlaces:
             else:
                 yield from self.inside(part)
 
+    def leave_closed(self, value: Any) -> None:
+        """Proposes no edit inside a value that the caller has redacted in another way."""
+        self._opened.add(id(value))
+
     def keep(self, place: Place) -> None:
         """Lists the value as kept, unless it cannot hold data."""
         if self._may_go(place.value):

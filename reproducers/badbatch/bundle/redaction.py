@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from badbatch.axes.frames import is_frame
 from badbatch.axes.tree import parse
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.data_places import DataPlaces, Edit, Place, Proposal
+from badbatch.bundle.frame_redaction import blank_in_place
 from badbatch.bundle.object_graph import ObjectGraph, Slot
 from badbatch.bundle.versions import version_notes
 from badbatch.search.search import Stopped
@@ -89,10 +91,16 @@ def redacted_batch(batch: Mapping[str, Any], still_fails_with: StillFails) -> Re
     """Returns a copy of the batch with text and numbers blanked, and other objects set to None.
 
     `batch` holds `inputs` and perhaps `targets`. Its tensors, arrays and lists of numbers keep
-    their values, which the caller zeroes, and lose only their attributes and unused storage.
+    their values, which the caller zeroes, and lose only their attributes and unused storage. Its
+    DataFrames are changed in place, so it must be a cut copy.
     """
-    graph = ObjectGraph(root := dict(batch))
+    root = dict(batch)
+    frames = [node for node in parse(root).walk() if is_frame(node.value)]
+    in_frames = [x for node in frames for x in blank_in_place(node, lambda: still_fails_with(root))]
+    graph = ObjectGraph(root)
     places = DataPlaces(graph, graph.with_holders(map(id, _numeric_leaves(graph))), is_batch=True)
+    for node in frames:
+        places.leave_closed(node.value)
     proposals: list[Proposal] = []
     for key, value in root.items():
         place = Place(root, Slot("entry", key), value, key)
@@ -109,7 +117,7 @@ def redacted_batch(batch: Mapping[str, Any], still_fails_with: StillFails) -> Re
         return new
 
     result, confirmed = _most_redacted(places, first, build, still_fails_with)
-    kept = ("the batch's keys, shapes and text lengths", *dict.fromkeys(places.kept))
+    kept = ("the batch's keys, shapes and text lengths", *in_frames, *dict.fromkeys(places.kept))
     return RedactedBatch(result, kept, confirmed)
 
 
@@ -210,9 +218,8 @@ def _numeric_leaves(batch: ObjectGraph) -> Iterator[Any]:
     for node in parse(batch.root).walk():
         items = (item for item in node.children.values() if item.is_array or item.adapter)
         if node.is_list and any(id(item.value) not in batch.objects for item in items):
-            yield from reachable_tensors(
-                node.value
-            )  # as in a `PackedSequence`, items come from these
+            # As in a `PackedSequence`, the items are made from these.
+            yield from reachable_tensors(node.value)
         elif (node.is_array or isinstance(node.value, list)) and node.numbers() is not None:
             yield node.value
 

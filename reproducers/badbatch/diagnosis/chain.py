@@ -8,11 +8,13 @@ from badbatch.replay.outcome import Link
 
 FIRST_LINES, LAST_LINES = 3, 5  # of a longer chain; the middle is the model's usual work
 MAX_OPS = 5  # named for one line
+_HIDDEN = ("aten._unsafe_view", "aten.clone")  # torch calls these by itself, inside other operators
 
 
 def chain(facts: Facts, links: Sequence[Link]) -> list[str]:
     steps = []
-    for site, group in groupby(links, lambda link: link.site):
+    shown = (link for link in links if link.op not in _HIDDEN)
+    for site, group in groupby(shown, lambda link: link.site):
         names = list(dict.fromkeys(short_name(link.op) for link in group))
         steps.append(facts.call(", ".join(names[:MAX_OPS] + ["..."] * bool(names[MAX_OPS:])), site))
     if (left_out := len(steps) - FIRST_LINES - LAST_LINES) > 1:

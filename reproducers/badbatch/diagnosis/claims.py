@@ -71,7 +71,7 @@ class ComputedFrom:
 
 @dataclass(frozen=True)
 class AnyInput:
-    """The step fails alike on zeros, on other rows and at the smallest size."""
+    """The step fails alike on zeros, on other rows, at the smallest size and at twice its own."""
 
 
 Source = BadValues | BadWeight | TooLong | ProductOfSizes | RandomDraw | ComputedFrom | AnyInput

@@ -65,5 +65,5 @@ class Facts:
 
 def short_name(op: str) -> str:
     """Returns the name that a user knows: "nll_loss" for "aten.nll_loss_forward"."""
-    name = op.removeprefix("aten.").strip("_").removesuffix("_forward")
+    name = op.removeprefix("aten.").strip("_").removeprefix("native_").removesuffix("_forward")
     return "to" if name == "to_copy" else name

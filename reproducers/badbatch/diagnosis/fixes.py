@@ -19,6 +19,7 @@ from badbatch.replay.patches import Float32, IgnoreIndex, LargerTable, Patch
 from badbatch.search.kept import Kept
 
 MAX_EDITS = 20_000
+MAX_RESERVED = 8  # first rows of a position table that a model may keep for padding
 _MARKERS = {-100: "a label to ignore", 255: "a void pixel", -1: "padding or a gap"}
 
 
@@ -135,7 +136,16 @@ def _truncation(facts: Facts, source: Source | None, violation: Violation) -> It
         axis, length = found
         whole = [Kept.first(length if n == axis else x.size) for n, x in enumerate(layout.axes)]
         text = f"Truncate the batch to {length} positions along {layout.axes[axis].name}."
+        if (start := _first_position(facts, violation, axis, length)) > MAX_RESERVED:
+            text = f"The positions start at {start}. If that is meant, t{text[1:]}"
         yield Proposal(text, layout.plan(layout.settle(tuple(whole))))
+
+
+def _first_position(facts: Facts, violation: Violation, axis: int, passes_at: int) -> int:
+    """Returns the offset of the positions, as in a cache, if both lengths give the same one."""
+    top = max((value for each in facts.violations for value in each.values), default=0)
+    start = int(violation.valid[1]) + 1 - passes_at
+    return start if top + 1 - facts.layout.axes[axis].size == start else 0
 
 
 def _larger_table(facts: Facts, source: Source | None, violation: Violation) -> Iterator[Proposal]:

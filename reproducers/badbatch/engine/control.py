@@ -1,8 +1,9 @@
-"""Finds a batch near the smallest one that passes: a shorter one, or one with other indices."""
+"""Varies the smallest batch in length and place, to find a control: a near one that passes."""
 
 from collections.abc import Iterator
 from itertools import islice
 
+from badbatch.axes.cut import Plan
 from badbatch.diagnosis.claims import Control
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
@@ -29,6 +30,15 @@ def shorter(shrunk: Shrunk, trials: Trials) -> tuple[int, int, Control] | None:
             control = Control(layout.plan(candidate), text)
             return (axis, length, control) if trials.passes(control.plan) else None
     return None
+
+
+def doubled(shrunk: Shrunk) -> Iterator[Plan]:
+    """Yields the smallest batch with each axis in turn twice as long as in the whole batch."""
+    best, layout = shrunk.best, shrunk.layout
+    for number, axis in enumerate(layout.axes):
+        if not (axis.dependents or layout.has_items_of(number)):  # those cannot be repeated
+            twice = Kept.of([*range(axis.size)] * 2)
+            yield layout.plan((*best[:number], twice, *best[number + 1 :]))
 
 
 def neighbours(shrunk: Shrunk) -> Iterator[Control]:

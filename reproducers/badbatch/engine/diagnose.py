@@ -12,7 +12,7 @@ from badbatch.diagnosis.claims import AnyInput, BadValues, Control, Fix, RandomD
 from badbatch.diagnosis.facts import Facts
 from badbatch.diagnosis.fixes import proposals
 from badbatch.engine.confirm import Confirmation, Confirmed
-from badbatch.engine.control import MAX_NEIGHBOURS, nearest_passing, neighbours
+from badbatch.engine.control import MAX_NEIGHBOURS, doubled, nearest_passing, neighbours
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.load import Job
 from badbatch.engine.redact import Redaction, redact
@@ -130,9 +130,9 @@ def _fails_on_any_input(found: Diagnosis, trials: Trials) -> bool:
     )
     if not is_tested or has_other_parts or found.control or shrunk.needs_seed or shrunk.rate < 1:
         return False
-    others = list(islice(neighbours(shrunk), MAX_NEIGHBOURS))
     at_floor = all(len(kept) <= 1 for kept in shrunk.best)
-    return at_floor and all(trials.fails(each.plan) for each in others)
+    others = [each.plan for each in islice(neighbours(shrunk), MAX_NEIGHBOURS)]
+    return at_floor and all(map(trials.fails, [*others, *doubled(shrunk)]))
 
 
 def _zeroing(found: Diagnosis, trials: Trials) -> Zeroing:

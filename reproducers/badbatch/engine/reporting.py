@@ -173,9 +173,8 @@ def _caveats(diagnosis: Diagnosis, left_whole: list[str]) -> Iterator[str]:
     if redaction := diagnosis.redaction:
         values = [f"values of {path}" for path in diagnosis.values_that_matter or ()]
         yield (
-            f"Redacted. The result files keep all shapes, the weights and the model's code"
-            f"{''.join(f'; {each}' for each in (*values, *redaction.kept))}. The reports name the "
-            "offending values, and quote the error's message."
+            f"Redacted. The result files keep: {'; '.join((*values, *redaction.kept))}. The "
+            "reports name the offending values, and quote the error's message."
         )
         if not (redaction.is_confirmed and diagnosis.is_complete):
             yield "All that had not been tried was taken out, so the result files may not fail."

@@ -108,6 +108,10 @@ def _batch_length(case: Case, length: str, axis: str) -> bool:
     return is_length and cuts.sizes(draw.subject, draw.fault.batch, "l") == {int(length)}
 
 
+def _longest_valid(case: Case, length: str) -> bool:
+    return case.draw.kind == "length" and int(length) == case.draw.fault.valid[1] + 1
+
+
 def _fails_in(case: Case, module: str | None, cls: str | None, line: str | None) -> bool:
     return _is_at(case, case.draw.error.site, module, cls, line)
 
@@ -132,6 +136,7 @@ _FORMS: tuple[Form, ...] = (
     (r"\w+ reaches (?P<value>\d+)", _largest_index),
     (rf"row (?P<row>\d+) has (?P<length>\d+) positions along {AXIS}", _row_length),
     (rf"the batch has (?P<length>\d+) positions along {AXIS}", _batch_length),
+    (r"the step passes up to (?P<length>\d+)", _longest_valid),
     (rf"\(in (?:{_LAYER})?(?: at )?{_LINE}?\)", _fails_in),
     (rf"computed from (?P<paths>{PATH}(?: and {PATH})*)", _computed_from),
     (rf"\b(?:indices|index|self|target)(?:\[[\d, ]+\])? is (?P<value>{VALUE})", _reaches_operator),

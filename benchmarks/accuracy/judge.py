@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from benchmarks.accuracy import causes, controls, cuts, likely_fixes, plain
 from benchmarks.accuracy.draw import Draw
+from benchmarks.accuracy.faults import real_cells
 from benchmarks.accuracy.result import Result
 from benchmarks.accuracy.smallest import droppable, shows_the_fault, smallest
 from benchmarks.accuracy.statement import CELLS, Case, Statement, are_planted, statements
@@ -120,4 +121,7 @@ def _counts(case: Case) -> set[int]:
         for tensor in case.trace.raising.tensors:
             if tensor.is_floating_point() != (case.draw.kind == "length"):
                 counts.add(int((~((tensor >= low) & (tensor <= high))).sum()))
+    if case.draw.kind == "length":  # the real positions that lie past the limit
+        real = real_cells(case.draw.subject, case.draw.subject.mask)
+        counts.add(int((real.sum(1) - case.draw.fault.valid[1] - 1).clamp(min=0).sum()))
     return counts - {0}

@@ -69,6 +69,22 @@ def test_truncation_says_so_where_the_positions_have_an_offset():
     )
 
 
+def test_an_overlong_row_is_named_and_kept_where_only_a_shape_is_refused():
+    places, lengths = torch.randn(17), torch.tensor([5, 9, 24, 7, 3, 12, 8, 6])
+    mask = torch.arange(24) < lengths[:, None]
+    ids = torch.randint(1, 50, (8, 24)) * mask
+    result = reduced(lambda ids, mask: (ids + places[: ids.shape[1]]) * mask, (ids, mask))
+    assert result.cause.startswith("row 2 has 24 positions along length, and the step passes up to")
+    assert [axis.kept for axis in result.axes] == [[(2, 3)], [(0, 18)]]
+    assert (result.offenders.rows, result.fix_tested) == ([2], True)
+
+
+def test_a_length_that_must_be_even_is_not_called_too_long():
+    result = reduced(lambda x: x.shape[1] > 4 and x.view(len(x), -1, 2), torch.ones(1, 31))
+    assert "passes up to" not in result.cause
+    assert result.likely_fix is None
+
+
 def test_a_bad_weight_marks_no_row():
     model = nn.Sequential(nn.Linear(3, 1), nn.Sigmoid())
     model[0].weight.data[0, 1] = torch.nan

@@ -12,7 +12,7 @@ from badbatch.axes.layout import Layout
 from badbatch.axes.row_columns import possible_columns
 from badbatch.axes.tree import Node
 from badbatch.errors import BadInput
-from badbatch.request import parse_axis
+from badbatch.options import parse_axis
 
 
 def all_dims(layout: Layout, dependents: Sequence[DependentField]) -> list[Dim]:

@@ -22,7 +22,7 @@ Each decision is logged, and `badbatch shrink -v` shows the log.
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice, product
 
 from badbatch.axes import dims as grouping
@@ -115,7 +115,8 @@ class _Finder:
                 # Doubling some dimensions alone may cure a mismatch of sizes, and that is the bug.
                 may_be_cured = unsure and len(cut.base[-1]) > axis.size
                 if cut.evidence.reach is Reach.END and not may_be_cured:
-                    self._adopt(split(self.prober, self._with_masks(cut, dims), len(layout.axes)))
+                    parts = split(self.prober, self._with_masks(cut, dims), len(layout.axes))
+                    self._adopt(_in_own_units(parts, everything))
                     return True
                 unsure = unsure or cut  # a group that runs to the end would be better evidence
         if unsure:
@@ -207,6 +208,18 @@ class _Finder:
             log.debug("%s is taken for an option: its length changes nothing", listed(axis.dims))
             return False
         return True
+
+
+def _in_own_units(state: Probed, everything: Sequence[Dim]) -> Probed:
+    """Stops counting an axis in steps of another size, once a split has parted the two."""
+    own = {(dim.label, dim.dim): dim for dim in everything}
+    axes, base = list(state.layout.axes), list(state.base)
+    for number, axis in enumerate(axes):
+        dims = tuple(own.get((dim.label, dim.dim), dim) for dim in axis.dims)
+        if dims != axis.dims and len({dim.axis_size for dim in dims}) == 1:
+            axes[number] = replace(axis, dims=dims)
+            base[number] = axis.dims[0].entries(base[number])
+    return replace(state, layout=replace(state.layout, axes=tuple(axes)), base=tuple(base))
 
 
 def _last(count: int, size: int) -> Kept:

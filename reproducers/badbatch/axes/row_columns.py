@@ -62,6 +62,8 @@ def _numbering(table: Node, rows: int) -> Iterator[tuple[int | None, bool, int]]
     values = table.numbers() if is_table(table) or len(table.shape) == 1 else None
     if values is None or not values.size or values.dtype.kind == "b":
         return
+    if values.ndim == 2 and values.shape[1] > 1 and np.isin(values, (0, 1)).all():
+        return  # a mask, or the targets of several labels
     for number, column in enumerate(values.reshape(len(values), -1).T):
         if not np.all(np.isfinite(column) & (column == np.round(column))):
             continue

@@ -78,7 +78,8 @@ def _without_rule(facts: Facts, source: Source | None) -> str:
         case BadWeight():
             return f"{_weight(facts, source)}; then: {error}"
         case TooLong():
-            return f"{error}; {_length(facts, source)}"
+            limit = f"the step passes up to {source.passes_at}"
+            return f"{_length(facts, source)}, and {limit}: {error}"
         case AnyInput():
             return (
                 f"{error}; every input that was tried fails, so no value of the batch is at fault"
@@ -166,6 +167,8 @@ def _length(facts: Facts, claim: TooLong) -> str:
     axis, lengths = facts.layout.axes[claim.axis], facts.layout.real_lengths(claim.axis)
     if claim.axis == facts.layout.batch_axis:
         return f"the batch has {axis.size} rows"
+    if not lengths and claim.rows:
+        return f"row 0 has {axis.size} positions along {axis.name}"
     if not (lengths and claim.rows is not None):
         return f"the batch has {axis.size} positions along {axis.name}"
     if not claim.rows:

@@ -36,6 +36,8 @@ Proposer = Callable[[Facts, Source | None, Violation], Iterator[Proposal]]
 def proposals(facts: Facts, source: Source | None) -> Iterator[Proposal]:
     """Yields the fixes that fit the evidence, the likeliest first."""
     if not facts.traced:
+        if isinstance(source, TooLong) and source.axis != facts.layout.batch_axis:
+            yield _truncated(facts, source.axis, source.passes_at)
         return
     traced = facts.violation_from(source.cells[0]) if isinstance(source, BadValues) else None
     for propose in _PROPOSERS:
@@ -134,11 +136,15 @@ def _truncation(facts: Facts, source: Source | None, violation: Violation) -> It
             found = owner[0], int(np.argwhere(values > violation.valid[1])[:, -1].min(initial=0))
     if found and found[1]:
         axis, length = found
-        whole = [Kept.first(length if n == axis else x.size) for n, x in enumerate(layout.axes)]
-        text = f"Truncate the batch to {length} positions along {layout.axes[axis].name}."
-        if (start := _first_position(facts, violation, axis, length)) > MAX_RESERVED:
-            text = f"The positions start at {start}. If that is meant, t{text[1:]}"
-        yield Proposal(text, layout.plan(layout.settle(tuple(whole))))
+        yield _truncated(facts, axis, length, _first_position(facts, violation, axis, length))
+
+
+def _truncated(facts: Facts, axis: int, length: int, start: int = 0) -> Proposal:
+    layout = facts.layout
+    whole = [Kept.first(length if n == axis else x.size) for n, x in enumerate(layout.axes)]
+    verb = f"The positions start at {start}. If that is meant, truncate"
+    text = f"{verb if start > MAX_RESERVED else 'Truncate'} the batch to {length} positions along "
+    return Proposal(f"{text}{layout.axes[axis].name}.", layout.plan(layout.settle(tuple(whole))))
 
 
 def _first_position(facts: Facts, violation: Violation, axis: int, passes_at: int) -> int:

@@ -11,8 +11,10 @@ MAX_LISTED = 1000
 def offenders(facts: Facts, source: Source | None) -> Offenders | None:
     """Returns None unless values or rows of the batch were shown to be at fault."""
     count = sum(each.violation.count for each in facts.violations)
-    if isinstance(source, TooLong) and source.rows and count:
-        return Offenders(count=count, rows=list(source.rows[:MAX_LISTED]))
+    if isinstance(source, TooLong) and source.rows:
+        lengths = facts.layout.real_lengths(source.axis) or [facts.layout.axes[source.axis].size]
+        beyond = sum(lengths[row] - source.passes_at for row in source.rows)
+        return Offenders(count=count or beyond, rows=list(source.rows[:MAX_LISTED]))
     if not (isinstance(source, BadValues) and count):
         return None
     cells = _traced_alike(facts, source)

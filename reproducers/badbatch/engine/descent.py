@@ -24,6 +24,8 @@ def why_made_by_cut(
         return None  # a NaN is judged by where it was made, and a size by nothing else
     if has_all and _has_new_cell(cut, alike):
         return f"a value that was healthy now offends: {cut.violation.summary}"
+    if cut.is_in_item and _has_only_old_cells(cut, alike):
+        return None  # its own limit is its item's, which dropping the other items does not move
     if not all(_is_like(value, cut, alike) for value in (cut.values[0], cut.values[-1])):
         return f"the cut has moved the limit under a value: {cut.violation.summary}"
     return None
@@ -36,6 +38,10 @@ def _has_new_cell(cut: TracedViolation, whole: Sequence[TracedViolation]) -> boo
     paths = {path for path, _ in offended}
     # The trace follows one operand of each call, and at size 1 it may come to follow another.
     return any(cell[0] in paths and cell not in offended for cell in cut.cells)
+
+
+def _has_only_old_cells(cut: TracedViolation, whole: Sequence[TracedViolation]) -> bool:
+    return cut.has_all_cells and {cell for each in whole for cell in each.cells} >= set(cut.cells)
 
 
 def _is_like(value: float, cut: TracedViolation, whole: Sequence[TracedViolation]) -> bool:

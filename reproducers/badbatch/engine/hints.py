@@ -17,8 +17,7 @@ def hints(outcome: Outcome, layout: Layout, kept: Candidate) -> tuple[dict[int, 
     if traced is None or traced.violation.coordinates is None:
         return {}, False
     if not (cells := traced.cells or traced.lookalikes):
-        guess = _projected(traced.shape, traced.violation.coordinates, kept)
-        return guess | ({} if traced.inputs else _longest_row(layout, kept)), False
+        return _projected(traced.shape, traced.violation.coordinates, kept), False
     found = layout.indices_at(cells[0])
     # An axis of the same size in another tensor is best kept at the same index.
     leaf_axes = {layout.axes[number].size: index for number, index in found.items()}
@@ -28,15 +27,6 @@ def hints(outcome: Outcome, layout: Layout, kept: Candidate) -> tuple[dict[int, 
         if axis.size in leaf_axes and layout.floor(number)
     }
     return twins | found, traced.verbatim or (not traced.cells and len(cells) == 1)
-
-
-def _longest_row(layout: Layout, kept: Candidate) -> dict[int, int]:
-    """Returns the row that set the batch's width. Where a width fails, it is the one to keep."""
-    for axis in range(len(kept)) if layout.batch_axis is not None else ():
-        if lengths := layout.real_lengths(axis):
-            assert layout.batch_axis is not None
-            return {layout.batch_axis: lengths.index(max(lengths))}
-    return {}
 
 
 def _projected(shape: tuple[int, ...], at: tuple[int, ...], kept: Candidate) -> dict[int, int]:

@@ -126,6 +126,7 @@ class _Shrinker:
                 evidence, best = self.target.evidence(self.outcome), self.search.best
                 self.layout = find_axes(self.layout, best, evidence, depth, dependents, self._probe)
                 self._minimise()
+        self._prefer_longest_row()
         if self.rate == 1 and flakiness.LEAST_RATE <= self._measure_rate() < 1:
             self.search.forget()  # a single pass proved nothing
             self._minimise()
@@ -155,6 +156,20 @@ class _Shrinker:
         search.accepts(self._resumed())
         follow(search, *hints(self.outcome, layout, search.best))
         minimise(search)
+
+    def _prefer_longest_row(self) -> None:
+        """Swaps a row that fails only through its padding for the one that set the width."""
+        search, batch = self.search, self.layout.batch_axis
+        if batch is None or len(search.best[batch]) != 1:
+            return
+        for axis, kept in enumerate(search.best):
+            lengths = self.layout.real_lengths(axis) if len(kept) > 1 else None
+            if lengths and lengths[search.best[batch][0]] < len(kept) <= max(lengths):
+                candidate = search.varied({batch: Kept.of([lengths.index(max(lengths))])})
+                if search.judge(candidate) is Verdict.FAILS:
+                    search.restart_from(candidate)
+                    minimise(search)
+                    return
 
     def _resumed(self) -> dict[int, Kept]:
         """Returns an earlier attempt's best. It is tried like any other, so it can do no harm."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from itertools import combinations
 
+from badbatch.axes.cut import Plan
 from badbatch.diagnosis.claims import (
     BadWeight,
     Control,
@@ -82,16 +83,38 @@ def _random_draw(shrunk: Shrunk) -> RandomDraw | None:
 def _too_long(facts: Facts, shrunk: Shrunk, trials: Trials) -> TooLong | None:
     """A length is the cause if one less passes, and the limit is the same at every length."""
     whole, cut = facts.traced, next(iter(shrunk.outcome.violations), None)
-    if whole is None or cut is None or not whole.values or whole.nan_origin or shrunk.needs_seed:
+    if facts.nan_origin or shrunk.needs_seed or facts.failure.kind == Kind.HANG:
         return None
-    if whole.violation.valid != cut.violation.valid or not (found := shorter(shrunk, trials)):
+    if whole and not (cut and whole.values and whole.violation.valid == cut.violation.valid):
         return None
-    axis, length, control = found
-    lengths = facts.layout.real_lengths(axis)
-    if length != len(shrunk.best[axis]) - 1 or (cut.inputs and lengths is None):
-        return None  # in the second case it may as well be the values that add up
-    rows = None if lengths is None else tuple(n for n, x in enumerate(lengths) if x > length)
-    return TooLong(axis, length, rows, control)
+    if not (found := shorter(shrunk, trials)) or found[1] != len(shrunk.best[found[0]]) - 1:
+        return None
+    (axis, length, control), layout = found, facts.layout
+    lengths = layout.real_lengths(axis)
+    if not (cut and (lengths or not cut.inputs)) and not _is_limit(shrunk, trials, axis, length):
+        return None
+    if lengths is None:
+        return TooLong(axis, length, (0,) if layout.has_one_row else None, control)
+    return TooLong(axis, length, tuple(n for n, x in enumerate(lengths) if x > length), control)
+
+
+def _is_limit(shrunk: Shrunk, trials: Trials, axis: int, length: int) -> bool:
+    """Returns whether copies of any one index pass up to `length`, and fail at the next lengths.
+
+    That rules out values that add up, two that clash, and a length that has to be a multiple.
+    """
+    best, layout = shrunk.best, shrunk.layout
+    if length < 2 or layout.axes[axis].dependents or layout.has_items_of(axis):
+        return False
+
+    def copies(index: int, count: int) -> Plan:
+        return layout.plan((*best[:axis], Kept.of([index] * count), *best[axis + 1 :]))
+
+    first, last = best[axis][0], best[axis][length]
+    failing = (copies(first, length + 1), copies(last, length + 2), copies(first, length + 3))
+    # Not `trials.fails`, which refuses a batch where a healthy value has come to offend.
+    fail = all(shrunk.target.failure in trials.run(plan).failures[:1] for plan in failing)
+    return fail and trials.passes(copies(last, length))
 
 
 def _product_of_sizes(facts: Facts, shrunk: Shrunk, trials: Trials) -> ProductOfSizes | None:

@@ -58,11 +58,10 @@ class NanWatcher:
         if operand.tensor is result or _is_finite(operand.tensor):
             return None
         what, bad = _non_finite(operand.tensor)
-        origin, cell = (
-            self._made(what, call, bad, operand.inputs),
-            self.first_cell(operand.tensor, bad),
-        )
-        return self._noted(replace(origin, weight=operand.weight, cell=cell))
+        origin = self._made(what, call, bad, operand.inputs)
+        cell = self.first_cell(operand.tensor, bad)
+        place = operand.weight or (cell[0] if cell else origin.place)
+        return self._noted(replace(origin, place=place, weight=operand.weight, cell=cell))
 
     def _made(
         self,
@@ -73,7 +72,8 @@ class NanWatcher:
         after: NanOrigin | None = None,
     ) -> NanOrigin:
         at = tuple(map(int, np.unravel_index(int(bad.flatten().byte().argmax()), bad.shape)))
-        return NanOrigin(what, call.name, self.site(), tuple(bad.shape), at, inputs, after=after)
+        op, site = call.name, self.site()
+        return NanOrigin(what, (op, site), op, site, tuple(bad.shape), at, inputs, after=after)
 
     def _noted(self, origin: NanOrigin) -> NanOrigin:
         if origin.what == "NaN" or not (self.latest and self.latest.what == "NaN"):

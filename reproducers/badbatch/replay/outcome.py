@@ -40,11 +40,12 @@ class Link:
 
 @dataclass(frozen=True)
 class NanOrigin:
-    """The operator that first made a NaN or an infinity, or first read one."""
+    """Where a NaN or an infinity was first made or held. Two are equal if that place is."""
 
     what: str  # "NaN" or "infinity"
-    op: str
-    site: Site
+    place: tuple[str, Site] | str  # the operator that made it, or the leaf or weight that held it
+    op: str = field(compare=False)  # for a held one, the first to read it, which varies with shape
+    site: Site = field(compare=False)
     shape: tuple[int, ...] = field(compare=False)
     coordinates: tuple[int, ...] = field(compare=False)
     inputs: frozenset[str] = field(compare=False)  # the leaves that fed it
@@ -68,6 +69,7 @@ class TracedViolation:
     Of very many, it holds the first ones and one for each index of each dimension.
     """
     has_all_cells: bool = False
+    is_in_item: bool = False  # their leaf is part of one item of a list, such as one graph
     verbatim: bool = False  # the first value stands in its cell as it is, and was not computed
     lookalikes: tuple[Cell, ...] = ()
     """Where the trail is lost: cells that equal the first value. A hint, and no evidence."""

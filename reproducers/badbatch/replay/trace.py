@@ -120,6 +120,7 @@ class Trace(Observer):
             traced,
             cells=tuple(self._cell(leaf, at) for at in _sample(places.numpy())),
             has_all_cells=len(places) <= MAX_CELLS,
+            is_in_item=bool(leaf.within),
             verbatim=held == violation.value or (held != held and values[-1] != values[-1]),
         )
 

@@ -93,7 +93,7 @@ class Search:
         self._verdicts.clear()
 
     def restart_from(self, candidate: Candidate) -> None:
-        """Takes a smaller candidate that fails under new conditions, which the old best may not."""
+        """Takes a failing candidate that is no larger, and that no pass would have proposed."""
         self.best = candidate
         self.forget()
 

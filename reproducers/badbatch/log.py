@@ -109,7 +109,7 @@ def read_log(source: str | os.PathLike[str] | BinaryIO) -> Log:
 
 
 def parse_version(text: str) -> Version | None:
-    """(2, 6) for "2.6.0+cu124"."""
+    """Returns (2, 6) for "2.6.0+cu124"."""
     found = re.match(r"(\d+)\.(\d+)", text)
     return (int(found[1]), int(found[2])) if found else None
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from badbatch.errors import BadInput
 from badbatch.options import Options
-from badbatch.options import parse_axis as parse_axis
 
 StrPath = str | os.PathLike[str]
 

@@ -1,4 +1,4 @@
-"""Which code is the user's, and where in it something happened."""
+"""Tells which code is the user's, and finds the module and line that a frame is in."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ class Site:
 
 
 def site_of(frames: Frames, modules: Mapping[int, str]) -> Site:
-    """`frames` run from the innermost out, and `modules` names the model's parts by their id."""
+    """Returns the module and line of a stack, innermost frame first. `modules` is by id."""
     module, places = None, []
     for frame, line in frames:
         places.append((frame.f_code.co_filename, line))
@@ -35,7 +35,7 @@ def site_of(frames: Frames, modules: Mapping[int, str]) -> Site:
 
 
 def line_of(places: Iterable[tuple[str, int]]) -> str | None:
-    """The innermost line of the user's own, or failing that of a library other than torch."""
+    """Returns the innermost line of the user's code, or else of a library other than torch."""
     file, line = min(places, key=lambda place: _distance(place[0]), default=(_OURS, 0))
     return f"{os.path.basename(file)}:{line}" if _distance(file) < 2 else None
 
@@ -49,7 +49,7 @@ def stack() -> Iterator[tuple[FrameType, int]]:
 
 
 def python_files(root: Path) -> Iterator[Path]:
-    """Python files only, outside hidden folders and environments: no data, and no `.env`."""
+    """Yields the Python files under a folder, outside hidden folders and environments."""
     for folder, inner, names in os.walk(root):
         if "pyvenv.cfg" in names or "conda-meta" in inner:
             inner.clear()
@@ -65,7 +65,7 @@ def is_users(file: str) -> bool:
 
 @functools.cache
 def _distance(file: str) -> int:
-    """0 for the user's code, 1 for a library of theirs, 2 for torch, Python and badbatch."""
+    """Returns 0 for the user's code, 1 for their libraries, 2 for torch, Python and badbatch."""
     folders = Path(file).parts[:-1]
     if file.startswith((_OURS, STEP_FILE, "<frozen", "<string>")):
         return 2

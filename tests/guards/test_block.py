@@ -114,3 +114,17 @@ def test_importing_the_package_leaves_torch_alone():
 def test_every_public_name_resolves():
     assert [getattr(badbatch, name).__name__ for name in badbatch.__all__] == badbatch.__all__
     assert not hasattr(badbatch, "missing")
+
+
+def test_importing_badbatch_registers_nothing_with_torch():
+    code = """
+import torch
+def state():
+    return set(torch.library._impls), torch.nn.Module._call_impl, torch.nn.Module.__call__
+before = state()
+import badbatch.capturing.block, badbatch.engine.pipeline, badbatch.guards.block
+from badbatch.hooks import operators
+assert state() == before
+assert not operators._key.cache_info().currsize
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -101,3 +101,10 @@ def test_what_the_handler_raises_passes_through():
     watch = Watch(rules_for(None, None), handler)
     with pytest.raises(LookupError, match="on purpose"), watch.active():
         torch.ones(3).take(tensor([3]))
+
+
+def test_a_failing_rule_is_logged_each_time(caplog):
+    caplog.set_level("DEBUG", "badbatch")
+    with pytest.warns(RuntimeWarning), failing_with(KeyError("a bug")):
+        gradient()
+    assert sum("raised on aten.take: KeyError" in text for text in caplog.messages) == 2

@@ -119,11 +119,12 @@ class Layout:
         return left_whole.left_whole(self, self.plan(candidate))
 
     def floor(self, number: int) -> int:
-        """Returns the fewest indices that an axis may keep: 0 if it is flat or ragged, else 1."""
+        """Returns the fewest indices that an axis may keep: 0 for items and edges, else 1."""
         if any(dependent.kind == "positions" for dependent in self.axes[number].dependents):
             return 1  # valid positions need an index to point to
         flat = any(each.flat == number for each in self.segments)
-        return 0 if flat or any(dim.ragged for dim in self.axes[number].dims) else 1
+        is_edges = any(graph.edges == number for graph in self.graphs)
+        return 0 if flat or is_edges or any(dim.ragged for dim in self.axes[number].dims) else 1
 
     def settle(self, candidate: Candidate) -> Candidate:
         """Returns the candidate without the flat items whose rows it drops."""

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import logging
-import os
 import sys
 from collections.abc import Iterator
 
@@ -23,9 +22,11 @@ def logging_to_stderr(verbose: bool) -> Iterator[None]:
     if not (verbose and sys.stderr):
         yield
         return
+    from badbatch.emit.terminal import is_interactive
+
     # On a terminal the cursor is at the end of the progress line, so a record erases that first.
     # The next change of progress draws the line again, below the record.
-    erase = "\r\x1b[K" if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" else ""
+    erase = "\r\x1b[K" if is_interactive(sys.stderr) else ""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter(f"{erase}%(name)s: %(message)s"))
     logger = logging.getLogger("badbatch")

@@ -20,7 +20,7 @@ class Report(stored.Report):
 
 
 def shown(report: stored.Report, out: Path) -> Report:
-    """`out` is the folder that holds its files."""
+    """Returns the report in a form that can display itself. `out` holds its files."""
     result = Report(**dict(report))
     result._out = out
     return result

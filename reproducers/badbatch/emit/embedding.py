@@ -41,7 +41,7 @@ def _definitions() -> dict[str, str]:
 
 
 def support_for(code: str) -> list[str]:
-    """The source of each support function that `code` calls, directly or not."""
+    """Returns the source of each support function that `code` calls, directly or not."""
     definitions, needed, pending = _definitions(), set[str](), [code]
     while pending:
         names = _names_in(pending.pop()) & definitions.keys() - needed

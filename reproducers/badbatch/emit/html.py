@@ -1,4 +1,4 @@
-"""The report for a notebook. It loads nothing, and takes its colours from the page around it."""
+"""Renders the report for a notebook. It loads nothing, and inherits the page's colours."""
 
 from collections.abc import Iterable
 from html import escape

@@ -18,7 +18,7 @@ WIDTH = 88
 
 @dataclass
 class Literals:
-    """What cannot be written out is packed, and goes to the end of the file as `PACKED[n]`."""
+    """Writes values as source. One that has no literal is pickled, and becomes `PACKED[n]`."""
 
     device: str = "cpu"
     packed: list[bytes] = field(default_factory=list)
@@ -88,7 +88,7 @@ class Literals:
         return bracketed("torch.tensor(", [_listed(values), *typed[implied:]], ")")
 
     def _object(self, value: Any, known: dict[int, str]) -> str:
-        """The object's frame is packed, and its tensors stand in the open."""
+        """Writes an object as a pickle without its tensors, which follow as literals."""
         tensors = [] if torch.is_tensor(value) else tensors_of(value)
         names = {id(x): known.get(id(x)) or f"tensor {n}" for n, x in enumerate(tensors, 1)}
         blob = self.blob(pack(value, names=names))
@@ -97,7 +97,7 @@ class Literals:
 
 
 def bracketed(start: str, items: Iterable[str], end: str) -> str:
-    """On one line if that fits, and else one item to a line."""
+    """Writes items in brackets: on one line if that fits, and else one to a line."""
     listed = list(items)
     line = ", ".join(listed)
     if len(line) < WIDTH - 24 and "\n" not in line:
@@ -107,7 +107,7 @@ def bracketed(start: str, items: Iterable[str], end: str) -> str:
 
 
 def text_literal(text: str) -> str:
-    """A long string, as readable as its characters allow."""
+    """Writes a long string, in triple quotes if its characters allow."""
     if "'''" not in text and text.endswith("\n") and text.replace("\n", "").isprintable():
         return f"r'''{text}'''"
     return repr(text)

@@ -1,4 +1,4 @@
-"""`report.md`, ready to paste into a bug report."""
+"""Renders `report.md`, ready to paste into a bug report."""
 
 import re
 from collections.abc import Iterable
@@ -35,7 +35,7 @@ def _table(header: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> str:
 
 
 def _text(text: str) -> str:
-    """On one line, and unable to start a tag, a link or an emphasis. Paths stay as they are."""
+    """Escapes text to one line that starts no tag, link or emphasis. Paths stay as they are."""
     return re.sub(r"[\\<*]|(?<=\])\(", r"\\\g<0>", " ".join(text.split()))
 
 

@@ -168,7 +168,7 @@ class Reproducer:
 
 
 def _expressions(node: Node, source: str) -> Iterator[tuple[str, str]]:
-    """Each leaf's path, and the source that reaches it: a cut renumbers the items of a list."""
+    """Yields each leaf's path, and the source that reaches it in the cut batch."""
     if node.adapter is None:
         yield node.path, source
     for key, child in node.children.items():

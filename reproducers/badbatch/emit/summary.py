@@ -1,4 +1,4 @@
-"""A report as labelled lines of plain text, for the terminal, Markdown and HTML to set."""
+"""Words a report as labelled lines of plain text, for the terminal, Markdown and HTML."""
 
 import shlex
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""The report and the progress of a job, for a terminal or a pipe."""
+"""Prints the report and the progress of a job, for a terminal or a pipe."""
 
 import math
 import os
@@ -41,12 +41,17 @@ def table(rows: Iterable[tuple[str, str]]) -> str:
     return "\n".join(_row(label, text) for label, text in rows)
 
 
+def is_interactive(stream: TextIO | None) -> bool:
+    """Returns whether `stream` is a terminal on which a line can be rewritten."""
+    return bool(stream and stream.isatty() and os.environ.get("TERM") != "dumb")
+
+
 class ProgressLine:
     """One line that is rewritten on a terminal. In a pipe, a line per phase and a reminder."""
 
     def __init__(self, stream: TextIO | None, now: Callable[[], float] = time.monotonic) -> None:
         self._stream, self._now = stream, now
-        self._live = bool(stream and stream.isatty() and os.environ.get("TERM") != "dumb")
+        self._live = is_interactive(stream)
         self._phases = set[str]()
         self._text, self._written_at = "", -math.inf
 
@@ -79,7 +84,7 @@ class ProgressLine:
         self._phases.add(phase)
 
     def _width(self) -> int:
-        """A line that wraps cannot be rewritten."""
+        """Returns the columns to use. A line that wraps could not be rewritten."""
         try:
             assert self._stream
             return (os.get_terminal_size(self._stream.fileno()).columns or 80) - 1
@@ -114,7 +119,7 @@ def _row(label: str, text: str) -> str:
 
 
 def _printable(text: str) -> str:
-    """A message of the user's must not move the cursor or set colours."""
+    """Blanks control characters, so that a user's message cannot move the cursor or set colours."""
     return "".join(char if char.isprintable() else " " for char in text)
 
 

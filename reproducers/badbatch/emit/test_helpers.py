@@ -43,7 +43,7 @@ def failure_of(step: Callable[[], None], repeats: int) -> dict[str, Any] | None:
 
 
 def wait_for_device() -> None:
-    """CUDA reports an error only at a later call."""
+    """Synchronises with the GPU, which otherwise reports an error only at a later call."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
@@ -51,7 +51,7 @@ def wait_for_device() -> None:
 def failure_in_child(
     step: Callable[[], None], repeats: int, timeout: float
 ) -> dict[str, Any] | None:
-    """The same in a new process, so that this one keeps its life and its CUDA context."""
+    """Runs the function in a new process, so that a crash or a CUDA error spares this one."""
     command = [sys.executable, __file__, step.__name__, str(repeats)]
     env = {**os.environ, "CUDA_LAUNCH_BLOCKING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     try:
@@ -97,7 +97,7 @@ def assert_fixed(failure: dict[str, Any] | None, expected: dict[str, Any]) -> No
 
 
 def import_from(sources: dict[str, str]) -> None:
-    """Your own code is imported where it is present, and the embedded copy where it is not."""
+    """Makes the embedded code importable. Your own comes first where it is present."""
     folder = Path(tempfile.mkdtemp(prefix="reproducer-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for name, text in sources.items():

@@ -1,4 +1,4 @@
-"""The engine's entry point, and its half of the conversation with the supervisor.
+"""Starts the engine's process, reads the supervisor's request, and sends back events.
 
 Standard input brings one request, and perhaps `stop SECONDS`. Events leave on standard output.
 """

@@ -101,7 +101,7 @@ class Trials:
         return self.judge(plan, **extras)[0] is Verdict.PASSES
 
     def _may_have_left_state(self, outcome: Outcome) -> bool:
-        """Code that we cannot see into may go on failing, and a CPU has no device to ask."""
+        """Returns whether an extension's error on a CPU may make every later trial fail too."""
         raised = outcome.raised
         if not (self.replays.on_cpu and raised) or outcome.violations:
             return False

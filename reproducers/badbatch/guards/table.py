@@ -62,7 +62,7 @@ class Rule:
 
     @property
     def precondition(self) -> str:
-        """In words: the first paragraph of the check's docstring."""
+        """The precondition in words, which is the first paragraph of the check's docstring."""
         return " ".join((inspect.getdoc(self.check) or "").split("\n\n")[0].split())
 
 

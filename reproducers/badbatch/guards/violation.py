@@ -1,4 +1,4 @@
-"""What the guard raises. It holds plain data, and so outlives the device and the process."""
+"""Defines `Violation`, which the guard raises. It holds plain data, and so can be pickled."""
 
 import math
 from dataclasses import dataclass, fields

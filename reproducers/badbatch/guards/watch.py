@@ -166,7 +166,7 @@ def _bad_argument(rule: Rule, parameters: tuple[str, ...], call: Call) -> BadArg
 
 
 def _readable(tensor: torch.Tensor) -> bool:
-    """Reading a value waits for the device, which the capture of a CUDA graph forbids."""
+    """Returns whether values can be read now. The capture of a CUDA graph forbids it."""
     return internals.has_values(tensor) and not (
         tensor.is_cuda and torch.cuda.is_current_stream_capturing()
     )

@@ -61,11 +61,11 @@ class Kept:
         return Kept.joining(common)
 
     def rank(self, index: int) -> int:
-        """How many kept indices lie below `index`: its position, if it is kept."""
+        """Counts the kept indices below `index`: its position, if it is kept."""
         return sum(max(0, min(stop, index) - start) for start, stop in self.spans)
 
     def between(self, first: int, last: int) -> "Kept":
-        """The indices at positions `first` up to `last`."""
+        """Returns the indices at positions `first` up to `last`."""
         spans, seen = [], 0
         for start, stop in self.spans:
             low, high = max(first - seen, 0), min(last - seen, stop - start)
@@ -78,7 +78,7 @@ class Kept:
         return Kept.joining(self.between(0, first).spans + self.between(last, len(self)).spans)
 
     def restored(self, count: int, size: int) -> "Kept":
-        """Grown to `count` indices, with the lowest dropped ones of an axis of `size`."""
+        """Returns `count` indices: these, and the lowest dropped ones of an axis of `size`."""
         edges = [0, *(edge for span in self.spans for edge in span), size]
         dropped = Kept.joining(zip(edges[::2], edges[1::2], strict=True))
         return Kept.joining(sorted(self.spans + dropped.between(0, count - len(self)).spans))

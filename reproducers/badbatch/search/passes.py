@@ -148,7 +148,7 @@ def _anchor(search: Search, axis: int) -> int:
 
 
 def window(search: Search, axis: int, count: int) -> Kept:
-    """`count` neighbours that hold the anchor, aligned as a stride of `count` would take them."""
+    """Returns `count` neighbours that hold the anchor, starting at a multiple of `count`."""
     kept = search.best[axis]
     start = max(0, min(_anchor(search, axis) // max(count, 1) * count, len(kept) - count))
     return kept.between(start, start + count)

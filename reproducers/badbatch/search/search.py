@@ -29,7 +29,7 @@ class Extent:
 
 @dataclass
 class Search:
-    """Invariant: `best` fails, and is only ever replaced by something strictly smaller."""
+    """Judges candidates and keeps the best. Invariant: `best` fails, and never grows."""
 
     trial: Callable[[Candidate], Verdict]
     elements: Callable[[Candidate], int]
@@ -84,7 +84,7 @@ class Search:
         return self._weight(candidate) < self._weight(self.best)
 
     def passing(self) -> list[Candidate]:
-        """The candidates that were seen to pass, with every axis that is known now."""
+        """Returns the candidates that were seen to pass, with every axis that is known now."""
         seen = (each for each, verdict in self._verdicts.items() if verdict is Verdict.PASSES)
         return [each for each in seen if len(each) == len(self.best)]
 

@@ -58,6 +58,17 @@ class Offenders(_Model):
     """The path and coordinates of the first ones that were traced or tried."""
 
 
+class Sample(_Model):
+    """A sample of the data set that holds an offending value."""
+
+    index: int
+    """What the data set takes in `dataset[index]`; for an iterable one, its place in the stream."""
+    row: int
+    """Its row in the batch."""
+    keys: dict[str, str | int] = Field(default_factory=dict)
+    """Its own paths, names and ids. Empty in a redacted result."""
+
+
 class Shape(_Model):
     """One tensor, array, list or text of the batch."""
 
@@ -83,6 +94,8 @@ class Report(_Model):
     chain: list[str] = Field(default_factory=list)
     """For a computed value: the operators from the input to the failing call, line by line."""
     offenders: Offenders | None = None
+    samples: list[Sample] = Field(default_factory=list)
+    """Known for a batch that was captured with its `DataLoader`, and listed only if certain."""
     control: str | None = None
     """The nearest input that passes."""
     likely_fix: str | None = None

@@ -8,13 +8,28 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 from badbatch.errors import BadInput
 from badbatch.user_code.sources import Source
 
 FORMAT = 1  # increased only for a change that an older release would misread
 _NAME = "badbatch.json"
+
+
+@dataclass(frozen=True)
+class RowSample:
+    index: int
+    keys: Mapping[str, str | int]  # its own identifiers
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The samples of the data set that a captured batch was loaded from."""
+
+    rows: tuple[RowSample | None, ...]  # None where that is not certain
+    places: Mapping[str, tuple[str, int]]  # for each leaf as it was loaded, where its rows run
+    is_stream: bool = False  # the indices are positions in an iterable data set
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,7 @@ class Record:
     versions: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     has_bytecode: bool = False  # the pickle holds bytecode, so it needs the same Python
+    samples: Samples | None = None
 
     def append_to(self, path: Path) -> None:
         with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
@@ -57,6 +73,19 @@ def _parsed(stream: IO[bytes]) -> Record:
         {name: str(version) for name, version in fields["versions"].items()},
         tuple(map(str, fields["notes"])),
         fields["has_bytecode"],
+        _samples(fields["samples"]) if fields.get("samples") else None,
+    )
+
+
+def _samples(fields: Mapping[str, Any]) -> Samples:
+    def row_sample(row: Mapping[str, Any]) -> RowSample:
+        keys = {name: x if isinstance(x, int) else str(x) for name, x in row["keys"].items()}
+        return RowSample(int(row["index"]), keys)
+
+    return Samples(
+        tuple(row_sample(row) if row else None for row in fields["rows"]),
+        {leaf: (str(path), int(dim)) for leaf, (path, dim) in fields["places"].items()},
+        bool(fields["is_stream"]),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from badbatch.bundle.packing import tensors_of
-from badbatch.bundle.record import Record
+from badbatch.bundle.record import Record, Samples
 from badbatch.bundle.versions import versions_of
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.errors import BadInput
@@ -44,6 +44,14 @@ def save(
     else:
         stored = {"model": model, "inputs": inputs, **keys}
     _check_arguments(path, stored)
+    assert not isinstance(path, Mapping)
+    return save_with(Path(path), stored, [notes] if isinstance(notes, str) else map(str, notes))
+
+
+def save_with(
+    path: Path, stored: Mapping[str, Any], notes: Iterable[str], samples: Samples | None = None
+) -> Path:
+    """Saves a bundle's dict, with a record of its code, its notes and its samples."""
     stored = {**_current_modes(stored), **stored, "model": unwrapped(stored["model"])}
     live = LiveValues()
     script = _sliced_script(stored, live)
@@ -51,13 +59,13 @@ def save(
     if live.globals:
         stored["globals"] = {**live.globals, **stored.get("globals", {})}
     sources, packages = needed_modules(live.modules, script)
-    given_notes = [notes] if isinstance(notes, str) else map(str, notes)
     record = Record(
         tuple(sources),
         script,
         versions_of(packages),
-        (*given_notes, *live.notes),
+        (*notes, *live.notes),
         live.has_bytecode,
+        samples,
     )
     batch = tensors_of([stored["inputs"], stored.get("targets")])
     slices = {id(each) for each in batch if _is_slice(each)}
@@ -70,8 +78,7 @@ def save(
                 return value.detach().clone().requires_grad_(value.requires_grad).__reduce_ex__(2)
             return super().reducer_override(value)
 
-    assert not isinstance(path, Mapping)
-    return write(stored, Path(path), record, BundlePickler)
+    return write(stored, path, record, BundlePickler)
 
 
 def write(

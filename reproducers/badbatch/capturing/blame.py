@@ -7,6 +7,7 @@ import torch
 
 from badbatch import cuda_errors
 from badbatch.capturing import host_copies
+from badbatch.capturing.excerpt_step import ExcerptStep
 from badbatch.capturing.outside_calls import OutsideCall
 from badbatch.capturing.recorder import RecordedStep, Recorder
 from badbatch.hooks import internals
@@ -20,6 +21,7 @@ class Blame:
     call: OutsideCall | None = None  # made on the step's output, or after it
     backward: bool = False
     late: bool = False  # the device reported it some time after the kernel ran
+    excerpt: ExcerptStep | None = None  # the user's statements, in place of `call`
 
 
 def for_error(recorder: Recorder, error: BaseException) -> Blame | None:
@@ -39,6 +41,13 @@ def for_error(recorder: Recorder, error: BaseException) -> Blame | None:
     if recorder.enclosing:
         return Blame(recorder.enclosing)
     return for_error(recorder, error.__cause__) if error.__cause__ else None
+
+
+def comes_from_tensors(error: BaseException) -> bool:
+    """Returns whether torch raised the error: in an operator, or in its own Python code."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    in_torch = bool(frames) and str(frames[-1].f_globals.get("__name__")).startswith("torch.")
+    return in_torch or isinstance(error, RuntimeError | IndexError)
 
 
 def for_running_operator(recorder: Recorder) -> Blame | None:

@@ -9,9 +9,9 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch import nn
 
-from badbatch.capturing import blame, host_copies
+from badbatch.capturing import host_copies
 from badbatch.capturing.recorder import Recorder
-from badbatch.capturing.writing import write
+from badbatch.capturing.writing import write_failure
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,9 +51,9 @@ class capture:
             raise
         finally:
             self._blocks.pop().__exit__(None, None, None)
-            if isinstance(error, Exception) and (found := blame.for_error(self._recorder, error)):
-                written = write(self._recorder, found, self._out)
-                self.path = written.path if written else None
+            if isinstance(error, Exception):
+                written = write_failure(self._recorder, error, self._out)
+                self.path = written.path if written else self.path
             self._recorder.enclosing = None
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:

@@ -1,8 +1,6 @@
 """Turns an operator that was called outside the model into a function that a bundle can hold."""
 
 import functools
-import importlib.util
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +8,7 @@ from typing import Any
 
 import torch
 
+from badbatch.capturing import generated
 from badbatch.hooks.operators import Call
 from badbatch.trees import tensors_in
 
@@ -20,7 +19,6 @@ LOSSES = (
     "huber_loss",
 )
 
-_MODULE = "captured_call"
 _SOURCE = '''\
 """The call at {line}."""
 
@@ -85,7 +83,6 @@ def _defined(
     name: str, parameters: list[str], arguments: Mapping[str, str], call: OutsideCall, folder: Path
 ) -> Any:
     """Defines a function that makes the call, in a file, since an operator cannot be pickled."""
-    file = folder / f"{_MODULE}.py"
     source = _SOURCE.format(
         line=call.line or "the failure",
         name=name,
@@ -93,13 +90,4 @@ def _defined(
         operator=call.operator,
         arguments=", ".join(f"{key}={value}" for key, value in arguments.items()),
     )
-    file.write_text(source, encoding="utf-8")
-    spec = importlib.util.spec_from_file_location(_MODULE, file)
-    assert spec is not None
-    module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
-    exec(compile(source, file, "exec"), vars(module))
-    return getattr(module, name)
-
-
-def forget_definitions() -> None:
-    sys.modules.pop(_MODULE, None)
+    return getattr(generated.module(source, folder), name)

@@ -19,9 +19,10 @@ from badbatch.bundle.wrappers import unwrapped
 from badbatch.capturing import host_copies, outside_calls
 from badbatch.capturing.model_state import ModelState, Weights, forward_is_wrapped
 from badbatch.capturing.outside_calls import OutsideCall
+from badbatch.capturing.recent_batches import RecentBatches
 from badbatch.guards import faults
 from badbatch.guards.select import rules_for
-from badbatch.hooks import internals, module_calls, operators
+from badbatch.hooks import internals, loaders, module_calls, operators
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.sites import line_of, stack
@@ -61,6 +62,7 @@ class Recorder:
         self._histories: weakref.WeakKeyDictionary[nn.Module, _History]
         self._histories = weakref.WeakKeyDictionary()
         self.steps: deque[RecordedStep] = deque(maxlen=RECENT_STEPS)
+        self.batches = RecentBatches()
         self.running: RecordedStep | None = None
         self.enclosing: RecordedStep | None = None  # the latest call of a step function
         self.call: OutsideCall | None = None  # the latest since the model returned
@@ -70,10 +72,11 @@ class Recorder:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Records the module calls of this thread, and the losses and ruled operators between."""
+        """Records the module calls of this thread, the losses between them, and all batches."""
         with (
             module_calls.wrapping(self._call_module),
             operators.listening(_operators_of_interest(), self._hear),
+            loaders.watching(self._note_batch),
             self._owned_by(_here()),
         ):
             yield
@@ -115,6 +118,10 @@ class Recorder:
                     f"badbatch could not record a step, and let it run ({faults.describe(error)}). "
                     "It goes on recording, and will not warn of this again."
                 )
+
+    def _note_batch(self, batch: loaders.LoadedBatch) -> None:
+        with self._stepping_aside():
+            self.batches.add(batch)
 
     def _call_module(
         self,

@@ -14,7 +14,7 @@ import torch
 
 from badbatch.capturing import blame
 from badbatch.capturing.recorder import Recorder
-from badbatch.capturing.writing import say, write
+from badbatch.capturing.writing import say, write, write_failure
 from badbatch.guards.block import must_stop
 from badbatch.guards.select import rules_for
 from badbatch.guards.table import BadArgument
@@ -37,11 +37,10 @@ def main() -> None:
             sys.modules["__main__"] = module
             exec(code, vars(module))
     except Exception as error:
-        found = blame.for_error(recorder, error)
         ours = error.__traceback__
         theirs = ours and ours.tb_next
         sys.excepthook(type(error), error.with_traceback(theirs), theirs)
-        if found and (written := write(recorder, found, Path(out))):
+        if written := write_failure(recorder, error, Path(out)):
             # The script may have narrowed the visible GPUs, and so counts them in its own way.
             names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
             visible = {name: os.environ[name] for name in names if name in os.environ}

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 import os
 import sys
 import tempfile
@@ -13,11 +14,15 @@ from typing import Any
 import torch
 
 from badbatch.bundle.load import assemble
-from badbatch.bundle.saving import save
-from badbatch.capturing import host_copies, outside_calls
-from badbatch.capturing.blame import Blame, late_blame
+from badbatch.bundle.record import Samples
+from badbatch.bundle.saving import save_with
+from badbatch.capturing import generated, host_copies, outside_calls
+from badbatch.capturing.blame import Blame, comes_from_tensors, for_error, late_blame
+from badbatch.capturing.excerpt_step import excerpt_steps
 from badbatch.capturing.outside_calls import OutsideCall
 from badbatch.capturing.recorder import RecordedStep, Recorder
+from badbatch.capturing.samples import samples_of
+from badbatch.guards import faults
 from badbatch.guards.block import guard
 from badbatch.guards.violation import Violation
 from badbatch.hooks.redirect import Redirect
@@ -26,11 +31,23 @@ from badbatch.step.placement import Placement, reachable_tensors
 from badbatch.step.step import BATCH_KEYS
 from badbatch.trees import map_tensors
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Written:
     path: Path
     device: str  # where the step ran: "cpu" or "cuda:1"
+
+
+def write_failure(recorder: Recorder, error: BaseException, folder: Path) -> Written | None:
+    """Writes the step that raised `error`. Returns None if no step did, or if it cannot be written."""
+    blame = for_error(recorder, error)
+    with recorder.paused(), _scratch() as scratch:
+        found = _excerpt_for(recorder, blame, error, scratch)
+    if found and (written := write(recorder, found, folder)):
+        return written
+    return write(recorder, blame, folder) if blame else None
 
 
 def write(recorder: Recorder, blame: Blame, folder: Path) -> Written | None:
@@ -43,10 +60,10 @@ def write(recorder: Recorder, blame: Blame, folder: Path) -> Written | None:
             gpu = next(
                 (n for n in map(host_copies.gpu_of, reachable_tensors(keys)) if n is not None), None
             )
+            samples = _samples(recorder, keys)
             if gpu is not None:
                 keys |= _gpu_keys(keys, blame.step, gpu)
-            folder.mkdir(parents=True, exist_ok=True)
-            path = save(folder / _file_name(), notes=draft.notes, **keys)
+            path = save_with(folder / _file_name(), keys, draft.notes, samples)
     except Exception as error:
         say(f"could not write a bundle to {folder}: {error}")
         return None
@@ -67,6 +84,11 @@ class _Draft:
 
     def keys(self) -> dict[str, Any]:
         step, call = self.blame.step, self.blame.call
+        if step and (found := self.blame.excerpt):
+            model = next(iter(found.models.values()))
+            self._note(f"Captured in {step.name} of {type(model).__name__}.")
+            self._note(f"The step is {found.quoted()}. `inputs` holds the variables that it reads.")
+            return found.keys(step, self._placed, self.scratch)
         if step:
             self._note(f"Captured in {step.name} of {type(step.state.model).__name__}.")
         if call and not (step and call.link):
@@ -109,6 +131,39 @@ class _Draft:
     def _note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+
+def _excerpt_for(
+    recorder: Recorder, blame: Blame | None, error: BaseException, scratch: Path
+) -> Blame | None:
+    """Returns the user's own statements to blame, where they say more than one call and its loss."""
+    # An excerpt is run once to test it, and with several ranks it might wait for the others.
+    cannot_run = isinstance(error, torch.OutOfMemoryError) or _rank() is not None
+    has_better = recorder.enclosing or (blame and (blame.late or blame.backward))
+    if cannot_run or has_better or not (blame or comes_from_tensors(error)):
+        return None
+    whole = blame.step if blame and (blame.call is None or blame.call.link) else None
+    try:
+        for found in excerpt_steps(recorder, error):
+            if whole and found.only_calls(whole.state.model):
+                return None
+            for step in reversed(recorder.steps):
+                if found.updates_weights or found.fails_again(step, error, scratch):
+                    return Blame(step, excerpt=found)
+    except Exception as fault:  # such as a source file that has been edited since it was imported
+        log.debug("no excerpt of the script: %r", fault)
+    return None
+
+
+def _samples(recorder: Recorder, keys: dict[str, Any]) -> Samples | None:
+    try:
+        with torch.random.fork_rng([]):
+            return samples_of(
+                {key: keys[key] for key in BATCH_KEYS if key in keys}, recorder.batches
+            )
+    except Exception as error:  # it loads samples again, which runs the user's code
+        say(f"could not tell which samples the batch holds: {faults.describe(error)}")
+        return None
 
 
 def _gpu_keys(keys: dict[str, Any], step: RecordedStep | None, gpu: int) -> dict[str, Any]:
@@ -163,10 +218,15 @@ def _breaks_a_rule(blame: Blame, scratch: Path) -> bool:
 
 
 def _file_name() -> str:
+    return "bundle.pt" if (rank := _rank()) is None else f"bundle-rank{rank}.pt"
+
+
+def _rank() -> str | None:
+    """Returns this process's rank, or None if there is only one."""
     rank, ranks = os.environ.get("RANK", "0"), os.environ.get("WORLD_SIZE", "1")
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         rank, ranks = str(torch.distributed.get_rank()), str(torch.distributed.get_world_size())
-    return "bundle.pt" if ranks == "1" else f"bundle-rank{rank}.pt"
+    return None if ranks == "1" else rank
 
 
 @contextlib.contextmanager
@@ -175,4 +235,4 @@ def _scratch() -> Iterator[Path]:
         try:
             yield Path(folder)
         finally:
-            outside_calls.forget_definitions()
+            generated.forget()

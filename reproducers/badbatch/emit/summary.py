@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from badbatch.report import RESULT_FILES, TEST_FILE, KeptAxis, Offenders, Report
+from badbatch.report import RESULT_FILES, TEST_FILE, KeptAxis, Offenders, Report, Sample
 
 MAX_LISTED = 8
 MAX_CELLS = 1000  # that a report lists
@@ -21,6 +21,8 @@ def headline(report: Report) -> str:
 def lines(report: Report) -> Iterator[tuple[str, str]]:
     if report.failure:
         yield "Where", report.failure.place
+    if report.samples:
+        yield f"Sample{'s' * (len(report.samples) > 1)}", listed(map(sample, report.samples), "; ")
     if report.chain:
         yield "Through", " -> ".join(report.chain)
     if fix := likely_fix(report):
@@ -69,6 +71,11 @@ def offenders(found: Offenders) -> str:
         return f"{text}, in {rows}"
     # Rows without cells are all the overlong ones. Otherwise only one source has been looked for.
     return f"{text}, from {rows}" + (" and perhaps others" if found.cells else "")
+
+
+def sample(found: Sample) -> str:
+    keys = "".join(f", {name}: {value}" for name, value in found.keys.items())
+    return f"index {found.index}, in row {found.row} of the batch{keys}"
 
 
 def evidence(report: Report) -> str:

@@ -9,6 +9,7 @@ from badbatch.diagnosis.cause import cause
 from badbatch.diagnosis.chain import chain
 from badbatch.diagnosis.logs import compare
 from badbatch.diagnosis.offenders import offenders
+from badbatch.diagnosis.samples import led_by, samples
 from badbatch.emit import summary
 from badbatch.engine import flakiness
 from badbatch.engine.confirm import Confirmed, Predicted, Refuted, Skipped
@@ -80,14 +81,21 @@ def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
         violation = target.traced.violation if target.traced else None
         matches_log, *log_notes = compare(job.log, target.failure, violation)
     left_whole = layout.left_whole(shrunk.best)
+    found = offenders(facts, diagnosis.source) if target.is_of_whole_batch else None
+    captured = job.bundle.record.samples if job.bundle.record else None
+    named = samples(captured, found, layout)
+    if job.request.options.redact:
+        named = [each.model_copy(update={"keys": {}}) for each in named]
+    is_stream = bool(captured and captured.is_stream)
     return Report(
         outcome="shrunk",
         evidence=_EVIDENCE.get(type(diagnosis.confirmation)),
         device=job.device.name,
         failure=target.failure,
-        cause=cause(facts, diagnosis.source),
+        cause=led_by(cause(facts, diagnosis.source), named, found, is_stream),
         chain=chain(facts, diagnosis.chain),
-        offenders=offenders(facts, diagnosis.source) if target.is_of_whole_batch else None,
+        offenders=found,
+        samples=named,
         control=diagnosis.control.text if diagnosis.control else None,
         likely_fix=diagnosis.fix.text if diagnosis.fix else None,
         fix_tested=bool(diagnosis.fix and diagnosis.fix.tested),

@@ -1,5 +1,6 @@
 """Writes `minimal.pt` and the two reports into the output folder."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -53,4 +54,5 @@ def write_minimal(job: Job, diagnosis: Diagnosis) -> Path:
         stored.pop("cuda_rng_state", None)
         if job.device.type == "cuda":  # its state is the seed, and an offset of 0
             stored["cuda_rng_state"] = torch.tensor([seed or 0, 0]).view(torch.uint8)
-    return saving.write(stored, Path(job.request.out, MINIMAL_BUNDLE), bundle.record)
+    record = bundle.record and replace(bundle.record, samples=None)  # its rows are no longer those
+    return saving.write(stored, Path(job.request.out, MINIMAL_BUNDLE), record)

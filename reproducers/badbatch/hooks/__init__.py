@@ -6,6 +6,7 @@
 | `operators.listening` | note a loss that is called outside the model | it must hear `cross_entropy` whole, while the guard checks the parts inside it |
 | `observer.Observer` | follow values from the batch to the failing call | it needs every operator, which only a replay can afford |
 | `module_calls.wrapping` | see where a step begins | a module's own hooks would be pickled and copied with it |
+| `loaders.watching` | learn which samples a batch was made from | a loader does not hand on its indices, and frameworks build their own loaders |
 | `redirect.Redirect` | run code that names a GPU on the device at hand | `.cuda()` and `device=` are resolved before any operator is dispatched |
 
 `internals` holds the other calls of private torch interfaces, so that a new release of torch can

@@ -10,6 +10,7 @@ REPORT_JSON = "report.json"
 REPORT_MARKDOWN = "report.md"
 MINIMAL_BUNDLE = "minimal.pt"
 TEST_FILE = "test_reproducer.py"
+REGRESSION_FILE = "test_regression.py"  # only `run` writes it
 RESULT_FILES = (REPORT_JSON, REPORT_MARKDOWN, MINIMAL_BUNDLE, TEST_FILE)
 
 
@@ -27,6 +28,8 @@ class Progress(_Model):
     """The size of the smallest failing batch so far."""
     best: dict[str, list[tuple[int, int]]] | None = None
     """That batch, for `Request.resume`: the ranges kept of each axis that has been cut."""
+    cause: str | None = None
+    """What the first replay has shown, if that broke a rule. The report may say more."""
 
 
 class KeptAxis(_Model):
@@ -67,6 +70,8 @@ class Sample(_Model):
     """Its row in the batch."""
     keys: dict[str, str | int] = Field(default_factory=dict)
     """Its own paths, names and ids. Empty in a redacted result."""
+    text: str | None = None
+    """The text around its bad token, which stands in `[[ ]]`, if a tokenizer was at hand."""
 
 
 class Shape(_Model):
@@ -91,6 +96,8 @@ class Report(_Model):
     failure: Failure | None = None
     cause: str
     """One sentence: which value broke which limit."""
+    fingerprint: str | None = None
+    """Equal for the same failure of the same model, whatever the batch or the line number."""
     chain: list[str] = Field(default_factory=list)
     """For a computed value: the operators from the input to the failing call, line by line."""
     offenders: Offenders | None = None

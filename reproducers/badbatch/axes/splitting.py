@@ -43,7 +43,14 @@ def split(prober: Prober, cut: Probed, number: int, longer: Kept | None = None) 
         axes = list(cut.layout.axes)
         axes[number] = with_dependents(part, axis.dependents)
         layout = replace(cut.layout, axes=(*axes, with_dependents(rest, axis.dependents)))
-        if runs(layout, longer, short) and runs(layout, short, longer):
+        for candidate in (*before, longer, *after, short), (*before, short, *after, longer):
+            tried = prober.run(layout, candidate)
+            if tried.evidence.suspects:  # such as edges that were valid by luck, at one size
+                tried = prober.mended(tried, Reach.END, candidate)
+            if tried.evidence.reach is not Reach.END:
+                break
+            layout = tried.layout
+        else:
             log.debug(
                 "%s and %s are separate axes: the model runs when their sizes differ",
                 listed(part),

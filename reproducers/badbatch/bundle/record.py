@@ -28,8 +28,19 @@ class Samples:
     """The samples of the data set that a captured batch was loaded from."""
 
     rows: tuple[RowSample | None, ...]  # None where that is not certain
-    places: Mapping[str, tuple[str, int]]  # for each leaf as it was loaded, where its rows run
+    places: Mapping[str, tuple[str, int] | None]
+    """For each leaf as it was loaded, where its rows run. None where they were concatenated."""
     is_stream: bool = False  # the indices are positions in an iterable data set
+    tokens: str | None = None  # the path of the leaf that holds token ids
+    pieces: Mapping[str, str] = field(default_factory=dict)  # the text of each of those ids
+
+
+@dataclass(frozen=True)
+class Capture:
+    """What `run` or `capture` saw of the training, beyond the step itself."""
+
+    samples: Samples | None = None
+    loss_growth: str | None = None  # since when the loss had been growing, in words
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,7 @@ class Record:
     versions: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     has_bytecode: bool = False  # the pickle holds bytecode, so it needs the same Python
-    samples: Samples | None = None
+    capture: Capture = Capture()
 
     def append_to(self, path: Path) -> None:
         with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
@@ -73,8 +84,13 @@ def _parsed(stream: IO[bytes]) -> Record:
         {name: str(version) for name, version in fields["versions"].items()},
         tuple(map(str, fields["notes"])),
         fields["has_bytecode"],
-        _samples(fields["samples"]) if fields.get("samples") else None,
+        _capture(fields.get("capture") or {}),
     )
+
+
+def _capture(fields: Mapping[str, Any]) -> Capture:
+    samples, growth = fields.get("samples"), fields.get("loss_growth")
+    return Capture(_samples(samples) if samples else None, str(growth) if growth else None)
 
 
 def _samples(fields: Mapping[str, Any]) -> Samples:
@@ -84,8 +100,10 @@ def _samples(fields: Mapping[str, Any]) -> Samples:
 
     return Samples(
         tuple(row_sample(row) if row else None for row in fields["rows"]),
-        {leaf: (str(path), int(dim)) for leaf, (path, dim) in fields["places"].items()},
+        {leaf: (str(at[0]), int(at[1])) if at else None for leaf, at in fields["places"].items()},
         bool(fields["is_stream"]),
+        fields["tokens"] and str(fields["tokens"]),
+        {token: str(text) for token, text in fields["pieces"].items()},
     )
 
 

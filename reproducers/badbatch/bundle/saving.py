@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from badbatch.bundle.packing import tensors_of
-from badbatch.bundle.record import Record, Samples
+from badbatch.bundle.record import Capture, Record
 from badbatch.bundle.versions import versions_of
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.errors import BadInput
@@ -45,13 +45,14 @@ def save(
         stored = {"model": model, "inputs": inputs, **keys}
     _check_arguments(path, stored)
     assert not isinstance(path, Mapping)
-    return save_with(Path(path), stored, [notes] if isinstance(notes, str) else map(str, notes))
+    texts = [notes] if isinstance(notes, str) else map(str, notes)
+    return save_with(Path(path), stored, texts, Capture())
 
 
 def save_with(
-    path: Path, stored: Mapping[str, Any], notes: Iterable[str], samples: Samples | None = None
+    path: Path, stored: Mapping[str, Any], notes: Iterable[str], capture: Capture
 ) -> Path:
-    """Saves a bundle's dict, with a record of its code, its notes and its samples."""
+    """Saves a bundle's dict, with a record of its code, its notes and what capture saw."""
     stored = {**_current_modes(stored), **stored, "model": unwrapped(stored["model"])}
     live = LiveValues()
     script = _sliced_script(stored, live)
@@ -65,7 +66,7 @@ def save_with(
         versions_of(packages),
         (*notes, *live.notes),
         live.has_bytecode,
-        samples,
+        capture,
     )
     batch = tensors_of([stored["inputs"], stored.get("targets")])
     slices = {id(each) for each in batch if _is_slice(each)}

@@ -2,15 +2,14 @@
 
 import traceback
 from dataclasses import dataclass
-
-import torch
+from typing import Any
 
 from badbatch import cuda_errors
 from badbatch.capturing import host_copies
 from badbatch.capturing.excerpt_step import ExcerptStep
 from badbatch.capturing.outside_calls import OutsideCall
 from badbatch.capturing.recorder import RecordedStep, Recorder
-from badbatch.hooks import internals
+from badbatch.hooks import internals, updates
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,17 @@ class Blame:
     backward: bool = False
     late: bool = False  # the device reported it some time after the kernel ran
     excerpt: ExcerptStep | None = None  # the user's statements, in place of `call`
+    check_finite: bool = False  # nothing raised, but its loss or its gradients were not finite
+    loss_growth: str | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def batch(self) -> dict[str, Any]:
+        """Returns the values that the step takes from outside."""
+        if self.excerpt:
+            return {"inputs": self.excerpt.inputs}
+        targets = list(self.call.arguments.values())[1:2] if self.call else []
+        return {"inputs": self.step and (self.step.args, self.step.kwargs), "targets": targets}
 
 
 def for_error(recorder: Recorder, error: BaseException) -> Blame | None:
@@ -31,8 +41,8 @@ def for_error(recorder: Recorder, error: BaseException) -> Blame | None:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if step := next(filter(None, map(recorder.step_in, frames)), None):
         return Blame(step)
-    if any(frame.f_code is torch.autograd.backward.__code__ for frame in frames):
-        return _for_backward(recorder)
+    if any(frame.f_code is updates.BACKWARD_CODE for frame in frames):
+        return for_backward(recorder)
     entry = error.__traceback__
     while entry:
         if (entry.tb_frame.f_code, entry.tb_lasti) == recorder.caller:
@@ -44,17 +54,15 @@ def for_error(recorder: Recorder, error: BaseException) -> Blame | None:
 
 
 def comes_from_tensors(error: BaseException) -> bool:
-    """Returns whether torch raised the error: in an operator, or in its own Python code."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    in_torch = bool(frames) and str(frames[-1].f_globals.get("__name__")).startswith("torch.")
-    return in_torch or isinstance(error, RuntimeError | IndexError)
+    """Returns whether the error is of a kind that operators, metrics and distributions raise."""
+    return isinstance(error, RuntimeError | IndexError | ValueError | AssertionError | ArithmeticError)
 
 
 def for_running_operator(recorder: Recorder) -> Blame | None:
     if recorder.running:
         return Blame(recorder.running)
     if internals.running_node() is not None:
-        return _for_backward(recorder)
+        return for_backward(recorder)
     return _for_call(recorder) if recorder.call else None
 
 
@@ -68,7 +76,7 @@ def _for_call(recorder: Recorder) -> Blame:
     return Blame(recorder.steps[-1] if recorder.steps else None, recorder.call)
 
 
-def _for_backward(recorder: Recorder) -> Blame | None:
+def for_backward(recorder: Recorder) -> Blame | None:
     step = next((step for step in reversed(recorder.steps) if step.has_gradient), None)
     loss = step.loss if step and step.loss and step.loss.link else None
     if recorder.enclosing and not loss:

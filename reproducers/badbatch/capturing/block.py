@@ -10,8 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from torch import nn
 
 from badbatch.capturing import host_copies
-from badbatch.capturing.recorder import Recorder
-from badbatch.capturing.writing import write_failure
+from badbatch.capturing.session import Session
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +21,7 @@ class capture:
 
     Use it as `with capture(model):` around a loop or a trainer's `fit`, or as `@capture(model)`
     on a step function. Without a model, it follows every outermost module. Afterwards, `path` is
-    the bundle, or None.
+    the bundle, or None. If an update spoiled the weights, the bundle is the step that did.
     """
 
     def __init__(
@@ -34,11 +33,13 @@ class capture:
                 "On a function, write `@badbatch.capture(model)` or `@badbatch.capture()`."
             )
         self.path: Path | None = None
-        self._recorder, self._out = Recorder(model), Path(out).absolute()
+        self._out = Path(out).absolute()
+        self._session = Session.of_run or Session(model, self._out)
         self._blocks: list[contextlib.AbstractContextManager[None]] = []
 
     def __enter__(self) -> "capture":
-        self._blocks.append(self._recorder.active())
+        is_recording = self._blocks or self._session is Session.of_run
+        self._blocks.append(contextlib.nullcontext() if is_recording else self._session.active())
         self._blocks[-1].__enter__()
         return self
 
@@ -51,10 +52,11 @@ class capture:
             raise
         finally:
             self._blocks.pop().__exit__(None, None, None)
+            written = self._session.first_bad.written
             if isinstance(error, Exception):
-                written = write_failure(self._recorder, error, self._out)
-                self.path = written.path if written else self.path
-            self._recorder.enclosing = None
+                written = self._session.write_failure(error, self._out)
+            self.path = written.path if written else self.path
+            self._session.recorder.enclosing = None
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
@@ -62,7 +64,7 @@ class capture:
             with self:
                 given: tuple[Any, ...] = args
                 if len(given) == 2 and not kwargs and isinstance(given[0], nn.Module):
-                    self._recorder.enter_function(function, *given)
+                    self._session.recorder.enter_function(function, *given)
                 return function(*args, **kwargs)
 
         return captured

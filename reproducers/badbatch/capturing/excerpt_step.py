@@ -6,28 +6,26 @@ explained in the coordinates of their own variables.
 
 import ast
 import functools
-import linecache
 import os
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
 from badbatch.axes.tree import parse
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.capturing import generated, host_copies
 from badbatch.capturing.model_state import ModelState
-from badbatch.capturing.recorder import RecordedStep, Recorder
+from badbatch.capturing.recorder import RecordedStep
+from badbatch.capturing.scopes import Scope, attributes_of
 from badbatch.emit.literals import text_literal
-from badbatch.guards.block import guard
-from badbatch.guards.violation import Violation
-from badbatch.sites import is_users
-from badbatch.user_code.excerpt import Excerpt, excerpt, root_name
+from badbatch.user_code.excerpt import Excerpt, excerpts, root_name
+from badbatch.user_code.rewriting import returning_loss, with_attributes_as_names
 
 Placed = Callable[[torch.Tensor], torch.Tensor]
 
@@ -50,15 +48,18 @@ def step(model, inputs, /, **constants):
 
 @dataclass(frozen=True)
 class ExcerptStep:
-    """An excerpt, with the values that it reads from the frame that failed."""
+    """An excerpt, with the values that it reads from its scope."""
 
     excerpt: Excerpt
-    file: str
-    line: int
+    scope: Scope
     models: Mapping[str, nn.Module]
     inputs: Mapping[str, Any]
     imports: Mapping[str, ModuleType]
     constants: Mapping[str, Any]
+
+    @property
+    def file(self) -> str:
+        return os.path.basename(self.scope.code.co_filename)
 
     @property
     def updates_weights(self) -> bool:
@@ -71,11 +72,10 @@ class ExcerptStep:
         return is_plain and not more
 
     def quoted(self) -> str:
-        first, text = (
-            self.excerpt.first_line,
-            "; ".join(filter(None, map(str.strip, self.excerpt.lines))),
-        )
-        last = first + len(self.excerpt.lines) - 1
+        first, lines = self.excerpt.first_line, self.excerpt.lines
+        as_written = zip(lines, self.scope.source().split("\n")[first - 1 :], strict=False)
+        text = "; ".join(line.strip() for kept, line in as_written if kept.strip("pass "))
+        last = first + len(lines) - 1
         place = f"line {first}" if first == last else f"lines {first} to {last}"
         return f"{place} of {self.file}" + (f", `{text}`" if len(text) <= MAX_QUOTED else "")
 
@@ -95,21 +95,6 @@ class ExcerptStep:
             ),
         }
 
-    def fails_again(self, step: RecordedStep, error: BaseException, folder: Path) -> bool:
-        """Runs it on copies, and returns whether the same line raises the same kind of error."""
-        keys = self.keys(step, _copy_unless_weight, folder)
-        try:
-            with torch.random.fork_rng(step.cuda_rng_states), torch.no_grad(), guard():
-                torch.set_rng_state(keys["rng_state"])
-                for index, state in step.cuda_rng_states.items():
-                    torch.cuda.set_rng_state(state, index)
-                with _autocast(step):
-                    keys["step"](keys["model"], keys["inputs"])
-        except Exception as again:
-            places = ((f.f_code.co_filename, n) for f, n in traceback.walk_tb(again.__traceback__))
-            return (self.file, self.line) in places and isinstance(again, Violation | type(error))
-        return False
-
     def _source(self) -> str:
         lines = self.excerpt.lines
         indent = "" if lines[0][:1].isspace() else "    "
@@ -125,45 +110,47 @@ class ExcerptStep:
         )
 
 
-def excerpt_steps(recorder: Recorder, error: BaseException) -> Iterator[ExcerptStep]:
-    """Yields one for each frame of the user's that calls a model, the innermost first."""
-    outside: list[tuple[FrameType, int]] = []
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if recorder.step_in(frame):
-            break
-        outside.insert(0, (frame, line))
-    frames = (each for each in outside if is_users(each[0].f_code.co_filename))
-    return filter(None, (_in_frame(frame, line) for frame, line in frames))
+def excerpt_steps(scope: Scope, to_loss: bool = False) -> Iterator[ExcerptStep]:
+    """Yields the steps that end at the scope's line, the shortest first.
 
-
-def _in_frame(frame: FrameType, line: int) -> ExcerptStep | None:
-    values, file = {**frame.f_globals, **frame.f_locals}, frame.f_code.co_filename
+    With `to_loss`, that line starts backward or returns the loss, and each step returns the loss.
+    """
+    source = returning_loss(scope.source(), scope.line) if to_loss else scope.source()
+    source, values = with_attributes_as_names(source, scope.values, _parts_to_name)
     models = {name: unwrapped(value) for name, value in values.items() if _is_model(value)}
     imports = {name: value for name, value in values.items() if isinstance(value, ModuleType)}
     optimizers = [name for name, x in values.items() if isinstance(x, torch.optim.Optimizer)]
 
     def is_model_call(call: ast.Call) -> bool:
         is_bookkeeping = isinstance(call.func, ast.Attribute) and hasattr(nn.Module, call.func.attr)
-        return root_name(call.func) in models and not is_bookkeeping
+        is_forward = isinstance(call.func, ast.Attribute) and call.func.attr == "forward"
+        return root_name(call.func) in models and (is_forward or not is_bookkeeping)
 
-    source = "".join(linecache.getlines(file, frame.f_globals))
-    found = excerpt(source, line, is_model_call, [*models, *imports, *optimizers], optimizers)
-    if not found or found.first_line < 2:
-        return None
-    read = {name: values[name] for name in sorted(found.reads) if name in values}
-    data = {name: x for name, x in read.items() if name not in models and name not in imports}
-    inputs = {name: x for name, x in data.items() if name not in optimizers and _holds_tensors(x)}
-    if not inputs:
-        return None
-    return ExcerptStep(
-        found,
-        os.path.basename(file),
-        line,
-        {name: models[name] for name in read if name in models},
-        inputs,
-        {name: imports[name] for name in read if name in imports},
-        {name: value for name, value in data.items() if name not in inputs},
-    )
+    fixed = [*models, *imports, *optimizers]
+    for found in excerpts(source, scope.line, is_model_call, fixed, optimizers):
+        read = {name: values[name] for name in sorted(found.reads) if name in values}
+        data = {name: x for name, x in read.items() if name not in models and name not in imports}
+        if any(isinstance(each, Iterator | DataLoader | Dataset) for each in data.values()):
+            return  # from here on, the statements would load another batch
+        inputs = {name: x for name, x in data.items() if name not in fixed and _holds_tensors(x)}
+        if inputs and found.first_line > 1:
+            yield ExcerptStep(
+                found,
+                scope,
+                {name: models[name] for name in read if name in models},
+                inputs,
+                {name: imports[name] for name in read if name in imports},
+                {name: value for name, value in data.items() if name not in inputs},
+            )
+
+
+def _parts_to_name(name: str, value: Any) -> Mapping[str, Any]:
+    """Returns the attributes of an object, such as a trainer, that the step must not hold whole."""
+    if isinstance(value, nn.Module | torch.Tensor | torch.optim.Optimizer | ModuleType | type):
+        return {}
+    parts = attributes_of(value)
+    is_owner = name == "self" or any(isinstance(part, nn.Module) for part in parts.values())
+    return parts if is_owner else {}
 
 
 def _is_model(value: Any) -> bool:
@@ -171,16 +158,5 @@ def _is_model(value: Any) -> bool:
 
 
 def _holds_tensors(value: Any) -> bool:
-    return not callable(value) and any(leaf.is_array for leaf in parse({"inputs": value}).leaves())
-
-
-def _copy_unless_weight(tensor: torch.Tensor) -> torch.Tensor:
-    if isinstance(tensor, nn.Parameter):
-        return tensor
-    gpu = host_copies.gpu_of(tensor)  # a small buffer was kept on the host
-    return tensor.detach().to(tensor.device if gpu is None else f"cuda:{gpu}", copy=True)
-
-
-def _autocast(step: RecordedStep) -> torch.autocast:
-    dtype, device = step.keys["autocast"], "cuda" if step.cuda_rng_states else "cpu"
-    return torch.autocast(device, dtype and getattr(torch, dtype), enabled=bool(dtype))
+    is_code = callable(value) and not hasattr(value, "keys")  # a batch of graphs can be called
+    return not is_code and any(leaf.is_array for leaf in parse({"inputs": value}).leaves())

@@ -1,17 +1,23 @@
-"""Finds what a user knows a sample by: its index in their data set, and its paths, names and ids."""
+"""Finds what a user knows a sample by: its index in their data set, and its paths and ids."""
 
 import operator
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from torch.utils.data import Subset
+
+from badbatch.axes.frames import is_frame
+from badbatch.capturing.scopes import at_hand, attributes_of
 
 MAX_KEYS = 6
 MAX_LENGTH = 200
 
 _ID_NAME = re.compile(r"(?i)(.*_)?(id|uid|guid|idx|index|key)")
+_TABLE = ("datasets.arrow_dataset", "Dataset")
 _PATH = re.compile(r"\S*[/\\].*|.*\.\w{2,5}")
 
 
@@ -22,20 +28,56 @@ def in_base(dataset: Any, index: Any) -> tuple[Any, int]:
     return dataset, operator.index(index)
 
 
-def identifiers(dataset: Any, index: int, sample: Any) -> dict[str, str | int]:
-    """Returns the sample's text and ids, and the file names that the data set lists for it."""
-    found: dict[str, str | int] = {}
-    for name, value in (*_in_sample(sample), *_in_dataset(dataset, index)):
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        is_id = type(value) is int and _ID_NAME.fullmatch(name)
-        if (is_id or (isinstance(value, str) and value)) and value not in found.values():
-            found[name] = value[:MAX_LENGTH] if isinstance(value, str) else value
-    by_use = sorted(found.items(), key=lambda item: not _identifies(*item))
-    return dict(by_use[:MAX_KEYS])
+def in_stream(batch: Any, row: int, rows: int) -> dict[Any, Any]:
+    """Returns one row of the texts in a batch, for a sample that cannot be loaded again."""
+    fields = batch.items() if isinstance(batch, Mapping) else _in_sample(batch)
+    return {name: x[row] for name, x in fields if isinstance(x, list | tuple) and len(x) == rows}
 
 
-def _identifies(name: str, value: str | int) -> bool:
-    return bool(_ID_NAME.fullmatch(name) or _PATH.fullmatch(str(value)))
+@dataclass(frozen=True)
+class Identifier:
+    """Returns a sample's text and ids, and the file names that its data set lists for it."""
+
+    tables: Sequence[Any] = ()  # Hugging Face data sets, which may have columns that it has lost
+
+    @classmethod
+    def among(cls, frames: Iterable[FrameType]) -> "Identifier":
+        return cls(at_hand(frames, _is_table))
+
+    def __call__(self, dataset: Any, index: int, sample: Any) -> dict[str, str | int]:
+        found: dict[str, str | int] = {}
+        fields = (*_in_sample(sample), *_in_dataset(dataset, index), *self._lost(dataset, index))
+        for name, value in fields:
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            is_id = type(value) is int and _ID_NAME.fullmatch(name)
+            if (is_id or (isinstance(value, str) and value)) and value not in found.values():
+                found[name] = value[:MAX_LENGTH] if isinstance(value, str) else value
+        by_use = sorted(found.items(), key=lambda item: not _identifies(*item))
+        return dict(by_use[:MAX_KEYS])
+
+    def _lost(self, dataset: Any, index: int) -> Iterator[tuple[str, Any]]:
+        """Yields the columns that `set_format` hides, and those that a `Trainer` has removed."""
+        if not _is_table(dataset):
+            return
+        own = _row(dataset, index)
+        for table in (dataset, *self.tables):
+            row = _row(table, index) if len(table) == len(dataset) else {}
+            if own.keys() <= row.keys() and all(row[name] == own[name] for name in own):
+                for name, value in row.items():  # an image or a sound is stored with its path
+                    yield name, value.get("path") if isinstance(value, dict) else value
+
+
+def _is_table(value: Any) -> bool:
+    return any((x.__module__, x.__name__) == _TABLE for x in type(value).__mro__)
+
+
+def _row(table: Any, index: int) -> dict[str, Any]:
+    """Returns a row as it is stored, with no transform and nothing decoded."""
+    return dict(table.with_format("arrow")[index].to_pylist()[0])
+
+
+def _identifies(name: str, value: Any) -> bool:
+    return bool(_ID_NAME.fullmatch(name) or (isinstance(value, str) and _PATH.fullmatch(value)))
 
 
 def _in_sample(sample: Any) -> Iterator[tuple[str, Any]]:
@@ -46,18 +88,21 @@ def _in_sample(sample: Any) -> Iterator[tuple[str, Any]]:
             getattr(sample, "_fields", map(str, range(len(sample)))), sample, strict=False
         )
     else:
-        yield from getattr(sample, "__dict__", {}).items()
+        yield from attributes_of(sample).items()
 
 
 def _in_dataset(dataset: Any, index: int) -> Iterator[tuple[str, Any]]:
-    """Yields the entry of each list of files that has one for each sample, as `ImageFolder` has."""
-    for name, entries in getattr(dataset, "__dict__", {}).items():
-        if (
-            isinstance(entries, list)
-            and hasattr(dataset, "__len__")
-            and len(entries) == len(dataset)
-        ):
+    """Yields the entry of each list of files that has one for each sample, as `ImageFolder` has.
+
+    A DataFrame with a row for each sample gives its files and its ids.
+    """
+    size = len(dataset) if hasattr(dataset, "__len__") else None
+    for name, entries in attributes_of(dataset).items():
+        if isinstance(entries, list) and len(entries) == size:
             entry = entries[index]
             entry = entry[0] if isinstance(entry, list | tuple) and entry else entry
             if isinstance(entry, str | os.PathLike) and _PATH.fullmatch(str(entry)):
                 yield name, entry
+        elif is_frame(entries) and entries.ndim == 2 and len(entries) == size:
+            (row,) = entries.iloc[[index]].to_dict("records")
+            yield from ((str(key), x) for key, x in row.items() if _identifies(str(key), x))

@@ -20,13 +20,18 @@ LOSSES = (
 )
 
 _SOURCE = '''\
-"""The call at {line}."""
+"""One call of your script."""
 
 import torch
 
+CALL = {call!r}
 
-def {name}({parameters}):
-    return torch.ops.{operator}({arguments})
+# It keeps the number of its line, so that a failure points into your own file.
+exec(compile("\\n" * {blank_lines} + CALL, {file!r}, "exec"))
+
+
+def step(*args, **kwargs):
+    return {name}(*args, **kwargs)
 '''
 
 
@@ -83,11 +88,12 @@ def _defined(
     name: str, parameters: list[str], arguments: Mapping[str, str], call: OutsideCall, folder: Path
 ) -> Any:
     """Defines a function that makes the call, in a file, since an operator cannot be pickled."""
+    passed = ", ".join(f"{key}={value}" for key, value in arguments.items())
+    file, _, line = (call.line or "<string>:1").rpartition(":")
     source = _SOURCE.format(
-        line=call.line or "the failure",
+        call=f"def {name}({', '.join(parameters)}): return torch.ops.{call.operator}({passed})",
         name=name,
-        parameters=", ".join(parameters),
-        operator=call.operator,
-        arguments=", ".join(f"{key}={value}" for key, value in arguments.items()),
+        blank_lines=int(line) - 1,
+        file=file,
     )
-    return getattr(generated.module(source, folder), name)
+    return generated.module(source, folder).step

@@ -6,7 +6,7 @@ import inspect
 import os
 import threading
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
@@ -20,6 +20,7 @@ from badbatch.capturing import host_copies, outside_calls
 from badbatch.capturing.model_state import ModelState, Weights, forward_is_wrapped
 from badbatch.capturing.outside_calls import OutsideCall
 from badbatch.capturing.recent_batches import RecentBatches
+from badbatch.capturing.step_names import StepNames
 from badbatch.guards import faults
 from badbatch.guards.select import rules_for
 from badbatch.hooks import internals, loaders, module_calls, operators
@@ -51,16 +52,19 @@ class RecordedStep:
 
 @dataclass
 class _History:
-    calls: Counter[str] = field(default_factory=Counter)
+    names: StepNames = field(default_factory=StepNames)
     weights: Weights = field(default_factory=Weights)
 
 
+# Shared by all recorders, since a loop may enter a new `capture` for each step.
+_HISTORIES: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
+
+
 class Recorder:
-    def __init__(self, model: nn.Module | None) -> None:
+    def __init__(self, model: nn.Module | None, on_step: Callable[[], None]) -> None:
         """Follows `model`, or without one every module that no other module called."""
         self._parts = None if model is None else weakref.WeakSet(model.modules())
-        self._histories: weakref.WeakKeyDictionary[nn.Module, _History]
-        self._histories = weakref.WeakKeyDictionary()
+        self._on_step = on_step
         self.steps: deque[RecordedStep] = deque(maxlen=RECENT_STEPS)
         self.batches = RecentBatches()
         self.running: RecordedStep | None = None
@@ -85,9 +89,9 @@ class Recorder:
         return self._owned_by(None)
 
     def enter_function(self, function: Callable[..., Any], model: nn.Module, batch: Any) -> None:
-        if self._is_between_steps():
+        if self.is_between_steps():
             host_copies.wait_for_device()
-            with self._stepping_aside():
+            with self.stepping_aside():
                 self.enclosing = self._before(unwrapped(model), (batch,), {}, function)
 
     def step_in(self, frame: FrameType) -> RecordedStep | None:
@@ -104,7 +108,7 @@ class Recorder:
             self._owner = before
 
     @contextlib.contextmanager
-    def _stepping_aside(self) -> Iterator[None]:
+    def stepping_aside(self) -> Iterator[None]:
         """Turns a fault of our own recording into one warning, since the training must go on."""
         try:
             yield
@@ -120,7 +124,7 @@ class Recorder:
                 )
 
     def _note_batch(self, batch: loaders.LoadedBatch) -> None:
-        with self._stepping_aside():
+        with self.stepping_aside():
             self.batches.add(batch)
 
     def _call_module(
@@ -141,8 +145,8 @@ class Recorder:
         if step := self.running:
             if step.keys["autocast"] is None and forward_is_wrapped(step.state.model):
                 step.keys["autocast"] = _autocast()
-        elif self._is_between_steps():
-            with self._stepping_aside():
+        elif self.is_between_steps():
+            with self.stepping_aside():
                 model = unwrapped(module)
                 if (self._parts is None or model in self._parts) and not _is_criterion(
                     module, args
@@ -152,7 +156,7 @@ class Recorder:
                     return self._before(model, args, kwargs)
         return None
 
-    def _is_between_steps(self) -> bool:
+    def is_between_steps(self) -> bool:
         """Returns whether a call made now is the script's own, outside forward and backward."""
         busy = self.running or internals.running_node() is not None or internals.is_transforming()
         return self._owner == _here() and not busy and not internals.is_recording_graph()
@@ -164,11 +168,9 @@ class Recorder:
         kwargs: dict[str, Any],
         function: Callable[..., Any] | None = None,
     ) -> RecordedStep:
-        history = self._histories.setdefault(model, _History())
-        kind = "step" if model.training else "evaluation step"
-        counter = kind if function is None else "function"
-        history.calls[counter] += 1
-        name = f"{kind} {history.calls[counter]}"
+        self._on_step()
+        history = _HISTORIES.setdefault(model, _History())
+        name = history.names.next(model, is_function=function is not None)
         keys = {
             "rng_state": torch.get_rng_state(),
             "autocast": _autocast(),
@@ -192,15 +194,15 @@ class Recorder:
                 output = forward()
         finally:
             self.running = None
-        with self._stepping_aside():
+        with self.stepping_aside():
             for expression, tensor in _parts_of(output):
                 step.outputs[expression] = weakref.ref(tensor)
                 step.has_gradient |= tensor.requires_grad
         return output
 
     def _hear(self, call: Call) -> None:
-        if self._is_between_steps() and all(map(_is_plain, call.args)):
-            with self._stepping_aside():
+        if self.is_between_steps() and all(map(_is_plain, call.args)):
+            with self.stepping_aside():
                 self._note_call(call)
 
     def _note_call(self, call: Call) -> None:

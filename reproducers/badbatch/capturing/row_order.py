@@ -42,6 +42,20 @@ def match_rows(batch: Any, singles: Sequence[Any]) -> tuple[list[int | None], se
     return [min(each) if used and len(each) == 1 else None for each in possible], used
 
 
+def is_concatenated(batch: Any, singles: Sequence[Any]) -> bool:
+    """Returns whether samples of several items each were joined in order, as graphs are."""
+    parts = [{x.path: x.numbers() for x in parse({"batch": one}).leaves()} for one in singles]
+    for leaf in parse({"batch": batch}).leaves():
+        own = [x for part in parts if (x := part.get(leaf.path)) is not None and x.ndim]
+        if leaf.shape and len(own) == len(singles) < leaf.shape[0]:
+            joined = b"".join(each.tobytes() for each in own)
+            is_telling = len({each.tobytes() for each in own}) == len(own)
+            is_flat = sum(map(len, own)) == leaf.shape[0]
+            if is_telling and is_flat and np.asarray(leaf.numbers()).tobytes() == joined:
+                return True
+    return False
+
+
 def _columns(batch: Any, rows: int) -> dict[tuple[str, int], Column]:
     """Returns each way to read a field row by row: along dimension 0 or 1, or -1 for a list."""
     root = parse({"batch": batch})

@@ -1,77 +1,77 @@
-"""Ties the rows of a captured batch to the samples of the data set that they were loaded from.
+"""Finds the sample of the data set behind each row of a captured batch."""
 
-The step's tensors are compared by value with the loaders' recent batches. So it makes no difference
-how far a trainer reads ahead, and a tensor that the script has since changed is tied to nothing.
-"""
-
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import FrameType
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
 from badbatch.axes.tree import Node, Place, parse
 from badbatch.bundle.record import RowSample, Samples
-from badbatch.capturing.identifiers import identifiers, in_base
-from badbatch.capturing.row_order import match_rows, row_places
+from badbatch.capturing import tokens
+from badbatch.capturing.identifiers import Identifier, in_base, in_stream
+from badbatch.capturing.row_order import is_concatenated, match_rows, row_places
+from badbatch.capturing.ties import Pairs, source_of
 from badbatch.hooks.loaders import LoadedBatch
 
-Pairs = list[tuple[Node, Node]]  # a leaf of the step, and the equal leaf of a loader's batch
 
-
-def samples_of(batch: Mapping[str, Any], recent: Iterable[LoadedBatch]) -> Samples | None:
+def samples_of(
+    batch: Mapping[str, Any], recent: Iterable[LoadedBatch], frames: Sequence[FrameType]
+) -> Samples | None:
     """Returns None unless exactly one recent batch is the source of `batch`."""
     root = parse(batch)
-    matches = [(each, _equal_leaves(root, parse({"batch": each.value}))) for each in recent]
-    most = max((len(pairs) for _, pairs in matches), default=0)
-    best = [(each, pairs) for each, pairs in matches if len(pairs) == most > 0]
-    if len({(id(each.dataset), repr(each.indices)) for each, _ in best}) != 1:
+    if not (found := source_of(root, recent)):
         return None
-    loaded, pairs = best[-1]
+    loaded, pairs = found
     if isinstance(loaded.dataset, IterableDataset):
-        return _of_stream(loaded, pairs, root)
-    samples = [loaded.dataset[index] for index in loaded.indices]
-    count = len(samples)
-    if loaded.collate is default_collate:
-        order: list[int | None] = list(range(count))
-        places = dict(_places(pairs, root, count, None))
+        samples = _of_stream(loaded, pairs, root)
     else:
-        order, fields = match_rows(loaded.value, [loaded.collate([each]) for each in samples])
-        places = dict(_places(pairs, root, count, fields))
+        samples = _loaded_again(loaded, pairs, root, Identifier.among(frames))
+    if samples and (ids := tokens.ids_among(pairs)):
+        if pieces := tokens.pieces(ids, frames):
+            return replace(samples, tokens=ids.path, pieces=pieces)
+    return samples
+
+
+def _loaded_again(loaded: LoadedBatch, pairs: Pairs, root: Node, identify: Identifier) -> Samples:
+    samples = [loaded.dataset[index] for index in loaded.indices]
+    order: Sequence[int | None] = range(len(samples))
+    places: dict[str, Place | None] = dict(_places(pairs, root, len(samples), None))
+    if loaded.collate is not default_collate:
+        singles = [loaded.collate([each]) for each in samples]
+        if is_concatenated(loaded.value, singles):
+            places = dict.fromkeys(leaf.path for leaf, _ in pairs)
+        else:
+            order, fields = match_rows(loaded.value, singles)
+            places = dict(_places(pairs, root, len(samples), fields))
 
     def row_sample(number: int) -> RowSample:
         dataset, index = in_base(loaded.dataset, loaded.indices[number])
-        return RowSample(index, identifiers(dataset, index, samples[number]))
+        return RowSample(index, identify(dataset, index, samples[number]))
 
     return Samples(tuple(None if n is None else row_sample(n) for n in order), places)
 
 
 def _of_stream(loaded: LoadedBatch, pairs: Pairs, root: Node) -> Samples | None:
-    """A stream cannot be read again, so only a collate function that keeps the order will do."""
-    if loaded.collate is not default_collate or not pairs[0][1].shape:
+    """A stream cannot be read again, so its samples are those that the hook saw go by."""
+    count = len(loaded.indices)
+    order: Sequence[int | None] = range(count)
+    if loaded.samples is not None and loaded.collate is not default_collate:
+        singles = [loaded.collate([each]) for each in loaded.samples]
+        order, fields = match_rows(loaded.value, singles)
+        places = _places(pairs, root, len(singles), fields)
+    elif loaded.collate is default_collate:
+        count = pairs[0][1].shape[0]  # the last batch may be short
+        order, places = range(count), _places(pairs, root, count, None)
+    else:
         return None
-    count = pairs[0][1].shape[0]  # the last batch may be short
-    fields = loaded.value if isinstance(loaded.value, Mapping) else dict(enumerate(loaded.value))
-    texts = {
-        name: x for name, x in fields.items() if isinstance(x, list | tuple) and len(x) == count
-    }
-    rows = (
-        RowSample(index, identifiers(None, index, {name: x[row] for name, x in texts.items()}))
-        for row, index in enumerate(loaded.indices[:count])
-    )
-    return Samples(tuple(rows), dict(_places(pairs, root, count, None)), is_stream=True)
 
+    def row_sample(number: int) -> RowSample:
+        sample = loaded.samples[number] if loaded.samples else in_stream(loaded.value, number, count)
+        return RowSample(loaded.indices[number], Identifier()(None, 0, sample))
 
-def _equal_leaves(step: Node, loaded: Node) -> Pairs:
-    pairs = []
-    for leaf in step.leaves():
-        if (values := leaf.numbers()) is None or not values.size:
-            continue
-        alike = ((x, x.numbers()) for x in loaded.leaves() if x.shape == leaf.shape)
-        equal = (x for x, v in alike if v is not None and np.array_equal(values, v, equal_nan=True))
-        if twin := next(equal, None):
-            pairs.append((leaf, twin))
-    return pairs
+    return Samples(tuple(None if n is None else row_sample(n) for n in order), dict(places), True)
 
 
 def _places(

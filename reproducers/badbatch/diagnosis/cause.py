@@ -11,6 +11,7 @@ from badbatch.diagnosis.claims import (
     BadValues,
     BadWeight,
     ComputedFrom,
+    GrowingLoss,
     ProductOfSizes,
     RandomDraw,
     Source,
@@ -26,6 +27,8 @@ MAX_SHOWN = 4  # values, leaves or rows that a sentence lists
 
 def cause(facts: Facts, source: Source | None) -> str:
     traced = facts.traced
+    if isinstance(source, GrowingLoss):
+        return f"{source.text}; then: {cause(facts, None)}"
     if traced is None:
         return _without_rule(facts, source)
     if isinstance(source, BadValues):
@@ -35,10 +38,19 @@ def cause(facts: Facts, source: Source | None) -> str:
     return f"{_what_happened(facts, source, traced)}; {_limit(facts, traced.violation)}"
 
 
+def unexplained(facts: Facts, violation: Violation) -> str:
+    """Says which value broke which limit, before anything is known of its source."""
+    return f"{_offending(violation)}; {_limit(facts, violation)}"
+
+
+def _offending(violation: Violation) -> str:
+    at = list(violation.coordinates or ()) or ""
+    return f"{violation.argument}{at} is {number(violation.value)}"
+
+
 def _what_happened(facts: Facts, source: Source | None, traced: TracedViolation) -> str:
     violation = traced.violation
-    offending = f"{violation.argument}{list(violation.coordinates or ()) or ''}"
-    offending += f" is {number(violation.value)}"
+    offending = _offending(violation)
     rounded = f", through {traced.precision}" if traced.precision else ""
     match source:
         case BadValues(cells):

@@ -71,10 +71,17 @@ class ComputedFrom:
 
 @dataclass(frozen=True)
 class AnyInput:
-    """The step fails alike on zeros, on other rows, at the smallest size and at twice its own."""
+    """The step fails alike on zeros, on ones, on other rows, at the least size and at twice its own."""
 
 
-Source = BadValues | BadWeight | TooLong | ProductOfSizes | RandomDraw | ComputedFrom | AnyInput
+@dataclass(frozen=True)
+class GrowingLoss:
+    """The training diverged, so whichever batch came next would have overflowed before long."""
+
+    text: str  # from the losses that the run itself gave
+
+
+Source = BadValues | BadWeight | TooLong | ProductOfSizes | RandomDraw | ComputedFrom | AnyInput | GrowingLoss
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from badbatch.axes.cut import Plan
-from badbatch.diagnosis.claims import BadValues, BadWeight, Source, TooLong
+from badbatch.diagnosis.claims import BadValues, BadWeight, GrowingLoss, Source, TooLong
 from badbatch.diagnosis.facts import Array, Facts
 from badbatch.diagnosis.regions import blank_region
 from badbatch.failure import Kind
 from badbatch.guards.violation import Violation, number
-from badbatch.replay.patches import Float32, IgnoreIndex, LargerTable, Patch
+from badbatch.replay.patches import FewerNewTokens, Float32, IgnoreIndex, LargerTable, Patch
 from badbatch.search.kept import Kept
 
 MAX_EDITS = 20_000
@@ -35,6 +35,9 @@ Proposer = Callable[[Facts, Source | None, Violation], Iterator[Proposal]]
 
 def proposals(facts: Facts, source: Source | None) -> Iterator[Proposal]:
     """Yields the fixes that fit the evidence, the likeliest first."""
+    if isinstance(source, GrowingLoss):
+        yield Proposal("Lower the learning rate, or clip the gradients.", None)
+        return
     if not facts.traced:
         if isinstance(source, TooLong) and source.axis != facts.layout.batch_axis:
             yield _truncated(facts, source.axis, source.passes_at)
@@ -124,6 +127,19 @@ def _counted_from_one(
         yield Proposal(text, replace(plan, edits=edits))
 
 
+def _new_tokens(facts: Facts, source: Source | None, violation: Violation) -> Iterator[Proposal]:
+    """Only where the step calls `generate` does this change anything, and so pass its trial."""
+    if isinstance(source, TooLong) and source.axis != facts.layout.batch_axis:
+        prompt, positions = facts.layout.axes[source.axis].size, int(violation.valid[1]) + 1
+        if "embedding" in violation.op and max(source.passes_at, prompt) < positions:
+            room = positions - prompt
+            text = (
+                f"The prompt takes {prompt} of the model's {positions} positions. Pass "
+                f"`max_new_tokens={room}` or fewer to `generate`, or shorten the prompt."
+            )
+            yield Proposal(text, Plan(), (FewerNewTokens(room),))
+
+
 def _truncation(facts: Facts, source: Source | None, violation: Violation) -> Iterator[Proposal]:
     layout, found = facts.layout, None
     if isinstance(source, TooLong) and source.axis != layout.batch_axis:
@@ -198,6 +214,7 @@ _PROPOSERS: tuple[Proposer, ...] = (
     _grid_limit,
     _marker,
     _counted_from_one,
+    _new_tokens,
     _truncation,
     _larger_table,
 )

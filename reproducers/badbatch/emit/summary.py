@@ -23,6 +23,8 @@ def lines(report: Report) -> Iterator[tuple[str, str]]:
         yield "Where", report.failure.place
     if report.samples:
         yield f"Sample{'s' * (len(report.samples) > 1)}", listed(map(sample, report.samples), "; ")
+    if text := next((each.text for each in report.samples if each.text), None):
+        yield "Text", text
     if report.chain:
         yield "Through", " -> ".join(report.chain)
     if fix := likely_fix(report):

@@ -6,7 +6,7 @@ import shutil
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -20,13 +20,16 @@ SCREEN_LINES = 24
 REMINDER_SECONDS = 30.0
 
 
-def ending(report: Report, out: Path | None) -> str:
-    """Fits one screen. Remarks give way first, from the last, since report.md has them all."""
+def ending(report: Report, out: Path | None, then: Sequence[tuple[str, str]] = ()) -> str:
+    """Fits one screen. Remarks give way first, from the last, since report.md has them all.
+
+    `then` holds the last lines.
+    """
     facts = [(summary.headline(report), report.cause)]
     for label, text in summary.lines(report):
         facts += [(label, text), *(_shapes(report) if label == "Size" else ())]
     facts = [(label, _clipped(text, MAX_ROW_LENGTH)) for label, text in facts]
-    remarks, last = list(summary.remarks(report)), list(summary.next_steps(report, out))
+    remarks, last = list(summary.remarks(report)), [*summary.next_steps(report, out), *then]
     height = max(SCREEN_LINES, shutil.get_terminal_size().lines)
     for count in range(len(remarks), -1, -1):
         left_out = summary.counted(len(remarks) - count, "remark")
@@ -53,6 +56,7 @@ class ProgressLine:
         self._stream, self._now = stream, now
         self._live = is_interactive(stream)
         self._phases = set[str]()
+        self._cause: str | None = None
         self._text, self._written_at = "", -math.inf
 
     @classmethod
@@ -67,11 +71,20 @@ class ProgressLine:
             self._write("\r\x1b[K")
 
     def show(self, progress: Progress) -> None:
+        if progress.cause and progress.cause != self._cause:
+            self._cause = progress.cause
+            self.keep(f"found: {_clipped(progress.cause, MAX_ROW_LENGTH)}")
         if progress.elements is None:
             self.say(progress.phase)
         else:
             size = summary.counted(progress.elements, "element")
             self.say(progress.phase, f"{size}, {summary.counted(progress.trials, 'trial')}")
+
+    def keep(self, text: str) -> None:
+        """Writes a line that stays, above the one that is rewritten."""
+        erase = "\r\x1b[K" if self._live else ""
+        self._write(f"{erase}{_printable(text)}\n")
+        self._text = ""
 
     def say(self, phase: str, detail: str = "") -> None:
         text = _printable(f"{phase}: {detail}" if detail else phase)

@@ -10,6 +10,7 @@ from badbatch.engine.trials import Trials
 from badbatch.search.kept import Kept
 
 MAX_NEIGHBOURS = 10
+MAX_ROWS = 2  # one at fault, and one that a batch norm needs beside it
 
 
 def nearest_passing(shrunk: Shrunk, trials: Trials) -> Control | None:
@@ -30,6 +31,24 @@ def shorter(shrunk: Shrunk, trials: Trials) -> tuple[int, int, Control] | None:
             control = Control(layout.plan(candidate), text)
             return (axis, length, control) if trials.passes(control.plan) else None
     return None
+
+
+def needed_rows(shrunk: Shrunk, trials: Trials) -> tuple[int, ...]:
+    """Returns the kept rows without which the whole batch passes, where others can go freely."""
+    layout, axis = shrunk.layout, shrunk.layout.batch_axis
+    if axis is None or shrunk.needs_seed or shrunk.rate < 1 or len(shrunk.best[axis]) > MAX_ROWS:
+        return ()
+    rows, kept = range(layout.axes[axis].size), shrunk.best[axis]
+
+    def without(row: int) -> Plan:
+        whole = [Kept.first(each.size) for each in layout.axes]
+        whole[axis] = Kept.of([each for each in rows if each != row])
+        return layout.plan(layout.settle(tuple(whole)))
+
+    other = next((row for row in rows if row not in kept), None)
+    if other is None or not trials.fails(without(other), patient=True):
+        return ()
+    return tuple(row for row in kept if trials.passes(without(row), patient=True))
 
 
 def doubled(shrunk: Shrunk) -> Iterator[Plan]:

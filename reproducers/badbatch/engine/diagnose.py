@@ -8,11 +8,13 @@ from itertools import islice
 from badbatch.axes.cut import Plan
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.packing import pack
-from badbatch.diagnosis.claims import AnyInput, BadValues, Control, Fix, RandomDraw, Source
+from badbatch.diagnosis.claims import AnyInput, BadValues, Control, Fix, GrowingLoss, RandomDraw, Source
 from badbatch.diagnosis.facts import Facts
 from badbatch.diagnosis.fixes import proposals
+from badbatch.diagnosis.offenders import offenders
+from badbatch.engine.bad_values import MAX_CELLS
 from badbatch.engine.confirm import Confirmation, Confirmed
-from badbatch.engine.control import MAX_NEIGHBOURS, doubled, nearest_passing, neighbours
+from badbatch.engine.control import MAX_NEIGHBOURS, doubled, nearest_passing, needed_rows, neighbours
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.load import Job
 from badbatch.engine.redact import Redaction, redact
@@ -39,6 +41,7 @@ class Diagnosis:
     control: Control | None = None
     chain: tuple[Link, ...] = ()  # from the source to the failing call
     fix: Fix | None = None
+    needed_rows: tuple[int, ...] = ()  # the whole batch passes without them, and not without another
     values_that_matter: tuple[str, ...] | None = None  # the leaves that zeros cannot replace
     packed: bytes | None = None  # the step without its batch, if that is small enough to embed
     redaction: Redaction | None = None
@@ -62,8 +65,13 @@ def diagnose(
     found = Diagnosis(shrunk, confirmation, facts, shrunk.plan, shrunk.outcome)
     blank: frozenset[int] = frozenset()
     with contextlib.suppress(Stopped):
-        for check in (_with_source, _with_fix, _with_zeros):
-            found = check(found, trials)
+        if growth := job.capture.loss_growth:
+            found = replace(found, source=GrowingLoss(growth))
+        else:
+            found = _with_source(found, trials)
+            if job.capture.samples and offenders(facts, found.source) is None:
+                found = replace(found, needed_rows=needed_rows(shrunk, trials))
+        found = _with_zeros(_with_fix(found, trials), trials)
         with contextlib.suppress(TypeError, AttributeError):  # an object that cannot be packed
             blank = _zeroing(found, trials).blank_weights(step, found.zeroed)
         found = replace(found, is_complete=True)
@@ -132,7 +140,10 @@ def _fails_on_any_input(found: Diagnosis, trials: Trials) -> bool:
         return False
     at_floor = all(len(kept) <= 1 for kept in shrunk.best)
     others = [each.plan for each in islice(neighbours(shrunk), MAX_NEIGHBOURS)]
-    return at_floor and all(map(trials.fails, [*others, *doubled(shrunk)]))
+    # The whole batch may hold nothing but zeros, as one of mere padding does.
+    cells = (x for leaf in numeric_leaves(shrunk) for x in found.facts.kept_cells(leaf.path, MAX_CELLS))
+    ones = replace(shrunk.plan, edits=dict.fromkeys(cells, 1))
+    return at_floor and all(map(trials.fails, [ones, *others, *doubled(shrunk)]))
 
 
 def _zeroing(found: Diagnosis, trials: Trials) -> Zeroing:

@@ -15,6 +15,7 @@ from badbatch.engine import flakiness, runners
 from badbatch.engine.confirm import Confirmation, Refuted, confirm
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.diagnose import Diagnosis, diagnose
+from badbatch.engine.first_cause import first_cause
 from badbatch.engine.load import Job, load
 from badbatch.engine.progress import ProgressReporter
 from badbatch.engine.reporting import Analysis, TooFlaky
@@ -99,6 +100,7 @@ def _stages(
     if not isinstance(reproduction, Reproduction):
         return reproduction
 
+    progress.tell_cause(first_cause(job, reproduction.target))
     searching = Trials(replays, deadline.search_is_over)
     axes, resume = job.request.options.axis, job.request.resume
     shrunk = shrink(reproduction, job.layout, searching, progress, axes, resume)

@@ -17,8 +17,14 @@ class ProgressReporter:
         self.trials = 1
         self.history = [(1, elements)]  # the number of trials and of elements at each gain
         self._send = send
+        self._cause: str | None = None
         self._latest: tuple[str, Candidate, float] = ("", (), 0)
         send(Progress(phase="replaying", elements=elements))
+
+    def tell_cause(self, cause: str | None) -> None:
+        self._cause = cause
+        if cause:
+            self._send(Progress(phase="replaying", elements=self.history[0][1], cause=cause))
 
     def count_trial(self) -> None:
         self.trials += 1
@@ -35,4 +41,4 @@ class ProgressReporter:
         pairs = zip(layout.axes, best, strict=False)
         spans = {axis.key: list(kept.spans) for axis, kept in pairs if len(kept) < axis.size}
         # None until something is cut, so that it does not replace the best of an earlier attempt.
-        self._send(Progress(phase=phase, trials=self.trials, elements=elements, best=spans or None))
+        self._send(Progress(phase=phase, trials=self.trials, elements=elements, best=spans or None, cause=self._cause))

@@ -1,5 +1,6 @@
 """Builds the report from what the stages returned. It runs nothing."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -7,6 +8,8 @@ from typing import Literal
 
 from badbatch.diagnosis.cause import cause
 from badbatch.diagnosis.chain import chain
+from badbatch.diagnosis.claims import BadValues
+from badbatch.diagnosis.fingerprint import fingerprint
 from badbatch.diagnosis.logs import compare
 from badbatch.diagnosis.offenders import offenders
 from badbatch.diagnosis.samples import led_by, samples
@@ -19,7 +22,7 @@ from badbatch.engine.reproduce import NotReproduced
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Replays
 from badbatch.failure import Failure, Kind
-from badbatch.report import Elements, Report, Shape
+from badbatch.report import Elements, Offenders, Report, Sample, Shape
 
 MAX_SHAPES = 200
 _EVIDENCE: dict[type, Literal["observed", "predicted"]] = {
@@ -82,17 +85,15 @@ def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
         matches_log, *log_notes = compare(job.log, target.failure, violation)
     left_whole = layout.left_whole(shrunk.best)
     found = offenders(facts, diagnosis.source) if target.is_of_whole_batch else None
-    captured = job.bundle.record.samples if job.bundle.record else None
-    named = samples(captured, found, layout)
-    if job.request.options.redact:
-        named = [each.model_copy(update={"keys": {}}) for each in named]
-    is_stream = bool(captured and captured.is_stream)
+    named = job.shareable(_samples(job, diagnosis, found))
+    is_stream = bool(job.capture.samples and job.capture.samples.is_stream)
     return Report(
         outcome="shrunk",
         evidence=_EVIDENCE.get(type(diagnosis.confirmation)),
         device=job.device.name,
         failure=target.failure,
-        cause=led_by(cause(facts, diagnosis.source), named, found, is_stream),
+        cause=led_by(cause(facts, diagnosis.source), named, is_stream),
+        fingerprint=fingerprint(target.failure, job.bundle.step.model),
         chain=chain(facts, diagnosis.chain),
         offenders=found,
         samples=named,
@@ -114,6 +115,19 @@ def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
         other_failures=list(shrunk.other_failures),
         notes=[*_setup_notes(analysis), *log_notes, *_caveats(diagnosis, left_whole)],
     )
+
+
+def _samples(job: Job, diagnosis: Diagnosis, found: Offenders | None) -> list[Sample]:
+    source = diagnosis.source
+    cells = list(source.cells if isinstance(source, BadValues) else ())
+    cells += [(path, tuple(at)) for path, at in found.cells] if found else []
+    rows = found.rows if found else diagnosis.needed_rows
+    if not (found or rows):  # values that a failure needs may be in every row, as padding is
+        cells = [cell for cell in cells if not math.isfinite(diagnosis.facts.value_at(cell))]
+    named = samples(job.capture.samples, diagnosis.shrunk.layout, cells, rows)
+    # The cause is about the first cell, so its sample leads.
+    first = samples(job.capture.samples, diagnosis.shrunk.layout, cells[:1], ())
+    return sorted(named, key=lambda each: each not in first)
 
 
 def _shapes(shrunk: Shrunk) -> Iterator[Shape]:

@@ -7,6 +7,7 @@ import torch
 
 from badbatch.axes.cut import cut
 from badbatch.bundle import saving
+from badbatch.bundle.record import Capture
 from badbatch.emit.markdown import markdown
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.load import Job
@@ -54,5 +55,5 @@ def write_minimal(job: Job, diagnosis: Diagnosis) -> Path:
         stored.pop("cuda_rng_state", None)
         if job.device.type == "cuda":  # its state is the seed, and an offset of 0
             stored["cuda_rng_state"] = torch.tensor([seed or 0, 0]).view(torch.uint8)
-    record = bundle.record and replace(bundle.record, samples=None)  # its rows are no longer those
+    record = bundle.record and replace(bundle.record, capture=Capture())  # it has other rows now
     return saving.write(stored, Path(job.request.out, MINIMAL_BUNDLE), record)

@@ -1,5 +1,6 @@
 """Establishes where a failure comes from: a value, a weight, a length, a draw, or any input."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from badbatch.engine.control import shorter
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
 from badbatch.failure import Kind
+from badbatch.replay.outcome import TracedViolation
 from badbatch.replay.patches import FiniteWeights
 from badbatch.search.kept import Kept
 
@@ -39,6 +41,7 @@ def _attempts(
     facts: Facts, shrunk: Shrunk, trials: Trials
 ) -> Iterator[Callable[[], Source | None]]:
     values, traced = ValueSearch(facts, shrunk, trials), facts.traced
+    too_long = functools.cache(lambda: _too_long(facts, shrunk, trials))
     if traced and traced.violation.kind.is_limit:
         yield lambda: _product_of_sizes(facts, shrunk, trials)
         return
@@ -47,10 +50,19 @@ def _attempts(
         yield lambda: _bad_weight(shrunk, trials)
         yield values.non_finite_values
         yield lambda: _random_draw(shrunk)
+        # Where positions are counted from the ids, padding in place of any one token passes too.
+        if traced and _counts_up(traced):
+            yield too_long
         if not _is_everywhere(facts):
             yield values.needed_values
-    yield lambda: _too_long(facts, shrunk, trials)
+    yield too_long
     yield values.feeding_leaves
+
+
+def _counts_up(traced: TracedViolation) -> bool:
+    """Returns whether the offending indices are all those from the limit on, as positions are."""
+    first = traced.violation.valid[1] + 1
+    return bool(traced.values) and all(x == first + n for n, x in enumerate(traced.values[:-1] or traced.values))
 
 
 def _is_everywhere(facts: Facts) -> bool:

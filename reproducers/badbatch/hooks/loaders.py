@@ -19,6 +19,7 @@ class LoadedBatch:
     dataset: Any
     collate: Callable[[list[Any]], Any]
     indices: tuple[Any, ...]  # for an iterable data set, the positions in its stream
+    samples: list[Any] | None = None  # those of a stream, if this process collated them
 
 
 @contextlib.contextmanager
@@ -45,7 +46,8 @@ def watching(on_batch: Callable[[LoadedBatch], None]) -> Iterator[None]:
 
     def on_next(iterator: Any) -> Any:
         try:
-            value = next_batch(iterator)
+            with _collated_samples(iterator) as samples:
+                value = next_batch(iterator)
         except BaseException:
             if iterator._num_workers:  # after a timeout, the batch is still to come
                 sent.pop(iterator, None)
@@ -54,13 +56,32 @@ def watching(on_batch: Callable[[LoadedBatch], None]) -> Iterator[None]:
         if indices and iterator._auto_collation:
             if isinstance(iterator._dataset, IterableDataset):
                 first = (iterator._num_yielded - 1) * len(indices)
-                indices = tuple(range(first, first + len(indices)))
-            on_batch(LoadedBatch(value, iterator._dataset, iterator._collate_fn, indices))
+                indices = tuple(range(first, first + len(samples or indices)))
+            dataset, collate = iterator._dataset, iterator._collate_fn
+            on_batch(LoadedBatch(value, dataset, collate, indices, samples or None))
         return value
 
     hooks = {"_reset": on_reset, "_next_index": on_next_index, "__next__": on_next}
     with replaced((LoaderIterator, name, hook) for name, hook in hooks.items()):
         yield
+
+
+@contextlib.contextmanager
+def _collated_samples(iterator: Any) -> Iterator[list[Any]]:
+    """Collects the samples of a stream's next batch, since they cannot be loaded again."""
+    samples: list[Any] = []
+    fetcher = getattr(iterator, "_dataset_fetcher", None)  # workers have their own
+    if not (fetcher and isinstance(iterator._dataset, IterableDataset) and fetcher.auto_collation):
+        yield samples
+        return
+    collate = fetcher.collate_fn
+
+    def noting(given: list[Any]) -> Any:
+        samples.extend(given)
+        return collate(given)
+
+    with replaced(iter([(fetcher, "collate_fn", noting)])):
+        yield samples
 
 
 def _keeps_order(iterator: Any) -> bool:

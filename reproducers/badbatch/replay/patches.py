@@ -1,6 +1,7 @@
-"""Changes to a model that hold for one trial. Each rewrites calls, so nothing needs undoing."""
+"""Changes to a model that hold for one trial. They leave the model as it was."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 
 from badbatch.hooks import internals
 from badbatch.hooks.operators import Call
+from badbatch.hooks.redirect import replaced
 from badbatch.trees import map_tensors
 
 Weights = Mapping[int, str]  # the names of the model's tensors, by the address of their storage
@@ -76,5 +78,22 @@ class FiniteWeights:
         return call if call.operator.is_view else Call(call.operator, *arguments)
 
 
-# The first two apply above autograd, where the guard is, and the others below it.
-Patch = LargerTable | IgnoreIndex | Float32 | FiniteWeights
+@dataclass(frozen=True)
+class FewerNewTokens:
+    """Passes `max_new_tokens=count` to each call of `generate`."""
+
+    count: int
+
+    @contextlib.contextmanager
+    def on(self, model: Any) -> Iterator[None]:
+        def limited(generate: Any) -> Any:
+            return lambda *args, **given: generate(*args, **given | {"max_new_tokens": self.count})
+
+        parts = model.modules() if isinstance(model, torch.nn.Module) else ()
+        generators = [part for part in parts if hasattr(type(part), "generate")]
+        with replaced((part, "generate", limited(part.generate)) for part in generators):
+            yield
+
+
+# The first two apply above autograd, where the guard is, and the next two below it.
+Patch = LargerTable | IgnoreIndex | Float32 | FiniteWeights | FewerNewTokens

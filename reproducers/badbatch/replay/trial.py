@@ -38,7 +38,7 @@ from badbatch.replay.outcome import (
     TracedViolation,
     Trial,
 )
-from badbatch.replay.patches import IgnoreIndex, LargerTable
+from badbatch.replay.patches import FewerNewTokens, IgnoreIndex, LargerTable
 from badbatch.replay.trace import Trace
 from badbatch.sites import site_of
 from badbatch.step import source
@@ -165,7 +165,10 @@ class _Run:
                 batch = cut(self._batch_tree(), trial.plan, self._place).value
                 self.trace.read.clear()
                 guard = watch.active() if trial.guard else contextlib.nullcontext()
-                with self.loaded.redirected(), guard:
+                with self.loaded.redirected(), guard, contextlib.ExitStack() as patched:
+                    for patch in trial.patches:
+                        if isinstance(patch, FewerNewTokens):
+                            patched.enter_context(patch.on(step.model))
                     source.execute(lines, step, batch)
             finished = True
         except _Unrepairable:

@@ -26,20 +26,34 @@ def seed_everything(seed: int, rng_state: Any = None) -> None:
         torch.set_rng_state(rng_state)
 
 
+def loss_in(result: Any) -> Any:
+    """Returns the result's `loss` field, or else the sum of all of it that has a gradient."""
+    if isinstance(result, torch.Tensor):
+        return result.sum() if result.requires_grad else 0
+    if hasattr(result, "keys"):
+        result = [result["loss"]] if result.get("loss") is not None else list(result.values())
+    elif hasattr(result, "__dataclass_fields__"):
+        return loss_in(vars(result))
+    return sum(map(loss_in, result)) if isinstance(result, list | tuple) else 0
+
+
 def backward_from(result: Any) -> None:
-    """Runs backward from the result's `loss` field, or else from all of it that has a gradient."""
-
-    def loss_in(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.sum() if value.requires_grad else 0
-        if hasattr(value, "keys"):
-            value = [value["loss"]] if value.get("loss") is not None else list(value.values())
-        elif hasattr(value, "__dataclass_fields__"):
-            return loss_in(vars(value))
-        return sum(map(loss_in, value)) if isinstance(value, list | tuple) else 0
-
     if torch.is_tensor(loss := loss_in(result)):
         loss.backward()
+
+
+def finite_backward_from(result: Any, model: Any) -> None:
+    """Runs backward, and raises if the loss or a gradient holds NaN or infinity."""
+    if not torch.is_tensor(loss := loss_in(result)):
+        return
+    if not loss.isfinite():
+        raise FloatingPointError("the loss is not finite")
+    weights = [each for each in model.parameters() if each.requires_grad]
+    for weight in weights:
+        weight.grad = None
+    loss.backward()
+    if not all(x.grad is None or x.grad.to_dense().isfinite().all() for x in weights):
+        raise FloatingPointError("a gradient is not finite")
 
 
 def reachable(root: Any) -> Iterator[Any]:

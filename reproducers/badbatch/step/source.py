@@ -57,7 +57,8 @@ def calling(step: Step, device_type: str, written_for_cpu: bool = False) -> Iter
         yield f"with {', '.join(modes)}:"
     yield from (f"    {line}" if modes else line for line in lines)
     if step.backward:
-        yield "backward_from(result)"
+        checked = step.stored.get("check_finite")
+        yield "finite_backward_from(result, model)" if checked else "backward_from(result)"
 
 
 def execute(lines: Iterable[str], step: Step, batch: Mapping[str, Any] | None = None) -> None:

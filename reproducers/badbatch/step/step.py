@@ -20,6 +20,7 @@ STATEFUL_KEYS = ("loss_fn", "step", "globals")  # like the model, these may hold
 KEYS = (
     *("model", "model_kwargs", "state_dict", *BATCH_KEYS, "loss_fn", "method", "step", "backward"),
     *("rng_state", "cuda_rng_state", "autocast", "grad_mode", "backends", "on_gpu", "globals"),
+    "check_finite",
 )
 
 

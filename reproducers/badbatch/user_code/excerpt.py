@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from badbatch.user_code.parsed_script import Definition, names_bound_by, statements_in
 
+MAX_STARTS = 12
 _SCOPES = (ast.For, ast.While, ast.FunctionDef, ast.Module)
 
 
@@ -29,22 +30,23 @@ class Excerpt:
     model_calls: tuple[ast.Call, ...]
 
 
-def excerpt(
+def excerpts(
     source: str,
     line: int,
     is_model_call: Callable[[ast.Call], bool],
     fixed: Collection[str],
     optimizers: Collection[str] = (),
-) -> Excerpt | None:
-    """Returns None if no model leads to `line`, or if a value that it needs has been overwritten.
+) -> Iterator[Excerpt]:
+    """Yields the excerpt that starts at the model's call, then those that start earlier.
 
-    `fixed` names the models and the like, which are taken as they are and never built again.
+    One that needs a value which has since been overwritten is left out. `fixed` names the models
+    and the like, which are taken as they are and never built again.
     """
     tree = ast.parse(source)
     around = [tree, *(x for x in ast.walk(tree) if isinstance(x, ast.stmt) and _spans(x, line))]
     failing, scope = around[-1], next(x for x in reversed(around) if isinstance(x, _SCOPES))
     if not isinstance(failing, ast.stmt) or _is_compound(failing):
-        return None
+        return
     earlier = [x for x in statements_in(scope) if not _is_compound(x) and x.lineno < failing.lineno]
     certain = {id(x) for node in around for x in ast.iter_child_nodes(node)}
     kept = _feeding(failing, earlier, certain, fixed, bool(_reads(failing) & {*optimizers}))
@@ -52,19 +54,34 @@ def excerpt(
         x for node in kept for x in ast.walk(node) if isinstance(x, ast.Call) and is_model_call(x)
     ]
     if not calls:
-        return None
-    start = min(call.lineno for call in calls)
-    kept = _without_applied([x for x in kept if (x.end_lineno or 0) >= start], start, fixed)
-    inner = [x for x in around if _spans(x, kept[0].lineno)][-1]  # the block that holds them all
-    blocks = [x for x in statements_in(inner) if _is_compound(x) and _holds_any(x, kept)]
-    reads = _free_names(kept, blocks)
-    for name in reads:
-        first_read = next((x.lineno for x in kept if name in _reads(x)), kept[0].lineno)
-        if any(name in _writes(x, fixed) for x in earlier if x.lineno >= first_read):
-            return None
-    first = min(x.lineno for x in (*kept, *blocks))
-    lines = _blanked(source.split("\n"), inner, kept, first)
-    return Excerpt(first, lines, reads, tuple(calls)) if lines else None
+        return
+    call = min(each.lineno for each in calls)
+    starts = [x.lineno for x in kept if x.lineno <= call]
+    for start in starts[::-1][:MAX_STARTS]:
+        some = _without_applied([x for x in kept if x.lineno >= start], call, fixed)
+        inner = [x for x in around if _spans(x, some[0].lineno)][-1]  # the block that holds them
+        blocks = [x for x in statements_in(inner) if _is_compound(x) and _holds_any(x, some)]
+        reads, first = _free_names(some, blocks), min(x.lineno for x in (*some, *blocks))
+        is_stale = any(_is_overwritten(name, some, earlier, fixed) for name in reads)
+        if not is_stale and (lines := _blanked(source.split("\n"), inner, some, first)):
+            yield Excerpt(first, lines, reads, tuple(calls))
+
+
+def _is_overwritten(
+    name: str, kept: list[ast.stmt], earlier: list[ast.stmt], fixed: Collection[str]
+) -> bool:
+    """Returns whether the variable has changed since the excerpt's first statement read it."""
+    first_read = next((x.lineno for x in kept if name in _reads(x)), kept[0].lineno)
+    changes = (x for x in earlier if x.lineno >= first_read and not _only_moves(x))
+    return any(name in _writes(x, fixed) for x in changes)
+
+
+def _only_moves(node: ast.stmt) -> bool:
+    """Returns whether it is as `x = x.to(device)` is, whose result can be moved again."""
+    match node:
+        case ast.Assign([ast.Name(a)], ast.Call(ast.Attribute(ast.Name(b), "to" | "cuda"))):
+            return a == b
+    return False
 
 
 def _feeding(
@@ -84,13 +101,13 @@ def _feeding(
     return kept
 
 
-def _without_applied(kept: list[ast.stmt], start: int, fixed: Collection[str]) -> list[ast.stmt]:
+def _without_applied(kept: list[ast.stmt], call: int, fixed: Collection[str]) -> list[ast.stmt]:
     """Drops statements such as `y = y - 1`, whose effect the frame's value of `y` already has."""
     left: list[ast.stmt] = []
     for node in kept[:-1]:
         written = _writes(node, fixed)
         is_new = all(written.isdisjoint(_reads(x) | _writes(x, fixed)) for x in left)
-        is_computed = any(_writes(x, fixed) & _reads(node) for x in left) or _spans(node, start)
+        is_computed = any(_writes(x, fixed) & _reads(node) for x in left) or _spans(node, call)
         if is_computed or not (written and is_new and written <= _reads(node)):
             left.append(node)
     return [*left, kept[-1]]

@@ -13,12 +13,14 @@ import os
 import pickle
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
 import cloudpickle
 import torch
+from torch.utils.hooks import RemovableHandle
 
 MAIN = ("__main__", "__mp_main__")  # a process that `multiprocessing` spawns has the second
 
@@ -35,6 +37,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (value.__name__,)
         if isinstance(value, types.CodeType):  # cloudpickle may drop the file's name
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is RemovableHandle:
+            # Torch cannot pickle again a handle that it has unpickled, unless its hooks live on.
+            alive = tuple(hooks for ref in value.extra_dict_ref if (hooks := ref()) is not None)
+            return RemovableHandle, (OrderedDict(),), (value.hooks_dict_ref(), value.id, alive)
         if (name := name_in_main(value)) and self.has_source(name):
             return NotImplemented  # by name, which cloudpickle never does for `__main__`
         if isinstance(value, types.FunctionType) and (source := _lambda_source(value)):

@@ -1,0 +1,44 @@
+"""Answers what capture must know of a run with several ranks."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from torch import distributed
+
+_PEER_IS_GONE = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|remote process exited|ncclRemoteError"
+    r"|Watchdog caught collective operation timeout|NCCL communicator was aborted"
+    r"|Timed out waiting \d+ms for (recv|send)|gloo.*Broken pipe"
+)
+
+
+def rank() -> str | None:
+    """Returns this process's rank, or None if there is only one."""
+    own, ranks = os.environ.get("RANK", "0"), os.environ.get("WORLD_SIZE", "1")
+    if _has_group():
+        own, ranks = str(distributed.get_rank()), str(distributed.get_world_size())
+    return None if ranks == "1" else own
+
+
+def only_lost_its_peer(error: BaseException) -> bool:
+    is_of_torch = isinstance(error, RuntimeError)
+    return is_of_torch and rank() is not None and bool(_PEER_IS_GONE.search(str(error)))
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Hides the process group, as a replay would, so that a rerun cannot wait for other ranks."""
+    if not _has_group():
+        yield
+        return
+    group, distributed.GroupMember.WORLD = distributed.GroupMember.WORLD, None
+    try:
+        yield
+    finally:
+        distributed.GroupMember.WORLD = group
+
+
+def _has_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()

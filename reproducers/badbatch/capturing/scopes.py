@@ -1,0 +1,85 @@
+"""Reads the variables of the script's running functions, and the objects that they can reach."""
+
+import inspect
+import linecache
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import torch
+
+from badbatch.sites import Frames, is_users
+
+MAX_PARTS = 16  # a longer list or dict is no output of a model
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """The variables of one frame, and the line that it had reached."""
+
+    code: CodeType
+    line: int
+    values: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, frame: FrameType, line: int) -> "Scope":
+        return cls(frame.f_code, line, {**frame.f_globals, **locals_of(frame)})
+
+    def source(self) -> str:
+        return "".join(linecache.getlines(self.code.co_filename, dict(self.values)))
+
+    def without_activations(self) -> "Scope":
+        """Returns a scope that can be kept without holding on to a step's memory."""
+        kept = {name: value for name, value in self.values.items() if not _is_activation(value)}
+        return Scope(self.code, self.line, kept)
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    values = frame.f_locals
+    copied = dict(values)
+    # Before Python 3.13 the frame keeps this dict, and so each value that the function drops.
+    if type(values) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        values.clear()
+    return copied
+
+
+def users_scopes(frames: Frames) -> list[Scope]:
+    return [Scope.of(frame, line) for frame, line in frames if is_users(frame.f_code.co_filename)]
+
+
+def raised_through(error: BaseException) -> list[tuple[FrameType, int]]:
+    """Returns the frames of an error's traceback, the innermost first."""
+    return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def at_hand(frames: Iterable[FrameType], is_wanted: Callable[[Any], bool]) -> list[Any]:
+    """Returns the wanted objects among the frames' variables, and among their attributes."""
+    return list({id(x): x for x in _reached(frames) if is_wanted(x)}.values())
+
+
+def _reached(frames: Iterable[FrameType]) -> Iterator[Any]:
+    for frame in frames:
+        own = frame.f_globals if is_users(frame.f_code.co_filename) else {}
+        for value in (*locals_of(frame).values(), *own.values()):
+            yield value
+            if isinstance(value, dict) and len(value) <= MAX_PARTS:
+                yield from value.values()
+            elif not isinstance(value, type | ModuleType):
+                yield from attributes_of(value).values()
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Returns what an object stores, without running any of its properties."""
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
+
+
+def _is_activation(value: Any) -> bool:
+    parts: Iterable[Any] = (value,)
+    if isinstance(value, dict | list | tuple) and len(value) <= MAX_PARTS:
+        parts = value.values() if isinstance(value, dict) else value
+    return any(isinstance(part, torch.Tensor) and not part.is_leaf for part in parts)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from badbatch.guards.violation import Violation
     from badbatch.library import shrink
     from badbatch.remote.client import Client
+    from badbatch.scanning.library import scan
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "guard",
     "register_adapter",
     "save",
+    "scan",
     "shrink",
 ]
 
@@ -41,6 +43,7 @@ _MODULE_OF = {
     "guard": "badbatch.guards.block",
     "register_adapter": "badbatch.axes.adapters",
     "save": "badbatch.bundle.saving",
+    "scan": "badbatch.scanning.library",
     "shrink": "badbatch.library",
 }
 

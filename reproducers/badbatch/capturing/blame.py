@@ -55,7 +55,9 @@ def for_error(recorder: Recorder, error: BaseException) -> Blame | None:
 
 def comes_from_tensors(error: BaseException) -> bool:
     """Returns whether the error is of a kind that operators, metrics and distributions raise."""
-    return isinstance(error, RuntimeError | IndexError | ValueError | AssertionError | ArithmeticError)
+    return isinstance(
+        error, RuntimeError | IndexError | ValueError | AssertionError | ArithmeticError
+    )
 
 
 def for_running_operator(recorder: Recorder) -> Blame | None:

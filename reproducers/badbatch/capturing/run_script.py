@@ -1,52 +1,84 @@
 """The process of `badbatch run`: the user's script as `__main__`, guarded and recorded."""
 
-import builtins
-import importlib.util
 import json
 import os
 import sys
-import types
 from dataclasses import dataclass, field
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import torch
 
-from badbatch.capturing import blame
+from badbatch import busy_ranks
+from badbatch.capturing import blame, ranks
 from badbatch.capturing.recorder import Recorder
-from badbatch.capturing.writing import say, write, write_failure
+from badbatch.capturing.session import Session
+from badbatch.capturing.writing import Written, say, write
 from badbatch.guards.block import must_stop
 from badbatch.guards.select import rules_for
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Watch
+from badbatch.hooks import loaders
 from badbatch.hooks.operators import Call
+from badbatch.script import NoSuchModule, Script, print_traceback
+from badbatch.sites import stack
 from badbatch.trees import map_tensors, tensors_in
 
 
 def main() -> None:
-    """Takes OUT RECEIPT (script|module) NAME [ARGS...]. RECEIPT learns of a failure's bundle."""
-    out, receipt, kind, *sys.argv = sys.argv[1:]
-    module = types.ModuleType("__main__")
-    vars(module).update(__builtins__=builtins, __cached__=None)
-    recorder = Recorder(None)
-    watch = Watch(rules_for(None, None), _ViolationHandler(recorder, Path(out)))
+    """Takes OUT RECEIPT [-m] NAME [ARGS...]. RECEIPT learns of the bundle that is to be shrunk."""
+    out, receipt, script = Path(sys.argv[1]), Path(sys.argv[2]), Script.from_words(sys.argv[3:])
+    session = Session.of_run = Session(None, out)
+    watch = Watch(rules_for(None, None), _ViolationHandler(session.recorder, out))
+    process, written = os.getpid(), None
     try:
-        with watch.active(), recorder.active():
-            code = (_module_code if kind == "module" else _script_code)(sys.argv[0], module)
-            sys.modules["__main__"] = module
-            exec(code, vars(module))
+        with watch.active(), session.active():
+            script.execute()
+    except NoSuchModule as error:
+        say(str(error))
+        sys.exit(2)
     except Exception as error:
-        ours = error.__traceback__
-        theirs = ours and ours.tb_next
-        sys.excepthook(type(error), error.with_traceback(theirs), theirs)
-        if written := write_failure(recorder, error, Path(out)):
-            # The script may have narrowed the visible GPUs, and so counts them in its own way.
-            names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
-            visible = {name: os.environ[name] for name in names if name in os.environ}
-            fields = {"bundle": str(written.path), "device": written.device, "env": visible}
-            Path(receipt).write_text(json.dumps(fields))
+        print_traceback(error)
+        if not (written := session.write_failure(error, out)):
+            say(_why_not_captured(session.recorder, error))
         sys.exit(1)
+    except SystemExit as leaving:
+        # A launcher such as Hydra prints the script's error, and exits while it handles that.
+        if leaving.code and isinstance(leaving.__context__, Exception):
+            written = session.write_failure(leaving.__context__, out)
+        raise
+    finally:
+        if (written := written or session.first_bad.written) and os.getpid() == process:
+            _write_receipt(receipt, written, out)
+
+
+def _write_receipt(receipt: Path, written: Written, out: Path) -> None:
+    if written.rank is not None:
+        busy_ranks.announce(out, written.rank)
+    # The script may have narrowed the visible GPUs, and so counts them in its own way.
+    names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+    visible = {name: os.environ[name] for name in names if name in os.environ}
+    fields = {"bundle": str(written.path), "device": written.device, "rank": written.rank}
+    receipt.write_text(json.dumps({**fields, "env": visible}))
+
+
+def _why_not_captured(recorder: Recorder, error: Exception) -> str:
+    if ranks.only_lost_its_peer(error):
+        return f"rank {ranks.rank()} only lost its peer. See the rank that failed first."
+    if loaders.raised(error):
+        return (
+            "nothing was captured, since the error came from loading the data. "
+            "`badbatch scan` lists the samples that cannot be loaded."
+        )
+    if not recorder.steps:
+        return (
+            "nothing was captured, since no nn.Module had been called in this process. If the "
+            "script starts others to train in, put `with badbatch.capture(model):` around their loop."
+        )
+    return (
+        "nothing was captured, since no step of the model could be tied to this error. If a batch "
+        "caused it, put the step in a function `(model, batch)` under `@badbatch.capture()`."
+    )
 
 
 @dataclass
@@ -68,7 +100,7 @@ class _ViolationHandler:
         if is_limit or any(x.is_cuda for x in tensors_in(call.args)) or _host_accepts(call):
             say(f"warning: {violation}\nThe script goes on, unless this device refuses the call.")
             if not self.warned and (blamed := blame.for_running_operator(self.recorder)):
-                write(self.recorder, blamed, self.out)
+                write(self.recorder, blamed, self.out, [frame for frame, _ in stack()])
             self.warned.add(place)
         return False
 
@@ -83,36 +115,3 @@ def _host_accepts(call: Call) -> bool:
     except Exception:
         return False
     return True
-
-
-def _script_code(path: str, module: types.ModuleType) -> types.CodeType:
-    file = module.__file__ = os.path.abspath(path)
-    module.__loader__ = SourceFileLoader("__main__", file)
-    _search_first(os.path.dirname(os.path.realpath(path)))
-    return compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
-
-
-def _module_code(name: str, module: types.ModuleType) -> types.CodeType:
-    _search_first(os.getcwd())
-    try:
-        spec = importlib.util.find_spec(name)
-        if spec and spec.submodule_search_locations is not None:
-            spec = importlib.util.find_spec(f"{name}.__main__")
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # the package is there, and one of its own imports is not
-        spec = None
-    code: types.CodeType | None = spec and spec.loader.get_code(spec.name)  # type: ignore[assignment, union-attr]
-    if not (spec and code):
-        say(f"There is no module {name} to run.\nCheck that `python -m {name}` finds it from here.")
-        sys.exit(2)
-    vars(module).update(
-        __spec__=spec, __file__=spec.origin, __loader__=spec.loader, __package__=spec.parent
-    )
-    sys.argv[0] = str(spec.origin)
-    return code
-
-
-def _search_first(folder: str) -> None:
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path.insert(0, folder)

@@ -68,7 +68,9 @@ def _of_stream(loaded: LoadedBatch, pairs: Pairs, root: Node) -> Samples | None:
         return None
 
     def row_sample(number: int) -> RowSample:
-        sample = loaded.samples[number] if loaded.samples else in_stream(loaded.value, number, count)
+        sample = (
+            loaded.samples[number] if loaded.samples else in_stream(loaded.value, number, count)
+        )
         return RowSample(loaded.indices[number], Identifier()(None, 0, sample))
 
     return Samples(tuple(None if n is None else row_sample(n) for n in order), dict(places), True)

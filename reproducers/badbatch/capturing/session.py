@@ -46,7 +46,9 @@ class Session:
         else:
             frames, notes = [frame for frame, _ in raised_through(error)], self._notes()
             blames = (replace(x, notes=notes) for x in choosing.for_failure(self.recorder, error))
-            written = next(filter(None, (write(self.recorder, x, folder, frames) for x in blames)), None)
+            written = next(
+                filter(None, (write(self.recorder, x, folder, frames) for x in blames)), None
+            )
         self._latest = written and (id(error), written)
         return written
 

@@ -31,6 +31,7 @@ from badbatch.step.step import BATCH_KEYS
 class Written:
     path: Path
     device: str  # where the step ran: "cpu" or "cuda:1"
+    rank: str | None
 
 
 def write(
@@ -59,7 +60,7 @@ def write(
         say(f"could not write a bundle to {folder}: {error}")
         return None
     say(f"wrote {blame.step.name if blame.step else 'the call'} to {path}")
-    return Written(path, "cpu" if gpu is None else f"cuda:{gpu}")
+    return Written(path, "cpu" if gpu is None else f"cuda:{gpu}", ranks.rank())
 
 
 def file_name(name: str = "bundle") -> str:

@@ -6,12 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from badbatch import __version__
-from badbatch.cli import doctor, explain, run, service, shrink, token
+from badbatch.cli import doctor, explain, run, scan, service, shrink, token
 from badbatch.errors import BadbatchError, BadInput
 
 _EXAMPLES = """\
 examples:
   badbatch run train.py                       catch the failing batch, and shrink it
+  badbatch scan train.py                      list every bad sample in the data
   badbatch shrink bundle.pt --code model.py   shrink a batch that you saved
   badbatch explain error.log                  start from a log alone
   badbatch doctor                             check that all this works on this machine
@@ -41,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"badbatch {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (run, shrink, explain, doctor, service, token):
+    for module in (run, scan, shrink, explain, doctor, service, token):
         module.add_commands(commands)
     return parser
 

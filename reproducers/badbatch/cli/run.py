@@ -3,17 +3,23 @@
 import argparse
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
+from badbatch import busy_ranks
 from badbatch.cli.parser import Commands, add_command
-from badbatch.cli.shrink import shrink_locally
+from badbatch.cli.script_arguments import add_script_arguments, script_of
+from badbatch.cli.shrink import add_option_flags, shrink_locally
 from badbatch.cli.verbose import add_verbose_flag, logging_to_stderr
-from badbatch.errors import BadInput
+from badbatch.errors import BadbatchError
+from badbatch.options import Options
 from badbatch.request import DEFAULT_OUT
+from badbatch.script import Script
 
 _EXAMPLES = """\
 examples:
@@ -24,12 +30,6 @@ examples:
 exit status: the script's own, or 2 if it cannot be found
 """
 
-# `-c` puts the working folder on the path, where it must not shadow our imports.
-_START = (
-    "import sys; sys.path[:] = filter(None, sys.path);"
-    "from badbatch.capturing.run_script import main; main()"
-)
-
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(
@@ -39,40 +39,60 @@ def add_commands(commands: Commands) -> None:
         description="Run a script under the guard. If a step fails, save it and shrink it.",
         examples=_EXAMPLES,
     )
-    parser.usage = "badbatch run [-o DIR] [-v] (SCRIPT | -m MODULE) [ARGS...]"
+    parser.usage = "badbatch run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
     parser.set_defaults(handler=_run)
     add = parser.add_argument
     add("-o", "--out", default=DEFAULT_OUT, metavar="DIR", help="default: %(default)s")
+    add_option_flags(parser, ("device", "budget", "expect", "redact"))
+    add("--server", metavar="URL", help="shrink on a service, with the token in BADBATCH_TOKEN")
+    add("--no-shrink", action="store_true", help="only write the bundle")
     add_verbose_flag(parser)
-    add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
-    add("command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its own arguments")
+    add_script_arguments(parser)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    command = arguments.command[arguments.command[:1] == ["--"] :]
-    if not command:
-        raise BadInput("no_script", "There is nothing to run.", "Try `badbatch run train.py`.")
-    if not (arguments.is_module or os.path.isfile(command[0])):
-        raise BadInput(
-            "missing_file",
-            f"There is no script at {command[0]}.",
-            "Give the path of a Python file, without `python` before it, or `-m MODULE`.",
-        )
-    out, kind = Path(arguments.out), "module" if arguments.is_module else "script"
+    script, out = script_of(arguments, "run"), Path(arguments.out)
+    options = vars(Options.from_texts(vars(arguments)))  # a typing error must not wait for a crash
     with tempfile.TemporaryDirectory() as folder:
-        capture_info = Path(folder, "capture_info.json")
+        receipt = Path(folder, "receipt.json")
         # The script runs in its own process, so that its GPU memory is free for the search.
-        status = _wait(
-            [sys.executable, "-c", _START, str(out.absolute()), str(capture_info), kind, *command]
-        )
-        captured = json.loads(capture_info.read_text()) if capture_info.exists() else None
+        status = _wait(script.command("badbatch.capturing.run_script", out.absolute(), receipt))
+        captured = json.loads(receipt.read_text()) if receipt.exists() else None
     if captured:
-        bundle = Path(captured["bundle"])
-        out /= bundle.stem.partition("-")[2]  # each rank's results have a folder of their own
-        os.environ.update(captured["env"])
-        with logging_to_stderr(arguments.verbose):
-            print(shrink_locally(bundle, out, device=captured["device"]))
+        with busy_ranks.busy(out, captured["rank"]):
+            try:
+                print(_diagnose(arguments, script, captured, options), flush=True)
+            except (BadbatchError, KeyboardInterrupt) as error:
+                print(f"badbatch: {str(error) or 'Stopped.'}", file=sys.stderr)
+                print(f"badbatch: The bundle is kept: {captured['bundle']}", file=sys.stderr)
+    if status:
+        busy_ranks.wait_for_others(out)
     return status if status >= 0 else 128 - status
+
+
+def _diagnose(
+    arguments: argparse.Namespace, script: Script, captured: dict[str, Any], options: dict[str, Any]
+) -> str:
+    """Shrinks the bundle, and returns the summary."""
+    from badbatch.emit.terminal import ending, table
+    from badbatch.scanning import regression
+
+    bundle, out = Path(arguments.out, Path(captured["bundle"]).name), Path(arguments.out)
+    if arguments.no_shrink:
+        return table([("Next", f"badbatch shrink {shlex.quote(str(bundle))}")])
+    if captured["rank"] is not None:
+        out /= f"rank{captured['rank']}"
+    if arguments.server:
+        from badbatch.remote.client import Client
+
+        report = Client(arguments.server).shrink(bundle, out=out, **options)
+    else:
+        os.environ.update(captured["env"])
+        device = options["device"] if arguments.device else captured["device"]
+        with logging_to_stderr(arguments.verbose):
+            report = shrink_locally(bundle, out, **options | {"device": device})
+    samples = [sample.index for sample in report.samples]
+    return ending(report, out, regression.next_commands(script, samples, out))
 
 
 def _wait(command: list[str]) -> int:

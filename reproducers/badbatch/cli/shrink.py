@@ -1,6 +1,7 @@
 """`badbatch shrink`: shrinks a saved bundle, on this machine or on a service."""
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ def add_commands(commands: Commands) -> None:
     add("--model", metavar="FILE|MODULE:FACTORY", help="the model, if the bundle has none")
     add("--state", metavar="FILE", help="weights to load into the model")
     add("--log", metavar="FILE", help="the error that you saw on the GPU")
-    _add_option_flags(parser)
+    add_option_flags(parser, OPTIONS)
     add("--server", metavar="URL", help="run on a service, with the token in BADBATCH_TOKEN")
     add("--json", action="store_true", help="print only the report, as JSON")
     add_verbose_flag(parser)
@@ -57,9 +58,10 @@ def shrink_locally(bundle: StrPath, out: StrPath, quiet: bool = False, **keyword
         return run_interactively(engine, request, Path(out), quiet)
 
 
-def _add_option_flags(parser: argparse.ArgumentParser) -> None:
+def add_option_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
     """Adds a flag for each option. Each collects texts, which `Options.from_texts` parses."""
-    for name, option in OPTIONS.items():
+    for name in names:
+        option = OPTIONS[name]
         flag, help = f"--{name.replace('_', '-')}", describe(name).replace("%", "%%")
         if option.format is BOOLEAN:
             parser.add_argument(flag, action="append_const", const="true", help=help)

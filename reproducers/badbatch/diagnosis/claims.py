@@ -81,7 +81,16 @@ class GrowingLoss:
     text: str  # from the losses that the run itself gave
 
 
-Source = BadValues | BadWeight | TooLong | ProductOfSizes | RandomDraw | ComputedFrom | AnyInput | GrowingLoss
+Source = (
+    BadValues
+    | BadWeight
+    | TooLong
+    | ProductOfSizes
+    | RandomDraw
+    | ComputedFrom
+    | AnyInput
+    | GrowingLoss
+)
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,27 @@ from itertools import islice
 from badbatch.axes.cut import Plan
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.packing import pack
-from badbatch.diagnosis.claims import AnyInput, BadValues, Control, Fix, GrowingLoss, RandomDraw, Source
+from badbatch.diagnosis.claims import (
+    AnyInput,
+    BadValues,
+    Control,
+    Fix,
+    GrowingLoss,
+    RandomDraw,
+    Source,
+)
 from badbatch.diagnosis.facts import Facts
 from badbatch.diagnosis.fixes import proposals
 from badbatch.diagnosis.offenders import offenders
 from badbatch.engine.bad_values import MAX_CELLS
 from badbatch.engine.confirm import Confirmation, Confirmed
-from badbatch.engine.control import MAX_NEIGHBOURS, doubled, nearest_passing, needed_rows, neighbours
+from badbatch.engine.control import (
+    MAX_NEIGHBOURS,
+    doubled,
+    nearest_passing,
+    needed_rows,
+    neighbours,
+)
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.load import Job
 from badbatch.engine.redact import Redaction, redact
@@ -41,7 +55,9 @@ class Diagnosis:
     control: Control | None = None
     chain: tuple[Link, ...] = ()  # from the source to the failing call
     fix: Fix | None = None
-    needed_rows: tuple[int, ...] = ()  # the whole batch passes without them, and not without another
+    needed_rows: tuple[
+        int, ...
+    ] = ()  # the whole batch passes without them, and not without another
     values_that_matter: tuple[str, ...] | None = None  # the leaves that zeros cannot replace
     packed: bytes | None = None  # the step without its batch, if that is small enough to embed
     redaction: Redaction | None = None
@@ -141,7 +157,9 @@ def _fails_on_any_input(found: Diagnosis, trials: Trials) -> bool:
     at_floor = all(len(kept) <= 1 for kept in shrunk.best)
     others = [each.plan for each in islice(neighbours(shrunk), MAX_NEIGHBOURS)]
     # The whole batch may hold nothing but zeros, as one of mere padding does.
-    cells = (x for leaf in numeric_leaves(shrunk) for x in found.facts.kept_cells(leaf.path, MAX_CELLS))
+    cells = (
+        x for leaf in numeric_leaves(shrunk) for x in found.facts.kept_cells(leaf.path, MAX_CELLS)
+    )
     ones = replace(shrunk.plan, edits=dict.fromkeys(cells, 1))
     return at_floor and all(map(trials.fails, [ones, *others, *doubled(shrunk)]))
 

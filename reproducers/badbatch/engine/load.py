@@ -7,10 +7,12 @@ from badbatch.axes.dims import stated_axes
 from badbatch.axes.layout import Layout
 from badbatch.bundle import load as bundles
 from badbatch.bundle.bundle import Bundle
+from badbatch.bundle.record import Capture
 from badbatch.hooks.redirect import Redirect
 from badbatch.log import Log, read_log
 from badbatch.replay import device as devices
 from badbatch.replay.device import Device
+from badbatch.report import Sample
 from badbatch.request import Request
 from badbatch.user_code.install import make_importable
 
@@ -24,6 +26,17 @@ class Job:
     layout: Layout  # of the whole batch, with no axis yet
     log: Log | None
     device: Device
+
+    @property
+    def capture(self) -> Capture:
+        """What was known of the run when the bundle was written."""
+        return self.bundle.record.capture if self.bundle.record else Capture()
+
+    def shareable(self, named: list[Sample]) -> list[Sample]:
+        """Returns the samples as a result may show them: with `redact`, only their indices."""
+        if not self.request.options.redact:
+            return named
+        return [each.model_copy(update={"keys": {}, "text": None}) for each in named]
 
 
 def load(request: Request, scratch: Path) -> Job:

@@ -41,4 +41,12 @@ class ProgressReporter:
         pairs = zip(layout.axes, best, strict=False)
         spans = {axis.key: list(kept.spans) for axis, kept in pairs if len(kept) < axis.size}
         # None until something is cut, so that it does not replace the best of an earlier attempt.
-        self._send(Progress(phase=phase, trials=self.trials, elements=elements, best=spans or None, cause=self._cause))
+        self._send(
+            Progress(
+                phase=phase,
+                trials=self.trials,
+                elements=elements,
+                best=spans or None,
+                cause=self._cause,
+            )
+        )

@@ -62,7 +62,9 @@ def _attempts(
 def _counts_up(traced: TracedViolation) -> bool:
     """Returns whether the offending indices are all those from the limit on, as positions are."""
     first = traced.violation.valid[1] + 1
-    return bool(traced.values) and all(x == first + n for n, x in enumerate(traced.values[:-1] or traced.values))
+    return bool(traced.values) and all(
+        x == first + n for n, x in enumerate(traced.values[:-1] or traced.values)
+    )
 
 
 def _is_everywhere(facts: Facts) -> bool:

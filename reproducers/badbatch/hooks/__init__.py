@@ -7,6 +7,7 @@
 | `observer.Observer` | follow values from the batch to the failing call | it needs every operator, which only a replay can afford |
 | `module_calls.wrapping` | see where a step begins | a module's own hooks would be pickled and copied with it |
 | `loaders.watching` | learn which samples a batch was made from | a loader does not hand on its indices, and frameworks build their own loaders |
+| `feeding.replacing_batches` | choose the samples that a scan loads | the script builds its loaders itself, and a loader's sampler is fixed |
 | `updates` | notice the first gradient that is not finite; keep a scan from training | frameworks call `backward` and `step` themselves |
 | `redirect.Redirect` | run code that names a GPU on the device at hand | `.cuda()` and `device=` are resolved before any operator is dispatched |
 

@@ -1,6 +1,7 @@
 """Reports each batch that a `DataLoader` yields, with the indices that it was made from."""
 
 import contextlib
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -64,6 +65,12 @@ def watching(on_batch: Callable[[LoadedBatch], None]) -> Iterator[None]:
     hooks = {"_reset": on_reset, "_next_index": on_next_index, "__next__": on_next}
     with replaced((LoaderIterator, name, hook) for name, hook in hooks.items()):
         yield
+
+
+def raised(error: BaseException) -> bool:
+    """Returns whether the error came out of a loader."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_globals.get("__name__") == LoaderIterator.__module__ for frame in frames)
 
 
 @contextlib.contextmanager

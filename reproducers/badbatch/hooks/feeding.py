@@ -1,0 +1,77 @@
+"""Lets a scan choose the batches that each `DataLoader` yields."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from badbatch.hooks.redirect import replaced
+from badbatch.sites import is_users
+
+Loader = DataLoader[Any]
+
+own_batches = DataLoader.__iter__
+
+
+@contextlib.contextmanager
+def replacing_batches(
+    on_made: Callable[[Loader], None],
+    batches: Callable[[Loader], Iterator[Any]],
+    length: Callable[[Loader, int], int],
+) -> Iterator[None]:
+    """Has each loader yield `batches`.
+
+    A framework plans its epoch by the loader's length, so it is told `length`. The user's own code
+    is told the real one.
+    """
+    make, own_length = DataLoader.__init__, DataLoader.__len__
+
+    @functools.wraps(make)  # Lightning reads its signature
+    def made(loader: Loader, *args: Any, **kwargs: Any) -> None:
+        make(loader, *args, **kwargs)
+        on_made(loader)
+
+    def measured(loader: Loader) -> int:
+        real = own_length(loader)
+        return real if is_users(sys._getframe(1).f_code.co_filename) else length(loader, real)
+
+    hooks = {
+        "__init__": made,
+        "__iter__": lambda loader: _SizedIterator(batches(loader), loader),
+        "__len__": measured,
+    }
+    with replaced((DataLoader, name, hook) for name, hook in hooks.items()):
+        yield
+
+
+def load(loader: Loader, batches: Iterable[list[int]]) -> Iterator[Any]:
+    """Returns an iterator over these batches, with the loader's own workers and collate function.
+
+    It goes on after a batch that raises.
+    """
+    twin: Loader = object.__new__(type(loader))
+    if loader.batch_sampler is None:
+        order: dict[str, Any] = {"sampler": (batch[0] for batch in batches)}
+    else:
+        order = {"batch_sampler": batches}
+    vars(twin).update(vars(loader), **order, persistent_workers=False, in_order=True)
+    return own_batches(twin)
+
+
+class _SizedIterator:
+    """Has a length, as a loader's own iterator does."""
+
+    def __init__(self, batches: Iterator[Any], loader: Loader) -> None:
+        self._batches, self._loader = batches, loader
+
+    def __iter__(self) -> "_SizedIterator":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._loader)

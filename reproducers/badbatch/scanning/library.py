@@ -1,0 +1,128 @@
+"""`badbatch.scan`: scans a loader in this process, with a model that is at hand."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from badbatch.capturing import host_copies
+from badbatch.capturing.rerun import same_draws_afterwards
+from badbatch.emit.terminal import ProgressLine
+from badbatch.errors import BadInput
+from badbatch.hooks.finite import all_finite
+from badbatch.request import StrPath
+from badbatch.scanning import wording
+from badbatch.scanning.feed import Feed, new_source
+from badbatch.scanning.ledger import Ledger
+from badbatch.scanning.ledger_file import MIN_SECONDS
+from badbatch.scanning.result import ScanResult, progress, result_of
+from badbatch.scanning.scanner import Scanner, can_come_from_a_sample
+from badbatch.trees import map_tensors
+
+Step = Callable[[nn.Module, Any], Any]
+
+
+def scan(
+    model: nn.Module,
+    loader: DataLoader[Any],
+    step: Step | None = None,
+    *,
+    loss_fn: Callable[..., Any] | None = None,
+    samples: Iterable[int] | None = None,
+    out: StrPath | None = None,
+    quiet: bool = False,
+) -> ScanResult:
+    """Lists each sample of `loader` that breaks a rule, cannot be loaded or makes the loss NaN.
+
+    `step(model, batch)` runs one batch and returns its loss. Without it, a dict is the model's
+    keywords, and a list is its inputs and then the targets of `loss_fn`. `samples` are the only
+    indices to load. With `out`, it writes `scan.json` there. Ctrl-C keeps what was found.
+    """
+    if not (isinstance(model, nn.Module) and isinstance(loader, DataLoader)):
+        given = f"a {type(model).__name__} and a {type(loader).__name__}"
+        remedy = "Call `badbatch.scan(model, DataLoader(dataset, batch_size=32))`."
+        raise BadInput("bad_option", f"scan takes a module and a DataLoader, not {given}.", remedy)
+    wanted = None if samples is None else frozenset(map(int, samples))
+    ledger, was_stopped = Ledger(wanted, may_fill=False), False
+    source = new_source((type(loader.dataset).__name__, None, 0), loader)
+    ledger.sources[None, True, source.dataset] = source
+    step = step or _usual_step(loss_fn, ledger)
+    with ProgressLine.on_stderr(quiet) as line, same_draws_afterwards(), _as_it_was(model):
+        scanner = Scanner(ledger, _throttled(lambda: line.say("scanning", progress(ledger))))
+        try:
+            with scanner.active():
+                _run(scanner, Feed(scanner, source, loader), lambda batch: step(model, batch))
+        except KeyboardInterrupt:
+            was_stopped = True
+    result = result_of(ledger, was_stopped, "train" if model.training else "validation")
+    if out is not None:
+        result.save(Path(out))
+    return result
+
+
+def _run(scanner: Scanner, feed: Feed, step: Callable[[Any], Any]) -> None:
+    for batch in feed.batches(at_least=0):
+        scanner.begin(())
+        try:
+            loss = step(batch.value)
+            if torch.is_tensor(loss) and loss.numel() == 1 and not all_finite([loss]):
+                scanner.fail(wording.of_non_finite("the loss is"))
+        except Exception as error:
+            if host_copies.device_is_dead() or not can_come_from_a_sample(error):
+                raise
+            scanner.charge(error, is_fatal=False)
+        if scanner.is_spoiled:
+            scanner.ledger.error = "a batch that had passed now fails, so the model keeps a state"
+            return
+
+
+def _usual_step(loss_fn: Callable[..., Any] | None, ledger: Ledger) -> Step:
+    def step(model: nn.Module, batch: Any) -> Any:
+        device = next((each.device for each in model.parameters()), None)
+        if hasattr(batch, "to"):
+            batch = batch.to(device)
+        else:
+            batch = map_tensors(lambda tensor: tensor.to(device), batch)
+        if isinstance(batch, Mapping):
+            output = model(**batch)
+            return output.get("loss") if isinstance(output, Mapping) else None
+        parts = batch if isinstance(batch, list | tuple) else [batch]
+        if loss_fn:
+            return loss_fn(model(*parts[:-1]), parts[-1])
+        if parts[1:]:
+            ledger.note("Only the first part of each batch was checked. Give `loss_fn` or `step`.")
+        model(parts[0])
+        return None
+
+    return torch.no_grad()(step)
+
+
+@contextlib.contextmanager
+def _as_it_was(model: nn.Module) -> Iterator[None]:
+    """Puts back the model's buffers and gradients afterwards."""
+    gradients = [(weight, weight.grad) for weight in model.parameters()]
+    buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        for weight, gradient in gradients:
+            weight.grad = gradient
+        for buffer, before in () if host_copies.device_is_dead() else buffers:
+            buffer.detach().copy_(before)
+
+
+def _throttled(act: Callable[[], None]) -> Callable[[], None]:
+    due = 0.0
+
+    def throttled() -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + MIN_SECONDS
+            act()
+
+    return throttled

@@ -52,14 +52,19 @@ class Script:
 
 
 def print_traceback(error: BaseException) -> None:
-    """Prints the error as Python would have, without the frames that started the script."""
-    entry = error.__traceback__
-    while entry and entry.tb_frame.f_code is not Script.execute.__code__:
+    """Prints the error as Python would have, without the frames of badbatch and its hooks."""
+    whole, entries, is_ours = error.__traceback__, [], False
+    entry = whole
+    while entry:
+        module = str(entry.tb_frame.f_globals.get("__name__"))
+        is_ours = module.startswith("badbatch.") or (is_ours and module == "torch._ops")
+        entries += [] if is_ours else [entry]
         entry = entry.tb_next
-    theirs = entry.tb_next if entry else error.__traceback__
-    while theirs and theirs.tb_frame.f_globals is globals():
-        theirs = theirs.tb_next
+    theirs = None
+    for each in reversed(entries):
+        theirs = types.TracebackType(theirs, each.tb_frame, each.tb_lasti, each.tb_lineno)
     sys.excepthook(type(error), error.with_traceback(theirs), theirs)
+    error.__traceback__ = whole
 
 
 class NoSuchModule(BadInput):

@@ -4,6 +4,8 @@ import sys
 
 from training import opened
 
+from jobs import BADBATCH
+
 RANK = """\
 import sys, torch, badbatch
 rank = int(sys.argv[1])
@@ -29,3 +31,19 @@ def test_each_rank_writes_its_own_file(tmp_path):
         bundle = opened(tmp_path / "badbatch-out" / f"bundle-rank{rank}.pt")
         assert type(bundle.model).__name__ == "Embedding"
         assert bundle.stored["inputs"][0].tolist() == [5 + rank]
+
+
+def test_a_rank_that_lost_its_peer_outlives_the_diagnosis(tmp_path):
+    script = RANK.replace("with badbatch.capture(model)", "if True").replace("5 + rank", "4 + rank")
+    (tmp_path / "rank.py").write_text(script)
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    ranks = [
+        subprocess.Popen([*BADBATCH, "run", "rank.py", x], cwd=tmp_path, env=env) for x in "01"
+    ]
+    try:
+        assert ranks[0].wait(200) == 1
+        reports = [each.parent.name for each in tmp_path.glob("badbatch-out/**/report.json")]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert reports == ["rank1"]

@@ -3,9 +3,15 @@
 import torch
 from torch import nn
 
+from badbatch.axes.layout import Layout
 from badbatch.bundle.load import load
+from badbatch.engine.deadline import Deadline
+from badbatch.engine.load import Job
+from badbatch.engine.pipeline import analyse
+from badbatch.engine.reporting import report_of
+from badbatch.replay.device import cpu
 from badbatch.request import Request
-from inprocess import reduced
+from inprocess import InProcessRunner, reduced
 
 WORDS, CLASSES = 50, 4
 
@@ -49,6 +55,14 @@ def opened(path):
 
 def notes_of(path):
     return " ".join(loaded(path).notes)
+
+
+def reported(path, **options):
+    """Returns the report on a bundle, with all that capture has recorded in it."""
+    bundle = loaded(path)
+    layout = Layout.of(bundle.step.batch_tree())
+    job = Job(Request.of(path, **options), bundle, layout, None, cpu())
+    return report_of(analyse(job, InProcessRunner, Deadline(), lambda _: None))
 
 
 def shrunk(path):

@@ -71,11 +71,17 @@ function wholeBatch({ count, rows, cells }) {
   return `${text}, from ${named}${cells.length > 0 ? " and perhaps others" : ""}`;
 }
 
+function sample({ index, row, keys, text }) {
+  const own = Object.entries(keys).map(([name, value]) => `, ${name}: ${value}`);
+  return h("li", `index ${index}, in row ${row} of the batch${own.join("")}`, text && h("p.soft", text));
+}
+
 function findings(report) {
   const { failure, chain, likely_fix, fix_tested, offenders, control, rate, matches_log } = report;
   const tried = fix_tested ? " Tried: the step then passes." : " Not tried.";
   const lines = {
     Where: failure && place(failure),
+    Samples: report.samples?.length > 0 && h("ul.bullets", report.samples.map(sample)),
     Through: chain?.length > 0 && h("ol.bullets", chain.map((step) => h("li", step))),
     "Likely fix": likely_fix && [prose(likely_fix), h("span.soft", tried)],
     "Whole batch": offenders && wholeBatch(offenders),

@@ -74,7 +74,9 @@ class ExcerptStep:
     def quoted(self) -> str:
         first, lines = self.excerpt.first_line, self.excerpt.lines
         as_written = zip(lines, self.scope.source().split("\n")[first - 1 :], strict=False)
-        text = "; ".join(line.strip() for kept, line in as_written if kept.strip("pass "))
+        text = "; ".join(
+            line.strip() for kept, line in as_written if kept.strip() not in ("", "pass")
+        )
         last = first + len(lines) - 1
         place = f"line {first}" if first == last else f"lines {first} to {last}"
         return f"{place} of {self.file}" + (f", `{text}`" if len(text) <= MAX_QUOTED else "")

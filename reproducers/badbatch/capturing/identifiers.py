@@ -101,8 +101,9 @@ def _in_dataset(dataset: Any, index: int) -> Iterator[tuple[str, Any]]:
         if isinstance(entries, list) and len(entries) == size:
             entry = entries[index]
             entry = entry[0] if isinstance(entry, list | tuple) and entry else entry
-            if isinstance(entry, str | os.PathLike) and _PATH.fullmatch(str(entry)):
-                yield name, entry
+            for key, value in entry.items() if isinstance(entry, dict) else [(name, entry)]:
+                if isinstance(value, str | os.PathLike) and _PATH.fullmatch(str(value)):
+                    yield str(key), value
         elif is_frame(entries) and entries.ndim == 2 and len(entries) == size:
             (row,) = entries.iloc[[index]].to_dict("records")
             yield from ((str(key), x) for key, x in row.items() if _identifies(str(key), x))

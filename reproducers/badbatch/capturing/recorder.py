@@ -23,7 +23,7 @@ from badbatch.capturing.recent_batches import RecentBatches
 from badbatch.capturing.step_names import StepNames
 from badbatch.guards import faults
 from badbatch.guards.select import rules_for
-from badbatch.hooks import internals, loaders, module_calls, operators
+from badbatch.hooks import fastai_loaders, internals, loaders, module_calls, operators
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.sites import line_of, stack
@@ -81,6 +81,7 @@ class Recorder:
             module_calls.wrapping(self._call_module),
             operators.listening(_operators_of_interest(), self._hear),
             loaders.watching(self._note_batch),
+            fastai_loaders.watching(self._note_batch),
             self._owned_by(_here()),
         ):
             yield
@@ -210,7 +211,9 @@ class Recorder:
         step = self.steps[-1] if self.steps and outside_calls.is_loss(call) else None
         arguments, link = outside_calls.given_arguments(call), None
         if step and outside_calls.takes_only_targets(arguments):
-            link = next((name for name, ref in step.outputs.items() if ref() is call.args[0]), None)
+            link = next(
+                (name for name, ref in step.outputs.items() if _is_alias(ref(), call.args[0])), None
+            )
         line = line_of((frame.f_code.co_filename, number) for frame, number in frames)
         caller = next(frame for frame, _ in frames if not _is_ours(frame))
         self.caller = caller.f_code, caller.f_lasti
@@ -254,6 +257,14 @@ def _parts_of(output: Any) -> Iterator[tuple[str, torch.Tensor]]:
     elif isinstance(output, list | tuple):
         parts = {f"output[{index}]": value for index, value in enumerate(output)}
     return ((name, value) for name, value in parts.items() if torch.is_tensor(value))
+
+
+def _is_alias(output: torch.Tensor | None, argument: torch.Tensor) -> bool:
+    """Returns whether the argument is the output, or a view of all of it in the same shape."""
+    if output is None or output is argument or not internals.has_values(output):
+        return output is argument
+    layouts = [(x.data_ptr(), x.dtype, x.shape, x.stride()) for x in (output, argument)]
+    return layouts[0] == layouts[1] and output.requires_grad == argument.requires_grad
 
 
 def _is_plain(value: Any) -> bool:

@@ -73,7 +73,7 @@ def _why_not_captured(recorder: Recorder, error: Exception) -> str:
     if not recorder.steps:
         return (
             "nothing was captured, since no nn.Module had been called in this process. If the "
-            "script starts others to train in, put `with badbatch.capture(model):` around their loop."
+            "script trains in others, put `with badbatch.capture(model):` around their loop."
         )
     return (
         "nothing was captured, since no step of the model could be tied to this error. If a batch "

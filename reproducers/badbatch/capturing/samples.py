@@ -28,9 +28,8 @@ def samples_of(
         samples = _of_stream(loaded, pairs, root)
     else:
         samples = _loaded_again(loaded, pairs, root, Identifier.among(frames))
-    if samples and (ids := tokens.ids_among(pairs)):
-        if pieces := tokens.pieces(ids, frames):
-            return replace(samples, tokens=ids.path, pieces=pieces)
+    if samples and (ids := tokens.ids_among(pairs)) and (pieces := tokens.pieces(ids, frames)):
+        return replace(samples, tokens=ids.path, pieces=pieces)
     return samples
 
 

@@ -49,7 +49,7 @@ class Session:
             written = next(
                 filter(None, (write(self.recorder, x, folder, frames) for x in blames)), None
             )
-        self._latest = written and (id(error), written)
+        self._latest = (id(error), written) if written else None
         return written
 
     def _has_recovered(self) -> bool:

@@ -37,10 +37,16 @@ def untied_leaves(batch: Mapping[str, Any], recent: Iterable[LoadedBatch]) -> fl
 def equal_leaves(step: Node, loaded: Node) -> Pairs:
     pairs = []
     for leaf in step.leaves():
-        alike = [each for each in loaded.leaves() if each.shape == leaf.shape and leaf.shape]
+        alike = [each for each in loaded.leaves() if _squeezed(each) == _squeezed(leaf) != ()]
         if alike and (values := leaf.numbers()) is not None and values.size:
             twins = ((each, each.numbers()) for each in alike)
-            equal = (x for x, v in twins if v is not None and np.array_equal(values, v, True))
+            flat = values.ravel()
+            equal = (x for x, v in twins if v is not None and np.array_equal(flat, v.ravel(), True))
             if twin := next(equal, None):
                 pairs.append((leaf, twin))
     return pairs
+
+
+def _squeezed(leaf: Node) -> tuple[int, ...]:
+    """Returns the shape without a last dimension of 1, which a script may add to labels or drop."""
+    return leaf.shape[:-1] if len(leaf.shape) > 1 and leaf.shape[-1] == 1 else leaf.shape

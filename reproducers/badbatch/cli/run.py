@@ -61,7 +61,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if captured:
         with busy_ranks.busy(out, captured["rank"]):
             try:
-                print(_diagnose(arguments, script, captured, options), flush=True)
+                summary = _diagnose(arguments, script, captured, options)
+                print(f"\n{summary}", flush=True)  # a progress bar may have left its line open
             except (BadbatchError, KeyboardInterrupt) as error:
                 print(f"badbatch: {str(error) or 'Stopped.'}", file=sys.stderr)
                 print(f"badbatch: The bundle is kept: {captured['bundle']}", file=sys.stderr)

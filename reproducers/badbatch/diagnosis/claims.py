@@ -71,7 +71,7 @@ class ComputedFrom:
 
 @dataclass(frozen=True)
 class AnyInput:
-    """The step fails alike on zeros, on ones, on other rows, at the least size and at twice its own."""
+    """The step fails alike on zeros, on ones, on other rows, at the least and at twice the size."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def watching(on_batch: Callable[[LoadedBatch], None]) -> Iterator[None]:
             sent[iterator] = deque()
 
     def on_next_index(iterator: Any) -> Any:
-        indices = next_index(iterator)
+        indices = next_index(iterator)  # type: ignore[no-untyped-call]
         if not iterator._num_workers:
             sent[iterator] = deque()
         if iterator in sent:

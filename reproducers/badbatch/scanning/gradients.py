@@ -1,4 +1,4 @@
-"""Stands in for a backward pass, which takes most of a step's time and which a scan does not need."""
+"""Stands in for a backward pass, which takes most of a step's time."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,7 +11,7 @@ class ZeroGradients:
     """Gives zeros to the leaves of a graph, since a script may clip, scale or log its gradients."""
 
     def __init__(self) -> None:
-        self._zeros: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._zeros: Any = WeakIdKeyDictionary()
 
     def give(self, leaves: Iterable[torch.Tensor]) -> None:
         for leaf in leaves:

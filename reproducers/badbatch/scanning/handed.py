@@ -61,14 +61,14 @@ class Handed:
         """Returns the path of the batch's tensor that has these values, in whatever shape."""
         for path, own in self.tensors.items():
             if own.numel() == tensor.numel():
-                pair = (x.detach().cpu().reshape(-1).double() for x in (own, tensor))
-                if torch.allclose(*pair, rtol=0, atol=0, equal_nan=True):
+                ours, theirs = (x.detach().cpu().reshape(-1).double() for x in (own, tensor))
+                if torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True):
                     return path
         return None
 
 
 def given_to(arguments: Any, candidates: list[Handed]) -> Handed | None:
-    """Returns the batch that shares the most tensors with a call's arguments; the first of equals."""
+    """Returns the batch that shares the most tensors with a call's arguments."""
     return _most_alike((tensor for _, tensor in _tensors(arguments)), candidates)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from badbatch.capturing.scopes import attributes_of
 from badbatch.hooks import feeding
 from badbatch.hooks.feeding import Loader
 from badbatch.scanning import plans
@@ -29,7 +30,7 @@ class RoundOver(BaseException):
 class Loaders:
     def __init__(self, scanner: Scanner) -> None:
         self._scanner, self._ledger = scanner, scanner.ledger
-        self._keys: dict[int, tuple[DatasetKey, Any]] = {}  # the data set keeps its id in use
+        self._keys: dict[object, tuple[DatasetKey, Any]] = {}  # the data set keeps its id in use
         self._alike = Counter[tuple[str, int | None]]()
         self._lengths: dict[DatasetKey, int] = {}  # as told to a framework
         self._opened: set[Source] = set()
@@ -51,14 +52,16 @@ class Loaders:
 
     def _key(self, dataset: Any) -> DatasetKey:
         """Names a data set so that the next round, which makes it anew, finds it again."""
-        if id(dataset) not in self._keys:
+        # A `Trainer` makes its Hugging Face data set anew for each evaluation.
+        identity = attributes_of(dataset).get("_fingerprint") or id(dataset)
+        if identity not in self._keys:
             size = None
             with contextlib.suppress(TypeError):  # a wrapper of a stream that has no length
                 size = len(dataset) if isinstance(dataset, Sized) else None
             kind = type(dataset).__name__, size
-            self._keys[id(dataset)] = (*kind, self._alike[kind]), dataset
+            self._keys[identity] = (*kind, self._alike[kind]), dataset
             self._alike[kind] += 1
-        return self._keys[id(dataset)][0]
+        return self._keys[identity][0]
 
     def _on_made(self, loader: Loader) -> None:
         if not self._ledger.of_dataset(key := self._key(loader.dataset)):

@@ -142,7 +142,7 @@ def _notes(
             yield f"The script ends before it has run {left} of {loader}. Lift its limit on steps."
     for rule, fault in ledger.batch_faults.items():
         if rule not in explained:
-            yield f"A batch failed, though none of its samples was seen to fail alone: {fault.cause}."
+            yield f"A batch failed, and none of its samples failed alone: {fault.cause}."
     if ledger.error:
         yield f"The script ended with an error that no sample is to blame for: {ledger.error}."
     elif not ledger.relevant():

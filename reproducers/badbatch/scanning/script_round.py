@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from badbatch.hooks.when_imported import ImportHooks
 from badbatch.scanning import trackers, wording
 from badbatch.scanning.ledger_file import LedgerFile
 from badbatch.scanning.loaders import Loaders, RoundOver
 from badbatch.scanning.scanner import Scanner
 from badbatch.scanning.shadow_files import ShadowFiles
-from badbatch.scanning.when_imported import ImportHooks
 from badbatch.script import Script, print_traceback
 
 

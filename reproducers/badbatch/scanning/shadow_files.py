@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from badbatch.scanning.when_imported import ImportHooks
+from badbatch.hooks.when_imported import ImportHooks
 
 _CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -30,6 +30,7 @@ _READERS = {
     "safetensors.torch:load_file": (0, "filename"),
     "safetensors:safe_open": (0, "filename"),
     "pyarrow:memory_map": (0, "path"),
+    "tokenizers:Tokenizer.from_file": (0, "path"),
     "cv2:imread": (0, "filename"),
 }
 _WRITERS = {
@@ -37,6 +38,7 @@ _WRITERS = {
     "torch:save": (1, "f"),
     "torch.jit:ScriptModule.save": (1, "f"),
     "safetensors.torch:save_file": (1, "filename"),
+    "tokenizers:Tokenizer.save": (1, "path"),
     "cv2:imwrite": (0, "filename"),
 }
 _CHANGERS = {
@@ -60,7 +62,7 @@ class ShadowFiles:
         caches += map(os.path.expanduser, ("~/.cache", "~/.triton"))
         here = os.path.join(os.getcwd(), "")
         folders = (
-            os.path.join(os.path.abspath(x), "") for x in (scratch, "/dev", "/proc", *caches)
+            os.path.join(os.path.abspath(x), "") for x in (str(scratch), "/dev", "/proc", *caches)
         )
         self._direct = tuple(each for each in folders if not here.startswith(each))
         self._removed: set[str] = set()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from badbatch.scanning.when_imported import ImportHooks
+from badbatch.hooks.when_imported import ImportHooks
 
 _READING = ("GET", "HEAD", "OPTIONS")
 

@@ -1,5 +1,6 @@
 """Changes a library as soon as the script imports it. Importing each one here would take long."""
 
+import contextlib
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,7 +16,13 @@ class ImportHooks:
 
     def __init__(self) -> None:
         self._changes: dict[str, list[Change]] = defaultdict(list)
+        self._undo = contextlib.ExitStack()
         sys.meta_path.insert(0, self)
+
+    def close(self) -> None:
+        """Takes back all changes."""
+        sys.meta_path.remove(self)
+        self._undo.close()
 
     def wrap(self, path: str, wrapper: Callable[[Any], Any]) -> None:
         """Replaces "module:Class.name" with what `wrapper` makes of it, if the module has it."""
@@ -26,7 +33,9 @@ class ImportHooks:
             for each in owners:
                 owner = getattr(owner, each, None)
             if hasattr(owner, name):
-                setattr(owner, name, wrapper(getattr(owner, name)))
+                own = getattr(owner, name)
+                self._undo.callback(setattr, owner, name, own)
+                setattr(owner, name, wrapper(own))
 
         if module_name in sys.modules:
             change(sys.modules[module_name])
@@ -38,7 +47,9 @@ class ImportHooks:
     ) -> ModuleSpec | None:
         if name not in self._changes:
             return None
-        others = (x for x in sys.meta_path if x is not self and hasattr(x, "find_spec"))
+        others = (
+            x for x in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(x, "find_spec")
+        )
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module

@@ -7,7 +7,16 @@ from pathlib import Path
 
 import torch
 
-NAMES = ("speed", "peer", "memory", "guard_cost", "capture_cost", "api_load", "chaos")
+NAMES = (
+    "speed",
+    "peer",
+    "memory",
+    "guard_cost",
+    "capture_cost",
+    "script_cost",
+    "api_load",
+    "chaos",
+)
 
 
 def main() -> None:

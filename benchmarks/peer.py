@@ -25,11 +25,13 @@ def _measure(case: Saved) -> Row:
     start = time.perf_counter()
     trials = _ddmin(case)
     theirs = time.perf_counter() - start
+    report = json.loads(run(case.shrink()))
     return {
         "Case": case.name,
         "Picire": f"{theirs / plain:.1f}x",
         "Its trials": trials,
         "badbatch": f"{ours / plain:.2f}x",
+        "Its trials and checks": report["trials"] + report["checks"],
     }
 
 

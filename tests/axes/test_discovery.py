@@ -139,7 +139,7 @@ def test_graphs_batched_by_hand():
     graph = torch.repeat_interleave(torch.tensor([9, 14, 7, 11]))
     inputs = ids(41, bad=25), torch.randint(0, 41, (2, 90)), graph
     result = reduced(model, inputs, targets=torch.tensor([0, 1, 2, 3]), loss_fn=F.cross_entropy)
-    assert [part.tolist() for part in result.inputs] == [[100], [[0], [0]], [0]]
+    assert [part.tolist() for part in result.inputs] == [[100], [[], []], [0]]
     assert result.targets.tolist() == [2]
 
 
@@ -246,7 +246,7 @@ def test_a_graph_of_several_kinds_of_node():
 
     smallest = reduced(model, graph).inputs
     assert (smallest["item"].id.tolist(), len(smallest["user"].id)) == ([100], 1)
-    assert smallest["user", "buys", "item"].edge_index.tolist() == [[0], [0]]
+    assert smallest["user", "buys", "item"].edge_index.tolist() == [[], []]
     assert len(graph["item"].id) == 30
 
 

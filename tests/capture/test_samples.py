@@ -86,6 +86,16 @@ def test_a_batch_that_the_script_has_reordered_names_no_sample(tmp_path):
     assert failing(tmp_path, model, lambda: train(model, flipped)).samples == []
 
 
+def test_labels_that_lost_their_last_dimension_still_name_the_sample(tmp_path):
+    model = Net()
+    data = [
+        (each["ids"], torch.tensor([each["label"]]))
+        for each in map(Reviews().__getitem__, range(40))
+    ]
+    batches = ({"ids": ids, "label": label[:, 0]} for ids, label in DataLoader(data, 8))
+    assert failing(tmp_path, model, lambda: train(model, batches)).samples[0].index == BAD
+
+
 def test_a_redacted_report_keeps_only_the_index(tmp_path):
     model, loader = Net(), DataLoader(Reviews(), 8)
     report = failing(tmp_path, model, lambda: train(model, loader), redact=True)

@@ -16,7 +16,7 @@ from files.tagger import IDS, trained
 from jobs import badbatch, run_pytest
 from service.harness import Server
 
-CAUSE = "inputs[1, 1] is 10; table (Embedding) takes 0 to 9"
+CAUSE = "inputs[1, 1] is 10; table (Table) takes 0 to 9"
 # A fork has no thread pool, so after this each trial process loads for itself.
 STARTS_THREADS = "import torch\ntorch.set_num_threads(2)\nWORDS = 10\n"
 

@@ -113,6 +113,33 @@ for (x, y, scale), _ in itertools.pairwise(itertools.chain(loader, [None])):
     assert (status, result["complete"], found) == (1, True, [("train", 31)])
 
 
+def test_lightning_validates_in_each_round_and_leaves_no_log(tmp_path):
+    script = """
+import lightning
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = model
+
+    def training_step(self, batch):
+        return loss_of(*batch)
+
+    validation_step = training_step
+
+    def configure_optimizers(self):
+        return optimizer
+
+loaders = DataLoader(data(200, scales=[150]), 8), DataLoader(data(48, labels=[40]), 8)
+trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, accumulate_grad_batches=2)
+trainer.fit(Module(), *loaders)
+"""
+    _, result, found = scanned(tmp_path, script)
+    assert (result["checked"], result["complete"], result["notes"]) == (248, True, [])
+    assert sorted(found) == [("train", 150), ("validation", 40)]
+    assert {each.name for each in tmp_path.iterdir()} == {"train.py", "out"}
+
+
 def test_a_crash_at_a_certain_step_blames_no_sample(tmp_path):
     script = """
 for step, batch in enumerate(DataLoader(data(12), 2)):

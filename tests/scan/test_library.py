@@ -156,7 +156,7 @@ def test_the_last_part_of_a_list_goes_to_the_loss():
     loader = DataLoader([(torch.ones(3), label) for label in (0, 2, 1, -1)], 4)
     result = badbatch.scan(nn.Linear(3, 2), loader, loss_fn=F.cross_entropy)
     assert [each.index for each in result.samples] == [1, 3]
-    assert "2 samples of the train loader" in str(result)
+    assert "2 samples of the train loader" in " ".join(str(result).split())
     assert "Only the first part" in badbatch.scan(nn.Linear(3, 2), loader).notes[0]
 
 

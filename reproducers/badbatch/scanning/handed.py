@@ -86,7 +86,7 @@ def _most_alike(tensors: Iterable[torch.Tensor], candidates: list[Handed]) -> Ha
     seen = {_signature(tensor) for tensor in tensors if tensor.numel() in sizes}
     # A mask or a batch of equal labels is the same in many batches, and tells nothing.
     shared = [each.signatures & seen for each in candidates]
-    best = max(range(len(candidates)), key=lambda n: sum(size for size, _ in shared[n]))
+    best = max(range(len(candidates)), key=lambda n: len(shared[n]))
     rivals = (x for x, own in zip(candidates, shared, strict=True) if own == shared[best])
     is_clear = all(each.signatures == candidates[best].signatures for each in rivals)
     return candidates[best] if shared[best] and is_clear else None

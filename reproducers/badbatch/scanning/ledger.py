@@ -76,12 +76,6 @@ class Source:
     def is_done(self) -> bool:
         return self.is_counted and not self.left
 
-    @property
-    def always_raises(self) -> bool:
-        """Whether each sample that was tried raised, so that the data is hardly at fault."""
-        errors = sum(each.fault.is_error for each in self.findings.values())
-        return errors >= MAX_ERRORS_WITHOUT_A_PASS and State.PASSED not in self.states
-
     def is_open(self, position: int) -> bool:
         return self.states[position] in (State.PENDING, State.SUSPECT)
 
@@ -130,7 +124,13 @@ class Ledger:
         ]
 
     def unfinished(self) -> list[Source]:
-        return [each for each in self.relevant() if not each.is_done]
+        return [each for each in self.relevant() if not each.is_done or self.is_hopeless(each)]
+
+    def is_hopeless(self, source: Source) -> bool:
+        """Returns whether each sample that was tried raised, so that the data is hardly at fault."""
+        errors = sum(each.fault.is_error for each in source.findings.values())
+        has_none_passed = self.wanted is None and State.PASSED not in source.states
+        return errors >= MAX_ERRORS_WITHOUT_A_PASS and has_none_passed
 
     def progress(self) -> tuple[object, ...]:
         """Returns a value that changes whenever the scan has learned something."""

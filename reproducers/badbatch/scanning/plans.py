@@ -102,10 +102,11 @@ def probes(source: Source, suspects: dict[int, Suspicion], with_others: bool) ->
     ordered = sorted(suspects, key=lambda position: not suspects[position].fault.is_fatal)
     for suspicion, group in itertools.groupby(ordered, key=suspects.__getitem__):
         for subjects in chunks(group, suspicion.together):
+            rows = filled(subjects)
             if healthy and len(subjects) == 1 and not suspicion.fault.is_fatal:
-                # A NaN in a state that steps hand on would make each later batch fail too.
-                yield Plan(filled(()), is_control=True)
-            yield Plan(filled(subjects), subjects, is_probe=True)
+                # This fails too if the fault lies in another row, or in a state that steps hand on.
+                yield Plan([next(companions), *rows[1:]], is_control=True)
+            yield Plan(rows, subjects, is_probe=True)
     if suspects and healthy:  # or the last suspect would be blamed for what follows the loop
         yield Plan(filled(()))
 

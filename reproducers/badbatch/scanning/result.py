@@ -72,7 +72,7 @@ def result_of(ledger: Ledger, was_stopped: bool, name: str | None = None) -> Sca
     names = _loader_names(sources)
     samples: dict[tuple[DatasetKey, int], BadSample] = {}
     for source in sources:
-        if ledger.wanted is None and source.always_raises:
+        if ledger.is_hopeless(source):
             continue
         for found in sorted(source.findings.values(), key=lambda each: each.index):
             sample = BadSample(
@@ -130,7 +130,7 @@ def _notes(
     explained = {each.rule for each in samples}
     for source in ledger.unfinished():
         loader = f"the {names[source.dataset]} loader"
-        if source.always_raises:
+        if ledger.is_hopeless(source):
             fault = next(iter(source.findings.values())).fault
             explained.add(fault.rule)
             yield (

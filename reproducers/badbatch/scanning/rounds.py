@@ -53,7 +53,7 @@ def _has_found(ledger: Ledger) -> bool:
 
 def _is_worth_another(ledger: Ledger, left_before: int) -> bool:
     unfinished = ledger.unfinished()
-    if ledger.wanted is None and any(each.always_raises for each in unfinished):
+    if any(map(ledger.is_hopeless, unfinished)):
         return False
     if ledger.wanted is not None and not unfinished:
         return False

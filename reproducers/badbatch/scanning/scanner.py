@@ -111,6 +111,8 @@ class Scanner:
         candidates = [*origin.waiting, *(x for x in self._running if x.origin is origin)]
         found = handed.given_to(arguments, candidates)
         if not found and is_latest:
+            if not self._is_new_step:  # a prefetching loop has the next batch in a variable too
+                candidates.sort(key=lambda each: each not in self._running)
             found = handed.held_by(frames or (frame for frame, _ in stack()), candidates)
         return None if found in self._running else found
 

@@ -1,19 +1,22 @@
-"""a healthy training step under `capture`, without the guard, in CPU time on one thread"""
+"""a healthy training step under `capture` and under `run`, in CPU time on one thread"""
 
 import contextlib
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
 import torch
 from torch import nn
+from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
 import badbatch
+from badbatch.capturing.run_script import watching
+from badbatch.capturing.session import Session
 from benchmarks.cases import Row
 
-ROUNDS, MANY_STEPS = 41, 2000
+ROUNDS, MANY_STEPS, LEAST_SECONDS = 61, 2000, 0.1
 
 
 def measure(folder: Path) -> Iterator[Row]:
@@ -28,39 +31,46 @@ def measure(folder: Path) -> Iterator[Row]:
 def _rows(folder: Path) -> Iterator[Row]:
     layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     encoder = nn.Sequential(nn.Embedding(8000, 128), nn.TransformerEncoder(layer, 6), nn.Flatten())
-    yield _measure("Transformer, 6 layers", encoder, torch.randint(8000, (5, 48)), folder)
+    yield _measure("Transformer, 6 layers", encoder, torch.randint(8000, (32, 48)), folder)
     blocks = (
         nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
         for _ in range(10)
     )
     images = nn.Sequential(nn.Conv2d(3, 32, 1), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    yield _measure("CNN, 10 batch norms", images, torch.randn(5, 3, 32, 32), folder)
+    yield _measure("CNN, 10 batch norms", images, torch.randn(32, 3, 32, 32), folder)
 
 
-def _measure(name: str, model: nn.Module, batch: torch.Tensor, folder: Path) -> Row:
-    """Steps vary by more than capture costs, so its cost is also timed on a batch of one."""
-    capture = badbatch.capture(model, folder)
+def _measure(name: str, model: nn.Module, rows: torch.Tensor, folder: Path) -> Row:
+    """Takes the fewest rows that make a step of 100 ms, since the cost does not grow with them."""
+    optimizer = torch.optim.AdamW(model.parameters())
+    watchers: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {
+        "`capture`": lambda: badbatch.capture(model, folder),
+        "`run`": lambda: watching(Session(None, folder), folder),
+    }
 
-    def step(inputs: torch.Tensor, captured: bool) -> float:
-        labels = torch.zeros(len(inputs), dtype=torch.long)
-        with capture if captured else contextlib.nullcontext():
-            start = time.process_time()
+    def epoch(size: int) -> float:
+        """Returns the time of its second step, which has a step before it to let go of."""
+        samples = TensorDataset(rows[:size], torch.zeros(size, dtype=torch.long))
+        ends = []
+        for inputs, labels in DataLoader(ConcatDataset([samples] * 2), size):
+            optimizer.zero_grad()
             nn.functional.cross_entropy(model(inputs), labels).backward()
-            return time.process_time() - start
+            optimizer.step()
+            ends.append(time.process_time())
+        return ends[1] - ends[0]
 
-    def timed(inputs: torch.Tensor, rounds: int) -> tuple[float, float]:
-        pairs = [(step(inputs, False), step(inputs, True)) for _ in range(rounds)]
-        alone = statistics.median(first for first, _ in pairs)
-        return alone, statistics.median(second - first for first, second in pairs)
-
-    alone, added = timed(batch, ROUNDS)
-    _, fixed = timed(batch[:1], ROUNDS)
+    size = next(n for n in range(2, len(rows)) if min(epoch(n), epoch(n)) >= LEAST_SECONDS)
+    alone, added = [], {label: list[float]() for label in watchers}
+    for _ in range(ROUNDS):
+        alone.append(epoch(size))
+        for label, watcher in watchers.items():
+            with watcher():
+                added[label].append(epoch(size) / alone[-1] - 1)
     return {
         "Step": name,
-        "Alone": f"{alone * 1000:.0f} ms",
-        "Added": f"{added / alone:+.1%}",
-        "Added at a batch of one": f"{fixed * 1000:.2f} ms",
-        f"Memory after {MANY_STEPS:,} more batches": f"{_growth(batch, folder) / 1e6:+.1f} MB",
+        "Alone": f"{statistics.median(alone) * 1000:.0f} ms",
+        **{label: f"{statistics.median(shares):+.1%}" for label, shares in added.items()},
+        f"Memory after {MANY_STEPS:,} more batches": f"{_growth(rows, folder) / 1e6:+.1f} MB",
     }
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.cases import Row
 
-ROUNDS, STEPS, MANY_STEPS = 5, 30, 5000
+ROUNDS, STEPS, MANY_STEPS = 7, 30, 5000
 BADBATCH = [sys.executable, "-m", "badbatch"]
 
 # It times its own epoch, in CPU time on one thread, and prints that with its peak memory.
@@ -49,15 +49,12 @@ print(json.dumps([time.process_time() - start, peak]))
 def measure(folder: Path) -> Iterator[Row]:
     (folder / "train.py").write_text(SCRIPT)
     for name in ("Transformer", "CNN"):
-        rounds = [
-            [_epoch(folder, how, name, STEPS)[0] for how in ("alone", "run", "scan")]
+        pairs = [
+            [_epoch(folder, how, name, STEPS)[0] for how in ("alone", "scan")]
             for _ in range(ROUNDS)
         ]
-        step = statistics.median(alone for alone, _, _ in rounds) / STEPS
-        added = statistics.median(run / alone - 1 for alone, run, _ in rounds)
-        share = statistics.median(scan / alone for alone, _, scan in rounds)
-        label = f"{name}, {step * 1000:.0f} ms a step"
-        yield {"Measure": label, "`run`": f"{added:+.1%}", "`scan`": f"{share:.2f} of an epoch"}
+        share = statistics.median(scan / alone for alone, scan in pairs)
+        yield {"Measure": f"An epoch of the {name}", "`run`": "", "`scan`": f"{share:.2f}x"}
     sizes = (MANY_STEPS // 10, MANY_STEPS)
     both = {how: [_epoch(folder, how, "tiny", n) for n in sizes] for how in ("run", "scan")}
     times = {f"`{how}`": f"{many[0] / few[0]:.1f}x" for how, (few, many) in both.items()}

@@ -15,7 +15,7 @@ from badbatch.emit.terminal import REMINDER_SECONDS, ProgressLine, ending
 from badbatch.report import Progress
 from jobs import BADBATCH
 
-COMMANDS = ["", "run", "shrink", "explain", "doctor", "serve", "worker", "token"]
+COMMANDS = ["", "run", "scan", "shrink", "explain", "doctor", "serve", "worker", "token"]
 COMMANDS += ["token create", "token list", "token revoke"]
 MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text()
 

@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
@@ -108,6 +109,19 @@ def test_a_step_that_trains_changes_nothing():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(weight.grad is None for weight in model.parameters()) and not optimizer.state
     assert torch.equal(torch.get_rng_state(), draws)
+
+
+def test_a_loss_that_is_kept_holds_no_activations():
+    losses, activations = [], []
+
+    def keeps_its_loss(model, batch):
+        hidden = model(batch["ids"]) + 1
+        activations.append(StorageWeakRef(hidden.untyped_storage()))
+        losses.append(hidden.sin().sum())
+        losses[-1].backward()
+
+    badbatch.scan(build(), DataLoader(Reviews(16, {}), 8), keeps_its_loss)
+    assert [each.expired() for each in activations] == [True, True]
 
 
 def test_only_the_samples_that_are_asked_for_are_loaded(tmp_path):

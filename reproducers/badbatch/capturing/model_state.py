@@ -84,7 +84,10 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
         kind = type(value)
         if kind in _SCALARS or (kind is tuple and _SCALARS.issuperset(map(type, value))):
             continue
-        attributes[name] = {} if kind is dict and not value else _within(_kept, value)
+        if name == internals.BUFFERS and kind is dict:
+            attributes[name] = {key: _kept(buffer) for key, buffer in value.items()}
+        else:
+            attributes[name] = _within(_kept, value)
     return attributes
 
 

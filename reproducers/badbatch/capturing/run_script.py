@@ -1,8 +1,10 @@
 """The process of `badbatch run`: the user's script as `__main__`, guarded and recorded."""
 
+import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,10 +31,9 @@ def main() -> None:
     """Takes OUT RECEIPT [-m] NAME [ARGS...]. RECEIPT learns of the bundle that is to be shrunk."""
     out, receipt, script = Path(sys.argv[1]), Path(sys.argv[2]), Script.from_words(sys.argv[3:])
     session = Session.of_run = Session(None, out)
-    watch = Watch(rules_for(None, None), _ViolationHandler(session.recorder, out))
     process, written = os.getpid(), None
     try:
-        with watch.active(), session.active():
+        with watching(session, out):
             script.execute()
     except NoSuchModule as error:
         say(str(error))
@@ -50,6 +51,13 @@ def main() -> None:
     finally:
         if (written := written or session.first_bad.written) and os.getpid() == process:
             _write_receipt(receipt, written, out)
+
+
+@contextlib.contextmanager
+def watching(session: Session, out: Path) -> Iterator[None]:
+    watch = Watch(rules_for(None, None), _ViolationHandler(session.recorder, out))
+    with watch.active(), session.active():
+        yield
 
 
 def _write_receipt(receipt: Path, written: Written, out: Path) -> None:

@@ -1,10 +1,31 @@
 """Stands in for a backward pass, which takes most of a step's time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
+
+from badbatch.hooks import internals
+
+
+class Graph:
+    """What a backward pass from `roots` would go through."""
+
+    def __init__(self, roots: Iterable[torch.Tensor]) -> None:
+        self._nodes = [root.grad_fn for root in roots if root.grad_fn]
+        seen = set(self._nodes)
+        for node in self._nodes:
+            for earlier, _ in node.next_functions:
+                if earlier and earlier not in seen:
+                    seen.add(earlier)
+                    self._nodes.append(earlier)
+        self.leaves = [node.variable for node in self._nodes if hasattr(node, "variable")]
+
+    def free(self) -> None:
+        """Frees the activations as backward would, or a kept loss would hold on to all of them."""
+        for node in self._nodes:
+            internals.drop_saved_tensors(node)
 
 
 class ZeroGradients:
@@ -15,19 +36,6 @@ class ZeroGradients:
 
     def give(self, leaves: Iterable[torch.Tensor]) -> None:
         for leaf in leaves:
-            if leaf not in self._zeros:
-                self._zeros[leaf] = torch.zeros_like(leaf)
-            leaf.grad = self._zeros[leaf]
-
-
-def leaves_under(roots: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """Yields the tensors that a backward pass from `roots` would give a gradient."""
-    nodes = [root.grad_fn for root in roots if root.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
-        if (leaf := getattr(node, "variable", None)) is not None:
-            yield leaf
-        for earlier, _ in node.next_functions:
-            if earlier and earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
+            if (zeros := self._zeros.get(leaf)) is None:
+                zeros = self._zeros[leaf] = torch.zeros_like(leaf)
+            leaf.grad = zeros

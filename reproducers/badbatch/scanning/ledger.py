@@ -127,7 +127,7 @@ class Ledger:
         return [each for each in self.relevant() if not each.is_done or self.is_hopeless(each)]
 
     def is_hopeless(self, source: Source) -> bool:
-        """Returns whether each sample that was tried raised, so that the data is hardly at fault."""
+        """Returns whether each sample that was tried raised, so the data is hardly at fault."""
         errors = sum(each.fault.is_error for each in source.findings.values())
         has_none_passed = self.wanted is None and State.PASSED not in source.states
         return errors >= MAX_ERRORS_WITHOUT_A_PASS and has_none_passed

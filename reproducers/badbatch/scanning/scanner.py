@@ -23,7 +23,7 @@ from badbatch.hooks import internals, module_calls, operators, updates
 from badbatch.hooks.finite import all_finite
 from badbatch.hooks.operators import Call
 from badbatch.scanning import handed, verdicts, wording
-from badbatch.scanning.gradients import ZeroGradients, leaves_under
+from badbatch.scanning.gradients import Graph, ZeroGradients
 from badbatch.scanning.handed import Handed, Pass
 from badbatch.scanning.ledger import Fault, Ledger, Source
 from badbatch.sites import stack
@@ -204,16 +204,18 @@ class Scanner:
         self.begin(())
         for batch in self._running:
             batch.origin.source.trains = True
-        leaves = list(leaves_under(roots))
+        graph = Graph(roots)
         if not all_finite(roots):
             self.fail(wording.of_non_finite("the loss is"))
         elif self.ledger.wanted is not None:  # a few samples can afford the real pass
-            for leaf in leaves:
+            for leaf in graph.leaves:
                 leaf.grad = None
             run()
-            if not (all_finite(leaf.grad for leaf in leaves) or _scales_its_loss()):
+            if not (all_finite(leaf.grad for leaf in graph.leaves) or _scales_its_loss()):
                 self.fail(wording.of_non_finite("the gradients are"))
-        self._zeros.give(leaves)
+        if self.ledger.wanted is None:
+            graph.free()
+        self._zeros.give(graph.leaves)
 
 
 def can_come_from_a_sample(error: BaseException) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.cases import Row
 
-ROUNDS, STEPS, MANY_STEPS = 7, 30, 5000
+ROUNDS, STEPS, MANY_STEPS = 5, 20, 5000
 BADBATCH = [sys.executable, "-m", "badbatch"]
 
 # It times its own epoch, in CPU time on one thread, and prints that with its peak memory.
@@ -22,11 +22,11 @@ name, steps = sys.argv[1], int(sys.argv[2])
 if name == "Transformer":
     layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     model = nn.Sequential(nn.Embedding(8000, 128), nn.TransformerEncoder(layer, 6), nn.Flatten())
-    rows, sample = 5, lambda: torch.randint(8000, (48,))
+    rows, sample = 16, lambda: torch.randint(8000, (48,))
 elif name == "CNN":
     blocks = [(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(10)]
     model = nn.Sequential(nn.Conv2d(3, 32, 1), *sum(blocks, ()), nn.Flatten())
-    rows, sample = 8, lambda: torch.randn(3, 32, 32)
+    rows, sample = 16, lambda: torch.randn(3, 32, 32)
 else:
     model = nn.Sequential(nn.Embedding(8000, 16), nn.Flatten(), nn.Linear(256, 10))
     rows, sample = 20, lambda: torch.randint(8000, (16,))

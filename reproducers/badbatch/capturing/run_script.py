@@ -55,7 +55,10 @@ def main() -> None:
 
 @contextlib.contextmanager
 def watching(session: Session, out: Path) -> Iterator[None]:
-    watch = Watch(rules_for(None, None), _ViolationHandler(session.recorder, out))
+    # Noting each operator's site would slow every step, and the replay finds it anyway.
+    watch = Watch(
+        rules_for(None, None), _ViolationHandler(session.recorder, out), places_backward=False
+    )
     with watch.active(), session.active():
         yield
 

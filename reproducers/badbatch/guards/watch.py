@@ -43,6 +43,7 @@ class Watch:
     handler: Handler
     modules: Mapping[int, str] | None = None  # None: name them from the outermost one running
     patch: Callable[[Call], Call] | None = None  # changes each call before it is checked
+    places_backward: bool = True  # give a violation in backward the site of its forward operator
     _nodes: OrderedDict[int, Site] = field(default_factory=OrderedDict)
     _has_warned: bool = False
 
@@ -80,7 +81,7 @@ class Watch:
         if fault:
             self._warn_once(call, fault)
         try:
-            if any(tensor.requires_grad for tensor in tensors_in(result)):
+            if self.places_backward and any(x.requires_grad for x in tensors_in(result)):
                 self.remember_site()
         except Exception as error:
             self._warn_once(call, faults.describe(error))

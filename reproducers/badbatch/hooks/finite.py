@@ -22,6 +22,6 @@ def all_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 
 def _are_finite(tensors: list[torch.Tensor]) -> bool:
-    totals = torch._foreach_norm(tensors) if tensors[0].is_cuda else [*map(torch.sum, tensors)]
+    totals = torch._foreach_norm(tensors) if tensors[0].is_cuda else [x.sum() for x in tensors]
     # A total can overflow by itself, so only a finite one is proof.
     return bool(torch.stack(totals).isfinite().all()) or all(x.isfinite().all() for x in tensors)

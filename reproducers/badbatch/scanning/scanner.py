@@ -47,7 +47,7 @@ class Scanner:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         with (
-            Watch(rules_for(None, None), self._on_violation).active(),
+            Watch(rules_for(None, None), self._on_violation, places_backward=False).active(),
             module_calls.wrapping(self._call_module),
             updates.wrapping_backward(self._on_backward),
             updates.withheld(),

@@ -28,7 +28,7 @@ def shrink(
     *,
     out: StrPath = DEFAULT_OUT,
     code: StrPath | Iterable[StrPath] = (),
-    state: StrPath | None = None,
+    state: StrPath | Iterable[StrPath] | None = None,
     log: StrPath | None = None,
     server: str | None = None,
     quiet: bool = False,

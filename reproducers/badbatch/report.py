@@ -131,6 +131,8 @@ class Report(_Model):
     seconds: float
     test_verified: bool = False
     """The pytest file was run, and did what it should."""
+    test_expects: Literal["failure", "fixed"] | None = None
+    """Whether that file passes while the failure is there, or once it is gone."""
     other_failures: list[Failure] = Field(default_factory=list)
     """Met in the whole batch, or on the way to the result."""
     notes: list[str] = Field(default_factory=list)

@@ -5,8 +5,10 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
+from badbatch.checkpoint_files import base_of_adapter
 from badbatch.errors import BadInput
 from badbatch.options import Options
 
@@ -24,7 +26,7 @@ class Request:
     out: str
     code: tuple[str, ...] = ()  # .py files, folders and zips
     model: str | None = None  # a path, or "module:factory"
-    state: str | None = None
+    state: tuple[str, ...] = ()  # checkpoints, shards and adapters
     log: str | None = None
     options: Options = field(default_factory=Options)
     resume: dict[str, list[tuple[int, int]]] | None = None  # `Progress.best` of an earlier run
@@ -38,7 +40,7 @@ class Request:
         out: StrPath = DEFAULT_OUT,
         code: StrPath | Iterable[StrPath] = (),
         model: StrPath | None = None,
-        state: StrPath | None = None,
+        state: StrPath | Iterable[StrPath] | None = None,
         log: StrPath | None = None,
         **options: Any,
     ) -> "Request":
@@ -46,13 +48,16 @@ class Request:
         if not isinstance(bundle, str | os.PathLike):
             message = f"The bundle is a {type(bundle).__name__}, and must be a file's path."
             raise BadInput("bad_path", message, "For live objects, call `badbatch.shrink`.")
-        sources = [code] if isinstance(code, str | os.PathLike) else code
+        named = model if isinstance(model, str) and FACTORY.fullmatch(model) else _path(model)
+        weights = _paths(state or ())
+        if named and (base := base_of_adapter(Path(named))):
+            named, weights = str(base), (*weights, named)
         return cls(
             bundle=os.path.abspath(bundle),
             out=os.path.abspath(out),
-            code=tuple(os.path.abspath(path) for path in sources),
-            model=model if isinstance(model, str) and FACTORY.fullmatch(model) else _path(model),
-            state=_path(state),
+            code=_paths(code),
+            model=named,
+            state=weights,
             log=_path(log),
             options=Options.from_arguments(**options),
         )
@@ -63,9 +68,12 @@ class Request:
     @classmethod
     def from_json(cls, text: str) -> "Request":
         fields = json.loads(text)
-        return cls(
-            **fields | {"code": tuple(fields["code"]), "options": Options(**fields["options"])}
-        )
+        paths = {name: tuple(fields[name]) for name in ("code", "state")}
+        return cls(**fields | paths | {"options": Options(**fields["options"])})
+
+
+def _paths(given: StrPath | Iterable[StrPath]) -> tuple[str, ...]:
+    return tuple(map(os.path.abspath, [given] if isinstance(given, str | os.PathLike) else given))
 
 
 def _path(given: StrPath | None) -> str | None:

@@ -56,13 +56,7 @@ def replayed(file, *, sources=(), model=None, state=None, look=lambda step: None
 
     def replay():
         os.chdir(scratch)
-        request = Request(
-            str(file),
-            out=scratch,
-            code=tuple(map(str, sources)),
-            model=model and str(model),
-            state=state and str(state),
-        )
+        request = Request.of(file, out=scratch, code=sources, model=model, state=state)
         install.make_importable(request.code, Path(scratch))
         bundle, error, line = load(request), None, None
         try:

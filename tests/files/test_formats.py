@@ -1,18 +1,21 @@
 """However a model and its batch were saved, the same bundle is loaded."""
 
+import bz2
 import gzip
+import lzma
 import pickle
 from functools import partial
 
 import cloudpickle
 import dill
+import joblib
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
 
-from badbatch.bundle import file_reader
+from badbatch.user_code import zips
 from files.forks import refusal, replayed
 from files.tagger import IDS, trained
 
@@ -150,11 +153,27 @@ def test_torchscript_is_refused_with_a_remedy(tmp_path, ids):
 
 
 def test_compressed_files_are_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(file_reader, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(zips, "MAX_UNPACKED_BYTES", 1000)
     (tmp_path / "zeros.gz").write_bytes(gzip.compress(bytes(2000)))
     np.savez_compressed(tmp_path / "zeros.npz", np.zeros(2000))
     for name in ("zeros.gz", "zeros.npz"):
         assert "more than 1,000 bytes" in refusal(tmp_path / name)
+
+
+@pytest.mark.parametrize("compress", [bz2.compress, lzma.compress])
+def test_other_compressions(tmp_path, compress):
+    path = written({"model": trained(), "inputs": IDS}, tmp_path / "bundle")
+    path.write_bytes(compress(path.read_bytes()))
+    assert_clean(path)
+    path.write_bytes(path.read_bytes()[:-20])
+    assert "cut off" in refusal(path)
+
+
+@pytest.mark.parametrize("compress", [0, 3, "xz", "lzma"])
+def test_joblib(tmp_path, compress):
+    bundle = {"mean": np.ones(3), "model": trained(), "inputs": IDS}
+    joblib.dump(bundle, tmp_path / "bundle", compress)
+    assert_clean(tmp_path / "bundle")
 
 
 def test_a_gzip_that_is_cut_off_says_so(tmp_path):

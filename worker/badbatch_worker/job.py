@@ -97,7 +97,7 @@ def _request(claim: Claim, folder: Path, device: str) -> Request:
         out=str(folder / "out"),
         code=tuple(str(folder / part) for part in submission.code),
         model=submission.factory or local(submission.model),
-        state=local(submission.state),
+        state=(str(folder / submission.state),) if submission.state else (),
         log=local(submission.log),
         options=replace(options, device=choose_device(options.device, device)),
         resume=claim.resume,

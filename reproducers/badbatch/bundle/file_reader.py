@@ -1,14 +1,11 @@
 """Loads a pickle, `torch.save`, safetensors or NumPy file onto the CPU, whatever its name."""
 
 import contextlib
-import gzip
 import importlib
 import io
 import pickle
-import tempfile
 import types
 import zipfile
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,15 +14,15 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from badbatch.bundle import compression
 from badbatch.bundle.record import Record, record_in
 from badbatch.bundle.versions import require_same_python
 from badbatch.errors import BadInput
+from badbatch.hooks.redirect import replaced
 from badbatch.user_code.install import make_embedded_importable
 from badbatch.user_code.main_module import MainModule
 from badbatch.user_code.pickling import MAIN, globals_read
-from badbatch.user_code.zips import MAX_UNPACKED_BYTES, too_large
 
-_CHUNK_BYTES = 1 << 20
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _USUAL_IMPORTS = {
     "torch": "torch",
@@ -34,6 +31,10 @@ _USUAL_IMPORTS = {
     "np": "numpy",
     "math": "math",
 }
+
+
+class _HasJoblibArrays(Exception):
+    """The pickle has arrays between its instructions, which only joblib's unpickler can read."""
 
 
 @dataclass
@@ -52,12 +53,8 @@ class FileReader:
         if not path.stat().st_size:
             raise BadInput("empty_file", f"{path.name} is empty.", "Save it again.")
         try:
-            with path.open("rb") as stream:
-                value = (
-                    self._load_gzip(stream)
-                    if _starts_with(stream, b"\x1f\x8b")
-                    else self._load(stream)
-                )
+            with compression.opened(path) as stream:
+                value = self._load(stream)
             self._supply_dill_globals()
         except BadInput:
             raise
@@ -65,33 +62,40 @@ class FileReader:
             raise _load_error(path.name, error) from error
         return value
 
-    def _load_gzip(self, stream: IO[bytes]) -> Any:
-        with gzip.open(stream) as packed, tempfile.TemporaryFile() as plain:
-            while chunk := packed.read(_CHUNK_BYTES):
-                _check_unpacked(plain.tell() + len(chunk))
-                plain.write(chunk)
-            return self._load(plain)
-
     def _load(self, stream: IO[bytes]) -> Any:
-        if _starts_with(stream, b"PK"):
-            return self._load_zip(stream)
-        if _starts_with(stream, b"\x93NUMPY"):
-            return _as_tensor(np.load(stream, allow_pickle=True))
         start = stream.read(32)
         stream.seek(0)
-        if _LEGACY_MAGIC in start:
-            return self._torch_load(stream)
-        if start[4:9] == b"\0\0\0\0{":  # the length of a JSON header, then that header
+        if compression.is_safetensors(start):
             import safetensors.torch
 
             return dict(sorted(safetensors.torch.load(stream.read()).items()))
-        return self._unpickler()(stream).load()
+        if start.startswith(b"PK"):
+            return self._load_zip(stream)
+        if start.startswith(b"\x93NUMPY"):
+            return _as_tensor(np.load(stream, allow_pickle=True))
+        if _LEGACY_MAGIC in start:
+            return self._torch_load(stream)
+        try:
+            return self._unpickler()(stream).load()
+        except _HasJoblibArrays:
+            stream.seek(0)
+            return self._load_joblib(stream)
+
+    def _load_joblib(self, stream: IO[bytes]) -> Any:
+        pickles = importlib.import_module("joblib.numpy_pickle")
+        own = pickles.NumpyUnpickler.find_class
+
+        def find_class(unpickler: Any, module: str, name: str) -> Any:
+            return self._found(module, name, lambda: own(unpickler, module, name))
+
+        with replaced(iter([(pickles.NumpyUnpickler, "find_class", find_class)])):
+            return pickles.load(stream)
 
     def _load_zip(self, stream: IO[bytes]) -> Any:
         with zipfile.ZipFile(stream) as archive:
             # Declared sizes are enough here: neither torch nor NumPy reads past them.
             entries = archive.infolist()
-            _check_unpacked(sum(entry.file_size for entry in entries) - _size(stream))
+            compression.check_unpacked(sum(entry.file_size for entry in entries) - _size(stream))
             record = record_in(archive)
         names = [entry.filename for entry in entries]
         stream.seek(0)
@@ -130,11 +134,17 @@ class FileReader:
 
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, name: str) -> Any:
-                return _imported(module, name, lambda: reader._find(module, name, self))
+                if module == "joblib.numpy_pickle":
+                    raise _HasJoblibArrays
+                own = super().find_class
+                return reader._found(module, name, lambda: own(module, name))
 
         return Unpickler
 
-    def _find(self, module: str, name: str, unpickler: pickle.Unpickler) -> Any:
+    def _found(self, module: str, name: str, as_usual: Callable[[], Any]) -> Any:
+        return _imported(module, name, lambda: self._find(module, name, as_usual))
+
+    def _find(self, module: str, name: str, as_usual: Callable[[], Any]) -> Any:
         """Returns the class or function that a pickle names, defining it if it is the script's."""
         match module, name:
             case "torch.storage", "_load_from_bytes":
@@ -148,7 +158,7 @@ class FileReader:
                 return type(None)
         if module in MAIN:
             self.main.define(name.partition(".")[0])
-        found = pickle.Unpickler.find_class(unpickler, module, name)
+        found = as_usual()
         if (module, name) != ("dill._dill", "_create_function"):
             return found
 
@@ -174,20 +184,8 @@ class FileReader:
                     scope[name] = importlib.import_module(_USUAL_IMPORTS[name])
 
 
-def _starts_with(stream: IO[bytes], magic: bytes) -> bool:
-    stream.seek(0)
-    start = stream.read(len(magic))
-    stream.seek(0)
-    return start == magic
-
-
 def _size(stream: IO[bytes]) -> int:
     return stream.seek(0, io.SEEK_END)
-
-
-def _check_unpacked(size: int) -> None:
-    if size > MAX_UNPACKED_BYTES:
-        raise too_large("A compressed file", MAX_UNPACKED_BYTES)
 
 
 def _as_tensor(array: Any) -> Any:
@@ -226,7 +224,7 @@ def _load_error(name: str, error: BaseException) -> BadInput:
         return missing_module(error, name)
     reason = f"{type(error).__name__}: {error}"[:500].rstrip(": ")
     damaged = ("PytorchStreamReader", "unexpected EOF", "pickle data was truncated")
-    broken = EOFError | zipfile.BadZipFile | gzip.BadGzipFile | zlib.error
+    broken = compression.DAMAGE | zipfile.BadZipFile
     if isinstance(error, broken) or any(text in reason for text in damaged):
         return BadInput("cut_off_file", f"{name} is cut off or damaged.", "Save or copy it again.")
     return BadInput(

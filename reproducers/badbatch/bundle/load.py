@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from badbatch.bundle import checkpoints
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.file_reader import FileReader, missing_module
 from badbatch.bundle.record import Record
@@ -52,8 +53,10 @@ def _read(request: Request, reader: FileReader) -> Mapping[str, Any]:
     _check_keys(stored)
     if request.options.model_kwargs:
         stored = {**stored, "model_kwargs": request.options.model_kwargs}
-    if request.state:
-        stored = {**stored, "state_dict": reader.read(Path(request.state))}
+    states = [path for given in request.state for path in checkpoints.unpacked(Path(given))]
+    adapters = list(filter(checkpoints.is_adapter, states))
+    if weights := [path for path in states if path not in adapters]:
+        stored = {**stored, "state_dict": checkpoints.merged_weights(weights, reader.read)}
     elif stored.get("state_dict") is None and "model_state_dict" in stored:
         stored = _renamed(stored, "model_state_dict", "state_dict")
     if "globals" in stored:
@@ -62,6 +65,10 @@ def _read(request: Request, reader: FileReader) -> Mapping[str, Any]:
         reader.main.scope.update(stored["globals"])
     if isinstance(model := stored["model"], str) and model.startswith("__main__:"):
         reader.main.define(model.partition(":")[2].partition(".")[0], builds_model=True)
+    for adapter in adapters:  # it changes the layers, so the bundle holds the model as it then is
+        model = checkpoints.with_adapter(assemble(stored).model, adapter)
+        built_from = ("state_dict", "model_kwargs")
+        stored = {key: x for key, x in stored.items() if key not in built_from} | {"model": model}
     return dict(stored)
 
 
@@ -80,7 +87,7 @@ def assemble(stored: Mapping[str, Any], gpu_storages: Collection[int] = ()) -> S
 
 
 def _model_from(given: str, reader: FileReader) -> Any:
-    """Returns what `--model` names: a factory's name as it is, or the model in a file."""
+    """Returns what `--model` names: a factory's name as it is, or the model at a path."""
     file, _, factory = given.rpartition(":")
     if file.endswith(".py") and not Path(given).exists():
         raise BadInput(
@@ -90,7 +97,9 @@ def _model_from(given: str, reader: FileReader) -> Any:
         )
     if FACTORY.fullmatch(given):
         return given
-    model = reader.read(Path(given))
+    if (path := checkpoints.unpacked(Path(given))[0]).is_dir():
+        return checkpoints.pretrained(path)
+    model = reader.read(path)
     if not isinstance(model, Mapping):
         return model
     if callable(model.get("model")):

@@ -56,7 +56,8 @@ def load_weights(model: Any, checkpoint: Any) -> Mapping[str, Any]:
         message = f"The model is a {type(model).__name__}, which takes no weights."
         raise BadInput("bad_weights", message, "Give a module, or leave the weights out.")
     own = model.state_dict()
-    weights = _with_tied_weights(_with_models_names(weights_in(checkpoint), own), own)
+    weights = _with_models_names(_without_prefix(weights_in(checkpoint), own), own)
+    weights = _with_tied_weights(weights, own)
     try:
         # Names and shapes are not checked first, since a model's hooks may convert an older layout.
         model.load_state_dict(weights)
@@ -75,6 +76,25 @@ def comma_list(items: Any, most: int = 20) -> str:
     names = [" ".join(str(each).split())[:200] for each in items]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest or "none"
+
+
+def _without_prefix(weights: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Takes the model's weights out of those of a module around it, such as a `LightningModule`."""
+    if not own or own.keys() & weights.keys():
+        return weights
+    first = next(iter(own))
+    prefixes = (name.removesuffix(first) for name in weights if name.endswith(f".{first}"))
+    fitting = [prefix for prefix in prefixes if all(prefix + name in weights for name in own)]
+    if len(fitting) > 1:
+        raise BadInput(
+            "ambiguous_weights",
+            f"The checkpoint holds this model more than once, under: {comma_list(fitting)}",
+            "Save the one that failed with `torch.save(module.state_dict(), path)`, and give that.",
+        )
+    if not fitting:
+        return weights
+    inside = (name for name in weights if name.startswith(fitting[0]))
+    return {name.removeprefix(fitting[0]): weights[name] for name in inside}
 
 
 def _with_models_names(weights: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:

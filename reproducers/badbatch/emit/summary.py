@@ -9,6 +9,11 @@ from badbatch.report import RESULT_FILES, TEST_FILE, KeptAxis, Offenders, Report
 MAX_LISTED = 8
 MAX_CELLS = 1000  # that a report lists
 
+_MEANINGS: dict[str | None, str] = {
+    "failure": "  # passes while the failure is there",
+    "fixed": "  # passes once the failure is gone",
+}
+
 
 def headline(report: Report) -> str:
     return {
@@ -55,8 +60,9 @@ def next_steps(report: Report, out: Path | None) -> Iterator[tuple[str, str]]:
     """Yields the files and the command to run next, if the report has a folder."""
     if out is not None:
         yield "Files", f"{out}/: {', '.join(x for x in RESULT_FILES if (out / x).exists())}"
-        if report.outcome == "shrunk":
-            yield "Next", f"pytest {shlex.quote(str(out / TEST_FILE))}"
+        if report.test_verified:
+            meaning = _MEANINGS.get(report.test_expects, "")
+            yield "Next", f"pytest {shlex.quote(str(out / TEST_FILE))}{meaning}"
 
 
 def likely_fix(report: Report) -> str | None:

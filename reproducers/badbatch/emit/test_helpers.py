@@ -24,6 +24,7 @@ import torch
 def failure_of(step: Callable[[], None], repeats: int) -> dict[str, Any] | None:
     """Runs `step` until it raises. Returns the error, and the model's part that it came from."""
     for _ in range(repeats):
+        arguments, sys.argv = sys.argv, sys.argv[:1]  # your code may call `parse_args`
         try:
             step()
             wait_for_device()
@@ -39,6 +40,8 @@ def failure_of(step: Callable[[], None], repeats: int) -> dict[str, Any] | None:
                 "module": stack[-1] if stack else "",
                 "details": traceback.format_exc(),
             }
+        finally:
+            sys.argv = arguments
     return None
 
 

@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import traceback
 from pathlib import Path
@@ -76,6 +77,7 @@ def main() -> NoReturn:
     channel = _Channel()
     sys.path[:] = filter(None, sys.path)  # a user's `random.py` must not stand in for Python's
     sys.dont_write_bytecode = True
+    del sys.argv[1:]  # a module of the user's may call `parse_args` as it is imported
     # Threads that spin after each small operator starve the processes that run beside them.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     gc.disable()  # importing torch makes millions of objects and no garbage
@@ -89,6 +91,8 @@ def main() -> NoReturn:
     gc.freeze()  # and collections that skip them keep a fork's pages shared
     gc.enable()
     tester = Tester()  # forks now, while this process holds no code of the user's
+    # The engine ends by a signal, so only its scratch folder is sure to be removed.
+    tempfile.tempdir = os.environ["TMPDIR"] = str(_scratch())
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a fork after a threaded operator would hang
     try:  # an error that left this function would wait for the tester for ever
@@ -114,7 +118,7 @@ def main() -> NoReturn:
 
 
 def _scratch() -> Path:
-    return Path(sys.orig_argv[-1])  # `sys.argv` is the user's code's to change
+    return Path(sys.orig_argv[-1])  # `sys.argv` is the user's
 
 
 def _end() -> NoReturn:

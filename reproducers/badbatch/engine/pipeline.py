@@ -26,7 +26,7 @@ from badbatch.engine.reproduce import (
     Reproduction,
     reproduce,
 )
-from badbatch.engine.result_files import clear_output
+from badbatch.engine.result_files import blaming_a_full_disk, clear_output
 from badbatch.engine.shrink import Shrunk, shrink
 from badbatch.engine.tester import Tester
 from badbatch.engine.trials import Replays, Runner, Trials
@@ -61,7 +61,8 @@ def run_job(request: Request, ready: Resources, send: Callable[[Progress], None]
     ready.deadline.start(request.options.budget)
     start = functools.partial(runners.process_runner, threads=ready.threads, scratch=ready.scratch)
     analysis = analyse(job, start, ready.deadline, send)
-    return write(analysis, ready.tester, ready.scratch, ready.deadline, started)
+    with blaming_a_full_disk(Path(request.out)):
+        return write(analysis, ready.tester, ready.scratch, ready.deadline, started)
 
 
 def analyse(

@@ -1,5 +1,8 @@
 """Writes `minimal.pt` and the two reports into the output folder."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +19,8 @@ from badbatch.report import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, RESULT
 from badbatch.request import Request
 from badbatch.step.placement import Placement, reachable_tensors
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 def clear_output(request: Request) -> None:
     """Makes sure that the folder can be written, and that no old file passes for a new one."""
@@ -31,6 +36,20 @@ def clear_output(request: Request) -> None:
     except OSError as error:
         message = f"The results cannot be written to {out}: {error.strerror}."
         raise BadInput("bad_output", message, "Choose another folder with `-o`.") from error
+
+
+@contextlib.contextmanager
+def blaming_a_full_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # `torch.save` raises an error of its own, as it fails to close the archive.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not (isinstance(cause, OSError) and cause.errno in _NO_ROOM):
+            raise
+        message = f"The results cannot be written to {out}: {cause.strerror}."
+        remedy = "Make room, or choose another folder with `-o`. minimal.pt holds the whole model."
+        raise BadInput("bad_output", message, remedy) from error
 
 
 def write_reports(report: Report, out: Path) -> None:

@@ -36,7 +36,9 @@ def write(
         reproducers = _reproducers(analysis, diagnosis, report)
         problem = _write_tested(analysis, diagnosis, reproducers, tester, scratch, deadline)
         notes = [*report.notes, problem] if problem else report.notes
-        report = report.model_copy(update={"test_verified": not problem, "notes": notes})
+        expect = analysis.job.request.options.expect
+        tested = {"test_verified": not problem, "test_expects": expect, "notes": notes}
+        report = report.model_copy(update=tested)
     report = report.model_copy(update={"seconds": round(time.monotonic() - started, 3)})
     write_reports(report, Path(analysis.job.request.out))
     return report

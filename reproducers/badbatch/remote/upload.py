@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import IO
 
 import httpx
 
+from badbatch.checkpoint_files import files_of
 from badbatch.emit.terminal import ProgressLine
 from badbatch.errors import BadInput
 from badbatch.request import FACTORY, Request
@@ -44,10 +46,27 @@ class Upload:
     def _parts(self, request: Request) -> Iterator[tuple[str, Part]]:
         yield from ((name, (None, text.encode())) for name, text in request.options.to_texts())
         yield from (("code", self._code(Path(path))) for path in request.code)
-        for name in ("log", "model", "state", "bundle"):
-            if given := getattr(request, name):
-                is_factory = FACTORY.fullmatch(given)
-                yield name, (None, given.encode()) if is_factory else self._file(Path(given))
+        if request.model and FACTORY.fullmatch(request.model):
+            yield "model", (None, request.model.encode())
+        elif request.model:
+            yield "model", self._checkpoints([Path(request.model)])
+        if request.state:
+            yield "state", self._checkpoints([*map(Path, request.state)])
+        if request.log:
+            yield "log", self._file(Path(request.log))
+        yield "bundle", self._file(Path(request.bundle))
+
+    def _checkpoints(self, paths: list[Path]) -> Part:
+        """Returns one file as it is, and else a zip with a folder for each checkpoint."""
+        groups = list(dict.fromkeys(tuple(files_of(path)) for path in paths))
+        if len(groups) == len(groups[0]) == 1:
+            return self._file(groups[0][0])
+        packed = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
+            for number, files in enumerate(groups, 1):
+                for file in files:
+                    archive.write(file, f"checkpoint-{number}/{file.name}")
+        return "checkpoints.zip", packed
 
     def _file(self, path: Path) -> Part:
         if not path.is_file():

@@ -17,7 +17,7 @@ from pathlib import Path
 from badbatch.errors import BadInput
 from badbatch.sites import python_files
 from badbatch.user_code.sources import Source, read_source
-from badbatch.user_code.zips import unzip
+from badbatch.user_code.zips import unzip, visible_entries
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _import_adapters(folder: Path) -> None:
 
 def _add_folder(folder: Path) -> None:
     """Puts a folder on `sys.path`. It may be a project, a package, or hold one project folder."""
-    entries = [entry for entry in folder.iterdir() if entry.name != "__MACOSX"]
+    entries = visible_entries(folder)
     roots = [folder, folder / "src"]
     if len(entries) == 1:
         roots += [entries[0], entries[0] / "src"]

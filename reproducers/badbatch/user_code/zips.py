@@ -37,6 +37,12 @@ def unzip(path: Path, folder: Path) -> None:
         ) from error
 
 
+def visible_entries(folder: Path) -> list[Path]:
+    """Returns what a folder holds, without what a file manager has left there."""
+    litter = (".", "__MACOSX", "Thumbs.db", "desktop.ini")
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith(litter))
+
+
 def _target(entry: zipfile.ZipInfo, folder: Path) -> Path:
     """Returns where the entry goes. Raises `ValueError` if it is not safe to unpack."""
     name = PureWindowsPath(entry.filename)  # knows both separators, and drives

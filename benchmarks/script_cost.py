@@ -56,11 +56,15 @@ def measure(folder: Path) -> Iterator[Row]:
         share = statistics.median(scan / alone for alone, scan in pairs)
         yield {"Measure": f"An epoch of the {name}", "`run`": "", "`scan`": f"{share:.2f}x"}
     sizes = (MANY_STEPS // 10, MANY_STEPS)
-    both = {how: [_epoch(folder, how, "tiny", n) for n in sizes] for how in ("run", "scan")}
+    both = {how: [_least(folder, how, steps) for steps in sizes] for how in ("run", "scan")}
     times = {f"`{how}`": f"{many[0] / few[0]:.1f}x" for how, (few, many) in both.items()}
     peaks = {f"`{how}`": f"{(many[1] - few[1]) / 1e6:+.0f} MB" for how, (few, many) in both.items()}
     yield {"Measure": "100,000 samples against 10,000: time", **times}
     yield {"Measure": "100,000 samples against 10,000: peak memory", **peaks}
+
+
+def _least(folder: Path, how: str, steps: int) -> list[float]:
+    return min(_epoch(folder, how, "tiny", steps) for _ in range(3))
 
 
 def _epoch(folder: Path, how: str, name: str, steps: int) -> list[float]:

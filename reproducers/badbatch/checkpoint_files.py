@@ -48,7 +48,7 @@ def weight_files(path: Path) -> list[Path]:
 
 
 def base_of_adapter(path: Path) -> Path | None:
-    """Returns the folder of the model that a PEFT adapter was trained on, or None for no adapter."""
+    """Returns the folder of a PEFT adapter's base model, or None if this is no adapter."""
     if not (path / ADAPTER_CONFIG).is_file() or (path / CONFIG).exists():
         return None
     base = str(read_json(path / ADAPTER_CONFIG).get("base_model_name_or_path") or "")

@@ -1,5 +1,6 @@
 """What went wrong in a run, and whether two failures are the same."""
 
+import re
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -63,6 +64,12 @@ class Failure:
     module: str | None = None  # the path within the model; "" for the root or the loss
     line: str | None = None  # the user's "file.py:31"
     message: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        # Python keeps the bytes of a file name that is not UTF-8 as surrogates, which JSON refuses.
+        for name in ("line", "message"):
+            if text := getattr(self, name):
+                object.__setattr__(self, name, re.sub("[\ud800-\udfff]", "\ufffd", text))
 
     @property
     def kills_context(self) -> bool:

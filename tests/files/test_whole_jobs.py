@@ -4,6 +4,8 @@ import gzip
 import io
 import json
 import pickle
+import resource
+import zipfile
 
 import numpy as np
 import pytest
@@ -97,3 +99,35 @@ def test_an_array_with_a_model_file_and_safetensors(server):
         ("model", "upload", pickle.dumps(model)),
         ("state", "upload", safetensors.torch.save({"module.table.weight": torch.ones(10, 4)})),
     )
+
+
+PARSES_ARGUMENTS = """\
+import argparse
+arguments = argparse.ArgumentParser().parse_args()
+
+def model(ids):
+    if 10 in ids:
+        raise ValueError(b"caf\\xe9.txt is bad".decode(errors="surrogateescape"))
+
+def build():
+    return model
+"""
+
+
+def test_a_module_that_parses_arguments_and_a_message_that_is_not_utf8(tmp_path):
+    with zipfile.ZipFile(tmp_path / "code.zip", "w") as archive:
+        archive.writestr(".DS_Store", "")
+        archive.writestr("project/parses.py", PARSES_ARGUMENTS)
+    torch.save(IDS, tmp_path / "batch.pt")
+    done = badbatch("shrink", "batch.pt", "--code=code.zip", "--model=parses:build", cwd=tmp_path)
+    assert "caf\N{REPLACEMENT CHARACTER}.txt is bad" in done.stdout, done.stderr
+    assert done.stdout.endswith("test_reproducer.py  # passes while the failure is there\n")
+
+
+def test_no_room_for_the_results_is_said_so(tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+
+    torch.save({"model": torch.nn.Embedding(10, 100_000), "inputs": IDS}, tmp_path / "bundle.pt")
+    done = badbatch("shrink", "bundle.pt", cwd=tmp_path, preexec_fn=limit_files)
+    assert done.returncode == 2 and "The results cannot be written to" in done.stderr

@@ -149,6 +149,16 @@ for step, batch in enumerate(DataLoader(data(12), 2)):
     assert (status, found) == (0, []) and "IndexError" in result["notes"][0]
 
 
+def test_a_step_that_differentiates_by_itself(tmp_path):
+    script = """
+for x, y, scale in DataLoader(data(16, labels=[9]), 4):
+    torch.func.grad(torch.sin)(x.sum())
+    loss_of(x, y, scale).backward()
+"""
+    _, result, found = scanned(tmp_path, script)
+    assert (found, result["complete"], result["notes"]) == ([("train", 9)], True, [])
+
+
 def test_a_script_with_no_loader_is_not_called_healthy(tmp_path):
     status, result, _ = scanned(tmp_path, "model(torch.ones(2, 4))")
     assert (status, result["complete"]) == (2, False) and "DataLoader" in result["notes"][0]

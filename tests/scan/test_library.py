@@ -111,17 +111,21 @@ def test_a_step_that_trains_changes_nothing():
     assert torch.equal(torch.get_rng_state(), draws)
 
 
-def test_a_loss_that_is_kept_holds_no_activations():
+@pytest.mark.parametrize("has_penalty", [False, True])
+def test_a_loss_that_is_kept_holds_no_activations(has_penalty):
     losses, activations = [], []
 
     def keeps_its_loss(model, batch):
         hidden = model(batch["ids"]) + 1
         activations.append(StorageWeakRef(hidden.untyped_storage()))
         losses.append(hidden.sin().sum())
+        if has_penalty:
+            torch.autograd.grad(losses[-1], hidden, retain_graph=True)
         losses[-1].backward()
 
-    badbatch.scan(build(), DataLoader(Reviews(16, {}), 8), keeps_its_loss)
-    assert [each.expired() for each in activations] == [True, True]
+    result = badbatch.scan(build(), DataLoader(Reviews(16, {}), 8), keeps_its_loss)
+    assert (result.checked, result.samples, result.notes) == (16, [], [])
+    assert all(each.expired() for each in activations)
 
 
 def test_only_the_samples_that_are_asked_for_are_loaded(tmp_path):

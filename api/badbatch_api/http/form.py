@@ -17,7 +17,7 @@ from badbatch_api.protocol import Submission
 FILES = {
     "bundle": "The model and its failing batch, saved with `torch.save` or pickle.",
     "code": "A `.py` file or a zip that holds classes which the bundle names.",
-    "model": "A saved model, a zip of a `save_pretrained` folder, or the text `package.module:factory`.",
+    "model": "A saved model, a zipped `save_pretrained` folder, or `package.module:factory`.",
     "state": "Weights to load into the model: a file, or a zip of shards or of a PEFT adapter.",
     "log": "The error log of the failed run, as a file or as text.",
 }

@@ -42,7 +42,7 @@ def merged_weights(paths: Iterable[Path], read: Callable[[Path], Any]) -> Any:
         if twice := [name for name in weights if name in merged]:
             raise BadInput(
                 "ambiguous_weights",
-                f"{file.name} holds weights that an earlier file holds too: {comma_list(twice, 3)}.",
+                f"{file.name} has weights that an earlier file holds too: {comma_list(twice, 3)}.",
                 "Give only the checkpoint that the failing run used.",
             )
         merged |= weights

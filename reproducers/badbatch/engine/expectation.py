@@ -77,7 +77,7 @@ def _first_line_pattern(message: str) -> str:
     """Matches the first line of `message` with any numbers, which move as code and data change."""
     first = next(iter(message.strip().splitlines()), "")[:200]
     first = "".join(first.partition("out of memory")[:2])  # the rest describes that very moment
-    pieces = re.split(r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?", first)
+    pieces = re.split(r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|\ufffd+", first)
     return r"\S+".join(map(_escaped, pieces))
 
 

@@ -34,7 +34,8 @@ class _Samples:
     """The loader's data set as torch would have it. `items` names each sample's file or row."""
 
     def __init__(self, loader: Any) -> None:
-        self._loader, items = loader, getattr(loader.dataset, "items", ())
+        self._loader = loader
+        items: Any = getattr(loader.dataset, "items", ())
         if hasattr(items, "iloc"):  # a split keeps the labels of the whole DataFrame
             self.items = items.index.to_frame(name="index") if items.index.nlevels == 1 else None
         else:

@@ -4,9 +4,9 @@ import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -132,7 +132,7 @@ def running_node() -> int | None:
 
 def drop_saved_tensors(node: Any) -> None:
     """Makes an autograd node let go of the tensors that it has saved for backward."""
-    for name in _saved_names(type(node)):
+    for name in _saved_names(cast(Hashable, type(node))):
         # One that has a hook already, as under checkpointing, or that is None, refuses.
         with contextlib.suppress(RuntimeError):
             saved = getattr(node, name)
@@ -141,7 +141,7 @@ def drop_saved_tensors(node: Any) -> None:
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Hashable) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 

@@ -13,7 +13,8 @@ NAMES = (
     "memory",
     "guard_cost",
     "capture_cost",
-    "script_cost",
+    "scan_cost",
+    "many_samples",
     "api_load",
     "chaos",
 )

@@ -20,24 +20,31 @@ ROUNDS, MANY_STEPS, LEAST_SECONDS = 61, 2000, 0.1
 
 
 def measure(folder: Path) -> Iterator[Row]:
+    with one_thread():
+        yield from (_measure(*each, folder) for each in models())
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # waiting threads spin, which would drown a cost this small
     try:
-        yield from _rows(folder)
+        yield
     finally:
         torch.set_num_threads(threads)
 
 
-def _rows(folder: Path) -> Iterator[Row]:
+def models() -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
+    """Yields each model's name, the model, and some rows for it."""
     layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     encoder = nn.Sequential(nn.Embedding(8000, 128), nn.TransformerEncoder(layer, 6), nn.Flatten())
-    yield _measure("Transformer, 6 layers", encoder, torch.randint(8000, (32, 48)), folder)
+    yield "Transformer, 6 layers", encoder, torch.randint(8000, (32, 48))
     blocks = (
         nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
         for _ in range(10)
     )
     images = nn.Sequential(nn.Conv2d(3, 32, 1), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    yield _measure("CNN, 10 batch norms", images, torch.randn(32, 3, 32, 32), folder)
+    yield "CNN, 10 batch norms", images, torch.randn(32, 3, 32, 32)
 
 
 def _measure(name: str, model: nn.Module, rows: torch.Tensor, folder: Path) -> Row:

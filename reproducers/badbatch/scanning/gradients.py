@@ -1,29 +1,12 @@
 """Stands in for a backward pass, which takes most of a step's time."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from badbatch.hooks import internals
-
-_REFUSAL = "a scan does not keep the activations of this step"
-
-
-def without_activations() -> AbstractContextManager[Any]:
-    """Keeps autograd from saving anything, so that a forward pass reuses its memory."""
-
-    def refuse(_: None) -> torch.Tensor:
-        raise RuntimeError(_REFUSAL)
-
-    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse)
-
-
-def needs_activations(error: BaseException) -> bool:
-    """Returns whether a step differentiates by itself, as for a gradient penalty."""
-    return _REFUSAL in str(error) or "support saved tensor hooks" in str(error)
 
 
 class Graph:

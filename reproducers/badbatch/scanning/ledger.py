@@ -101,7 +101,6 @@ class Source:
 class Ledger:
     wanted: frozenset[int] | None = None  # the only indices to check
     may_fill: bool = True  # a loader with nothing to check may yield other samples
-    keeps_activations: bool = False  # until `backward`, since the step differentiates before it
     sources: dict[tuple[str | None, bool, DatasetKey], Source] = field(default_factory=dict)
     unopened: set[DatasetKey] = field(default_factory=set)  # a loader was made, and never read
     batch_faults: dict[str, Fault] = field(default_factory=dict)  # by rule
@@ -135,5 +134,4 @@ class Ledger:
 
     def progress(self) -> tuple[object, ...]:
         """Returns a value that changes whenever the scan has learned something."""
-        known = ((each.checked, frozenset(each.suspects.items())) for each in self.relevant())
-        return self.keeps_activations, *known
+        return tuple((each.checked, frozenset(each.suspects.items())) for each in self.relevant())

@@ -18,7 +18,7 @@ from badbatch.hooks.finite import all_finite
 from badbatch.request import StrPath
 from badbatch.scanning import wording
 from badbatch.scanning.feed import Feed, new_source
-from badbatch.scanning.ledger import Ledger, Source
+from badbatch.scanning.ledger import Ledger
 from badbatch.scanning.ledger_file import MIN_SECONDS
 from badbatch.scanning.result import ScanResult, progress, result_of
 from badbatch.scanning.scanner import Scanner, can_come_from_a_sample
@@ -53,10 +53,10 @@ def scan(
     ledger.sources[None, True, source.dataset] = source
     step = step or _usual_step(loss_fn, ledger)
     with ProgressLine.on_stderr(quiet) as line, same_draws_afterwards(), _as_it_was(model):
-        show = _throttled(lambda: line.say("scanning", progress(ledger)))
+        scanner = Scanner(ledger, _throttled(lambda: line.say("scanning", progress(ledger))))
         try:
-            while not _run(Scanner(ledger, show), source, loader, lambda batch: step(model, batch)):
-                pass
+            with scanner.active():
+                _run(scanner, Feed(scanner, source, loader), lambda batch: step(model, batch))
         except KeyboardInterrupt:
             was_stopped = True
     result = result_of(ledger, was_stopped, "train" if model.training else "validation")
@@ -65,27 +65,20 @@ def scan(
     return result
 
 
-def _run(
-    scanner: Scanner, source: Source, loader: DataLoader[Any], step: Callable[[Any], Any]
-) -> bool:
-    """Goes through the loader. Returns False if that must be done again."""
-    with scanner.active():
-        for batch in Feed(scanner, source, loader).batches(at_least=0):
-            scanner.begin(())
-            try:
-                loss = step(batch.value)
-                if torch.is_tensor(loss) and loss.numel() == 1 and not all_finite([loss]):
-                    scanner.fail(wording.of_non_finite("the loss is"))
-            except Exception as error:
-                if scanner.must_start_over(error):
-                    return False
-                if host_copies.device_is_dead() or not can_come_from_a_sample(error):
-                    raise
-                scanner.charge(error, is_fatal=False)
-            if scanner.is_spoiled:
-                scanner.ledger.error = "a batch of samples that had passed has failed"
-                break
-    return True
+def _run(scanner: Scanner, feed: Feed, step: Callable[[Any], Any]) -> None:
+    for batch in feed.batches(at_least=0):
+        scanner.begin(())
+        try:
+            loss = step(batch.value)
+            if torch.is_tensor(loss) and loss.numel() == 1 and not all_finite([loss]):
+                scanner.fail(wording.of_non_finite("the loss is"))
+        except Exception as error:
+            if host_copies.device_is_dead() or not can_come_from_a_sample(error):
+                raise
+            scanner.charge(error, is_fatal=False)
+        if scanner.is_spoiled:
+            scanner.ledger.error = "a batch that had passed now fails, so the model keeps a state"
+            return
 
 
 def _usual_step(loss_fn: Callable[..., Any] | None, ledger: Ledger) -> Step:

@@ -23,7 +23,7 @@ from badbatch.hooks import internals, module_calls, operators, updates
 from badbatch.hooks.finite import all_finite
 from badbatch.hooks.operators import Call
 from badbatch.scanning import handed, verdicts, wording
-from badbatch.scanning.gradients import Graph, ZeroGradients, needs_activations, without_activations
+from badbatch.scanning.gradients import Graph, ZeroGradients
 from badbatch.scanning.handed import Handed, Pass
 from badbatch.scanning.ledger import Fault, Ledger, Source
 from badbatch.sites import stack
@@ -51,20 +51,8 @@ class Scanner:
             module_calls.wrapping(self._call_module),
             updates.wrapping_backward(self._on_backward),
             updates.withheld(),
-            contextlib.nullcontext() if self._saves_activations else without_activations(),
         ):
             yield
-
-    @property
-    def _saves_activations(self) -> bool:
-        return self.ledger.keeps_activations or self.ledger.wanted is not None
-
-    def must_start_over(self, error: BaseException) -> bool:
-        """Returns whether the error only shows that the step needs its activations after all."""
-        if self._saves_activations or not needs_activations(error):
-            return False
-        self.ledger.keeps_activations = True
-        return True
 
     def hand_out(self, batch: Handed) -> None:
         others = (each for each in self._passes if each is not batch.origin and each.waiting)
@@ -225,7 +213,7 @@ class Scanner:
             run()
             if not (all_finite(leaf.grad for leaf in graph.leaves) or _scales_its_loss()):
                 self.fail(wording.of_non_finite("the gradients are"))
-        if self.ledger.keeps_activations:
+        if self.ledger.wanted is None:
             graph.free()
         self._zeros.give(graph.leaves)
 

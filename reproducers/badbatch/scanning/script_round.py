@@ -46,8 +46,6 @@ def main() -> None:
     if error is None:
         scanner.finish()
         loaders.clear_skipped()
-    elif scanner.must_start_over(error):
-        ledger.was_cut_short = True
     else:
         print_traceback(error)
         if scanner.charge(error, is_fatal=True):

@@ -130,6 +130,14 @@ def test_a_position_past_the_end_stays_past_it_and_healthy_ones_stay_healthy():
     assert result.cause == "inputs[1][11, 1] is 53; gather takes 0 to 49"
 
 
+def test_a_length_that_is_a_multiple_of_the_rows_is_an_axis_of_its_own():
+    def model(words, mask):
+        return embed(words) * mask[..., None] + TABLE[:13][: words.shape[1]]
+
+    result = reduced(model, (ids(3, 18), torch.ones(3, 18)))
+    assert result.inputs[0].shape == (1, 14)
+
+
 def test_graphs_batched_by_hand():
     def model(kinds, edges, graph):
         x = embed(kinds)

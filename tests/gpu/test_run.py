@@ -1,5 +1,6 @@
 """`badbatch run`, `capture` and `save` in a script that uses a GPU."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -143,3 +144,21 @@ print(badbatch.save("host.pt", nn.Embedding(10, 2), ids), flush=True)
     said = python(script, tmp_path).stdout
     assert said.startswith("dead_device Run the script with `badbatch run`")
     assert sorted(file.name for file in tmp_path.glob("*.pt")) == ["host.pt"]
+
+
+LOADS = """
+data = [(ids[0] * (12 if index in (5, 6, 21) else 1), index % 2) for index in range(32)]
+model = nn.Sequential(nn.Embedding(10, 2), nn.Flatten(), nn.BatchNorm1d(12)).cuda()
+optimizer = torch.optim.SGD(model.parameters())
+for words, labels in torch.utils.data.DataLoader(data, 8):
+    F.cross_entropy(model(words.cuda()), labels.cuda()).backward()
+    optimizer.step()
+"""
+
+
+def test_the_crash_names_its_samples_and_a_scan_finds_the_rest(tmp_path):
+    run(LOADS, tmp_path)
+    out = tmp_path / "badbatch-out"
+    assert "SAMPLES = [5, 6]" in (out / "test_regression.py").read_text()
+    done = badbatch("scan", "--json", "train.py", cwd=tmp_path)
+    assert [each["index"] for each in json.loads(done.stdout)["samples"]] == [5, 6, 21]

@@ -103,6 +103,9 @@ def test_the_regression_test_fails_until_any_fix(tmp_path):
     assert (scan, test) == (["badbatch", "scan", script.name], ["pytest", "out/test_regression.py"])
     failed = run_pytest(tmp_path / "out", "test_regression.py")
     assert failed.returncode == 1 and "dataset[29]: batch[1] is 3" in failed.stdout
+    script.write_text(LOADS.replace("model(x), y)", "model(x), misspelt)"))
+    broken = run_pytest(tmp_path, test[1])
+    assert broken.returncode == 1 and "NameError" in broken.stdout
     for name, (old, new) in FIXES.items():
         script.write_text(LOADS.replace(old, new))
         assert run_pytest(tmp_path, test[1]).returncode == 0, name

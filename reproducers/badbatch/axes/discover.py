@@ -112,8 +112,8 @@ class _Finder:
             cuts = islice(self._probe_cuts(axis), None if likely else 1)
             cut = next(filter(None, (self._accepted(axis, kept) for kept in cuts)), None)
             if cut and self._is_data(cut):
-                # A mismatch of sizes may be the bug. Doubling some dimensions alone can cure it, and
-                # so can cutting a tensor's length along with its rows.
+                # A mismatch of sizes may be the bug. Doubling some dimensions alone can cure
+                # it, and so can cutting a tensor's length along with its rows.
                 is_entangled = len(group) > len(dims) and len({x.label for x in group}) < len(group)
                 may_be_cured = unsure and (len(cut.base[-1]) > axis.size or is_entangled)
                 if cut.evidence.reach is Reach.END and not may_be_cured:

@@ -85,6 +85,8 @@ class Scanner:
     def charge(self, error: BaseException, is_fatal: bool) -> bool:
         """Charges an error to the running batch. Returns False if no sample can be at fault."""
         if not can_come_from_a_sample(error):
+            # Its step did not get to the end, so a batch with no fault so far is still unchecked.
+            self._running = [each for each in self._running if each.fault or each.row_faults]
             return False
         if not host_copies.device_is_dead():
             self.begin((), [frame for frame, _ in raised_through(error)])
@@ -219,7 +221,7 @@ class Scanner:
 
 
 def can_come_from_a_sample(error: BaseException) -> bool:
-    return comes_from_tensors(error) or isinstance(error, LookupError)
+    return comes_from_tensors(error) or isinstance(error, LookupError | TypeError | AttributeError)
 
 
 def _scales_its_loss() -> bool:

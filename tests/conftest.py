@@ -1,11 +1,14 @@
 import importlib.util
 import os
+import signal
 
 import pytest
 from hypothesis import settings
 
 # Test workers and the engines that they start share a few cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# A shell's background job ignores Ctrl-C, and so would each command that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

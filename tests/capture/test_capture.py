@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from training import CLASSES, WORDS, Net, batches, notes_of, opened, shrunk, train
+from training import CLASSES, WORDS, Net, batches, notes_of, opened, reported, shrunk, train
 
 import badbatch
 from inprocess import reduced
@@ -42,11 +42,13 @@ def test_labels_stay_linked_to_their_rows(tmp_path, loss):
         lambda output, labels: output.gather(1, labels[:, None]).sum(),
     ],
 )
-def test_a_call_outside_the_model_is_the_bundle(tmp_path, loss):
+def test_a_call_outside_the_model_is_replayed_with_it(tmp_path, loss):
     model = Net()
     path = captured(model, tmp_path, lambda: train(model, batches(label=7), loss))
-    assert f"test_capture.py:{loss.__code__.co_firstlineno}, outside the model" in notes_of(path)
-    assert " is 7" in shrunk(path).cause
+    assert "`loss(model(ids), labels).backward()`" in notes_of(path)
+    report = reported(path)
+    assert report.cause.startswith("inputs['labels'][2] is 7")
+    assert report.failure.line == f"test_capture.py:{loss.__code__.co_firstlineno}"
 
 
 def halved_step(model, batch):

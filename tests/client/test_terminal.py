@@ -78,7 +78,9 @@ def test_a_pipe_gets_a_line_for_each_phase_and_a_reminder():
 def test_a_crowded_ending_fits_one_screen(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setenv("LINES", "24")
-    lines = ending(crowded("a remark of some length " * 3), Path("my out")).splitlines()
+    report = crowded("a remark of some length " * 3)
+    assert "pytest" not in ending(report, Path("my out")), "an unverified test is not suggested"
+    lines = ending(report.model_copy(update={"test_verified": True}), Path("my out")).splitlines()
     assert len(lines) < 24 and max(map(len, lines)) <= 80
     assert lines[0].startswith("Cause") and lines[-1].endswith("pytest 'my out/test_reproducer.py'")
     assert "[64, 9] -> [1, 1]" in " ".join(" ".join(lines).split())

@@ -122,7 +122,7 @@ def test_a_module_that_parses_arguments_and_a_message_that_is_not_utf8(tmp_path)
     torch.save(IDS, tmp_path / "batch.pt")
     done = badbatch("shrink", "batch.pt", "--code=code.zip", "--model=parses:build", cwd=tmp_path)
     assert "caf\N{REPLACEMENT CHARACTER}.txt is bad" in done.stdout, done.stderr
-    assert " ".join(done.stdout.split()).endswith(".py # passes while the failure is there")
+    assert "passes while the failure is there\nNext" in done.stdout
 
 
 def test_no_room_for_the_results_is_said_so(tmp_path):

@@ -9,9 +9,9 @@ from badbatch.report import RESULT_FILES, TEST_FILE, KeptAxis, Offenders, Report
 MAX_LISTED = 8
 MAX_CELLS = 1000  # that a report lists
 
-_MEANINGS: dict[str | None, str] = {
-    "failure": "  # passes while the failure is there",
-    "fixed": "  # passes once the failure is gone",
+_MEANINGS = {
+    "failure": "passes while the failure is there",
+    "fixed": "passes once the failure is gone",
 }
 
 
@@ -61,8 +61,9 @@ def next_steps(report: Report, out: Path | None) -> Iterator[tuple[str, str]]:
     if out is not None:
         yield "Files", f"{out}/: {', '.join(x for x in RESULT_FILES if (out / x).exists())}"
         if report.test_verified:
-            meaning = _MEANINGS.get(report.test_expects, "")
-            yield "Next", f"pytest {shlex.quote(str(out / TEST_FILE))}{meaning}"
+            if report.test_expects:
+                yield "The test", _MEANINGS[report.test_expects]
+            yield "Next", f"pytest {shlex.quote(str(out / TEST_FILE))}"
 
 
 def likely_fix(report: Report) -> str | None:

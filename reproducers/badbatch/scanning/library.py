@@ -77,7 +77,7 @@ def _run(scanner: Scanner, feed: Feed, step: Callable[[Any], Any]) -> None:
                 raise
             scanner.charge(error, is_fatal=False)
         if scanner.is_spoiled:
-            scanner.ledger.error = "a batch that had passed now fails, so the model keeps a state"
+            scanner.ledger.error = "a batch of samples that had passed has failed"
             return
 
 

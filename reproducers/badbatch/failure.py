@@ -27,6 +27,8 @@ class Kind(str, Enum):
     LAUNCH_FAILURE = "launch_failure"
     OUT_OF_MEMORY = "out_of_memory"
     CUDA_ERROR = "cuda_error"  # any other, such as a status of cuBLAS
+    # A first bad step.
+    NOT_FINITE = "FloatingPointError"
     # A run that gave no answer.
     CRASH = "crash"
     HANG = "hang"
@@ -84,4 +86,6 @@ class Failure:
         """Such as "aten.embedding in words at model.py:31"."""
         module = f"in {self.module}" if self.module else ""
         line = f"at {self.line}" if self.line else ""
-        return " ".join(filter(None, [self.op or self.kind, module, line]))
+        is_result = self.kind == Kind.NOT_FINITE and not (self.op or self.line)
+        what = "the step's loss and gradients" if is_result else self.op or self.kind
+        return " ".join(filter(None, [what, module, line]))

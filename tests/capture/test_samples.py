@@ -50,6 +50,7 @@ def read_ahead(loader):
 
 LOADERS = {
     "shuffled": lambda: DataLoader(Reviews(), 8, shuffle=True),
+    "one row": lambda: DataLoader(Reviews(), 1, shuffle=True),
     "workers": lambda: DataLoader(Reviews(), 8, shuffle=True, num_workers=2),
     "read ahead": lambda: read_ahead(DataLoader(Reviews(), 8, shuffle=True)),
     "distributed": lambda: DataLoader(

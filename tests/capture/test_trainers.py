@@ -1,9 +1,10 @@
+import accelerate
 import lightning
 import pytest
 import torch
 import transformers
 from torch.nn import functional as F
-from training import CLASSES, WORDS, Net, batches, notes_of, shrunk
+from training import CLASSES, WORDS, Net, batches, notes_of, opened, reported, shrunk
 
 import badbatch
 
@@ -25,6 +26,22 @@ def test_the_trainer_of_hugging_face(tmp_path, bf16):
     with pytest.raises(IndexError), badbatch.capture(model, tmp_path) as capture:
         transformers.Trainer(model, settings, train_dataset=rows).train()
     assert shrunk(capture.path).inputs["labels"].tolist() == [9]
+
+
+@pytest.mark.parametrize("words_on", ["cpu", "disk"])
+@pytest.mark.parametrize("how", ["capture", "save"])
+def test_a_device_map_hides_neither_the_layer_nor_its_weights(tmp_path, words_on, how):
+    model, ids, path = Net(), torch.tensor([[1, WORDS]]), tmp_path / "bundle.pt"
+    table, places = model.words.weight.detach().clone(), {"words": words_on, "head": "cpu"}
+    accelerate.dispatch_model(model, places, "cpu", offload_dir=tmp_path / "off", force_hooks=True)
+    if how == "save":
+        badbatch.save(path, model, ids)
+    else:
+        with pytest.raises(IndexError), badbatch.capture(model, tmp_path):
+            model(ids)
+    failure = reported(path).failure
+    assert failure.module == "words" and failure.line.startswith("training.py")
+    assert torch.equal(opened(path).model.words.weight, table)
 
 
 class Lit(lightning.LightningModule):

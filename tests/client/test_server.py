@@ -20,6 +20,12 @@ from service.harness import PATIENCE, TOKEN, Server, environment, eventually, fr
 CODE = misbehaving.__file__
 CAUSE = "inputs[1, 1] is 10; table (Embedding) takes 0 to 9"
 SIGNED_IN = environment(BADBATCH_TOKEN=TOKEN)
+SCRIPT = """\
+import torch
+model = torch.nn.Embedding(13, 2)
+for ids in torch.utils.data.DataLoader(torch.arange(14), 4):
+    model(ids)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +50,13 @@ def test_a_remote_run_ends_as_a_local_one_does(server, bundle, tmp_path):
     kept, ending = run("--server", server.url)
     assert kept == [[4, 10, 6]] and CAUSE in ending[0]
     assert (kept, ending) == run()
+
+
+def test_run_hands_its_bundle_to_the_server(server, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    done = command("run", "--server", server.url, "train.py", cwd=tmp_path, env=SIGNED_IN)
+    assert done.returncode == 1 and "dataset[13]: inputs[0][1] is 13" in done.stdout, done.stderr
+    assert done.stdout.endswith("pytest badbatch-out/test_regression.py\n")
 
 
 def test_a_job_that_fails_on_its_input_is_exit_2(server, bundle, tmp_path):

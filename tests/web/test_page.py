@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 import translation_vocab
 from badbatch.remote.problem import Problem
-from badbatch.report import Elements, KeptAxis, Offenders, Progress
+from badbatch.report import Elements, KeptAxis, Offenders, Progress, Sample
 from badbatch_api.http.examples import REPORT
 from service.harness import BUNDLE, TOKEN, Server
 
@@ -160,8 +160,9 @@ def test_the_page_outlasts_a_lost_connection(home, claim):
         (report(evidence="predicted", cause=MARKUP * 9), "not seen to fail on cpu"),
         (report(evidence=None, cause=MARKUP), "Unconfirmed"),
         (report(chain=[MARKUP], likely_fix="Resize it.", fix_tested=True), "Tried: the step"),
+        (report(samples=[Sample(index=201, row=3, keys={"path": MARKUP})]), "index 201, in row 3"),
     ],
-    ids=["failed", "not reproduced", "too flaky", "predicted", "unconfirmed", "tested fix"],
+    ids=["failed", "not reproduced", "too flaky", "predicted", "unconfirmed", "fix", "sample"],
 )
 def test_each_ending_fits_a_phone_and_shows_markup_as_text(home, claim, ending, says):
     home.set_viewport_size(PHONE)

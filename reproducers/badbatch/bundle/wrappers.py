@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import nn
+
+from badbatch.bundle import device_map
 
 PARALLEL, COMPILED = "module", "_orig_mod"  # what each adds to the names in a `state_dict`
 
@@ -17,7 +20,12 @@ def unwrapped(model: Any) -> Any:
 
 def unwrap_parts(model: Any) -> None:
     """Unwraps each submodule in place. Do not call it on a model that is still being trained."""
-    for module in list(model.modules()) if isinstance(model, nn.Module) else ():
+    if not isinstance(model, nn.Module):
+        return
+    for stub, weight in list(device_map.offloaded_weights(model)):
+        torch.utils.swap_tensors(stub, weight)
+    for module in list(model.modules()):
+        device_map.remove_hook(module)
         for name, part in list(module.named_children()):
             if (inner := unwrapped(part)) is not part:
                 setattr(module, name, inner)

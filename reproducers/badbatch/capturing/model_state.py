@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from badbatch.bundle import device_map
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.capturing import host_copies
 from badbatch.hooks import internals
@@ -52,6 +53,7 @@ class ModelState:
             each for each in self._attributes if not isinstance(each[0], torch.jit.ScriptModule)
         ]
         twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module, _ in plain}
+        offloaded = {id(stub): x for stub, x in device_map.offloaded_weights(self.model)}
 
         def twin(value: Any) -> Any:
             if isinstance(value, nn.Module):
@@ -59,7 +61,8 @@ class ModelState:
             if isinstance(value, types.MethodType) and id(value.__self__) in twins:
                 return types.MethodType(value.__func__, twin(value.__self__))
             if isinstance(value, torch.Tensor) and id(value) not in twins:
-                twins[id(value)] = placed(value)  # once, so that tied weights stay tied
+                # Once, so that tied weights stay tied.
+                twins[id(value)] = placed(offloaded.get(id(value), value))
             return twins.get(id(value), value)
 
         for module, attributes in plain:
@@ -67,6 +70,7 @@ class ModelState:
             state.update({name: _within(twin, value) for name, value in attributes.items()})
             if forward_is_wrapped(module):
                 del state["forward"], state["_original_forward"]
+            device_map.remove_hook(twins[id(module)])
         model: nn.Module = twin(self.model)
         return model
 

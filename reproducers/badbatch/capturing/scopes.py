@@ -12,7 +12,7 @@ import torch
 
 from badbatch.sites import Frames, is_users
 
-MAX_PARTS = 16  # a longer list or dict is no output of a model
+MAX_PARTS = 64  # a longer list or dict is no batch, and no output of a model
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,8 +78,13 @@ def attributes_of(value: Any) -> dict[str, Any]:
         return {}
 
 
+def parts_of(value: Any) -> Iterable[Any]:
+    """Returns the items of a container that could be a batch or an output, or else the value."""
+    if isinstance(value, Mapping | list | tuple) and len(value) <= MAX_PARTS:
+        return value.values() if isinstance(value, Mapping) else value
+    return (value,)
+
+
 def _is_activation(value: Any) -> bool:
-    parts: Iterable[Any] = (value,)
-    if isinstance(value, dict | list | tuple) and len(value) <= MAX_PARTS:
-        parts = value.values() if isinstance(value, dict) else value
+    parts = parts_of(value) if isinstance(value, dict | list | tuple) else (value,)  # it is quicker
     return any(isinstance(part, torch.Tensor) and not part.is_leaf for part in parts)

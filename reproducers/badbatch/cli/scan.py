@@ -7,6 +7,7 @@ from pathlib import Path
 from badbatch.cli.parser import Commands, add_command
 from badbatch.cli.script_arguments import add_script_arguments, script_of
 from badbatch.errors import BadInput
+from badbatch.output_folder import writing_to
 from badbatch.request import DEFAULT_OUT
 
 SCAN_LOG = "scan.log"
@@ -45,12 +46,8 @@ def _scan(arguments: argparse.Namespace) -> int:
 
     script, out = script_of(arguments, "scan"), Path(arguments.out)
     wanted = None if arguments.samples is None else _indices(arguments.samples)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
+    with writing_to(out):
         (out / SCAN_LOG).touch()
-    except OSError as error:
-        message = f"The folder {out} cannot be written to: {error.strerror}."
-        raise BadInput("bad_option", message, "Choose another with `-o`.") from None
     for number in (signal.SIGTERM, signal.SIGHUP):  # the script, in its own session, gets neither
         signal.signal(number, signal.default_int_handler)
     with ProgressLine.on_stderr(arguments.json) as line:

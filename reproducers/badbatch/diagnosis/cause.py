@@ -19,6 +19,7 @@ from badbatch.diagnosis.claims import (
 )
 from badbatch.diagnosis.facts import Facts, short_name
 from badbatch.diagnosis.regions import blank_region, value_text
+from badbatch.failure import Kind
 from badbatch.guards.violation import Violation, number
 from badbatch.replay.outcome import NanOrigin, TracedViolation
 
@@ -28,7 +29,7 @@ MAX_SHOWN = 4  # values, leaves or rows that a sentence lists
 def cause(facts: Facts, source: Source | None) -> str:
     traced = facts.traced
     if isinstance(source, GrowingLoss):
-        return f"{source.text}; then: {cause(facts, None)}"
+        return f"{source.text}; in this step, {cause(facts, None)}"
     if traced is None:
         return _without_rule(facts, source)
     if isinstance(source, BadValues):
@@ -79,16 +80,17 @@ def _what_happened(facts: Facts, source: Source | None, traced: TracedViolation)
 def _without_rule(facts: Facts, source: Source | None) -> str:
     """No rule names a limit here, so the error speaks for itself."""
     failure = facts.failure
-    said = (failure.message.strip().splitlines() or [failure.kind])[0][:200].rstrip(".")
+    said = (failure.message.strip().splitlines() or [failure.kind])[0][:200].rstrip(".:")
     place = " at ".join(filter(None, [facts.layer(failure.module or ""), failure.line]))
     error = said + (f" (in {place})" if place else "")
+    then = f", and {error}" if failure.kind == Kind.NOT_FINITE else f"; then: {error}"
     match source:
         case BadValues(cells) if facts.nan_origin:
-            return f"{_blamed(facts, cells)}{_made_nan(facts)}; then: {error}"
+            return f"{_blamed(facts, cells)}{_made_nan(facts)}{then}"
         case BadValues(cells):
             return f"{error}; it needs {_cells(facts, cells, '=')}"
         case BadWeight():
-            return f"{_weight(facts, source)}; then: {error}"
+            return f"{_weight(facts, source)}{then}"
         case TooLong():
             limit = f"the step passes up to {source.passes_at}"
             return f"{_length(facts, source)}, and {limit}: {error}"

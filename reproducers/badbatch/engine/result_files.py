@@ -15,6 +15,7 @@ from badbatch.emit.markdown import markdown
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.load import Job
 from badbatch.errors import BadInput
+from badbatch.output_folder import writing_to
 from badbatch.report import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, RESULT_FILES, Report
 from badbatch.request import Request
 from badbatch.step.placement import Placement, reachable_tensors
@@ -25,17 +26,13 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def clear_output(request: Request) -> None:
     """Makes sure that the folder can be written, and that no old file passes for a new one."""
     out = Path(request.out)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
+    with writing_to(out):
         for name in RESULT_FILES:
             is_input = (out / name).exists() and (out / name).samefile(request.bundle)
             if not is_input:
                 (out / name).unlink(missing_ok=True)
         (out / REPORT_JSON).touch()
         (out / REPORT_JSON).unlink()
-    except OSError as error:
-        message = f"The results cannot be written to {out}: {error.strerror}."
-        raise BadInput("bad_output", message, "Choose another folder with `-o`.") from error
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from badbatch.errors import BadInput
+from badbatch.output_folder import writing_to
 from badbatch.report import RESULT_FILES
 
 
@@ -32,10 +32,5 @@ def replace_results(
 
 @contextlib.contextmanager
 def _staging(out: Path) -> Iterator[Path]:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".download-", dir=out) as folder:
-            yield Path(folder)
-    except OSError as error:
-        message = f"The results cannot be written to {out.absolute()}: {error.strerror}."
-        raise BadInput("bad_output", message, "Choose another folder with `-o`.") from error
+    with writing_to(out), tempfile.TemporaryDirectory(prefix=".download-", dir=out) as folder:
+        yield Path(folder)

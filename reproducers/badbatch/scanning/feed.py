@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,9 +12,10 @@ from badbatch.hooks import feeding
 from badbatch.hooks.feeding import Loader
 from badbatch.scanning import plans
 from badbatch.scanning.handed import Handed, Pass
-from badbatch.scanning.ledger import DatasetKey, Fault, Finding, Source, State
+from badbatch.scanning.ledger import DatasetKey, Fault, Finding, Source
 from badbatch.scanning.plans import Plan
 from badbatch.scanning.scanner import Scanner
+from badbatch.scanning.stream import Stream
 from badbatch.sites import stack
 
 Load = tuple[Plan, Callable[[], Any]]  # a batch, and the function that returns its value
@@ -69,9 +69,12 @@ class Feed:
             for load in self._loads(planned):
                 count += 1
                 yield load
-            new = {x: why for x, why in source.suspects.items() if tried.get(x) != why}
             # A probe that failed again is the same suspicion at another step, and is no news.
-            new = {x: why for x, why in new.items() if x not in tried or tried[x].together > 1}
+            new = {
+                x: why
+                for x, why in source.suspects.items()
+                if x not in tried or (tried[x] != why and tried[x].together > 1)
+            }
             if not new:
                 break
             tried |= new
@@ -88,49 +91,12 @@ class Feed:
         yield from ((plan, values.__next__) for plan in ours)
 
     def _of_stream(self, at_least: int) -> Iterator[Load]:
-        """Reads the stream in this process, so that its samples have an order and can be kept."""
-        source, wanted, held = self._source, self._ledger.wanted, self._held
-        pending: list[int] = []
-        tried: set[int] = set()
-        spare: deque[Any] = deque(maxlen=1)  # a sample for fillers
-        count = 0
-
-        def ready(is_last: bool) -> Iterator[Plan]:
-            if len(pending) == source.batch_size or (pending and is_last):
-                rows = pending.copy()
-                pending.clear()
-                yield Plan((rows * source.batch_size)[: source.batch_size], rows)
-            elif pending:
-                return
-            for position in list(held):
-                is_due = wanted is not None or source.states[position] == State.SUSPECT
-                if source.is_open(position) and is_due and position not in tried:
-                    tried.add(position)
-                    yield plans.copies(source, position)
-                if not source.is_open(position):
-                    sample = held.pop(position)
-                    spare.extend([sample] * (source.states[position] == State.PASSED))
-
-        stream = enumerate(self._loader.dataset)  # type: ignore[arg-type, var-annotated]
-        for position, sample in itertools.islice(stream, max(wanted) + 1 if wanted else None):
-            if position == len(source.states):
-                is_wanted = wanted is None or position in wanted
-                source.states.append(State.PENDING if is_wanted else State.OUTSIDE)
-            if source.is_open(position):
-                held[position] = sample
-                if wanted is None and source.states[position] == State.PENDING:
-                    pending.append(position)
-            elif source.states[position] != State.BAD:
-                spare.append(sample)
-                if source.is_counted and not source.left:
-                    break
-            for count, plan in enumerate(ready(is_last=False), count + 1):  # noqa: B007, B020
-                yield plan, self._collating([held[row] for row in plan.rows])
-        source.is_counted = True
-        for count, plan in enumerate(ready(is_last=True), count + 1):  # noqa: B007, B020
-            yield plan, self._collating([held[row] for row in plan.rows])
-        for _ in range(at_least - count if spare else 0):
-            yield Plan(()), self._collating([*spare] * source.batch_size)
+        stream, count = Stream(self._source, self._ledger.wanted, self._held), 0
+        for plan in stream.plans(self._loader.dataset):  # type: ignore[arg-type]
+            count += 1
+            yield plan, self._collating([self._held[row] for row in plan.rows])
+        for _ in range(at_least - count if stream.spare else 0):
+            yield Plan(()), self._collating(stream.spare * self._source.batch_size)
 
     def _collating(self, samples: list[Any]) -> Callable[[], Any]:
         loader = self._loader

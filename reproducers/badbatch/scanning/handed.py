@@ -6,7 +6,7 @@ when it is moved to a device.
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -14,14 +14,13 @@ from typing import Any
 import torch
 
 from badbatch.axes.tree import parse
-from badbatch.capturing.scopes import locals_of
+from badbatch.capturing.scopes import locals_of, parts_of
 from badbatch.errors import BadInput
 from badbatch.hooks import internals
 from badbatch.scanning.ledger import Fault, Finding, Source
 from badbatch.scanning.plans import Plan
 
 MAX_READ_AHEAD = 256
-MAX_PARTS = 64  # a longer list or dict is no batch
 SIGNATURE_VALUES = 2048
 
 Signature = tuple[int, bytes]
@@ -75,8 +74,8 @@ def given_to(arguments: Any, candidates: list[Handed]) -> Handed | None:
 def held_by(frames: Iterable[FrameType], candidates: list[Handed]) -> Handed | None:
     """Returns the batch that the innermost possible frame has in its variables."""
     for frame in frames:
-        tensors = (x for value in locals_of(frame).values() for x in _near_tensors(value))
-        if found := _most_alike(tensors, candidates):
+        tensors = (x for value in locals_of(frame).values() for x in parts_of(value))
+        if found := _most_alike(filter(_is_readable, tensors), candidates):
             return found
     return None
 
@@ -104,13 +103,6 @@ def _tensors(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
     except BadInput:  # nested too deeply to be a batch
         return
     yield from ((leaf.path, leaf.value) for leaf in leaves if _is_readable(leaf.value))
-
-
-def _near_tensors(value: Any) -> Iterator[torch.Tensor]:
-    parts: Iterable[Any] = (value,)
-    if isinstance(value, Mapping | list | tuple) and len(value) <= MAX_PARTS:
-        parts = value.values() if isinstance(value, Mapping) else value
-    return filter(_is_readable, parts)
 
 
 def _is_readable(value: Any) -> bool:

@@ -52,13 +52,17 @@ def scan(
     source = new_source((type(loader.dataset).__name__, None, 0), loader)
     ledger.sources[None, True, source.dataset] = source
     step = step or _usual_step(loss_fn, ledger)
-    with ProgressLine.on_stderr(quiet) as line, same_draws_afterwards(), _as_it_was(model):
+    with ProgressLine.on_stderr(quiet) as line, same_draws_afterwards(), _same_gradients(model):
         scanner = Scanner(ledger, _throttled(lambda: line.say("scanning", progress(ledger))))
+        scanner.keep_buffers(model)
         try:
             with scanner.active():
                 _run(scanner, Feed(scanner, source, loader), lambda batch: step(model, batch))
         except KeyboardInterrupt:
             was_stopped = True
+        finally:
+            if not host_copies.device_is_dead():
+                scanner.restore_buffers()
     result = result_of(ledger, was_stopped, "train" if model.training else "validation")
     if out is not None:
         result.save(Path(out))
@@ -103,17 +107,13 @@ def _usual_step(loss_fn: Callable[..., Any] | None, ledger: Ledger) -> Step:
 
 
 @contextlib.contextmanager
-def _as_it_was(model: nn.Module) -> Iterator[None]:
-    """Puts back the model's buffers and gradients afterwards."""
+def _same_gradients(model: nn.Module) -> Iterator[None]:
     gradients = [(weight, weight.grad) for weight in model.parameters()]
-    buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
     try:
         yield
     finally:
         for weight, gradient in gradients:
             weight.grad = gradient
-        for buffer, before in () if host_copies.device_is_dead() else buffers:
-            buffer.detach().copy_(before)
 
 
 def _throttled(act: Callable[[], None]) -> Callable[[], None]:

@@ -139,7 +139,10 @@ def _notes(
             )
         elif not ledger.error:
             left = f"{counted(source.left, 'sample')}" if source.is_counted else "the rest"
-            yield f"The script ends before it has run {left} of {loader}. Lift its limit on steps."
+            yield (
+                f"The script ends before it has run {left} of {loader}. If it stops after a set "
+                "number of steps, raise that."
+            )
     for rule, fault in ledger.batch_faults.items():
         if rule not in explained:
             yield f"A batch failed, and none of its samples failed alone: {fault.cause}."

@@ -150,7 +150,7 @@ class Scanner:
             return call(module, *args, **kwargs)
         if next(module.parameters(), None) is not None:
             self.begin((args, kwargs))
-            self._keep_buffers(module)
+            self.keep_buffers(module)
             for batch in self._running if module.training and torch.is_grad_enabled() else ():
                 batch.origin.source.trains = True
         self._is_in_module = True
@@ -159,7 +159,7 @@ class Scanner:
         finally:
             self._is_in_module = False
 
-    def _keep_buffers(self, model: nn.Module) -> None:
+    def keep_buffers(self, model: nn.Module) -> None:
         if model not in self._buffers:
             self._buffers[model] = [
                 (module, name, buffer.detach().to("cpu", copy=True))

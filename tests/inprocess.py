@@ -19,7 +19,7 @@ class InProcessRunner:
     restarts = 0
 
     def __init__(self, job):
-        self._loaded = on_device(job.bundle, job.device, job.log)
+        self._loaded = on_device(job.bundle, job.device, job.log, job.weights_that_fit)
 
     def run(self, trial, timeout, stopped):
         return self._loaded.run(trial)

@@ -144,6 +144,18 @@ class Options:
         ),
     ] = False
 
+    weights: Annotated[
+        str,
+        Option(
+            format=TEXT,
+            choices=("all", "needed"),
+            help="which weights minimal.pt holds; with needed, the others load as zeros",
+            label="Keep only the weights that matter in minimal.pt",
+            example="needed",
+            expected="all or needed",
+        ),
+    ] = "all"
+
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
             items = option.items(getattr(self, name))

@@ -133,6 +133,10 @@ class Report(_Model):
     """The pytest file was run, and did what it should."""
     test_expects: Literal["failure", "fixed"] | None = None
     """Whether that file passes while the failure is there, or once it is gone."""
+    test_builds: str | None = None
+    """The call that builds the model in that file. None where it runs the model as saved."""
+    operators: list[str] = Field(default_factory=list)
+    """The lines of `test_operator`: plain PyTorch, from the smallest input to the failing call."""
     other_failures: list[Failure] = Field(default_factory=list)
     """Met in the whole batch, or on the way to the result."""
     notes: list[str] = Field(default_factory=list)

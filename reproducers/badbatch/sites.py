@@ -35,9 +35,15 @@ def site_of(frames: Frames, modules: Mapping[int, str]) -> Site:
 
 
 def line_of(places: Iterable[tuple[str, int]]) -> str | None:
+    """Returns the place that `place_of` picks, as "model.py:31"."""
+    place = place_of(places)
+    return place and f"{os.path.basename(place[0])}:{place[1]}"
+
+
+def place_of(places: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
     """Returns the innermost line of the user's code, or else of a library other than torch."""
     file, line = min(places, key=lambda place: _distance(place[0]), default=(_OURS, 0))
-    return f"{os.path.basename(file)}:{line}" if _distance(file) < 2 else None
+    return (file, line) if _distance(file) < 2 else None
 
 
 def stack() -> Iterator[tuple[FrameType, int]]:

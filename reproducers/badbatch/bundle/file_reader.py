@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from badbatch.bundle import compression
+from badbatch.bundle import compression, mapping
 from badbatch.bundle.record import Record, record_in
 from badbatch.bundle.versions import require_same_python
 from badbatch.errors import BadInput
@@ -53,8 +53,9 @@ class FileReader:
         if not path.stat().st_size:
             raise BadInput("empty_file", f"{path.name} is empty.", "Save it again.")
         try:
-            with compression.opened(path) as stream:
-                value = self._load(stream)
+            with compression.opened(path) as stream, mapping.mapping():
+                is_large = stream.name == str(path) and path.stat().st_size >= mapping.LEAST_BYTES
+                value = self._load(stream, path if is_large else None)
             self._supply_dill_globals()
         except BadInput:
             raise
@@ -62,15 +63,18 @@ class FileReader:
             raise _load_error(path.name, error) from error
         return value
 
-    def _load(self, stream: IO[bytes]) -> Any:
+    def _load(self, stream: IO[bytes], large: Path | None) -> Any:
+        """`large` is the path of a file that is worth mapping."""
         start = stream.read(32)
         stream.seek(0)
         if compression.is_safetensors(start):
             import safetensors.torch
 
-            return dict(sorted(safetensors.torch.load(stream.read()).items()))
+            library = safetensors.torch
+            tensors = library.load_file(large) if large else library.load(stream.read())
+            return dict(sorted(tensors.items()))
         if start.startswith(b"PK"):
-            return self._load_zip(stream)
+            return self._load_zip(stream, large)
         if start.startswith(b"\x93NUMPY"):
             return _as_tensor(np.load(stream, allow_pickle=True))
         if _LEGACY_MAGIC in start:
@@ -91,7 +95,7 @@ class FileReader:
         with replaced(iter([(pickles.NumpyUnpickler, "find_class", find_class)])):
             return pickles.load(stream)
 
-    def _load_zip(self, stream: IO[bytes]) -> Any:
+    def _load_zip(self, stream: IO[bytes], large: Path | None) -> Any:
         with zipfile.ZipFile(stream) as archive:
             # Declared sizes are enough here: neither torch nor NumPy reads past them.
             entries = archive.infolist()
@@ -117,12 +121,14 @@ class FileReader:
             make_embedded_importable(record.sources)
             if record.script:
                 self.main.run(record.script)
-        return self._torch_load(stream)
+        is_plain = not any(each.compress_type for each in entries if "/data/" in each.filename)
+        return self._torch_load(large if large and is_plain else stream)
 
-    def _torch_load(self, stream: IO[bytes]) -> Any:
+    def _torch_load(self, file: IO[bytes] | Path) -> Any:
         module = types.ModuleType("pickle")
         vars(module).update(Unpickler=self._unpickler(), load=pickle.load)
-        return torch.load(stream, self._to_host, pickle_module=module, weights_only=False)
+        mapped = isinstance(file, Path)
+        return torch.load(file, self._to_host, module, weights_only=False, mmap=mapped)
 
     def _to_host(self, storage: Any, location: str) -> Any:
         if location != "cpu" and storage.nbytes():  # all empty storages have one address

@@ -1,5 +1,6 @@
 """Builds a `Bundle` from the files of a request, or says what is wrong with them."""
 
+import contextlib
 import pkgutil
 import sys
 from collections.abc import Collection, Mapping
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from badbatch.bundle import checkpoints
+from badbatch.bundle import checkpoints, mapping
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.file_reader import FileReader, missing_module
 from badbatch.bundle.record import Record
@@ -16,8 +17,10 @@ from badbatch.bundle.versions import version_notes
 from badbatch.bundle.weights import WEIGHT_KEYS, comma_list, is_weights, load_weights
 from badbatch.bundle.wrappers import unwrap_parts, unwrapped
 from badbatch.errors import BadInput
+from badbatch.hooks import internals
 from badbatch.hooks.redirect import Redirect
 from badbatch.request import FACTORY, Request
+from badbatch.step.placement import reachable_tensors
 from badbatch.step.runtime import seed_everything
 from badbatch.step.step import KEYS, Step, bad_key, parse_step
 from badbatch.user_code.install import possible_scripts
@@ -76,6 +79,8 @@ def assemble(stored: Mapping[str, Any], gpu_storages: Collection[int] = ()) -> S
     """Builds the model that a bundle's dict describes, and returns its step."""
     vars(sys.modules["__main__"]).update(stored.get("globals") or {})
     if isinstance(stored["model"], str):
+        if step := _on_checkpoint(stored, gpu_storages):
+            return step
         model = _from_factory(stored["model"], stored.get("model_kwargs") or {})
     else:
         model = unwrapped(stored["model"])
@@ -84,6 +89,30 @@ def assemble(stored: Mapping[str, Any], gpu_storages: Collection[int] = ()) -> S
     if stored.get("state_dict") is not None:
         stored = {**stored, "state_dict": load_weights(model, stored["state_dict"])}
     return parse_step(model, stored, gpu_storages)
+
+
+def _on_checkpoint(stored: Mapping[str, Any], gpu_storages: Collection[int]) -> Step | None:
+    """Builds a large model without parameters of its own. None if it cannot be built that way."""
+
+    def without_values(module: Any, name: str, given: torch.nn.Parameter) -> Any:
+        is_plain = type(given) is torch.nn.Parameter and not given.is_meta
+        return (
+            torch.nn.Parameter(given.detach().to("meta"), given.requires_grad) if is_plain else None
+        )
+
+    if sum(each.nbytes for each in _dense(stored.get("state_dict"))) < mapping.LEAST_BYTES:
+        return None
+    with contextlib.suppress(BadInput):  # the usual way says what is wrong
+        with torch.nn.modules.module.register_module_parameter_registration_hook(without_values):
+            model = _from_factory(stored["model"], stored.get("model_kwargs") or {})
+        weights = load_weights(model, stored["state_dict"])
+        if not any(each.is_meta for each in reachable_tensors(model)):
+            return parse_step(model, {**stored, "state_dict": weights}, gpu_storages)
+    return None
+
+
+def _dense(value: Any) -> list[torch.Tensor]:
+    return [each for each in reachable_tensors(value) if internals.has_values(each)]
 
 
 def _model_from(given: str, reader: FileReader) -> Any:

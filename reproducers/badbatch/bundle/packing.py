@@ -2,6 +2,7 @@
 
 import base64
 import io
+import mmap
 import pickle
 import zlib
 from collections.abc import Callable, Collection, Mapping
@@ -21,9 +22,10 @@ def unpack(packed: bytes, tensors: Any = None) -> Any:
         def persistent_load(self, key: Any) -> Any:
             name, shape, dtype, is_parameter, requires_grad, data = key
             if name not in made:
-                tensor = torch.zeros(shape, dtype=getattr(torch, dtype))
-                if data:
-                    tensor = torch.frombuffer(bytearray(data), dtype=tensor.dtype).view(shape)
+                tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+                if size := tensor.nbytes:  # mapped zeros take no memory until they are written
+                    memory = bytearray(data) or mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+                    tensor = torch.frombuffer(memory, dtype=tensor.dtype).view(shape)
                 made[name] = torch.nn.Parameter(tensor, False) if is_parameter else tensor
                 made[name].requires_grad_(requires_grad)
             return made[name]
@@ -58,6 +60,11 @@ def pack(value: Any, blank: Collection[int] = (), names: Mapping[int, str] | Non
         return keys[id(tensor)]
 
     return base64.b85encode(zlib.compress(_pickled(value, key_for)))
+
+
+def own_name(number: int) -> str:
+    """Names a tensor by its place in `tensors_of`, for a process that has the same object."""
+    return f"own {number}"
 
 
 def tensors_of(value: Any) -> list[torch.Tensor]:

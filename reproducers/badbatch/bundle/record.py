@@ -5,16 +5,18 @@
 
 import json
 import zipfile
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from badbatch.errors import BadInput
+from badbatch.user_code.opened_files import OpenedFile
 from badbatch.user_code.sources import Source
 
 FORMAT = 1  # increased only for a change that an older release would misread
 _NAME = "badbatch.json"
+_FILES = "badbatch-files.json"  # an entry of its own, since finding them needs the first
 
 
 @dataclass(frozen=True)
@@ -55,19 +57,36 @@ class Record:
     capture: Capture = Capture()
 
     def append_to(self, path: Path) -> None:
-        with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
-            # torch refuses an archive with an entry outside its one folder.
-            folder = archive.namelist()[0].partition("/")[0]
-            archive.writestr(f"{folder}/{_NAME}", json.dumps({"format": FORMAT, **asdict(self)}))
+        add_entry(path, _NAME, json.dumps({"format": FORMAT, **asdict(self)}))
+
+
+def add_files(path: Path, opened: Sequence[OpenedFile]) -> None:
+    """Adds the files that the bundle's code opens. They are read as more of its `sources`."""
+    if opened:
+        add_entry(path, _FILES, json.dumps([*map(asdict, opened)]))
+
+
+def add_entry(path: Path, name: str, text: str) -> None:
+    """Adds a file to an archive of `torch.save`."""
+    with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
+        # torch refuses an archive with an entry outside its one folder.
+        archive.writestr(f"{archive.namelist()[0].partition('/')[0]}/{name}", text)
 
 
 def record_in(archive: zipfile.ZipFile) -> Record | None:
     """Returns the archive's record, or None if plain `torch.save` wrote it."""
-    names = [name for name in archive.namelist() if name.partition("/")[2] == _NAME]
-    if not names:
+    names = {name.partition("/")[2]: name for name in archive.namelist()}
+    if _NAME not in names:
         return None
-    with archive.open(names[0]) as stream:
-        return _parsed(stream)
+    with archive.open(names[_NAME]) as stream:
+        record = _parsed(stream)
+    for fields in json.loads(archive.read(names[_FILES])) if _FILES in names else ():
+        if reason := fields["why_it_stays"]:
+            note = f"The code opens {fields['file']}, which the bundle lacks, since {reason}."
+            record = replace(record, notes=(*record.notes, note))
+        else:
+            record = replace(record, sources=(*record.sources, _source(fields)))
+    return record
 
 
 def _parsed(stream: IO[bytes]) -> Record:

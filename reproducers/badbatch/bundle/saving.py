@@ -1,15 +1,18 @@
 """Saves a bundle with the code that it needs, so that it replays without the project."""
 
+import functools
 import os
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from badbatch.bundle.needed_files import needed_files
 from badbatch.bundle.packing import tensors_of
-from badbatch.bundle.record import Capture, Record
+from badbatch.bundle.record import Capture, Record, add_files
 from badbatch.bundle.versions import versions_of
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.errors import BadInput
@@ -79,11 +82,15 @@ def save_with(
                 return value.detach().clone().requires_grad_(value.requires_grad).__reduce_ex__(2)
             return super().reducer_override(value)
 
-    return write(stored, path, record, BundlePickler)
+    return write(stored, path, record, BundlePickler, finds_files=True)
 
 
 def write(
-    stored: Mapping[str, Any], path: Path, record: Record | None, pickler: type[Pickler] = Pickler
+    stored: Mapping[str, Any],
+    path: Path,
+    record: Record | None,
+    pickler: type[Pickler] = Pickler,
+    finds_files: bool = False,
 ) -> Path:
     """Writes the dict and its record to `path` atomically, so no reader finds half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -93,9 +100,34 @@ def write(
             torch.save(stored, stream, pickle_module=as_module(pickler))
         if record:
             record.append_to(partial)
+        if record and finds_files:
+            code = [*record.sources, *filter(None, [record.script])]
+            add_files(partial, needed_files(partial, code))
         return partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def with_zeros_for(blank: Collection[int]) -> type[Pickler]:
+    """Returns a pickler that writes the tensors of these ids as calls of `torch.zeros`."""
+
+    class BlankingPickler(Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if id(value) not in blank:
+                return super().reducer_override(value)
+            if isinstance(value, torch.nn.Parameter):
+                return torch.nn.Parameter, (_Zeros(value), value.requires_grad), vars(value) or None
+            return _Zeros(value).__reduce__()
+
+    return BlankingPickler
+
+
+@dataclass(frozen=True)
+class _Zeros:
+    like: torch.Tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(torch.zeros, dtype=self.like.dtype), (tuple(self.like.shape),)
 
 
 def _current_modes(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -59,6 +59,7 @@ def load_weights(model: Any, checkpoint: Any) -> Mapping[str, Any]:
     weights = _with_models_names(_without_prefix(weights_in(checkpoint), own), own)
     weights = _with_tied_weights(weights, own)
     try:
+        _adopt(model, weights)
         # Names and shapes are not checked first, since a model's hooks may convert an older layout.
         model.load_state_dict(weights)
     except (RuntimeError, TypeError, AttributeError) as error:
@@ -76,6 +77,18 @@ def comma_list(items: Any, most: int = 20) -> str:
     names = [" ".join(str(each).split())[:200] for each in items]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest or "none"
+
+
+def _adopt(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
+    """Has each parameter without values use the checkpoint's memory, so that nothing is copied."""
+    for name, own in model.named_parameters():
+        given = weights.get(name)
+        if type(own) is torch.nn.Parameter and type(given) is torch.Tensor:
+            layouts = ((x.shape, x.dtype, x.layout) for x in (own, given))
+            if len(set(layouts)) == 1 and own.is_meta and given.is_cpu:
+                adopted = torch.nn.Parameter(given.detach(), own.requires_grad)
+                vars(adopted).update(vars(own))
+                torch.utils.swap_tensors(own, adopted)
 
 
 def _without_prefix(weights: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -10,16 +10,13 @@ _SUPPORT = ("emit/test_helpers.py", "step/runtime.py", "bundle/packing.py", "hoo
 _MODULES = {
     *("ast", "atexit", "base64", "collections", "contextlib", "functools", "io", "json"),
     *("logging", "os", "pickle", "pkgutil", "random", "re", "shutil", "signal", "subprocess"),
-    *("sys", "tempfile", "traceback", "types", "zlib"),
+    *("sys", "tempfile", "traceback", "types", "zipfile", "zlib", "importlib", "mmap"),
 }
 _NAMES = {
-    "Callable": "collections.abc",
-    "Iterable": "collections.abc",
-    "Iterator": "collections.abc",
-    "inf": "math",
-    "nan": "math",
-    "Path": "pathlib",
-    "Any": "typing",
+    "collections.abc": ("Callable", "Iterable", "Iterator"),
+    "math": ("inf", "nan"),
+    "pathlib": ("Path",),
+    "typing": ("Any",),
 }
 
 
@@ -53,6 +50,11 @@ def support_for(code: str) -> list[str]:
 def imports_for(code: list[str]) -> str:
     used = _names_in("\n".join(code))
     standard = [f"import {name}" for name in sorted(used & _MODULES)]
-    standard += [f"from {module} import {name}" for name, module in _NAMES.items() if name in used]
+    standard += [
+        f"from {module} import {', '.join(names)}"
+        for module, offered in _NAMES.items()
+        if (names := [name for name in offered if name in used])
+    ]
     libraries = [f"import {name}" for name in ("numpy", "pytest", "torch") if name in used]
-    return "\n".join([*standard, "", *libraries])
+    libraries += ["import torch.nn.functional as F"] * ("F" in used)
+    return "\n\n".join("\n".join(group) for group in (standard, libraries) if group)

@@ -15,6 +15,8 @@ def markdown(report: Report) -> str:
     ]
     if report.failure and report.failure.message:
         blocks.append(_fenced(report.failure.message))
+    if report.operators:
+        blocks += ["## In plain PyTorch", _fenced("\n".join(report.operators), "python")]
     if report.shapes:
         matters = set(report.values_that_matter)
         rows = (
@@ -39,6 +41,6 @@ def _text(text: str) -> str:
     return re.sub(r"[\\<*]|(?<=\])\(", r"\\\g<0>", " ".join(text.split()))
 
 
-def _fenced(text: str) -> str:
+def _fenced(text: str, language: str = "text") -> str:
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
-    return f"{fence}text\n{text.strip()}\n{fence}"
+    return f"{fence}{language}\n{text.strip()}\n{fence}"

@@ -1,34 +1,28 @@
-"""Writes `test_reproducer.py`, which needs torch, pytest and the model's libraries, and not us."""
+"""Writes `test_reproducer.py` in its self-contained form, which embeds the model and its code.
+
+It needs torch, pytest and the model's libraries, and not us.
+"""
 
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from badbatch.axes.tree import Node
 from badbatch.bundle.bundle import Bundle
 from badbatch.emit.embedding import imports_for, support_for
+from badbatch.emit.expectation import MODEL_TEST, OPERATOR_TEST, Expectation
 from badbatch.emit.literals import WIDTH, Literals, bracketed, docstring, text_literal
-from badbatch.replay.outcome import OperatorCall
+from badbatch.emit.short_reproducer import operator_lines
+from badbatch.emit.wrapping import wrapped
+from badbatch.slicing.listing import Listing
 from badbatch.step import source as step_source
+from badbatch.step.constructors import Constructor
 from badbatch.user_code.sources import Source
 
-MODEL_TEST, OPERATOR_TEST = "test_model", "test_operator"
 STILL_FAILS = "The failure is still there"  # how `test_helpers.assert_fixed` begins
-
-
-@dataclass(frozen=True)
-class Expectation:
-    """How the tests know the failure, and what they need to see it."""
-
-    fields: dict[str, Any]  # for `test_helpers.is_expected`
-    device: str
-    isolate: bool  # the failure would harm the process
-    repeats: int
-    timeout: float
-    until: tuple[int, int] | None = None  # the first release of torch that does not fail
-    may_pass: str | None = None  # why the tests skip if nothing fails
-    fixed: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,49 +34,45 @@ class Reproducer:
     packed: bytes | None  # the bundle without its batch; None to read minimal.pt
     seed: int | None
     sources: Sequence[Source]
-    call: OperatorCall | None
+    listing: Listing | None
     redirected: bool = False
     written_for_cpu: bool = False
+    builds: Constructor | None = None  # the model anew, so that a fix in `__init__` shows
+    loads_weights: bool = True  # into that model
 
     def render(self) -> str:
         expect, literals = self.expectation, Literals(self.expectation.device)
-        parts = [f"EXPECTED = {bracketed('{', _pairs(expect.fields), '}')}"]
-        if expect.device != "cpu":
-            parts[0] += "\n" + _skip_mark(expect)
-        if self.call:
-            parts += [
-                self._operator(self.call, literals),
-                self._test(OPERATOR_TEST, "call_operator"),
-            ]
+        constants = [f"EXPECTED = {bracketed('{', _pairs(expect.fields), '}')}"]
+        parts = ["\n".join([*constants, *wrapped(filter(None, [expect.skip_mark]))])]
+        if self.listing:
+            parts += [self._operators(self.listing), self._test(OPERATOR_TEST, "run_operators")]
         parts += [self._model(literals), self._test(MODEL_TEST, "run_model")]
+        child = ['if __name__ == "__main__":\n    answer_parent()'] if expect.isolate else []
+        return self._file(self.heading, parts, literals, child)
+
+    def replay(self) -> str:
+        """Returns a module with only `run_model`, for minimal.pt to carry."""
+        heading = "Runs the step that minimal.pt holds. `__file__` is that of the test beside it."
+        return self._file(
+            heading, [self._model(literals := Literals(self.expectation.device))], literals, []
+        )
+
+    def _file(self, heading: str, parts: list[str], literals: Literals, last: list[str]) -> str:
         data = [_sources(self.sources)] if self.sources else []
         if script := self.bundle.script:
             data.append(f"SCRIPT = {text_literal(script.text)}")
         if literals.packed:
             data.insert(0, f"PACKED = {bracketed('[', map(_wrapped, literals.packed), ']')}")
-        ending = ["import_from(SOURCES)"] if self.sources else []
-        if expect.isolate:
-            ending.append('if __name__ == "__main__":\n    answer_parent()')
+        ending = [*(["import_from(SOURCES)"] if self.sources else []), *last]
         support = support_for("\n".join([*parts, *ending]))
-        code = [*parts, "# What follows only supports the tests above.", *support]
-        header = f"{docstring(self.heading)}\n\n{imports_for(code)}"
+        code = [*parts, "# What follows only supports the code above.", *support]
+        header = f"{docstring(heading)}\n\n{imports_for(code)}"
         return "\n\n\n".join([header, *code, *data, *ending]) + "\n"
 
-    def _operator(self, call: OperatorCall, literals: Literals) -> str:
-        def argument(value: Any) -> str:
-            source = literals.of(value)
-            on_gpu = self.expectation.device != "cpu" and "torch." in source
-            return f'move_to("cuda", {source})' if on_gpu else source
-
-        arguments = [
-            *map(argument, call.args),
-            *(f"{k}={argument(v)}" for k, v in call.kwargs.items()),
-        ]
-        namespace, name, overload = call.name.split(".")
-        path = f"torch.ops.{namespace}.{name}" + ("" if overload == "default" else f".{overload}")
-        return _function(
-            "call_operator", "The failing operator alone.", [bracketed(f"{path}(", arguments, ")")]
-        )
+    def _operators(self, listing: Listing) -> str:
+        flags = [*step_source.setting_flags(self.bundle.step, self.expectation.device)]
+        lines = wrapped(operator_lines(listing, self.expectation, flags))
+        return _function("run_operators", "The operators that lead to the failure.", lines)
 
     def _model(self, literals: Literals) -> str:
         lines = [*self._load(literals), *self._batch(literals), *self._step()]
@@ -109,10 +99,22 @@ class Reproducer:
             yield "seed_everything(0)"
             kwargs = '**bundle["model_kwargs"]' if stored.get("model_kwargs") else ""
             yield f"model = pkgutil.resolve_name({stored['model']!r})({kwargs})"
+        elif self.builds:
+            yield from self._build(self.builds)
         else:
             yield 'model = bundle["model"]'
-        if stored.get("state_dict") is not None:
+        if stored.get("state_dict") is not None and self.loads_weights:
             yield 'load_fitting(model, bundle["state_dict"])'
+
+    def _build(self, constructor: Constructor) -> Iterator[str]:
+        for name, module in constructor.modules.items():
+            yield f"{name} = importlib.import_module({module!r})"
+        yield "seed_everything(0)"
+        yield from wrapped([f"model = {constructor.source}"])
+        if isinstance(model := self.bundle.step.model, torch.nn.Module):
+            yield f"model.train({model.training})"
+            if self.loads_weights:
+                yield 'load_fitting(model, bundle["model"].state_dict())'
 
     def _batch(self, literals: Literals) -> Iterator[str]:
         for name, node in self.batch.children.items():
@@ -135,6 +137,7 @@ class Reproducer:
         step, device = self.bundle.step, self.expectation.device
         if device == "cuda":
             yield from step_source.moving_model(step)
+            yield from ['move_to("cuda", model)'] if self.builds else ()
             yield from self._moving_batch()
         yield from step_source.preparing(step, device, self.seed)
         yield from step_source.calling(step, device, self.written_for_cpu)
@@ -182,16 +185,6 @@ def _function(name: str, doc: str, lines: list[str]) -> str:
 
 def _pairs(fields: dict[str, Any]) -> Iterator[str]:
     return (f"{key!r}: {value!r}" for key, value in fields.items())
-
-
-def _skip_mark(expect: Expectation) -> str:
-    unmet, needs = "not torch.cuda.is_available()", "a CUDA device"
-    if expect.until:
-        version = ".".join(map(str, expect.until))
-        unmet += f" or torch.__version__ >= {version!r}"
-        needs += f" and a PyTorch release before {version}"
-    arguments = [unmet, f"reason={f'This failure needs {needs}.'!r}"]
-    return f"pytestmark = {bracketed('pytest.mark.skipif(', arguments, ')')}"
 
 
 def _wrapped(packed: bytes) -> str:

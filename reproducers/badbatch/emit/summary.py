@@ -9,11 +9,6 @@ from badbatch.report import RESULT_FILES, TEST_FILE, KeptAxis, Offenders, Report
 MAX_LISTED = 8
 MAX_CELLS = 1000  # that a report lists
 
-_MEANINGS = {
-    "failure": "passes while the failure is there",
-    "fixed": "passes once the failure is gone",
-}
-
 
 def headline(report: Report) -> str:
     return {
@@ -62,8 +57,23 @@ def next_steps(report: Report, out: Path | None) -> Iterator[tuple[str, str]]:
         yield "Files", f"{out}/: {', '.join(x for x in RESULT_FILES if (out / x).exists())}"
         if report.test_verified:
             if report.test_expects:
-                yield "The test", _MEANINGS[report.test_expects]
+                yield "The test", meaning(report)
             yield "Next", f"pytest {shlex.quote(str(out / TEST_FILE))}"
+
+
+def meaning(report: Report) -> str:
+    """Says what a pass of the pytest file means, and which fixes it cannot see."""
+    if report.test_expects != "fixed":
+        return "passes while the failure is there"
+    gone = "passes once the failure is gone"
+    if report.test_builds is None:
+        return f"{gone}. It runs the saved model, so it cannot see a fix in `__init__` or a config"
+    if "=" in report.test_builds:
+        name = report.test_builds.partition("(")[0]
+        return (
+            f"{gone}. It cannot see a fix to the arguments of {name}: change them in the test too"
+        )
+    return gone
 
 
 def likely_fix(report: Report) -> str | None:

@@ -105,25 +105,27 @@ def import_from(sources: dict[str, str]) -> None:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for name, text in sources.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8")
+        (folder / name).write_bytes(text.encode(errors="surrogateescape"))
     sys.path += [os.getcwd(), str(folder)]
+    data = [name for name in sources if not name.endswith(".py")]
+    if data and not any(map(os.path.exists, data)):  # the code may open them by a relative path
+        os.chdir(folder)
 
 
 @contextlib.contextmanager
 def as_main(file: str, text: str) -> Iterator[dict[str, Any]]:
     """Defines what the model needs from your script, which cannot be imported without running.
 
-    Where the script is in the working folder, its classes and functions replace their copies.
+    Where the script is in the working folder, its classes, functions and constants replace their
+    copies.
     """
     tree, script = ast.parse(text), types.ModuleType("__main__")
     if Path(file).is_file():
-        yours = {
-            getattr(node, "name", ""): node for node in ast.parse(Path(file).read_bytes()).body
-        }
+        yours = {name_of(node): node for node in ast.parse(Path(file).read_bytes()).body}
         for number, node in enumerate(tree.body):
-            if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name in yours:
-                tree.body[number] = yours[node.name]
-                vars(tree.body[number])["decorator_list"] = node.decorator_list
+            if (name := name_of(node)) and name in yours:
+                tree.body[number] = yours[name]
+                vars(tree.body[number])["decorator_list"] = getattr(node, "decorator_list", [])
     script.__file__, before = file, sys.modules["__main__"]
     sys.modules["__main__"] = sys.modules["__mp_main__"] = script
     try:
@@ -131,6 +133,15 @@ def as_main(file: str, text: str) -> Iterator[dict[str, Any]]:
         yield vars(script)
     finally:
         sys.modules["__main__"] = sys.modules["__mp_main__"] = before
+
+
+def name_of(statement: ast.stmt) -> str | None:
+    """Returns what a definition defines, or what a statement sets to a literal."""
+    if isinstance(statement, ast.Assign):
+        with contextlib.suppress(ValueError, TypeError):
+            ast.literal_eval(statement.value)
+            return f"{ast.unparse(statement.targets[0])} ="
+    return getattr(statement, "name", None)
 
 
 def zeros_but(shape: list[int], dtype: torch.dtype, values: dict[Any, Any]) -> torch.Tensor:
@@ -148,7 +159,12 @@ def require_minimal() -> None:
 
 
 def load_minimal() -> Any:
-    return torch.load(Path(__file__).with_name("minimal.pt"), "cpu", weights_only=False)
+    try:
+        return torch.load(
+            Path(__file__).with_name("minimal.pt"), "cpu", weights_only=False, mmap=True
+        )
+    except ModuleNotFoundError as error:
+        pytest.skip(f"minimal.pt cannot be loaded here: {error}")
 
 
 def load_fitting(model: Any, weights: dict[str, Any]) -> None:

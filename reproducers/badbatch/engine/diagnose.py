@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from badbatch.axes.cut import Plan
@@ -35,9 +37,10 @@ from badbatch.engine.redact import Redaction, redact
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.sources import find_source
 from badbatch.engine.trials import Replays, Trials
-from badbatch.engine.zeroing import Zeroing, embedded, numeric_leaves
+from badbatch.engine.zeroing import Zeroing, numeric_leaves
 from badbatch.replay.outcome import Link, Outcome
 from badbatch.search.search import Stopped, Verdict
+from badbatch.step.constructors import Constructor
 
 log = logging.getLogger(__name__)
 
@@ -50,16 +53,15 @@ class Diagnosis:
     confirmation: Confirmation
     facts: Facts
     zeroed: Plan  # the smallest batch, with zeros for the values that do not matter
-    described: Outcome  # its run, with the failing call and the code that it imported
+    described: Outcome  # its run, with the failing operators and the code that it imported
     source: Source | None = None
     control: Control | None = None
     chain: tuple[Link, ...] = ()  # from the source to the failing call
     fix: Fix | None = None
-    needed_rows: tuple[
-        int, ...
-    ] = ()  # the whole batch passes without them, and not without another
+    needed_rows: tuple[int, ...] = ()  # the whole batch passes without them, and no other
     values_that_matter: tuple[str, ...] | None = None  # the leaves that zeros cannot replace
-    packed: bytes | None = None  # the step without its batch, if that is small enough to embed
+    blank: frozenset[int] = frozenset()  # the ids of the step's tensors that can be zeros
+    constructors: Mapping[str, Constructor] = field(default_factory=dict)
     redaction: Redaction | None = None
     is_complete: bool = False
     was_interrupted: bool = False
@@ -79,7 +81,6 @@ def diagnose(
         step.classes(),
     )
     found = Diagnosis(shrunk, confirmation, facts, shrunk.plan, shrunk.outcome)
-    blank: frozenset[int] = frozenset()
     with contextlib.suppress(Stopped):
         if growth := job.capture.loss_growth:
             found = replace(found, source=GrowingLoss(growth))
@@ -88,13 +89,11 @@ def diagnose(
             if job.capture.samples and offenders(facts, found.source) is None:
                 found = replace(found, needed_rows=needed_rows(shrunk, trials))
         found = _with_zeros(_with_fix(found, trials), trials)
-        with contextlib.suppress(TypeError, AttributeError):  # an object that cannot be packed
-            blank = _zeroing(found, trials).blank_weights(step, found.zeroed)
+        found = _with_model(found, job, trials)
         found = replace(found, is_complete=True)
     if job.request.options.redact:
-        found = _redacted(found, job.bundle, trials, blank)
-        step = found.redaction.bundle.step if found.redaction else step
-    return replace(found, packed=embedded(step, blank), was_interrupted=deadline.interrupted)
+        found = _redacted(found, job.bundle, trials)
+    return replace(found, was_interrupted=deadline.interrupted)
 
 
 def _with_source(found: Diagnosis, trials: Trials) -> Diagnosis:
@@ -133,12 +132,28 @@ def _with_zeros(found: Diagnosis, trials: Trials) -> Diagnosis:
     return found
 
 
-def _redacted(found: Diagnosis, bundle: Bundle, trials: Trials, blank: frozenset[int]) -> Diagnosis:
-    zeroing = _zeroing(found, trials)
+def _with_model(found: Diagnosis, job: Job, trials: Trials) -> Diagnosis:
+    """Adds what the result files need to know of the model: its weights and its constructor."""
+    options, listing = job.request.options, found.described.listing
+    is_short = listing and listing.is_checked and options.expect != "fixed"
+    if options.redact or options.weights == "needed" or not is_short:
+        with contextlib.suppress(TypeError, AttributeError):  # an object that cannot be packed
+            zeroing, any_size = _zeroing(found, trials), options.weights == "needed"
+            blank = zeroing.blank_weights(job.bundle.step, found.zeroed, any_size)
+            found = replace(found, blank=blank)
+    # A constructor's arguments come from the model's attributes, which redaction has not seen.
+    can_be_built = not options.redact and job.weights_that_fit == math.inf
+    if can_be_built and (listing or options.expect == "fixed"):
+        found = replace(found, constructors=trials.run(Plan(), only_constructors=True).constructors)
+    return found
+
+
+def _redacted(found: Diagnosis, bundle: Bundle, trials: Trials) -> Diagnosis:
+    zeroing, blank = _zeroing(found, trials), found.blank
     if found.values_that_matter is None:  # it was stopped, and no value may leave untested
         found = replace(found, zeroed=zeroing.all_but(found.source))
     redaction = redact(bundle, zeroing, found.zeroed, blank)
-    described = replace(found.described, call=None)  # its arguments may hold what was taken out
+    described = replace(found.described, listing=None)  # its constants may hold what was taken out
     with contextlib.suppress(Stopped):
         stored = {**redaction.bundle.step.without_batch(), **redaction.batch.value}
         described = trials.run(Plan(), describe=True, stand_in=pack(stored, blank))

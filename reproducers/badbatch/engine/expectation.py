@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from badbatch import cuda_errors
-from badbatch.emit.reproducer import Expectation
+from badbatch.emit.expectation import Expectation
 from badbatch.engine.confirm import Confirmed
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.load import Job
@@ -23,6 +23,7 @@ def expectation(job: Job, diagnosis: Diagnosis, longest_timeout: float) -> Expec
     shrunk, confirmation = diagnosis.shrunk, diagnosis.confirmation
     on_gpu = Expectation(
         {},
+        "",
         "cuda",
         isolate=True,
         repeats=max(LEAST_REPEATS, 2 * shrunk.conditions.repeats),
@@ -44,33 +45,48 @@ def _as_predicted(violation: Violation, job: Job, base: Expectation) -> Expectat
     elif job.device.type == "cuda":
         may_pass = "This GPU accepts the call, and badbatch did not see it fail either."
     fields = {"message": _any_of(texts)}
-    return replace(base, fields=fields, until=violation.until, may_pass=may_pass)
+    output = _any_of(filter(None, ("CUDA error", violation.cuda_text)))
+    return replace(
+        base,
+        fields=fields,
+        output=output,
+        is_predicted=True,
+        until=violation.until,
+        may_pass=may_pass,
+    )
 
 
 def _as_seen(seen: Outcome, job: Job, base: Expectation) -> Expectation:
     assert seen.raised
     failure, is_hang = seen.raised.failure, seen.raised.failure.kind == Kind.HANG
     fields = {"error": seen.raised.type, "message": ""}
+    output = _first_line_pattern(failure.message)
     if failure.op != seen.raised.type and not is_hang:  # an exception, and no signal
         fields["message"] = _first_line_pattern(failure.message)
         fields |= {} if failure.module is None else {"module": failure.module}
         if failure.kills_context:  # its type and its wording differ between releases
             del fields["error"]
-            fields["message"] = _device_error_pattern(failure)
+            error, failed = _device_error_patterns(failure)
+            fields["message"], output = (
+                f"{error}(?s:.*){failed}" if failed else error,
+                failed or error,
+            )
     # Backend flags are set for the whole process, and must not reach the user's other tests.
     isolate = job.device.type != "cpu" or seen.needs_restart or bool(job.bundle.step.backends)
     timeout = seen.seconds + CHILD_START_SECONDS if is_hang else base.timeout
-    return replace(base, fields=fields, device=job.device.type, isolate=isolate, timeout=timeout)
+    return replace(
+        base, fields=fields, output=output, device=job.device.type, isolate=isolate, timeout=timeout
+    )
 
 
-def _device_error_pattern(failure: Failure) -> str:
-    """Matches the CUDA error, and the assert in any of the wordings that its operator has had."""
+def _device_error_patterns(failure: Failure) -> tuple[str, str | None]:
+    """Matches the CUDA error; and the assert, in any wording that its operator has had."""
     error = _first_line_pattern(failure.message.partition("\n")[0].rpartition(": ")[2])
     if (condition := cuda_errors.failed_assert(failure.message)) is None:
-        return error
+        return error, None
     rules = (rule for rule in RULES if condition in rule.cuda_texts)
     conditions = [condition, *(text for rule in rules for text in rule.cuda_texts)]
-    return f"{error}(?s:.*)Assertion `(?:{_any_of(conditions)})` failed"
+    return error, f"Assertion `(?:{_any_of(conditions)})` failed"
 
 
 def _first_line_pattern(message: str) -> str:

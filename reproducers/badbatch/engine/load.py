@@ -1,5 +1,7 @@
 """Stage 1: reads the request's files, and chooses the device."""
 
+import functools
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,12 +10,15 @@ from badbatch.axes.layout import Layout
 from badbatch.bundle import load as bundles
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.record import Capture
+from badbatch.hooks import internals
 from badbatch.hooks.redirect import Redirect
 from badbatch.log import Log, read_log
 from badbatch.replay import device as devices
+from badbatch.replay import reach
 from badbatch.replay.device import Device
 from badbatch.report import Sample
 from badbatch.request import Request
+from badbatch.step.placement import reachable_tensors
 from badbatch.user_code.install import make_importable
 
 
@@ -31,6 +36,17 @@ class Job:
     def capture(self) -> Capture:
         """What was known of the run when the bundle was written."""
         return self.bundle.record.capture if self.bundle.record else Capture()
+
+    @functools.cached_property
+    def weight_bytes(self) -> int:
+        tensors = filter(internals.has_values, reachable_tensors(self.bundle.step.model))
+        return sum({x.untyped_storage().data_ptr(): x.nbytes for x in tensors}.values())
+
+    @property
+    def weights_that_fit(self) -> float:
+        """How many bytes of them a replay may read; infinite unless the model is too large."""
+        memory = reach.memory_bytes()
+        return memory / 2 if self.device.type == "cpu" and self.weight_bytes > memory else math.inf
 
     def shareable(self, named: list[Sample]) -> list[Sample]:
         """Returns the samples as a result may show them: with `redact`, only their indices."""

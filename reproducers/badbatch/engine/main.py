@@ -97,10 +97,12 @@ def main() -> NoReturn:
     torch.set_num_threads(1)  # a fork after a threaded operator would hang
     try:  # an error that left this function would wait for the tester for ever
         from badbatch.engine.pipeline import Resources, run_job
+        from badbatch.user_code import opened_files
 
         request = channel.request()
         if request.verbose:
             forward_to(lambda record: channel.send(log=record))
+        opened_files.watch()
         ready = Resources(_scratch(), channel.deadline, tester, threads)
         report = run_job(request, ready, lambda now: channel.send(progress=now.model_dump()))
         channel.send(report=report.model_dump())

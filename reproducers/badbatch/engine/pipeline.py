@@ -28,6 +28,7 @@ from badbatch.engine.reproduce import (
 )
 from badbatch.engine.result_files import blaming_a_full_disk, clear_output
 from badbatch.engine.shrink import Shrunk, shrink
+from badbatch.engine.target import Target
 from badbatch.engine.tester import Tester
 from badbatch.engine.trials import Replays, Runner, Trials
 from badbatch.engine.write import write
@@ -77,6 +78,7 @@ def analyse(
     try:
         # The runner ends here, since the pytest file will need its memory and its device.
         with contextlib.closing(start_runner(job)) as runner:
+            runner.on_early = lambda early: progress.tell_cause(first_cause(job, Target.of(early)))
             replays = Replays(runner, job.device.type == "cpu", timeout)
             result = _stages(job, replays, deadline, progress)
     except CannotStart as error:

@@ -139,6 +139,11 @@ def _shapes(shrunk: Shrunk) -> Iterator[Shape]:
 
 
 def _setup_notes(analysis: Analysis) -> Iterator[str]:
+    if analysis.job.weights_that_fit < math.inf:
+        yield (
+            "The model is larger than the memory, so each replay ended after the layers that fit. "
+            "A step that is said to pass did so up to there."
+        )
     if reason := analysis.job.device.why_not_gpu:
         yield f"The replay ran on the CPU. {reason}"
     elif analysis.replays.written_for_cpu:
@@ -190,6 +195,10 @@ def _caveats(diagnosis: Diagnosis, left_whole: list[str]) -> Iterator[str]:
         yield "This rule is in doubt: some releases of PyTorch may accept the call."
     if not shrunk.conditions.guard:
         yield "The failure did not show as the guard saw it, so the search ran without it."
+    if data := [each.file for each in diagnosis.described.sources if not each.is_code]:
+        yield f"The code opens these files, which travel with it: {', '.join(data)}."
+    if shrunk.target.original.was_cut_short:
+        yield "To save time, the whole batch ran only a little past the failure. It may have more."
     if shrunk.needs_seed:
         yield "The failure depends on random numbers. minimal.pt holds a state that fails."
     if redaction := diagnosis.redaction:

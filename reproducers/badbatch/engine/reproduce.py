@@ -72,7 +72,7 @@ def reproduce(
 
 def _until_it_fails(trials: Trials) -> _Attempt:
     """Tries other seeds if the step draws random numbers, and now and then no guard."""
-    first = latest = _Attempt(trials, trials.run(Plan()), 0)
+    first = latest = _Attempt(trials, trials.run(Plan(), is_hasty=True), 0)
     for number in () if first.outcome.failures else attempts(2, ATTEMPTS, ATTEMPT_SECONDS):
         seed = number + 1 if first.outcome.draws and number else trials.conditions.seed
         guard = trials.conditions.guard and number % UNGUARDED_EVERY != 0

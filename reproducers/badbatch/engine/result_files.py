@@ -72,4 +72,6 @@ def write_minimal(job: Job, diagnosis: Diagnosis) -> Path:
         if job.device.type == "cuda":  # its state is the seed, and an offset of 0
             stored["cuda_rng_state"] = torch.tensor([seed or 0, 0]).view(torch.uint8)
     record = bundle.record and replace(bundle.record, capture=Capture())  # it has other rows now
-    return saving.write(stored, Path(job.request.out, MINIMAL_BUNDLE), record)
+    blank = diagnosis.blank if job.request.options.weights == "needed" else ()
+    path = Path(job.request.out, MINIMAL_BUNDLE)
+    return saving.write(stored, path, record, saving.with_zeros_for(blank))

@@ -21,6 +21,8 @@ from badbatch.replay.device import Device
 from badbatch.replay.process import CannotStart, ProcessRunner
 from badbatch.replay.trial import LoadedStep
 from badbatch.request import Request
+from badbatch.user_code import opened_files
+from badbatch.user_code.install import find_files_at_home
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +35,25 @@ def process_runner(job: Job, threads: int, scratch: Path) -> ProcessRunner:
     # Code that raised the thread count as it loaded may have started a pool, which no fork has.
     fork = not reloads and torch.get_num_threads() == 1 and internals.may_fork(job.device.visible)
     if fork:
-        load_step = functools.partial(on_device, job.bundle, job.device, job.log)
+        load_step = functools.partial(
+            on_device, job.bundle, job.device, job.log, job.weights_that_fit
+        )
     else:
         log.debug("this process cannot be forked, so each trial process loads the bundle itself")
-        load_step = functools.partial(_loaded_again, job.request, job.device, job.log)
+        load_step = functools.partial(
+            _loaded_again, job.request, job.device, job.log, job.weights_that_fit
+        )
     return ProcessRunner(load_step, fork, threads, scratch / "trial.log")
 
 
-def on_device(bundle: Bundle, device: Device, error_log: Log | None) -> LoadedStep:
+def on_device(
+    bundle: Bundle, device: Device, error_log: Log | None, weights_that_fit: float
+) -> LoadedStep:
     redirect = Redirect(device.local_name)
     redirect.used = bundle.redirected
-    return LoadedStep(bundle.step, redirect, rules_for(error_log, bundle.torch_version))
+    return LoadedStep(
+        bundle.step, redirect, rules_for(error_log, bundle.torch_version), weights_that_fit
+    )
 
 
 def cpu_instead(job: Job, error: CannotStart) -> Device:
@@ -60,7 +70,13 @@ def cpu_instead(job: Job, error: CannotStart) -> Device:
     return devices.cpu(f"The model cannot be put on {gpu}: {error.reason.partition('. ')[0]}.")
 
 
-def _loaded_again(request: Request, device: Device, error_log: Log | None) -> LoadedStep:
+def _loaded_again(
+    request: Request, device: Device, error_log: Log | None, weights_that_fit: float
+) -> LoadedStep:
     """Runs in a spawned process, which inherits the import path that the code was installed on."""
+    find_files_at_home(request.code)
+    opened_files.watch()
     devices.start(device.type)  # before the load, which would blame the bundle for a bad driver
-    return on_device(load(request, Redirect(device.local_name)), device, error_log)
+    return on_device(
+        load(request, Redirect(device.local_name)), device, error_log, weights_that_fit
+    )

@@ -182,6 +182,8 @@ class _Shrinker:
     def _trial(self, candidate: Candidate) -> Verdict:
         self.progress.count_trial()
         verdict, outcome = self.trials.judge(self.layout.plan(candidate))
+        if verdict is Verdict.INVALID and self._runs_whole_batch_on(outcome):
+            verdict = self.target.verdict(outcome)
         if self.target.is_outdone_by(outcome):
             log.debug("a cut batch ends with a real error, which is followed from here on")
             target = replace(Target.of(outcome), is_of_whole_batch=False)
@@ -197,7 +199,21 @@ class _Shrinker:
         return verdict
 
     def _probe(self, plan: Plan) -> Evidence:
-        return self.target.evidence(self.trials.run(plan))
+        outcome = self.trials.run(plan)
+        self._runs_whole_batch_on(outcome)
+        return self.target.evidence(outcome)
+
+    def _runs_whole_batch_on(self, outcome: Outcome) -> bool:
+        """Replays the whole batch to its end, if it may share a failure that a cut one has met."""
+        target = self.target
+        if not target.original.was_cut_short or target.tolerated.issuperset(outcome.failures):
+            return False
+        whole = replace(self.trials, target=None).run(Plan())
+        if whole.failures[:1] != [target.failure]:
+            whole = replace(target.original, was_cut_short=False)  # it is not worth another try
+        self.trials, self.outcomes[()] = replace(self.trials, target=Target.of(whole)), whole
+        self.others |= dict.fromkeys(self.target.other_failures())
+        return True
 
     def _measure_rate(self) -> float:
         best = self.search.best

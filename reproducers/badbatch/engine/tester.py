@@ -69,6 +69,7 @@ def _serve(connection: Connection) -> None:
                 try:
                     for standard in (1, 2):
                         os.dup2(output.fileno(), standard)
+                    sys.argv = ["pytest", *_ARGUMENTS]
                     pytest.main([*_ARGUMENTS])
                     sys.stdout.flush()
                 finally:

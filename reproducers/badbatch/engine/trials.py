@@ -19,6 +19,7 @@ class Runner(Protocol):
     """Runs trials somewhere. In a job that is a `replay.process.ProcessRunner`."""
 
     restarts: int
+    on_early: Callable[[Outcome], None]  # hears of a hasty trial's violation, as that runs on
 
     def run(self, trial: Trial, timeout: float, stopped: Callable[[], bool]) -> Outcome: ...
 

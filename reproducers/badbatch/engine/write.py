@@ -1,106 +1,104 @@
 """Stage 6: writes the result files. The pytest file is run before it is handed out."""
 
 import os
-import shutil
 import tempfile
-import textwrap
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
-from badbatch.axes.cut import cut
-from badbatch.emit import summary
-from badbatch.emit.reproducer import MODEL_TEST, OPERATOR_TEST, STILL_FAILS, Reproducer
+from badbatch.bundle import mapping
+from badbatch.bundle.record import add_entry
+from badbatch.emit.expectation import MODEL_TEST, OPERATOR_TEST
+from badbatch.emit.model_test import REPLAY
+from badbatch.emit.reproducer import STILL_FAILS
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.diagnose import Diagnosis
-from badbatch.engine.expectation import expectation
+from badbatch.engine.load import Job
 from badbatch.engine.reporting import Analysis, report_of
+from badbatch.engine.reproducers import Candidate, candidates
 from badbatch.engine.result_files import write_minimal, write_reports
 from badbatch.engine.tester import Results, Tester
 from badbatch.report import MINIMAL_BUNDLE, TEST_FILE, Report
 from badbatch.search.search import Stopped
-from badbatch.user_code.sources import imported_sources
+from badbatch.user_code.sources import write_sources
 
-MAX_FILE_BYTES = 3 << 20  # a megabyte each of weights, values and code
+LARGE_BYTES = 512 << 20
 
 
 def write(
     analysis: Analysis, tester: Tester, scratch: Path, deadline: Deadline, started: float
 ) -> Report:
     """`started` is when the job began, by `time.monotonic`."""
-    report = report_of(analysis)
+    job, report = analysis.job, report_of(analysis)
+    out = Path(job.request.out)
     if isinstance(diagnosis := analysis.result, Diagnosis):
-        reproducers = _reproducers(analysis, diagnosis, report)
-        problem = _write_tested(analysis, diagnosis, reproducers, tester, scratch, deadline)
-        notes = [*report.notes, problem] if problem else report.notes
-        expect = analysis.job.request.options.expect
-        tested = {"test_verified": not problem, "test_expects": expect, "notes": notes}
+        report = report.model_copy(update={"test_expects": job.request.options.expect})
+        trying = _Trying(job, diagnosis, tester, scratch, deadline)
+        chosen, problem = trying.first_good(candidates(analysis, diagnosis, report))
+        (out / TEST_FILE).write_text(chosen.text, encoding="utf-8")
+        tested = {
+            "test_verified": not problem,
+            "test_builds": chosen.builds and chosen.builds.shown,
+            "operators": [*chosen.listing.lines] if chosen.listing else [],
+            "notes": [*report.notes, *filter(None, [problem])],
+        }
         report = report.model_copy(update=tested)
     report = report.model_copy(update={"seconds": round(time.monotonic() - started, 3)})
-    write_reports(report, Path(analysis.job.request.out))
+    write_reports(report, out)
     return report
 
 
-def _write_tested(
-    analysis: Analysis,
-    diagnosis: Diagnosis,
-    reproducers: Iterator[Reproducer],
-    tester: Tester,
-    scratch: Path,
-    deadline: Deadline,
-) -> str | None:
-    """Writes the first reproducer that does as expected. Returns why, if none does."""
-    job, complaint = analysis.job, ""
-    out, fixed = Path(job.request.out), job.request.options.expect == "fixed"
-    for number, reproducer in enumerate(reproducers):
-        folder = Path(tempfile.mkdtemp(dir=scratch))
-        (folder / TEST_FILE).write_text(reproducer.render(), encoding="utf-8")
-        if reproducer.packed:
-            tester.start(folder, job.device.visible)  # it runs while minimal.pt is written
-        if not number:
-            shutil.copyfile(folder / TEST_FILE, out / TEST_FILE)
-            write_minimal(job, diagnosis)
-        if not reproducer.packed:
-            _link(out / MINIMAL_BUNDLE, folder / MINIMAL_BUNDLE)
-            tester.start(folder, job.device.visible)
-        try:
-            results = tester.results(deadline.all_is_over)
-        except Stopped:
-            return "The job was stopped before the pytest file had run."
-        if set(results.statuses.values()) == {"SKIPPED"}:
-            return "The tests skip here, and say what they need to fail."
-        if _is_as_expected(results, fixed):
-            shutil.copyfile(folder / TEST_FILE, out / TEST_FILE)
-            return None
-        complaint = complaint or results.last_words()
-    return f"The pytest file did not do as expected here: {complaint}"
+@dataclass
+class _Trying:
+    """Runs candidates for the pytest file, and writes minimal.pt meanwhile."""
 
+    job: Job
+    diagnosis: Diagnosis
+    tester: Tester
+    scratch: Path
+    deadline: Deadline
+    has_minimal: bool = False
 
-def _reproducers(analysis: Analysis, diagnosis: Diagnosis, report: Report) -> Iterator[Reproducer]:
-    """Yields the most useful file first, then plainer ones in case it does not reproduce."""
-    replays, described, redaction = analysis.replays, diagnosis.described, diagnosis.redaction
-    best = Reproducer(
-        _heading(report),
-        expectation(analysis.job, diagnosis, replays.longest_timeout),
-        redaction.bundle if redaction else analysis.job.bundle,
-        redaction.batch if redaction else cut(diagnosis.shrunk.layout.root, diagnosis.zeroed),
-        diagnosis.packed,
-        diagnosis.shrunk.conditions.seed,
-        described.sources or imported_sources(),  # a process that died sent none
-        described.call,
-        replays.redirected,
-        replays.written_for_cpu,
-    )
-    if best.packed and len(best.render()) > MAX_FILE_BYTES:
-        best = replace(best, packed=None)
-    yield best
-    if best.call:
-        yield replace(best, call=None)
-    if best.packed:
-        yield replace(best, call=None, packed=None)
+    def first_good(self, offered: Iterator[Candidate]) -> tuple[Candidate, str | None]:
+        """Returns the first that does as expected. If none does, the very first, and why."""
+        failed: list[tuple[Candidate, str]] = []
+        listing_fails = False
+        for candidate in (each for each in offered if not (listing_fails and each.listing)):
+            try:
+                results = self._run(candidate)
+            except Stopped:
+                return candidate, "The job was stopped before the pytest file had run."
+            if set(results.statuses.values()) == {"SKIPPED"}:
+                return candidate, "The tests skip here, and say what they need to fail."
+            if _is_as_expected(results, self.job.request.options.expect == "fixed"):
+                return candidate, None
+            listing_fails |= results.statuses.get(OPERATOR_TEST, "PASSED") != "PASSED"
+            failed.append((candidate, results.last_words()))
+        candidate, complaint = failed[0]
+        return candidate, f"The pytest file did not do as expected here: {complaint}"
+
+    def _run(self, candidate: Candidate) -> Results:
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        minimal = Path(self.job.request.out, MINIMAL_BUNDLE)
+        write_sources(candidate.project, folder)
+        (folder / TEST_FILE).write_text(candidate.text, encoding="utf-8")
+        # Both touch every weight, so for a large model one waits for the other.
+        starts_first = not candidate.reads_minimal and self.job.weight_bytes < LARGE_BYTES
+        if starts_first:
+            self.tester.start(folder, self.job.device.visible)
+        if not self.has_minimal:
+            write_minimal(self.job, self.diagnosis)
+            self.has_minimal = True
+            if self.job.weight_bytes >= LARGE_BYTES:
+                mapping.release()
+        if candidate.replay:
+            add_entry(minimal, REPLAY, candidate.replay)
+        if candidate.reads_minimal:
+            _link(minimal, folder / MINIMAL_BUNDLE)
+        if not starts_first:
+            self.tester.start(folder, self.job.device.visible)
+        return self.tester.results(self.deadline.all_is_over)
 
 
 def _is_as_expected(results: Results, fixed: bool) -> bool:
@@ -111,21 +109,8 @@ def _is_as_expected(results: Results, fixed: bool) -> bool:
     )
 
 
-def _heading(report: Report) -> str:
-    assert report.failure
-    paragraphs = [
-        report.cause,
-        f"The failure is {report.failure.place}, under torch {torch.__version__}. "
-        f"{summary.evidence(report)} Weights and values that made no difference are zeros.",
-        summary.likely_fix(report),
-        "Written by badbatch. Run it with `pytest`.",
-    ]
-    filled = (textwrap.fill(each, 96, break_long_words=False) for each in paragraphs if each)
-    return "\n\n".join(filled)
-
-
 def _link(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:
-        shutil.copyfile(source, target)
+        target.symlink_to(source)  # another file system; a copy could be gigabytes

@@ -12,7 +12,7 @@ import torch
 
 from badbatch.axes.cut import Plan
 from badbatch.axes.tree import Node
-from badbatch.bundle.packing import pack, tensors_of
+from badbatch.bundle.packing import own_name, pack, tensors_of
 from badbatch.diagnosis.claims import BadValues, Control, Source
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
@@ -78,18 +78,28 @@ class Zeroing:
     def _passes_unguarded(self, plan: Plan) -> bool:
         return not self.trials.under(guard=False, trace_nan=False).judge(plan)[1].raised
 
-    def blank_weights(self, step: Step, plan: Plan) -> frozenset[int]:
-        """Returns the ids of the step's tensors that can be zeros, in the pytest file."""
+    def blank_weights(self, step: Step, plan: Plan, any_size: bool) -> frozenset[int]:
+        """Returns the ids of the step's tensors that can be zeros.
+
+        Without `any_size`, only sets of weights that the pytest file could embed are tried.
+        """
         rest = step.without_batch()
         states = {id(rest.get(key)) for key in ("rng_state", "cuda_rng_state")}  # never zeroed
-        tensors = [x for x in tensors_of(rest) if x.nbytes > SMALL_BYTES and id(x) not in states]
+        every = tensors_of(rest)
+        tensors = [x for x in every if x.nbytes > SMALL_BYTES and id(x) not in states]
 
         def blank(kept: frozenset[int]) -> frozenset[int]:
             return frozenset(id(each) for number, each in enumerate(tensors) if number not in kept)
 
         def works(kept: frozenset[int]) -> bool:
-            stand_in = _packed(step, blank(kept))
-            return bool(stand_in) and (not blank(kept) or self.holds(plan, stand_in=stand_in))
+            zeros = blank(kept)
+            if not any_size:
+                stand_in = _packed(step, zeros)
+            else:  # the trial process has the large ones already
+                large = (x for x in enumerate(every) if x[1].nbytes > MAX_EMBEDDED_BYTES)
+                own = {id(x): own_name(number) for number, x in large if id(x) not in zeros}
+                stand_in = pack(rest, zeros, own)
+            return bool(stand_in) and (not zeros or self.holds(plan, stand_in=stand_in))
 
         odd = frozenset(number for number, each in enumerate(tensors) if _is_odd(each))
         return blank(odd if works(odd) else _needed(tensors, works))

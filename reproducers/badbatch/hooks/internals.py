@@ -74,6 +74,12 @@ def signature(operator: Operator) -> tuple[tuple[str, ...], dict[str, Any]]:
     return tuple(each.name for each in arguments), {x.name: x.default_value for x in arguments}
 
 
+def writes_in_place(operator: Operator) -> bool:
+    """Returns whether the operator writes to its first argument, and returns that."""
+    arguments = operator._schema.arguments
+    return bool(arguments and arguments[0].alias_info and arguments[0].alias_info.is_write)
+
+
 def has_values(tensor: torch.Tensor) -> bool:
     """Returns whether the tensor is a plain strided one, whose values can be read.
 

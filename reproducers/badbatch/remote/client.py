@@ -5,6 +5,7 @@ import math
 import os
 import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 from badbatch.emit.display import Report, shown
 from badbatch.emit.terminal import ProgressLine
 from badbatch.options import takes_options
+from badbatch.remote.asked_files import AskedFile, asked_file
 from badbatch.remote.connection import Connection
 from badbatch.remote.job import Job, report_of
 from badbatch.remote.results import check_writable, replace_results
@@ -21,6 +23,7 @@ from badbatch.remote.upload import Upload
 from badbatch.request import DEFAULT_OUT, Request, StrPath
 
 JOBS = "/v1/jobs"
+MAX_ASKED_FILES = 10
 POLL_SECONDS = 1.0  # how stale the progress line may be; a job's end is seen at once
 
 
@@ -46,12 +49,19 @@ class Client:
         """
         request = Request.of(bundle, out=out, **keywords)
         check_writable(Path(out))
-        job = self._submit(request)
-        try:
-            job = self.wait(job.id)
-        except KeyboardInterrupt:
-            job = self.wait(self.cancel(job.id).id)
-        return self._download(job, Path(out), request.bundle)
+        sent: list[AskedFile] = []
+        while True:
+            job = self._submit(request, sent)
+            try:
+                job = self.wait(job.id)
+            except KeyboardInterrupt:
+                job = self.wait(self.cancel(job.id).id)
+            asked = asked_file(job.error.message, request) if job.error else None
+            if asked is None or asked in sent or len(sent) == MAX_ASKED_FILES:
+                return self._download(job, Path(out), request.bundle)
+            sent.append(asked)
+            with self._line() as line:
+                line.keep(f"the code opens {asked.name}, so the job is sent again with that file")
 
     @takes_options
     def submit(self, bundle: StrPath, **keywords: Any) -> Job:
@@ -89,10 +99,10 @@ class Client:
         """Writes an ended job's files to `out`. For a job that has none, raises the reason."""
         return self._download(self.job(job_id), Path(out))
 
-    def _submit(self, request: Request) -> Job:
+    def _submit(self, request: Request, asked: Sequence[AskedFile] = ()) -> Job:
         service = self._service
         with contextlib.ExitStack() as files, self._line() as line:
-            upload = Upload(request, files)
+            upload = Upload(request, files, asked)
             # httpx reads a refusal only after it has sent the whole body, so try the token first.
             service.retry(
                 lambda: service.request_json(_Page.model_validate_json, "GET", f"{JOBS}?limit=1"),

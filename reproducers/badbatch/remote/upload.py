@@ -4,7 +4,7 @@ import contextlib
 import io
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +13,7 @@ import httpx
 from badbatch.checkpoint_files import files_of
 from badbatch.emit.terminal import ProgressLine
 from badbatch.errors import BadInput
+from badbatch.remote.asked_files import AskedFile
 from badbatch.request import FACTORY, Request
 from badbatch.sites import python_files
 
@@ -22,8 +23,10 @@ Part = tuple[str | None, IO[bytes] | bytes]  # a file's name, or None for text, 
 class Upload:
     """A request's form. Its files are opened at once, so a wrong path fails before any is sent."""
 
-    def __init__(self, request: Request, files: contextlib.ExitStack) -> None:
-        self._files = files
+    def __init__(
+        self, request: Request, files: contextlib.ExitStack, asked: Sequence[AskedFile] = ()
+    ) -> None:
+        self._files, self._asked = files, asked
         try:
             self._form = httpx.Request("POST", "/", files=list(self._parts(request)))
         except OSError as error:
@@ -77,16 +80,18 @@ class Upload:
     def _code(self, path: Path) -> Part:
         if not path.exists():
             raise BadInput("missing_file", f"There is no code at {path}.", "Check the path.")
+        data = {each.name: each.path for each in self._asked if each.code == str(path)}
         if path.is_dir():
+            files = {file.relative_to(path).as_posix(): file for file in python_files(path)} | data
             # Under the folder's own name, since it may be a package.
-            return _zipped(
-                {str(file.relative_to(path.parent)): file for file in python_files(path)}
-            )
+            return _zipped({f"{path.name}/{name}": file for name, file in files.items()})
         if zipfile.is_zipfile(path):
             return "code.zip", self._file(path)[1]
-        if path.suffix == ".py" and path.stem.isidentifier():
+        if path.suffix == ".py" and path.stem.isidentifier() and not data:
             return self._file(path)
-        return _zipped({f"{path.name.removesuffix('.py')}.py": path})  # a script has any name
+        return _zipped(
+            {f"{path.name.removesuffix('.py')}.py": path} | data
+        )  # a script has any name
 
 
 def _zipped(files: Mapping[str, Path]) -> Part:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from badbatch.axes.cut import Cell, Plan
 from badbatch.failure import Failure
@@ -10,6 +9,8 @@ from badbatch.guards.violation import Violation
 from badbatch.replay.log_records import Record
 from badbatch.replay.patches import Patch
 from badbatch.sites import Site
+from badbatch.slicing.listing import Listing
+from badbatch.step.constructors import Constructor
 from badbatch.user_code.sources import Source
 
 MAX_VIOLATIONS = 64  # in one outcome; a loop over rows can break one rule thousands of times
@@ -24,10 +25,12 @@ class Trial:
     """Repair each violation and run on, to see whether the rest of the input is valid."""
     seed: int | None = None  # None: the bundle's own generator state
     trace_nan: bool = False  # costs a pass over every operator's output
-    describe: bool = False  # also send what a reproducer needs: `call` and `sources`
+    describe: bool = False  # also send what a reproducer needs: `listing` and `sources`
     stand_in: bytes | None = None  # a packed bundle to run instead, as a reproducer would
     patches: tuple[Patch, ...] = ()  # changes to the model, such as a fix that is being tried
     follow: str | None = None  # the leaf whose way to the failure is recorded, as its `chain`
+    is_hasty: bool = False  # tell of the first violation at once, and on a CPU run on only a little
+    only_constructors: bool = False  # the step does not run; the outcome has `constructors`
 
 
 @dataclass(frozen=True)
@@ -95,28 +98,22 @@ class TracedFailure:
 
 
 @dataclass(frozen=True)
-class OperatorCall:
-    """The failing call. Tensors whose values were left behind are on the meta device."""
-
-    name: str  # "aten.embedding.default"
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
 class Outcome:
     """What happened in one trial."""
 
     violations: tuple[TracedViolation, ...] = ()
     raised: TracedFailure | None = None
     finished: bool = False  # the step ran to its end
+    was_cut_short: bool = False  # by its haste
+    is_early: bool = False  # it only tells of the first violation; the whole outcome follows
     needs_restart: bool = False  # the process must not serve another trial
     read: frozenset[str] = frozenset()  # leaves that an operator read
     work: int = 0  # a digest of the operators that ran, and their shapes
     draws: int = 0  # a digest of the generators' state afterwards; 0 if nothing was drawn
     redirected: bool = False  # the code asked for a CUDA device that it did not get
     written_for_cpu: bool = False  # it ran on the GPU only once the tensors it creates were moved
-    call: OperatorCall | None = None
+    listing: Listing | None = None
+    constructors: Mapping[str, Constructor] = field(default_factory=dict)
     sources: tuple[Source, ...] = ()
     seconds: float = 0
     log: tuple[Record, ...] = ()  # what the trial process logged meanwhile

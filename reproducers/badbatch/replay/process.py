@@ -56,16 +56,17 @@ class ProcessRunner:
     restarts: int = 0
     _child: tuple[BaseProcess, Connection] | None = None
 
+    def __post_init__(self) -> None:
+        self.on_early: Callable[[Outcome], None] = lambda _: None
+
     def run(self, trial: Trial, timeout: float, stopped: Callable[[], bool]) -> Outcome:
         process, connection = self._child or self._start(stopped)
         self.output.write_bytes(b"")
         start = time.monotonic()
         with contextlib.suppress(OSError):  # a child that has died shows below
             connection.send_bytes(pickle.dumps(trial))
-        if self._answers(start + timeout, stopped):
-            outcome = self._receive() or self._died(process)
-        else:
-            outcome = self._hung(timeout)
+        while (outcome := self._next_outcome(process, start + timeout, timeout, stopped)).is_early:
+            self.on_early(outcome)
         outcome = replace(self._with_assert(outcome), seconds=time.monotonic() - start)
         for level, name, message in outcome.log:
             logging.getLogger(name).log(level, "%s", message)
@@ -101,6 +102,14 @@ class ProcessRunner:
                 raise Stopped
             raise CannotStart(ready or "its process died")
         return process, ours
+
+    def _next_outcome(
+        self, process: BaseProcess, deadline: float, timeout: float, stopped: Callable[[], bool]
+    ) -> Outcome:
+        if not self._answers(deadline, stopped):
+            return self._hung(timeout)
+        outcome: Outcome = self._receive() or self._died(process)
+        return outcome
 
     def _answers(self, deadline: float, stopped: Callable[[], bool]) -> bool:
         assert self._child
@@ -185,6 +194,7 @@ def _serve(
         connection.send_bytes(pickle.dumps(f"{type(error).__name__}: {error}"))
         return
     torch.set_num_threads(threads)
+    loaded.tell_early = lambda outcome: connection.send_bytes(pickle.dumps(outcome))
     connection.send_bytes(pickle.dumps(True))
     with contextlib.suppress(EOFError):
         while True:

@@ -18,13 +18,16 @@ from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Watch
 from badbatch.hooks import internals, operators
-from badbatch.hooks.observer import Observer
+from badbatch.hooks.observer import Observer, unobserved
 from badbatch.hooks.operators import Call
 from badbatch.replay.nan_origins import NanWatcher, Operand
 from badbatch.replay.outcome import Link, NanOrigin, TracedViolation, Trial
 from badbatch.replay.patches import FiniteWeights, Float32, Weights
 from badbatch.replay.provenance import Numbering, Recipe, recipe_for, viewed_as
+from badbatch.replay.reach import Reach
 from badbatch.sites import Site
+from badbatch.slicing.program import Operation
+from badbatch.slicing.recording import Recording
 from badbatch.trees import tensors_in
 
 log = logging.getLogger(__name__)
@@ -51,6 +54,16 @@ class Origin:
 _UNKNOWN = Origin()
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """A call that raised."""
+
+    call: Call
+    operation: Operation | None  # as it was recorded before, since the device may be dead now
+    site: Site
+    error: BaseException
+
+
 class Trace(Observer):
     def __init__(
         self, trial: Trial, watch: Watch, weights: Weights, backward: bool, lets_compile: bool
@@ -62,32 +75,44 @@ class Trace(Observer):
         self._numbering = Numbering()
         self._leaves: list[Node] = []
         self.nans = NanWatcher(watch.site, self._first_cell)
+        self.recording = Recording(watch.site, weights) if trial.describe else None
+        self.reach = Reach(weights)
         self.read: set[str] = set()
         self.work = 0
-        self.refused: tuple[Call, Site, BaseException] | None = None  # the last call that raised
+        self.refused: Refusal | None = None  # the last call that raised
 
     def add_leaf(self, leaf: Node) -> None:
         self._leaves.append(leaf)
         if isinstance(leaf.value, Tensor) and internals.has_values(leaf.value):
             origin = Origin(frozenset([leaf.path]), self._numbering.add(leaf))
             self._origins[leaf.value.untyped_storage()] = origin
+            if self.recording:
+                with unobserved():
+                    self.recording.add_leaf(leaf.path, leaf.value)
 
     def observe(self, call: Call) -> Any:
         for patch in self._patches if isinstance(call.operator, internals.Operator) else ():
             call = patch.before_kernel(call, self._weights)
+        operation = None
+        if self.recording:
+            with operators.paused():
+                operation = self.recording.reading(call)
         try:
             result = call.run()
         except Exception as error:
             if isinstance(call.operator, internals.Operator):
-                self.refused = call, self._watch.site(), error
+                self.refused = Refusal(call, operation, self._watch.site(), error)
             raise
         try:
             with operators.paused():
                 self._follow(call, result)
+                if self.recording:
+                    self.recording.add(operation, result)
         except Exception as error:  # losing the trail of a value must not pass for the user's bug
             if cuda_errors.kills_context(error):
                 raise
             log.debug("cannot follow values through %s: %s", call.operator, faults.describe(error))
+        self.reach.spend(call, result)
         return result
 
     def traced(self, violation: Violation, found: BadArgument, call: Call) -> TracedViolation:

@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
+import math
 import os
 import pickle
 import random
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from badbatch import cuda_errors
 from badbatch.axes.cut import cut
 from badbatch.axes.tree import Node
 from badbatch.bundle.load import assemble
-from badbatch.bundle.packing import unpack
+from badbatch.bundle.packing import own_name, tensors_of, unpack
 from badbatch.failure import Failure, Kind
 from badbatch.guards.block import must_stop
 from badbatch.guards.select import cuda_texts_of
@@ -32,26 +33,28 @@ from badbatch.replay import device as devices
 from badbatch.replay.device import lasting_error
 from badbatch.replay.outcome import (
     MAX_VIOLATIONS,
-    OperatorCall,
     Outcome,
     TracedFailure,
     TracedViolation,
     Trial,
 )
 from badbatch.replay.patches import FewerNewTokens, IgnoreIndex, LargerTable
+from badbatch.replay.reach import ELEMENTS_AFTER_VIOLATION, OutOfReach
 from badbatch.replay.trace import Trace
 from badbatch.sites import site_of
+from badbatch.slicing.failing_call import FailingCall
+from badbatch.slicing.program import Operation
 from badbatch.step import source
+from badbatch.step.constructors import constructors_of
 from badbatch.step.runtime import move_to
 from badbatch.step.snapshot import Snapshot
 from badbatch.step.step import Step
-from badbatch.trees import map_leaves
+from badbatch.trees import tensors_in
 from badbatch.user_code.sources import imported_sources
 
 log = logging.getLogger(__name__)
 
 MAX_MESSAGE = 2000
-MAX_FLOATS, MAX_INTEGERS = 64, 4096  # larger arguments of a failing call lose their values
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _AUTOGRAD = os.path.dirname(torch.autograd.__file__) + os.sep
 
@@ -63,9 +66,17 @@ class _Unrepairable(BaseException):
 class LoadedStep:
     """A step on its device, ready for any number of trials."""
 
-    def __init__(self, step: Step, redirect: Redirect, rules: Sequence[Rule]) -> None:
+    def __init__(
+        self,
+        step: Step,
+        redirect: Redirect,
+        rules: Sequence[Rule],
+        weights_that_fit: float = math.inf,
+    ) -> None:
         """The device is the target of `redirect`."""
         self.step, self.rules, self.device = step, rules, redirect.target.type
+        self.weights_that_fit = weights_that_fit
+        self.tell_early: Callable[[Outcome], None] = lambda _: None
         self.root = step.batch_tree()
         self.written_for_cpu = self.needs_compiler = False
         self._on_host = step.placement.host_leaves(self.root)
@@ -74,6 +85,9 @@ class LoadedStep:
         self._snapshot: Snapshot | None = self._brought_to_device()
 
     def run(self, trial: Trial) -> Outcome:
+        if trial.only_constructors:
+            with self._redirect.active():
+                return Outcome(constructors=constructors_of(self.step))
         outcome = self._attempt(trial)
         while not outcome.needs_restart and self._adapts_to(outcome):
             outcome = self._attempt(trial)
@@ -137,7 +151,8 @@ class LoadedStep:
             move_to("cpu", self.step.stateful)
             devices.free_memory(self.device)
         with self.redirected():
-            step = assemble({**self.step.batch, **unpack(packed)})
+            own = {own_name(n): x for n, x in enumerate(tensors_of(self.step.without_batch()))}
+            step = assemble({**self.step.batch, **unpack(packed, own)})
         if self.device == "cuda":
             source.execute(source.moving_model(step), step)
         return step
@@ -149,7 +164,7 @@ class _Run:
     step: Step
     trial: Trial
     violations: list[TracedViolation] = field(default_factory=list)
-    call: OperatorCall | None = None
+    failing: FailingCall | None = None
 
     def outcome(self) -> Outcome:
         trial, step, device = self.trial, self.step, self.loaded.device
@@ -157,6 +172,7 @@ class _Run:
         watch = Watch(self.loaded.rules, self._on_violation, self.modules, self._patched)
         backward = step.backward or step.has("step")
         self.trace = Trace(trial, watch, _weights(step.model), backward, self.loaded.needs_compiler)
+        self.trace.reach.bytes_left = self.loaded.weights_that_fit
         source.execute(source.preparing(step, device, trial.seed), step)
         lines = source.calling(step, device, self.loaded.written_for_cpu)
         before, batch, error, finished = _generators(device), None, None, False
@@ -173,6 +189,8 @@ class _Run:
             finished = True
         except _Unrepairable:
             pass
+        except OutOfReach:
+            finished = self.trace.reach.bytes_left < 0  # that is as far as any run gets
         except (Exception, SystemExit) as caught:
             error = caught
         lasting = lasting_error(device)
@@ -188,11 +206,12 @@ class _Run:
             tuple(self.violations),
             raised,
             finished=finished and not raised,
+            was_cut_short=self.trace.reach.elements_left < 0,
             needs_restart=needs_restart,
             read=frozenset(self.trace.read),
             work=self.trace.work,
             draws=0 if after == before else hash(after),
-            call=self.call,
+            listing=self.failing.listing(self.loaded.rules) if self.failing else None,
             sources=tuple(imported_sources()) if trial.describe else (),
         )
         # Both lie on reference cycles, and would hold the step's memory into the next trial.
@@ -221,7 +240,13 @@ class _Run:
         if len(met) < MAX_VIOLATIONS or violation.failure not in met:
             with unobserved():
                 self.violations.append(self.trace.traced(violation, found, call))
-                self._keep(call, found.tensor)
+                if recording := self.trace.recording:
+                    in_backward = internals.running_node() is not None
+                    self._keep(call, recording.reading(call), found.tensor, in_backward)
+        if self.trial.is_hasty and not met:
+            self.loaded.tell_early(Outcome(tuple(self.violations), is_early=True))
+            if self.loaded.device == "cpu":
+                self.trace.reach.elements_left = ELEMENTS_AFTER_VIOLATION
         # The device has the last word on a size, unless the call would kill it.
         may_run = violation.kind.is_limit and not must_stop(violation, call)
         if found.repaired is None and not may_run:
@@ -242,12 +267,10 @@ class _Run:
             and frame.f_code.co_name in ("backward", "grad")
             for frame, _ in frames
         )
-        if self.trace.refused and self.trace.refused[2] is error:
-            call, forward_site, _ = self.trace.refused
+        if (refused := self.trace.refused) and refused.error is error:
             # Otherwise the traceback's site stands, as it does with the guard off.
-            op, site = call.name, forward_site if in_backward else site
-            if not lasting:
-                self._keep(call, None)
+            op, site = refused.call.name, refused.site if in_backward else site
+            self._keep(refused.call, refused.operation, None, in_backward)
         name = type(error).__name__
         kind = (
             Kind.OUT_OF_MEMORY
@@ -276,18 +299,15 @@ class _Run:
         latest, message = self.violations[-1].violation, str(error)
         return latest.kind.is_limit and any(text in message for text in cuda_texts_of(latest))
 
-    def _keep(self, call: Call, offender: torch.Tensor | None) -> None:
-        def portable(value: Any) -> Any:
-            if not isinstance(value, torch.Tensor):
-                return None if isinstance(value, torch.Generator) else value
-            most = MAX_FLOATS if value.is_floating_point() else MAX_INTEGERS
-            if value is offender or value.numel() <= most:
-                return value.detach().cpu().clone()
-            return torch.empty(value.shape, dtype=value.dtype, device="meta")
-
-        if self.trial.describe and not self.call:
-            args, kwargs = map_leaves(portable, (call.args, dict(call.kwargs)))
-            self.call = OperatorCall(str(call.operator), args, kwargs)
+    def _keep(
+        self, call: Call, operation: Operation | None, bad: torch.Tensor | None, in_backward: bool
+    ) -> None:
+        """Takes the first failing call from the recording, which has then done its work."""
+        recording, self.trace.recording = self.trace.recording, None
+        if recording and operation:
+            offender = None if bad is None else recording.value_of(bad)
+            on_gpu = any(each.is_cuda for each in tensors_in((call.args, call.kwargs)))
+            self.failing = FailingCall(recording.program(operation), offender, on_gpu, in_backward)
 
 
 def _weights(model: Any) -> dict[int, str]:

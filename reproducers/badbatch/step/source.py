@@ -17,6 +17,8 @@ from badbatch.step import runtime
 from badbatch.step.backends import FLAGS
 from badbatch.step.step import STATEFUL_KEYS, Step
 
+LOSS = 'bundle["loss_fn"]'
+
 
 def moving_model(step: Step) -> Iterator[str]:
     """Yields the line that puts the model's tensors on the GPU."""
@@ -28,12 +30,16 @@ def moving_model(step: Step) -> Iterator[str]:
         yield 'move_to("cuda", bundle["on_gpu"]["model"])'
 
 
-def preparing(step: Step, device_type: str, seed: int | None) -> Iterator[str]:
-    """Yields the lines that set the flags and the generators. `seed` overrides the saved states."""
+def setting_flags(step: Step, device_type: str) -> Iterator[str]:
     if step.backends.get("deterministic") and device_type == "cuda":
         # Without it, older releases refuse every matrix product in deterministic mode.
         yield 'os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")'
     yield from (FLAGS[name].statement.format(repr(x)) for name, x in step.backends.items())
+
+
+def preparing(step: Step, device_type: str, seed: int | None) -> Iterator[str]:
+    """Yields the lines that set the flags and the generators. `seed` overrides the saved states."""
+    yield from setting_flags(step, device_type)
     if seed is None and step.has("rng_state"):
         yield 'seed_everything(0, bundle["rng_state"])'
     else:
@@ -46,7 +52,7 @@ def calling(step: Step, device_type: str, written_for_cpu: bool = False) -> Iter
     """Yields the lines that call the model, its loss and backward, each in the mode that it had."""
     calls = [_model_call(step)]
     if step.has("loss_fn"):
-        calls.append('bundle["loss_fn"](result, targets)')
+        calls.append(f"{LOSS}(result, targets)")
     lines = [f"result = {call}" for call in calls]
     if not step.backward:
         lines[-1] = calls[-1]

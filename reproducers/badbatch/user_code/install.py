@@ -2,7 +2,7 @@
 
 import ast
 import atexit
-import importlib
+import importlib.util
 import itertools
 import logging
 import os
@@ -12,11 +12,14 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
+from badbatch.data_files import files_under
 from badbatch.errors import BadInput
 from badbatch.sites import python_files
-from badbatch.user_code.sources import Source, read_source
+from badbatch.user_code.sources import Source, read_source, write_sources
 from badbatch.user_code.zips import unzip, visible_entries
 
 logger = logging.getLogger(__name__)
@@ -28,7 +31,7 @@ _EMBEDDED = "badbatch-embedded"
 
 def make_importable(paths: Iterable[str], scratch: Path) -> None:
     """Puts each `.py` file, folder or zip on `sys.path`, and the working folder at its end."""
-    before = set(sys.path)
+    before, working = set(sys.path), os.getcwd()
     sys.path.insert(0, str(scratch / _EMBEDDED))
     for number, path in enumerate(map(Path, paths)):
         if not path.exists():
@@ -39,19 +42,21 @@ def make_importable(paths: Iterable[str], scratch: Path) -> None:
         elif zipfile.is_zipfile(path):
             unzip(path, folder)
             _add_folder(folder)
+            _work_beside_data(_top_of(folder))
         elif path.suffix == ".py" or _is_python(path):
             # The file is found before an installed module of its name, and its neighbours after.
             folder.mkdir()
             (folder / f"{path.name.removesuffix('.py')}.py").write_bytes(path.read_bytes())
             sys.path.insert(0, str(folder))
             sys.path.append(str(path.parent))
+            sys.meta_path.insert(0, _AtHome(path))
         else:
             raise BadInput(
                 "bad_code",
                 f"{path.name} is not a Python file, a folder or an intact zip.",
                 "Give the .py file that defines the model's class, or its project's folder.",
             )
-    sys.path.append(os.getcwd())
+    sys.path.append(working)
     importlib.invalidate_caches()
     for root in list(itertools.takewhile(lambda entry: entry not in before, sys.path)):
         _import_adapters(Path(root))
@@ -59,16 +64,36 @@ def make_importable(paths: Iterable[str], scratch: Path) -> None:
 
 def make_embedded_importable(sources: Iterable[Source]) -> None:
     """Makes a bundle's own modules importable, after any that were given with `--code`."""
-    folder = next((Path(each) for each in sys.path if Path(each).name == _EMBEDDED), None)
-    if folder is None:
-        folder = Path(tempfile.mkdtemp(), _EMBEDDED)
-        atexit.register(shutil.rmtree, folder.parent, ignore_errors=True)
-        sys.path.insert(0, str(folder))
-    for source in sources:
-        (folder / source.file).parent.mkdir(parents=True, exist_ok=True)
-        (folder / source.file).write_text(source.text, encoding="utf-8")
+    if not any(Path(each).name == _EMBEDDED for each in sys.path):
+        keep_at_home(())
+    folder = next(Path(each) for each in sys.path if Path(each).name == _EMBEDDED)
+    write_sources(sources, folder)
+    _work_beside_data(folder)
     sys.path_importer_cache.pop(str(folder), None)  # an import may have cached it as missing
     importlib.invalidate_caches()
+
+
+def keep_at_home(roots: Iterable[str]) -> None:
+    """Has these folders outrank the copies of their modules that a bundle embeds."""
+    folder = Path(tempfile.mkdtemp(), _EMBEDDED)
+    atexit.register(shutil.rmtree, folder.parent, ignore_errors=True)
+    sys.path[:0] = [*roots, str(folder)]
+
+
+def find_files_at_home(paths: Iterable[str]) -> None:
+    """Does for a spawned process, which inherits only `sys.path`, what `make_importable` did."""
+    sys.meta_path[:0] = [_AtHome(path) for path in map(Path, paths) if path.is_file()]
+
+
+@dataclass(frozen=True)
+class _AtHome:
+    """Imports a file from where it lies, so that it finds the files beside its `__file__`."""
+
+    file: Path
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        is_ours = self.file.name == f"{name}.py"
+        return importlib.util.spec_from_file_location(name, self.file) if is_ours else None
 
 
 def possible_scripts(paths: Iterable[str]) -> list[Path]:
@@ -99,6 +124,21 @@ def _import_adapters(folder: Path) -> None:
             except Exception as error:
                 message = f"Importing {file.name} raised {type(error).__name__}: {error}"
                 raise BadInput("bad_code", message, "Fix that file, or leave it out.") from error
+
+
+def _work_beside_data(folder: Path) -> None:
+    """Moves to code that came with data files, which it may open by a relative path.
+
+    It stays where the working folder has any of them, as the user's own project does.
+    """
+    names = [each.relative_to(folder) for each in files_under(folder) if each.name[0] != "."]
+    if names and not any(map(Path.exists, names)):
+        os.chdir(folder)
+
+
+def _top_of(folder: Path) -> Path:
+    entries = visible_entries(folder)
+    return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
 
 
 def _add_folder(folder: Path) -> None:

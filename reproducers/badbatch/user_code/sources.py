@@ -5,11 +5,13 @@ import importlib.util
 import os
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from badbatch.errors import BadInput
 from badbatch.sites import is_users
+from badbatch.user_code.opened_files import OpenedFile, opened_files
 from badbatch.user_code.pickling import MAIN
 
 _CODING = re.compile(r"\A((?:.*\n)??[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
@@ -22,15 +24,29 @@ class Source:
     file: str  # relative to the folder that it is imported from: "pkg/model.py"
     text: str
 
+    @property
+    def is_code(self) -> bool:
+        return self.file.endswith(".py")
+
 
 def imported_sources() -> list[Source]:
-    """Returns the user's modules that this process has imported."""
+    """Returns the user's modules that this process has imported, and the files they opened."""
     sources = (
         source_of(name, getattr(module, "__dict__", {}).get("__file__"))
         for name, module in sorted(sys.modules.copy().items())
         if name not in MAIN
     )
-    return list(filter(None, sources))
+    return [*filter(None, sources), *travelling(opened_files())]
+
+
+def travelling(opened: Iterable[OpenedFile]) -> list[Source]:
+    return [Source(each.file, each.text) for each in opened if not each.why_it_stays]
+
+
+def write_sources(sources: Iterable[Source], folder: Path) -> None:
+    for source in sources:
+        (folder / source.file).parent.mkdir(parents=True, exist_ok=True)
+        (folder / source.file).write_bytes(source.text.encode(errors="surrogateescape"))
 
 
 def source_of(module: str, file: object) -> Source | None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 from collections.abc import Iterable
+from typing import Any
 
 import psutil
 
@@ -57,6 +58,13 @@ def _memory(process: psutil.Process, exact: bool) -> int:
     with contextlib.suppress(psutil.Error):
         if exact and psutil.LINUX:
             with contextlib.suppress(psutil.AccessDenied):
-                return int(process.memory_full_info().pss)
+                return sum(map(_unreclaimable, process.memory_maps(grouped=False)))
         return int(process.memory_info().rss)
     return 0
+
+
+def _unreclaimable(region: Any) -> int:
+    """Pages of a file that is mapped privately can be dropped, until they are written."""
+    is_file = region.perms.endswith("p") and region.path.startswith("/")
+    is_in_memory = region.path.startswith(("/memfd:", "/dev/", "/SYSV"))
+    return int(min(region.pss, region.anonymous) if is_file and not is_in_memory else region.pss)

@@ -1,0 +1,156 @@
+"""Lists the pytest files that could be handed out, the most useful first."""
+
+import os
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from badbatch.axes.cut import cut
+from badbatch.diagnosis.claims import BadWeight
+from badbatch.emit import summary
+from badbatch.emit.model_test import ModelTest, PlainStep, replayed
+from badbatch.emit.reproducer import Reproducer
+from badbatch.emit.short_reproducer import MAX_LINES, ShortReproducer
+from badbatch.emit.wrapping import WIDTH
+from badbatch.engine.diagnose import Diagnosis
+from badbatch.engine.expectation import expectation
+from badbatch.engine.reporting import Analysis
+from badbatch.engine.zeroing import embedded
+from badbatch.report import Report
+from badbatch.slicing.listing import Listing
+from badbatch.slicing.spellings import literal
+from badbatch.step import source as step_source
+from badbatch.step.constructors import Constructor
+from badbatch.user_code.sources import Source, imported_sources
+
+MAX_FILE_BYTES = 3 << 20  # a megabyte each of weights, values and code
+MAX_CAUSE = 5 * WIDTH
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The text of a pytest file, and what it needs around it."""
+
+    text: str
+    listing: Listing | None
+    builds: Constructor | None
+    reads_minimal: bool
+    project: Sequence[Source] = ()  # the user's files, which it imports and does not embed
+    replay: str | None = None  # the source that it expects inside minimal.pt
+
+
+def candidates(analysis: Analysis, diagnosis: Diagnosis, report: Report) -> Iterator[Candidate]:
+    job, replays, redaction = analysis.job, analysis.replays, diagnosis.redaction
+    base = Reproducer(
+        _heading(report),
+        expectation(job, diagnosis, replays.longest_timeout),
+        redaction.bundle if redaction else job.bundle,
+        redaction.batch if redaction else cut(diagnosis.shrunk.layout.root, diagnosis.zeroed),
+        None,
+        diagnosis.shrunk.conditions.seed,
+        diagnosis.described.sources or imported_sources(),  # a process that died sent none
+        diagnosis.described.listing,
+        replays.redirected,
+        replays.written_for_cpu,
+    )
+    if base.listing and not base.expectation.fixed:
+        yield from _short(base, base.listing, diagnosis, job.request.code)
+    yield from _self_contained(base, diagnosis, job.request.model)
+
+
+def _short(
+    base: Reproducer, listing: Listing, diagnosis: Diagnosis, code: Sequence[str]
+) -> Iterator[Candidate]:
+    flags = [*step_source.setting_flags(base.bundle.step, base.expectation.device)]
+    for model in filter(None, _model_tests(base, listing, diagnosis, code)):
+        file = ShortReproducer(base.heading, base.expectation, listing, flags, model)
+        if (text := file.render()).count("\n") > MAX_LINES:
+            text = replace(file, heading=base.heading.partition("\n\n")[0]).render()
+        if model.needs_replay:
+            yield Candidate(text, listing, None, True, replay=base.replay())
+        elif text.count("\n") <= MAX_LINES:
+            yield Candidate(text, listing, model.builds, not model.builds, base.sources)
+
+
+def _model_tests(
+    base: Reproducer, listing: Listing, diagnosis: Diagnosis, code: Sequence[str]
+) -> Iterator[ModelTest | None]:
+    shrunk, step, sources = diagnosis.shrunk, base.bundle.step, base.sources
+    clearing = ["del sys.argv[1:]  # the code parses its arguments"]
+    clearing *= any("parse_args" in each.text for each in sources)
+    needs_helpers = base.bundle.script or base.redirected or base.written_for_cpu
+    if not (needs_helpers or listing.in_backward or shrunk.needs_seed or shrunk.rate < 1):
+        is_in_model = bool(shrunk.target.failure.module)
+        stored = {
+            key: x for key, x in step.stored.items() if not (is_in_model and key == "loss_fn")
+        }
+        root = _import_root(sources, code)
+        plain = PlainStep(
+            replace(step, stored=stored, backward=False),
+            base.batch,
+            base.expectation.device == "cuda",
+            [f"sys.path.append({literal(root or '.')})", *clearing] if sources else [],
+        )
+        model, loss = diagnosis.constructors.get("model"), diagnosis.constructors.get("loss_fn")
+        if model and not (listing.needs_weights or isinstance(diagnosis.source, BadWeight)):
+            yield plain.built(model, None if is_in_model else loss)
+        if root or not sources:  # or else the copy of the code in minimal.pt is of more use
+            yield plain.saved()
+    yield replayed(clearing, base.expectation.repeats if shrunk.rate < 1 else 1)
+
+
+def _self_contained(
+    base: Reproducer, diagnosis: Diagnosis, given: str | None
+) -> Iterator[Candidate]:
+    best = replace(base, packed=embedded(base.bundle.step, diagnosis.blank))
+    if best.packed and len(best.render()) > MAX_FILE_BYTES:
+        best = base
+    files = [best]
+    model = diagnosis.constructors.get("model")
+    if best.expectation.fixed and model:  # saved weights would undo a fix in a buffer's values
+        built = replace(best, builds=_with_config_from(given, model, best))
+        files[:0] = [replace(built, loads_weights=False), built]
+    files += [replace(each, listing=None) for each in files if each.listing]
+    files += [replace(base, listing=None)] if best.packed else []
+    for each in files:
+        builds = each.builds or (
+            model if isinstance(each.bundle.step.stored["model"], str) else None
+        )
+        yield Candidate(each.render(), each.listing, builds, not each.packed)
+
+
+def _with_config_from(given: str | None, model: Constructor, file: Reproducer) -> Constructor:
+    """Has a model that came from a `save_pretrained` folder read that folder's config anew."""
+    if not (given and Path(given, "config.json").is_file()):
+        return model
+    folder, saved = literal(given), 'bundle["model"].config'
+    config = f"type({saved}).from_pretrained({folder}) if os.path.isdir({folder}) else {saved}"
+    return replace(model, source=f"{model.source.partition('(')[0]}({config})", reads_config=True)
+
+
+def _import_root(sources: Sequence[Source], code: Sequence[str]) -> str | None:
+    """Returns the folder within the working one that the user's modules are imported from."""
+    here = Path.cwd()
+    near = (each for path in map(Path, code) for each in (path, path.parent, path / "src"))
+    for root in (here, *near):
+        if root.is_relative_to(here) and all((root / each.file).is_file() for each in sources):
+            return Path(os.path.relpath(root)).as_posix()
+    return None
+
+
+def _heading(report: Report) -> str:
+    if report.test_expects == "fixed":
+        meaning = "test_model passes once the failure is gone."
+    else:
+        meaning = "The tests pass while the failure is there."
+    paragraphs = [
+        textwrap.shorten(report.cause, MAX_CAUSE, placeholder=" ..."),
+        summary.likely_fix(report),
+        f"{meaning} {summary.evidence(report)} Weights and values that make no difference are "
+        f"zeros. Written by badbatch, under torch {torch.__version__}.",
+    ]
+    filled = (textwrap.fill(each, WIDTH - 3, break_long_words=False) for each in paragraphs if each)
+    return "\n\n".join(filled)

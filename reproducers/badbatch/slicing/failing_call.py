@@ -1,0 +1,31 @@
+"""Takes a recorded failure to its listing: reduces it, and writes it down."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from badbatch.guards import faults
+from badbatch.guards.table import Rule
+from badbatch.slicing.endings import Runner
+from badbatch.slicing.listing import Listing, fits, listing
+from badbatch.slicing.program import Program, Value
+from badbatch.slicing.reducing import reduced
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FailingCall:
+    program: Program
+    offender: Value | None  # the argument whose values break a rule
+    on_gpu: bool
+    in_backward: bool
+
+    def listing(self, rules: Sequence[Rule]) -> Listing | None:
+        runner = Runner(rules)
+        try:
+            found = listing(reduced(self.program, self.offender, runner, fits), runner)
+        except Exception as error:  # the result stands without it
+            log.debug("the operators cannot be listed: %s", faults.describe(error))
+            return None
+        return found and replace(found, on_gpu=self.on_gpu, in_backward=self.in_backward)

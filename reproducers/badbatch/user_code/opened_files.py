@@ -1,0 +1,60 @@
+"""Notes the files that the user's code opens beside itself, so that they can travel with it."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from badbatch.data_files import why_it_stays
+from badbatch.sites import is_users, stack
+
+_found: dict[str, "OpenedFile"] = {}
+
+
+@dataclass(frozen=True)
+class OpenedFile:
+    file: str  # relative to the folder that the code is imported from, or to the working one
+    text: str  # bytes that are not UTF-8 stand as surrogates
+    why_it_stays: str | None = None  # if so, `text` is empty
+
+
+def watch(on_file: Callable[[OpenedFile], None] = lambda _: None) -> None:
+    """Starts noting. Python cannot take the hook out again, so call it in a process of our own."""
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and (opened := _opened(arguments[0], arguments[2])):
+            _found[opened.file] = opened
+            on_file(opened)
+
+    sys.addaudithook(hook)
+
+
+def opened_files() -> list[OpenedFile]:
+    return [_found[name] for name in sorted(_found)]
+
+
+def _opened(path: Any, flags: int) -> OpenedFile | None:
+    if isinstance(path, int) or flags & (os.O_WRONLY | os.O_RDWR):
+        return None
+    name = os.path.abspath(os.fsdecode(path))
+    if name.endswith((".py", ".pyc")) or not is_users(name):
+        return None
+    for frame, _ in stack():
+        if frame.f_code is _read.__code__:  # our own look at the file
+            return None
+        if is_users(code := frame.f_code.co_filename):
+            depth = str(frame.f_globals.get("__name__")).count(".") + code.endswith("__init__.py")
+            folders = Path(code).absolute().parents
+            return _read(Path(name), [folders[min(depth, len(folders) - 1)], Path.cwd()])
+    return None
+
+
+def _read(file: Path, roots: list[Path]) -> OpenedFile | None:
+    root = next((each for each in roots if file.is_relative_to(each) and each != each.parent), None)
+    if not (root and file.is_file()) or (name := file.relative_to(root).as_posix()) in _found:
+        return None
+    if reason := why_it_stays(file, root):
+        return OpenedFile(name, "", reason)
+    return OpenedFile(name, file.read_bytes().decode(errors="surrogateescape"))

@@ -9,8 +9,10 @@ import torch
 
 NAMES = (
     "speed",
+    "real_size",
     "peer",
     "memory",
+    "large_weights",
     "guard_cost",
     "capture_cost",
     "scan_cost",

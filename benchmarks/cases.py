@@ -25,6 +25,12 @@ AXES: dict[str, list[dict[Any, int]]] = {
     "translation_vocab": [{0: 1, 1: 1, 2: 0}, {0: 0}, {1: 0}],
     "class_label": [{"ids": 0, "padding": 0, None: 0}, {"ids": 1, "padding": 1}],
 }
+_TOKENS = ("input_ids", "attention_mask")
+LARGE: dict[str, list[dict[Any, int]]] = {
+    "added_token": [dict.fromkeys((*_TOKENS, "labels"), dim) for dim in (0, 1)],
+    "pretrained_classifier": [dict.fromkeys((*_TOKENS, "labels"), 0), dict.fromkeys(_TOKENS, 1)],
+    "roberta_length": [dict.fromkeys((*_TOKENS, "token_type_ids"), dim) for dim in (0, 1)],
+}
 
 
 @dataclass(frozen=True)
@@ -57,14 +63,19 @@ class Saved:
 def saved(name: str, folder: Path, times: int = 1) -> Saved:
     """The case's bundle, with each row `times` over."""
     bundle = importlib.import_module(name).build()
+    if times > 1:
+        _repeat_rows(bundle, AXES[name][0], times)
+    torch.save(bundle, path := folder / f"{name}-{times}.pt")
+    return Saved(name, path)
+
+
+def _repeat_rows(bundle: dict[str, Any], dims: dict[Any, int], times: int) -> None:
     inputs = bundle["inputs"]
     parts = dict(inputs if isinstance(inputs, dict) else enumerate(inputs))
-    for key, dim in AXES[name][0].items():
+    for key, dim in dims.items():
         holder, key = (bundle, "targets") if key is None else (parts, key)
         holder[key] = holder[key].repeat_interleave(times, dim)
     bundle["inputs"] = parts if isinstance(inputs, dict) else tuple(parts.values())
-    torch.save(bundle, path := folder / f"{name}-{times}.pt")
-    return Saved(name, path)
 
 
 def run(command: list[str]) -> str:

@@ -59,7 +59,9 @@ def find_axes(
     """
     finder = _Finder(Probed(layout, best, evidence), dependents, probe, evidence.reach is Reach.END)
     dims = grouping.all_dims(layout, dependents)
-    for group in grouping.by_size(layout, layout.plan(best), dims, depth, dependents):
+    groups = list(grouping.by_size(layout, layout.plan(best), dims, depth, dependents))
+    finder.add_all_at_once(groups, dims)
+    for group in groups:
         while free := finder.free(group):
             if not finder.add_axes(free, dims):
                 log.debug("%s stays whole: no probe showed that it can be cut", listed(free))
@@ -89,6 +91,21 @@ class _Finder:
         }  # an edge's two ends
         taken = fixed | layout.owners.keys()
         return tuple(dim for dim in dims if next(dim.places) not in taken)
+
+    def add_all_at_once(self, groups: Sequence[Group], everything: Sequence[Dim]) -> None:
+        """Tries rows and length in one probe, which spares a large model rows at full length."""
+        layout, dims = self.state.layout, [dim for group in groups for dim in group]
+        is_plain = all(layout.nodes[dim.paths[0]].is_array and dim.size > 6 for dim in dims)
+        is_padded = all(len({dim.label for dim in group}) == len(group) for group in groups)
+        has_rows = len(groups) == 2 and {x.label for x in groups[0]} == {x.label for x in dims}
+        if layout.axes or self.dependents or not (is_plain and is_padded and has_rows):
+            return
+        for group in groups:
+            layout = layout.plus(grouping.with_dependents(group, ()))
+        cut = self.prober.run(layout, (Kept.first(3), Kept.first(5)))
+        if cut.evidence.reach is Reach.END:
+            parts = split(self.prober, split(self.prober, cut, 0), 1)
+            self._adopt(_in_own_units(parts, everything))
 
     def add_axes(self, dims: Group, everything: Sequence[Dim]) -> bool:
         """Adds some of `dims` as one axis or several. Returns False if none of them can be cut."""

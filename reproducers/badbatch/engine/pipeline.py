@@ -57,7 +57,8 @@ def run_job(request: Request, ready: Resources, send: Callable[[Progress], None]
     """Takes a request to its report, and leaves the result files in `request.out`."""
     started = time.monotonic()
     send(Progress(phase="loading"))
-    job = load(request, ready.scratch)
+    with ready.tester.importing_along():
+        job = load(request, ready.scratch)
     clear_output(request)
     ready.deadline.start(request.options.budget)
     start = functools.partial(runners.process_runner, threads=ready.threads, scratch=ready.scratch)

@@ -83,7 +83,7 @@ class _Shrinker:
         self, trials: Trials, layout: Layout, progress: ProgressReporter, resume: Spans
     ) -> None:
         self.trials, self.layout, self.progress, self.resume = trials, layout, progress, resume
-        self.rate, self.needs_seed = 1.0, False
+        self.rate, self.needs_seed, self.has_finished = 1.0, False, False
         self.outcomes: dict[Candidate, Outcome] = {(): self.target.original}  # of failing ones
         self.others = dict.fromkeys(self.target.other_failures())
         self.search = Search(
@@ -93,6 +93,7 @@ class _Shrinker:
             trials.stopped,
             lambda: self._show("shrinking"),
             only_sizes_matter=not (self.target.traced and self.target.traced.inputs),
+            count_reached=lambda: next((x.run for x in self.outcome.violations[:1]), 0),
         )
 
     @property
@@ -206,7 +207,11 @@ class _Shrinker:
     def _runs_whole_batch_on(self, outcome: Outcome) -> bool:
         """Replays the whole batch to its end, if it may share a failure that a cut one has met."""
         target = self.target
-        if not target.original.was_cut_short or target.tolerated.issuperset(outcome.failures):
+        self.has_finished |= outcome.finished
+        # Once a cut batch has run to the end, an error of shapes is of a cut's own making.
+        violated = [each.violation.failure for each in outcome.violations]
+        met = violated if self.has_finished else outcome.failures
+        if not target.original.was_cut_short or target.tolerated.issuperset(met):
             return False
         whole = replace(self.trials, target=None).run(Plan())
         if whole.failures[:1] != [target.failure]:

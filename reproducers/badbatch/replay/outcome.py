@@ -65,6 +65,7 @@ class TracedViolation:
     slot: int = 0  # which of the call's tensors offends: `x[i, j]` has one for each dimension
     shape: tuple[int, ...] = ()  # of that tensor
     values: tuple[float, ...] = ()  # the distinct offending ones, or the least and the greatest
+    run: int = 0  # how many consecutive integers end at the first of them, as positions do
     inputs: frozenset[str] = frozenset()  # the leaves that it depends on
     cells: tuple[Cell, ...] = ()
     """Where the trace leads for the offending values, that of `violation.value` first.

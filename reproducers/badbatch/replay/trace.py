@@ -136,7 +136,9 @@ class Trace(Observer):
         if bad is None:  # their total offends, and no single value
             return traced
         values = tensor.detach()[bad].unique().tolist()
-        traced = replace(traced, values=(*values[:-1][:MAX_VALUES], values[-1]))
+        traced = replace(
+            traced, values=(*values[:-1][:MAX_VALUES], values[-1]), run=_run_up_to(tensor, bad)
+        )
         if (source := self._source(tensor, bad)) is None:
             return replace(traced, lookalikes=self._lookalikes(violation.value, origin))
         leaf, places = source
@@ -239,6 +241,15 @@ def _sample(places: np.ndarray[Any, Any]) -> list[list[int]]:
         chosen.update(np.unique(indices, return_index=True)[1][:MAX_CELLS].tolist())
     sample: list[list[int]] = places[sorted(chosen)].tolist()
     return sample
+
+
+def _run_up_to(tensor: Tensor, bad: Tensor) -> int:
+    """Returns the length of the line that counts up by one to the first marked value, or 0."""
+    if tensor.is_floating_point() or not tensor.dim():
+        return 0
+    at = np.unravel_index(int(bad.flatten().byte().argmax()), tensor.shape)
+    lines = (tensor[(*at[:dim], slice(at[dim] + 1), *at[dim + 1 :])] for dim in range(len(at)))
+    return max((len(line) for line in lines if (line.diff() == 1).all()), default=0)
 
 
 def _address(tensor: Tensor) -> int:

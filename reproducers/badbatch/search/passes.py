@@ -23,7 +23,8 @@ def minimise(search: Search) -> None:
     def on_each_axis(move: Callable[[Search, int], None]) -> Callable[[Search], None]:
         def run(search: Search) -> None:
             for axis in range(len(search.best)):
-                move(search, axis)
+                if move in (halve, trim) or not _is_counted(search, axis):
+                    move(search, axis)
 
         return run
 
@@ -108,7 +109,7 @@ def trade_off(search: Search) -> None:
     pairs = (
         (longer, shorter)
         for longer, shorter in permutations(range(len(search.best)), 2)
-        if len(search.best[shorter]) > 1
+        if len(search.best[shorter]) > 1 and not _is_counted(search, shorter)
     )
     for longer, shorter in islice(pairs, MAX_PAIRS):
         size, kept = search.extents[longer].size, search.best[longer]
@@ -187,6 +188,19 @@ def _longest_gain(search: Search, grown: dict[int, Kept], axis: int) -> int:
         else:
             loss = count
     return gain
+
+
+def _is_counted(search: Search, axis: int) -> bool:
+    """Whether each kept index adds one to the offending value, so that none can go.
+
+    The trace shows the count. Dropping a few indices, one at a time, bears it out.
+    """
+    kept = search.best[axis]
+    if len(kept) < SWEEP_ALWAYS_BELOW or search.count_reached() != len(kept):
+        return False
+    places = (0, len(kept) - 1, *random.Random(0).sample(range(len(kept)), 3))
+    cuts = (search.varied({axis: kept.without(at, at + 1)}) for at in places)
+    return all(search.judge(each) is Verdict.PASSES for each in cuts)
 
 
 def _only_length_matters(search: Search, axis: int) -> bool:

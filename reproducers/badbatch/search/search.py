@@ -39,6 +39,8 @@ class Search:
     on_trial: Callable[[], None] = lambda: None
     only_sizes_matter: bool = False
     """The failure seems not to depend on values, so passes may test that and skip work."""
+    count_reached: Callable[[], int] = lambda: 0
+    """In the best candidate, the offending index is the last of so many consecutive ones."""
 
     extents: tuple[Extent, ...] = ()
     best: Candidate = ()

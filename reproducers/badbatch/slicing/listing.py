@@ -12,7 +12,7 @@ import torch
 from badbatch.hooks import internals
 from badbatch.slicing import tensor_source
 from badbatch.slicing.endings import Runner
-from badbatch.slicing.program import Operation, Program, Value
+from badbatch.slicing.program import Operation, Program, Value, zeros
 from badbatch.slicing.spellings import spellings
 
 MAX_LINES = 22  # about, once the long ones are wrapped
@@ -33,6 +33,13 @@ class Listing:
     in_backward: bool = False
 
 
+class _Torch:
+    """Stands for `torch` while lines are tried."""
+
+    def __getattr__(self, name: str) -> object:
+        return zeros if name == "zeros" else getattr(torch, name)
+
+
 def fits(program: Program) -> bool:
     try:
         lines = _lines(program, {})
@@ -50,7 +57,7 @@ def listing(program: Program, runner: Runner) -> Listing | None:
 
     def error_with(chosen: Mapping[Operation, int]) -> object:
         code = "\n".join(_lines(program, chosen))
-        return runner.error_of(lambda: exec(code, {"torch": torch, "F": torch.nn.functional}))
+        return runner.error_of(lambda: exec(code, {"torch": _Torch(), "F": torch.nn.functional}))
 
     chosen: dict[Operation, int] = {}
     ending = runner.ending(program)

@@ -1,9 +1,11 @@
 """Defines `Program`: a straight line of operators that ends with the failing call."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from badbatch.hooks.internals import Operator
@@ -32,7 +34,7 @@ class Value:
         return replace(self, data=data)
 
     def tensor(self) -> torch.Tensor:
-        return torch.zeros(self.shape, dtype=self.dtype) if self.data is None else self.data.clone()
+        return zeros(*self.shape, dtype=self.dtype) if self.data is None else self.data.clone()
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,3 +121,11 @@ def _values_in(argument: Any) -> Iterator[Value]:
     elif isinstance(argument, list | tuple | dict):
         for item in argument.values() if isinstance(argument, dict) else argument:
             yield from _values_in(item)
+
+
+def zeros(*sizes: Any, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Does as `torch.zeros`, but a large table costs nothing until its rows are read."""
+    shape = tuple(sizes[0]) if sizes and not isinstance(sizes[0], int) else sizes
+    if (size := math.prod(shape) * dtype.itemsize) < 1 << 20:
+        return torch.zeros(shape, dtype=dtype)
+    return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype).view(shape)

@@ -18,11 +18,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from badbatch.step.step import Step
 
 MAX_PROBED = 8  # arguments
-MAX_SMALL_BYTES = 64 << 20  # such a model is built for real, if the meta device will not do
+MAX_SMALL_BYTES = 256 << 20  # such a model is built for real; the meta device is slow to start
 FIRST_GUESS = 8
 _SCALARS = (bool, int, float, str, type(None))
 _MISSING = inspect.Parameter.empty
@@ -163,13 +164,18 @@ def _solved(model: nn.Module, guess: dict[str, Any], name: str) -> int:
 
 
 def _built(like: nn.Module, build: Callable[[], nn.Module]) -> nn.Module:
-    try:
-        with torch.device("meta"):
-            return build()
-    except Exception:
-        if sum(each.nbytes for each in like.parameters()) > MAX_SMALL_BYTES:
-            raise
+    is_small = sum(each.nbytes for each in like.parameters()) <= MAX_SMALL_BYTES
+    with _Uninitialised(), torch.device("cpu" if is_small else "meta"):
         return build()
+
+
+class _Uninitialised(TorchFunctionMode):
+    """Skips the random fills of new weights, which take most of a constructor's time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").endswith(("uniform_", "normal_")):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
 
 
 def _structure(model: nn.Module) -> dict[tuple[str, ...], Any]:

@@ -31,6 +31,8 @@ def test_the_first_example_prints_the_lines_shown(example):
     done = badbatch(*words, cwd=example, env=environment(COLUMNS="100"))
     assert shown
     assert [line for line in shown if line not in done.stdout.splitlines()] == []
+    written = (example / "badbatch-out/test_reproducer.py").read_text()
+    assert re.sub(r"torch \d\S+", "", written) in [re.sub(r"torch \d\S+", "", x) for x in BLOCKS]
 
 
 def test_the_curl_calls_fetch_a_pytest_file_that_passes(example):

@@ -13,6 +13,7 @@ import torch
 import badbatch
 import misbehaving
 from badbatch.report import RESULT_FILES
+from files.test_data_files import FILES
 from jobs import BADBATCH
 from jobs import badbatch as command
 from service.harness import PATIENCE, TOKEN, Server, environment, eventually, free_port
@@ -50,6 +51,16 @@ def test_a_remote_run_ends_as_a_local_one_does(server, bundle, tmp_path):
     kept, ending = run("--server", server.url)
     assert kept == [[4, 10, 6]] and CAUSE in ending[0]
     assert (kept, ending) == run()
+
+
+def test_a_file_that_the_code_opens_is_sent_and_a_secret_is_not(server, tmp_path):
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    torch.save(torch.arange(3), tmp_path / "batch.pt")
+    words = ("batch.pt", "--code=net.py", "--model=net:Net", "--server", server.url)
+    done = command("shrink", *words, cwd=tmp_path, env=SIGNED_IN)
+    assert "inputs[2] is 2" in done.stdout and "passes while" in done.stdout, done.stderr
+    assert "travel with it: vocab.json." in done.stdout
 
 
 def test_run_hands_its_bundle_to_the_server(server, tmp_path):

@@ -34,7 +34,7 @@ def test_no_result_file_holds_data_that_the_failure_does_not_need(tmp_path):
     reports = (out / "report.json").read_bytes() + (out / "report.md").read_bytes()
     assert [markers_in(content) for content in (minimal, test, reports)] == [set()] * 3
     # The search can see into both files: it finds the markers that had to stay.
-    assert markers_in(minimal, NEEDED) == markers_in(test, NEEDED) == set(NEEDED)
+    assert markers_in(minimal, NEEDED) == set(NEEDED)
     assert json.loads((out / "report.json").read_text())["test_verified"]
 
 

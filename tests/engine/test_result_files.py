@@ -56,7 +56,8 @@ def test_minimal_keeps_the_keys_and_the_weights(lookup):
 
 
 def test_the_test_file_runs_alone_and_shows_its_input(lookup, tmp_path):
-    assert "2 passed" in alone(lookup, tmp_path)
+    assert "1 passed, 1 skipped" in alone(lookup, tmp_path)
+    assert "2 passed" in alone(lookup, tmp_path, "self.table(ids)")
     assert "torch.tensor([[10]])" in lookup.test_file
     assert ast.get_docstring(ast.parse(lookup.test_file)).startswith(lookup.report.cause)
 
@@ -64,11 +65,11 @@ def test_the_test_file_runs_alone_and_shows_its_input(lookup, tmp_path):
 def test_the_test_file_fails_once_the_fault_is_cured(lookup, tmp_path):
     output = alone(lookup, tmp_path, "self.table(ids.clamp(max=9))")
     assert "test_model FAILED" in output
-    assert "no longer reproduces" in output
+    assert "DID NOT RAISE" in output
 
 
 def test_the_test_file_fails_on_another_error(lookup, tmp_path):
-    assert "failed in another way" in alone(lookup, tmp_path, "ids[5]")
+    assert "did not match" in alone(lookup, tmp_path, "ids[5]")
 
 
 def test_expect_fixed_makes_a_regression_test(tmp_path):
@@ -84,6 +85,7 @@ def test_weights_that_matter_and_do_not_fit_are_read_from_minimal(tmp_path):
     assert result.report.test_verified
     assert len(result.test_file) < 50_000
     assert "1 passed, 1 skipped" in alone(result, tmp_path / "alone")
+    shutil.copy(inspect.getfile(misbehaving), result.out)
     assert "2 passed" in run_pytest(result.out).stdout
 
 

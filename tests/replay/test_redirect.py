@@ -162,5 +162,5 @@ def test_the_result_names_the_users_line_and_its_file_passes_on_a_cpu(tmp_path):
     assert result.minimal["inputs"].tolist() == [9]
     assert result.minimal["model"].device == torch.device("cuda:3")
     assert result.report.test_verified
-    assert "'module': 'words'" in result.test_file
+    assert "written_for_gpu.py:" in result.test_file
     assert "2 passed" in run_pytest(result.out).stdout

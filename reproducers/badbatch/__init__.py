@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from badbatch.emit.display import Report
     from badbatch.errors import BadbatchError, BadInput
     from badbatch.guards.block import LimitWarning, guard
+    from badbatch.guards.registering import register_rule
     from badbatch.guards.violation import Violation
     from badbatch.library import shrink
     from badbatch.remote.client import Client
@@ -26,6 +27,7 @@ __all__ = [
     "capture",
     "guard",
     "register_adapter",
+    "register_rule",
     "save",
     "scan",
     "shrink",
@@ -42,6 +44,7 @@ _MODULE_OF = {
     "capture": "badbatch.capturing.block",
     "guard": "badbatch.guards.block",
     "register_adapter": "badbatch.axes.adapters",
+    "register_rule": "badbatch.guards.registering",
     "save": "badbatch.bundle.saving",
     "scan": "badbatch.scanning.library",
     "shrink": "badbatch.library",

@@ -58,6 +58,7 @@ _WRONG_GPU = re.compile(
     r"|invalid device ordinal|cuda:\d.*cuda:\d|torch\.cuda\.\w+Tensor|1D CPU int64 tensor"
     r"|NVIDIA driver on your system is too old|device >= 0 && device < num_gpus"
 )
+_NEEDS_GPU = re.compile(r"with arguments from the 'CPU' backend|\b0 active drivers")
 _MIXED_DEVICES = re.compile(
     r"(on|at|in) the same device|\bcuda:\d+\b.*\bcpu\b|\bcpu\b.*\bcuda:\d+\b"
     r"|can't convert cuda:\d+ device type tensor|device type for generator"
@@ -94,6 +95,11 @@ def failed_assert(output: str) -> str | None:
 def wants_another_gpu(message: str) -> bool:
     """Returns whether a message says that the code asked for a CUDA device that is not there."""
     return _WRONG_GPU.search(message) is not None
+
+
+def needs_gpu(message: str) -> bool:
+    """Returns whether it says that an operator or Triton has no way to run on a CPU."""
+    return _NEEDS_GPU.search(message) is not None
 
 
 def mixes_devices(message: str) -> bool:

@@ -18,6 +18,8 @@ class Kind(str, Enum):
     RATE_OUT_OF_RANGE = "rate_out_of_range"
     DEVIATION_OUT_OF_RANGE = "deviation_out_of_range"
     ASSERTION_FAILED = "assertion_failed"
+    ARGUMENT_OUT_OF_RANGE = "argument_out_of_range"  # by a rule of the user's
+    ACCESS_OUT_OF_BOUNDS = "access_out_of_bounds"  # of a Triton kernel, seen in its interpreter
     # A size that CUDA rejects and a CPU accepts.
     LAUNCH_LIMIT = "launch_limit"
     SIZE_LIMIT = "size_limit"

@@ -133,6 +133,8 @@ class Report(_Model):
     """The pytest file was run, and did what it should."""
     test_expects: Literal["failure", "fixed"] | None = None
     """Whether that file passes while the failure is there, or once it is gone."""
+    call: str | None = None
+    sanitizer: str | None = None
     test_builds: str | None = None
     """The call that builds the model in that file. None where it runs the model as saved."""
     operators: list[str] = Field(default_factory=list)

@@ -79,5 +79,5 @@ def _distance(file: str) -> int:
         package = next(
             b for a, b in zip(folders, Path(file).parts[1:], strict=True) if a in _INSTALLED
         )
-        return 2 if package in ("torch", "_pytest", "pluggy") else 1
+        return 2 if package in ("torch", "triton", "_pytest", "pluggy") else 1
     return 2 if file.startswith(_STANDARD) else 0

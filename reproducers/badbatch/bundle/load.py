@@ -4,6 +4,7 @@ import contextlib
 import pkgutil
 import sys
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ from badbatch.bundle.file_reader import FileReader, missing_module
 from badbatch.bundle.record import Record
 from badbatch.bundle.versions import version_notes
 from badbatch.bundle.weights import WEIGHT_KEYS, comma_list, is_weights, load_weights
-from badbatch.bundle.wrappers import unwrap_parts, unwrapped
+from badbatch.bundle.wrappers import compiled_parts, unwrap_parts, unwrapped
 from badbatch.errors import BadInput
-from badbatch.hooks import internals
+from badbatch.hooks import compiling, internals
 from badbatch.hooks.redirect import Redirect
 from badbatch.request import FACTORY, Request
 from badbatch.step.placement import reachable_tensors
@@ -37,9 +38,16 @@ def load(request: Request, redirect: Redirect | None = None) -> Bundle:
     """
     redirect = redirect or Redirect("cpu")
     reader = FileReader(MainModule(possible_scripts(request.code)))
-    with redirect.active():
+    compiled_code: dict[str, Any] = {}
+
+    def note(_: Any, compiled: Any) -> Any:
+        compiled_code["code"] = {}
+        return compiled
+
+    with redirect.active(), compiling.wrapping(note):
         stored = _read(request, reader)
         step = assemble(stored, reader.gpu_storages)
+    step = _with_compiled(step, compiled_code)
     unused = {key: value for key, value in stored.items() if key not in KEYS}
     record = reader.record or Record()
     notes = [*record.notes, *version_notes(record.versions), *reader.main.notes]
@@ -82,13 +90,19 @@ def assemble(stored: Mapping[str, Any], gpu_storages: Collection[int] = ()) -> S
         if step := _on_checkpoint(stored, gpu_storages):
             return step
         model = _from_factory(stored["model"], stored.get("model_kwargs") or {})
+        compiled = {}  # the factory compiles it again
     else:
-        model = unwrapped(stored["model"])
+        compiled, model = compiled_parts(stored["model"]), unwrapped(stored["model"])
         unwrap_parts(model)
         stored = {**stored, "model": model}
     if stored.get("state_dict") is not None:
         stored = {**stored, "state_dict": load_weights(model, stored["state_dict"])}
-    return parse_step(model, stored, gpu_storages)
+    return _with_compiled(parse_step(model, stored, gpu_storages), compiled)
+
+
+def _with_compiled(step: Step, more: Mapping[str, Any]) -> Step:
+    compiled = {**more, **(step.stored.get("compiled") or {})}
+    return replace(step, stored={**step.stored, "compiled": compiled}) if compiled else step
 
 
 def _on_checkpoint(stored: Mapping[str, Any], gpu_storages: Collection[int]) -> Step | None:

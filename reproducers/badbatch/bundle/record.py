@@ -55,6 +55,7 @@ class Record:
     notes: tuple[str, ...] = ()
     has_bytecode: bool = False  # the pickle holds bytecode, so it needs the same Python
     capture: Capture = Capture()
+    rules: tuple[tuple[str, str], ...] = ()  # each target, and its check as "module:name"
 
     def append_to(self, path: Path) -> None:
         add_entry(path, _NAME, json.dumps({"format": FORMAT, **asdict(self)}))
@@ -104,6 +105,7 @@ def _parsed(stream: IO[bytes]) -> Record:
         tuple(map(str, fields["notes"])),
         fields["has_bytecode"],
         _capture(fields.get("capture") or {}),
+        tuple((str(target), str(check)) for target, check in fields.get("rules", ())),
     )
 
 

@@ -14,7 +14,7 @@ from badbatch.bundle.needed_files import needed_files
 from badbatch.bundle.packing import tensors_of
 from badbatch.bundle.record import Capture, Record, add_files
 from badbatch.bundle.versions import versions_of
-from badbatch.bundle.wrappers import unwrapped
+from badbatch.bundle.wrappers import compiled_parts, unwrapped
 from badbatch.errors import BadInput
 from badbatch.step.backends import changed_flags
 from badbatch.step.placement import reachable_tensors
@@ -23,9 +23,11 @@ from badbatch.user_code.live_values import LiveValues
 from badbatch.user_code.needed_modules import needed_modules
 from badbatch.user_code.parsed_script import script_text
 from badbatch.user_code.pickling import MAIN, Pickler, as_module
+from badbatch.user_code.registered_rules import named_rules
 from badbatch.user_code.slicer import Slicer
 from badbatch.user_code.sources import Source
 
+_NAMELESS = "The rule for {} stayed behind. Define its check at the top level of a file."
 _HOW_TO_CALL = 'Call `badbatch.save("bundle.pt", model, inputs)`, with any other keys by name.'
 
 
@@ -56,12 +58,16 @@ def save_with(
     path: Path, stored: Mapping[str, Any], notes: Iterable[str], capture: Capture
 ) -> Path:
     """Saves a bundle's dict, with a record of its code, its notes and what capture saw."""
+    compiled = {**compiled_parts(stored["model"]), **stored.get("compiled", {})}
     stored = {**_current_modes(stored), **stored, "model": unwrapped(stored["model"])}
+    stored |= {"compiled": compiled} if compiled else {}
+    rules = [(target, check) for target, check in named_rules() if check]
+    notes = [*notes, *(_NAMELESS.format(target) for target, check in named_rules() if not check)]
     live = LiveValues()
-    script = _sliced_script(stored, live)
-    _check_readable([stored, live.globals])
+    script = _sliced_script(stored, live, [name for rule in rules for name in rule])
     if live.globals:
         stored["globals"] = {**live.globals, **stored.get("globals", {})}
+    _check_readable([stored])
     sources, packages = needed_modules(live.modules, script)
     record = Record(
         tuple(sources),
@@ -70,6 +76,7 @@ def save_with(
         (*notes, *live.notes),
         live.has_bytecode,
         capture,
+        tuple(rules),
     )
     batch = tensors_of([stored["inputs"], stored.get("targets")])
     slices = {id(each) for each in batch if _is_slice(each)}
@@ -171,8 +178,13 @@ def _check_arguments(path: Any, stored: Mapping[str, Any]) -> None:
         raise BadInput("no_targets", "The bundle has a `loss_fn` and no `targets`.", "Add them.")
 
 
-def _sliced_script(stored: Mapping[str, Any], live: LiveValues) -> Source | None:
-    """Returns the part of the running script that the bundle needs, or None if it needs none."""
+def _sliced_script(
+    stored: Mapping[str, Any], live: LiveValues, named: Iterable[str]
+) -> Source | None:
+    """Returns the part of the running script that the bundle needs, or None if it needs none.
+
+    `named` holds more that it needs, as "module:name".
+    """
     slicer = Slicer(live.recipe_for)
     for key, value in stored.items():
         try:
@@ -184,12 +196,12 @@ def _sliced_script(stored: Mapping[str, Any], live: LiveValues) -> Source | None
                 f"The bundle's `{key}` cannot be pickled ({type(error).__name__}: {error}).",
                 "Remove that part, or give the model as a factory with its `state_dict`.",
             ) from error
-    if isinstance(stored["model"], str):
-        module, _, factory = stored["model"].partition(":")
-        live.modules.add(module)
-        slicer.builds_model = True
+    slicer.builds_model = isinstance(stored["model"], str)
+    for name in [*named, stored["model"]] if slicer.builds_model else named:
+        module, _, inner = name.partition(":")
+        live.modules |= {module} if "::" not in name else set()
         if module in MAIN:
-            slicer.select(factory.partition(".")[0])
+            slicer.select(inner.partition(".")[0])
     if not slicer.statements:
         return None
     return Source(live.file, script_text([*live.script.future_imports(), *slicer.statements]))

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from badbatch.bundle import device_map
+from badbatch.hooks import compiling
 
 PARALLEL, COMPILED = "module", "_orig_mod"  # what each adds to the names in a `state_dict`
 
@@ -16,6 +17,19 @@ def unwrapped(model: Any) -> Any:
         return unwrapped(model.module)
     children = dict(model.named_children()) if isinstance(model, nn.Module) else {}
     return unwrapped(children[COMPILED]) if list(children) == [COMPILED] else model
+
+
+def compiled_parts(model: Any) -> dict[str, dict[str, Any]]:
+    """Returns the options of each compiled module, by its path once unwrapped: "model.encoder"."""
+    found, pending, seen = {}, [("model", model)] * isinstance(model, nn.Module), set()
+    for path, module in pending:
+        if (options := compiling.options_of(module)) is not None:
+            found[path] = options
+        is_wrapper = unwrapped(module) is not module
+        children = [(name, x) for name, x in module.named_children() if id(x) not in seen]
+        seen |= {id(x) for _, x in children}
+        pending += [(path if is_wrapper else f"{path}.{name}", x) for name, x in children]
+    return found
 
 
 def unwrap_parts(model: Any) -> None:

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from badbatch.bundle.wrappers import unwrapped
-from badbatch.capturing import host_copies, outside_calls
+from badbatch.capturing import compiled_calls, host_copies, outside_calls
 from badbatch.capturing.model_state import ModelState, Weights, forward_is_wrapped
 from badbatch.capturing.outside_calls import OutsideCall
 from badbatch.capturing.recent_batches import RecentBatches
@@ -48,6 +48,7 @@ class RecordedStep:
     outputs: dict[str, "weakref.ref[torch.Tensor]"] = field(default_factory=dict)
     has_gradient: bool = False
     loss: OutsideCall | None = None  # its large arguments are meta tensors
+    outer: Any = None  # the `CompiledCall` that it is, or the module with its wrappers
 
 
 @dataclass
@@ -80,6 +81,7 @@ class Recorder:
         with (
             module_calls.wrapping(self._call_module),
             operators.listening(_operators_of_interest(), self._hear),
+            compiled_calls.watching(self._call_compiled),
             loaders.watching(self._note_batch),
             fastai_loaders.watching(self._note_batch),
             self._owned_by(_here()),
@@ -139,6 +141,18 @@ class Recorder:
             return call(module, *args, **kwargs)
         return self._run(step, lambda: call(module, *args, **kwargs))
 
+    def _call_compiled(
+        self, describe: Callable[[], compiled_calls.CompiledCall | None], call: Callable[[], Any]
+    ) -> Any:
+        step = None
+        with self.stepping_aside():
+            found = describe() if self.is_between_steps() else None
+            if found and (self._parts is None or unwrapped(found.model) in self._parts):
+                host_copies.wait_for_device()
+                step = self._before(unwrapped(found.model), (found.inputs,), {})
+                step.outer = replace(found, inputs={})  # the step has copies of those
+        return self._run(step, call) if step else call()
+
     def _step_for(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> RecordedStep | None:
@@ -154,7 +168,8 @@ class Recorder:
                 ):
                     # So that an earlier step's error comes while that step is still kept.
                     host_copies.wait_for_device()
-                    return self._before(model, args, kwargs)
+                    outer = module if module is not model else None
+                    return replace(self._before(model, args, kwargs), outer=outer)
         return None
 
     def is_between_steps(self) -> bool:
@@ -226,7 +241,7 @@ class Recorder:
 
 @functools.cache
 def _operators_of_interest() -> frozenset[internals.Operator]:
-    ruled = (name for rule in rules_for(None, None) for name in rule.operators)
+    ruled = (name for rule in rules_for(None, None) for name in rule.operators if ":" not in name)
     return frozenset(
         x for name in (*outside_calls.LOSSES, *ruled) for x in internals.overloads(name)
     )

@@ -34,7 +34,12 @@ def cause(facts: Facts, source: Source | None) -> str:
         return _without_rule(facts, source)
     if isinstance(source, BadValues):
         traced = facts.violation_from(source.cells[0]) or traced
-        if source.verbatim and (limit := _limit_on_cell(facts, source.cells[0], traced.violation)):
+        is_offset = traced.violation.kind is Kind.ACCESS_OUT_OF_BOUNDS  # made of more than the cell
+        if (
+            source.verbatim
+            and not is_offset
+            and (limit := _limit_on_cell(facts, source.cells[0], traced.violation))
+        ):
             return f"{_cells(facts, source.cells[:1])}; {limit}"
     return f"{_what_happened(facts, source, traced)}; {_limit(facts, traced.violation)}"
 
@@ -103,6 +108,10 @@ def _without_rule(facts: Facts, source: Source | None) -> str:
 
 
 def _limit(facts: Facts, violation: Violation) -> str:
+    if violation.kind is Kind.ACCESS_OUT_OF_BOUNDS:
+        low, high = map(int, violation.valid)
+        size = f"{high + 1} element{'s' * (high != 0)}"
+        return f"that tensor has {size}" + " from there to the end of its storage" * (low < 0)
     name = short_name(violation.op)
     if violation.module:
         layer = facts.layer(violation.module)

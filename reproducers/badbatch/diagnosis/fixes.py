@@ -14,6 +14,7 @@ from badbatch.diagnosis.claims import BadValues, BadWeight, GrowingLoss, Source,
 from badbatch.diagnosis.facts import Array, Facts
 from badbatch.diagnosis.regions import blank_region
 from badbatch.failure import Kind
+from badbatch.guards.rules.recurrent import STEPS
 from badbatch.guards.violation import Violation, number
 from badbatch.replay.patches import FewerNewTokens, Float32, IgnoreIndex, LargerTable, Patch
 from badbatch.search.kept import Kept
@@ -42,9 +43,22 @@ def proposals(facts: Facts, source: Source | None) -> Iterator[Proposal]:
         if isinstance(source, TooLong) and source.axis != facts.layout.batch_axis:
             yield _truncated(facts, source.axis, source.passes_at)
         return
+    if facts.failure.kind == Kind.ACCESS_OUT_OF_BOUNDS:
+        yield _bounded_access(source)
+        return
     traced = facts.violation_from(source.cells[0]) if isinstance(source, BadValues) else None
     for propose in _PROPOSERS:
         yield from propose(facts, source, (traced or facts.traced).violation)
+
+
+def _bounded_access(source: Source | None) -> Proposal:
+    if isinstance(source, BadValues):
+        text = f"The kernel trusts {source.cells[0][0]}. If that value is wrong, correct the data. "
+        return Proposal(text + "If it is allowed, give the access a `mask`.", None)
+    text = "If the last block can reach past the tensor's end, give the access a `mask`. "
+    return Proposal(
+        text + "Otherwise check the grid, and the sizes and strides that it is given.", None
+    )
 
 
 def _bad_weight(facts: Facts, source: Source | None, _: Violation) -> Iterator[Proposal]:
@@ -81,6 +95,9 @@ def _half_precision(facts: Facts, _: Source | None, violation: Violation) -> Ite
 
 
 def _grid_limit(facts: Facts, _: Source | None, violation: Violation) -> Iterator[Proposal]:
+    if violation.kind is Kind.SIZE_LIMIT and violation.argument == STEPS:
+        text = f"Run it on chunks of at most {number(violation.valid[1])} steps, and pass the state on."
+        yield Proposal(text, None)
     if violation.kind is not Kind.LAUNCH_LIMIT:
         return
     if violation.value < violation.valid[0]:

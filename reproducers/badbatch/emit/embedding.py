@@ -11,6 +11,7 @@ _MODULES = {
     *("ast", "atexit", "base64", "collections", "contextlib", "functools", "io", "json"),
     *("logging", "os", "pickle", "pkgutil", "random", "re", "shutil", "signal", "subprocess"),
     *("sys", "tempfile", "traceback", "types", "zipfile", "zlib", "importlib", "mmap"),
+    "linecache",
 }
 _NAMES = {
     "collections.abc": ("Callable", "Iterable", "Iterator"),

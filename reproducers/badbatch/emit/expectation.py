@@ -1,6 +1,7 @@
 """Defines `Expectation`: how the tests of a reproducer know the failure."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 MODEL_TEST, OPERATOR_TEST = "test_model", "test_operator"
@@ -18,6 +19,11 @@ class Expectation:
     until: tuple[int, int] | None = None  # the first release of torch that does not fail
     may_pass: str | None = None  # why the tests skip if nothing fails
     fixed: bool = False
+    environment: Mapping[str, str] = field(default_factory=dict)  # for the child process
+
+    @property
+    def setting_environment(self) -> list[str]:
+        return [f'os.environ["{name}"] = "{value}"' for name, value in self.environment.items()]
 
     @property
     def skip_mark(self) -> str | None:

@@ -80,6 +80,7 @@ class Reproducer:
             named = " as script" if self.bundle.step.stored.get("globals") else ""
             body = textwrap.indent("\n".join(lines), "    ")
             lines = [f"with as_main({script.file!r}, SCRIPT){named}:", body]
+        lines[:0] = self.expectation.setting_environment
         if self.redirected:  # in the function's own frame, where `failure_of` looks for `model`
             body = textwrap.indent("\n".join(lines), "    ")
             device = "cpu" if self.expectation.device == "cpu" else "cuda:0"

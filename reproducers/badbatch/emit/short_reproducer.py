@@ -62,7 +62,10 @@ class ShortReproducer:
         if expect.isolate:
             wait = ["torch.cuda.synchronize()"] * (expect.device == "cuda")
             test = _function(name, None, [f"assert_fails({step})"])
-            return [_function(step, doc, [*setup, *failing, *wait]), test]
+            return [
+                _function(step, doc, [*expect.setting_environment, *setup, *failing, *wait]),
+                test,
+            ]
         error = expect.fields["error"] if hasattr(builtins, expect.fields["error"]) else "Exception"
         raises = f"with pytest.raises({error}, match=ERROR):"
         return [_function(name, doc, [*setup, raises, *indented(failing)])]

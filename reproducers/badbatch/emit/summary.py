@@ -21,6 +21,10 @@ def headline(report: Report) -> str:
 def lines(report: Report) -> Iterator[tuple[str, str]]:
     if report.failure:
         yield "Where", report.failure.place
+    if report.call:
+        yield "Call", f"in the smallest batch, {report.call}"
+    if report.sanitizer:
+        yield "Sanitizer", report.sanitizer
     if report.samples:
         yield f"Sample{'s' * (len(report.samples) > 1)}", listed(map(sample, report.samples), "; ")
     if text := next((each.text for each in report.samples if each.text), None):

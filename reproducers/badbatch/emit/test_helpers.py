@@ -4,6 +4,7 @@ import ast
 import atexit
 import contextlib
 import json
+import linecache
 import os
 import re
 import shutil
@@ -126,6 +127,10 @@ def as_main(file: str, text: str) -> Iterator[dict[str, Any]]:
             if (name := name_of(node)) and name in yours:
                 tree.body[number] = yours[name]
                 vars(tree.body[number])["decorator_list"] = getattr(node, "decorator_list", [])
+    lines = (Path(file).read_text("utf-8", "replace") if Path(file).is_file() else text).splitlines(
+        True
+    )
+    linecache.cache[file] = (0, None, lines, file)  # Triton reads a kernel's source from here
     script.__file__, before = file, sys.modules["__main__"]
     sys.modules["__main__"] = sys.modules["__mp_main__"] = script
     try:

@@ -58,7 +58,7 @@ def confirm(shrunk: Shrunk, trials: Trials) -> Confirmation:
 
 
 def _run_unguarded(plan: Plan, trials: Trials) -> Outcome:
-    unguarded = trials.under(guard=False, trace_nan=False)
+    unguarded = trials.under(guard=False, trace_nan=False, interprets=False)
     for _ in range(max(trials.conditions.repeats, LEAST_RUNS)):
         if (outcome := unguarded.run(plan, patient=True)).raised:
             break
@@ -73,6 +73,8 @@ def _is_same_failure(unguarded: Outcome, shrunk: Shrunk) -> bool:
         _is_refusal(seen, shrunk.outcome) if shrunk.target.traced else seen.kind == wanted.kind
     ):
         return False
+    if wanted.kind == Kind.ACCESS_OUT_OF_BOUNDS:  # its line is inside the kernel
+        return seen.module == wanted.module or unguarded.raised.in_backward
     # Without the guard, nothing ties an error in backward to its forward operator.
     return (seen.module, seen.line) == (wanted.module, wanted.line) or unguarded.raised.in_backward
 
@@ -80,13 +82,16 @@ def _is_same_failure(unguarded: Outcome, shrunk: Shrunk) -> bool:
 def _is_refusal(seen: Failure, guarded: Outcome) -> bool:
     """Returns whether `seen` is how the device refuses the call that broke a rule in `guarded`."""
     traced = guarded.violations[0]
+    if traced.violation.kind is Kind.ACCESS_OUT_OF_BOUNDS:
+        return seen.kind == Kind.ILLEGAL_MEMORY_ACCESS
     if traced.on_gpu:
         is_device_error = cuda_errors.kind_of(seen.message) not in (None, Kind.OUT_OF_MEMORY)
         texts = filter(None, cuda_texts_of(traced.violation))
         return is_device_error or any(text in seen.message for text in texts)
     # A CPU words its refusals in many ways. An error that outlasts the repair is none of them.
     outlasts = guarded.raised is not None and guarded.raised.failure.message == seen.message
-    return not (outlasts or cuda_errors.mixes_devices(seen.message))
+    is_of_device = cuda_errors.mixes_devices(seen.message) or cuda_errors.needs_gpu(seen.message)
+    return not (outlasts or is_of_device)
 
 
 def _why_not_confirmed(shrunk: Shrunk, trials: Trials) -> Predicted | Refuted:

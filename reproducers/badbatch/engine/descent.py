@@ -7,6 +7,7 @@ the user's real fix, and so is no smaller form of their bug.
 
 from collections.abc import Sequence
 
+from badbatch.failure import Kind
 from badbatch.replay.outcome import TracedViolation
 
 
@@ -20,6 +21,8 @@ def why_made_by_cut(
     alike = [each for each in whole if each.slot == cut.slot]
     if not alike:
         return f"another argument offends: {cut.violation.summary}"
+    if cut.violation.kind is Kind.ACCESS_OUT_OF_BOUNDS and has_all and _has_new_cell(cut, alike):
+        return f"a value that was healthy now leads outside: {cut.violation.summary}"
     if cut.nan_origin or not cut.values or any(value != value for value in cut.values):
         return None  # a NaN is judged by where it was made, and a size by nothing else
     if has_all and _has_new_cell(cut, alike):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
+from badbatch import cuda_errors
 from badbatch.axes.cut import Plan
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.packing import pack
@@ -38,6 +39,8 @@ from badbatch.engine.shrink import Shrunk
 from badbatch.engine.sources import find_source
 from badbatch.engine.trials import Replays, Trials
 from badbatch.engine.zeroing import Zeroing, numeric_leaves
+from badbatch.failure import Kind
+from badbatch.guards.violation import Violation
 from badbatch.replay.outcome import Link, Outcome
 from badbatch.search.search import Stopped, Verdict
 from badbatch.step.constructors import Constructor
@@ -62,6 +65,8 @@ class Diagnosis:
     values_that_matter: tuple[str, ...] | None = None  # the leaves that zeros cannot replace
     blank: frozenset[int] = frozenset()  # the ids of the step's tensors that can be zeros
     constructors: Mapping[str, Constructor] = field(default_factory=dict)
+    call: str | None = None  # that faulted, where no rule applies
+    access: Violation | None = None  # what Triton's interpreter makes of an illegal access
     redaction: Redaction | None = None
     is_complete: bool = False
     was_interrupted: bool = False
@@ -88,6 +93,7 @@ def diagnose(
             found = _with_source(found, trials)
             if job.capture.samples and offenders(facts, found.source) is None:
                 found = replace(found, needed_rows=needed_rows(shrunk, trials))
+        found = found if target.traced else _with_call(found, job, trials)
         found = _with_zeros(_with_fix(found, trials), trials)
         found = _with_model(found, job, trials)
         found = replace(found, is_complete=True)
@@ -106,6 +112,22 @@ def _with_source(found: Diagnosis, trials: Trials) -> Diagnosis:
         followed = trials.judge(found.shrunk.plan, follow=source.cells[0][0])[1]
         chain = followed.violations[0].chain if followed.violations else ()
     return replace(found, source=source, control=control, chain=chain)
+
+
+def _with_call(found: Diagnosis, job: Job, trials: Trials) -> Diagnosis:
+    """Looks closer at an error of the device, or of an extension, that no rule explains."""
+    plan, failure = found.shrunk.plan, found.shrunk.target.failure
+    if cuda_errors.kind_of(failure.message) in (None, Kind.OUT_OF_MEMORY):
+        return found
+    if not job.request.options.redact:
+        verdict, outcome = trials.judge(plan, patient=True, names_call=True)
+        is_same = verdict is Verdict.FAILS and outcome.raised
+        found = replace(found, call=outcome.raised.call if outcome.raised and is_same else None)
+    if failure.kind == Kind.ILLEGAL_MEMORY_ACCESS and found.shrunk.outcome.launched_triton:
+        seen = trials.under(guard=True, interprets=True).run(plan, patient=True).violations
+        accesses = (x.violation for x in seen if x.violation.kind is Kind.ACCESS_OUT_OF_BOUNDS)
+        found = replace(found, access=next(accesses, None))
+    return found
 
 
 def _with_fix(found: Diagnosis, trials: Trials) -> Diagnosis:

@@ -9,17 +9,29 @@ from badbatch.emit.expectation import Expectation
 from badbatch.engine.confirm import Confirmed
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.load import Job
+from badbatch.engine.trials import Replays
 from badbatch.failure import Failure, Kind
 from badbatch.guards.select import cuda_texts_of
 from badbatch.guards.table import RULES
 from badbatch.guards.violation import Violation
 from badbatch.replay.outcome import Outcome
+from badbatch.replay.process import NO_CACHING
 
 LEAST_REPEATS = 20
 CHILD_START_SECONDS = 10
+_UNCHECKED = "CUDA does not check this, so only compute-sanitizer or chance shows it."
 
 
-def expectation(job: Job, diagnosis: Diagnosis, longest_timeout: float) -> Expectation:
+def expectation(job: Job, diagnosis: Diagnosis, replays: Replays) -> Expectation:
+    found = _of_failure(job, diagnosis, replays.longest_timeout)
+    if found.device == "cpu" and replays.launched_triton:
+        return replace(found, isolate=True, environment={"TRITON_INTERPRET": "1"})
+    if diagnosis.shrunk.conditions.uncached or found.may_pass == _UNCHECKED:
+        return replace(found, environment={NO_CACHING: "1"})
+    return found
+
+
+def _of_failure(job: Job, diagnosis: Diagnosis, longest_timeout: float) -> Expectation:
     shrunk, confirmation = diagnosis.shrunk, diagnosis.confirmation
     on_gpu = Expectation(
         {},
@@ -41,7 +53,7 @@ def _as_predicted(violation: Violation, job: Job, base: Expectation) -> Expectat
     texts = (*cuda_errors.PREFIXES, *filter(None, cuda_texts_of(violation)))
     may_pass = None
     if not violation.cuda_text:
-        may_pass = "CUDA does not check this, so only compute-sanitizer or chance shows it."
+        may_pass = _UNCHECKED
     elif job.device.type == "cuda":
         may_pass = "This GPU accepts the call, and badbatch did not see it fail either."
     fields = {"message": _any_of(texts)}

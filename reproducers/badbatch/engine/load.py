@@ -1,7 +1,9 @@
 """Stage 1: reads the request's files, and chooses the device."""
 
 import functools
+import logging
 import math
+import pkgutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from badbatch.axes.layout import Layout
 from badbatch.bundle import load as bundles
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.record import Capture
+from badbatch.errors import BadInput
+from badbatch.guards.registering import register_rule
 from badbatch.hooks import internals
 from badbatch.hooks.redirect import Redirect
 from badbatch.log import Log, read_log
@@ -20,6 +24,8 @@ from badbatch.report import Sample
 from badbatch.request import Request
 from badbatch.step.placement import reachable_tensors
 from badbatch.user_code.install import make_importable
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,14 @@ class Job:
         return [each.model_copy(update={"keys": {}, "text": None}) for each in named]
 
 
+def register_saved_rules(bundle: Bundle) -> None:
+    for target, check in bundle.record.rules if bundle.record else ():
+        try:
+            register_rule(target, pkgutil.resolve_name(check))
+        except (BadInput, ImportError, AttributeError) as error:  # the step may not need it
+            logger.debug("the rule %s for %s is left out: %s", check, target, error)
+
+
 def load(request: Request, scratch: Path) -> Job:
     """Raises `BadInput` for anything that is wrong with the files or the options."""
     device = devices.choose(request.options.device)
@@ -62,6 +76,7 @@ def load(request: Request, scratch: Path) -> Job:
     log = read_log(request.log) if request.log else None
     make_importable(request.code, scratch)
     bundle = bundles.load(request, Redirect(device.local_name, keep_on_host=True))
+    register_saved_rules(bundle)
     layout = Layout.of(bundle.step.batch_tree())
     stated_axes(layout, request.options.axis, ())  # a typing error should not wait for a replay
     return Job(request, bundle, layout, log, device)

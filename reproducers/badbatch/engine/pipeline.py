@@ -30,7 +30,7 @@ from badbatch.engine.result_files import blaming_a_full_disk, clear_output
 from badbatch.engine.shrink import Shrunk, shrink
 from badbatch.engine.target import Target
 from badbatch.engine.tester import Tester
-from badbatch.engine.trials import Replays, Runner, Trials
+from badbatch.engine.trials import Conditions, Replays, Runner, Trials
 from badbatch.engine.write import write
 from badbatch.replay import device as devices
 from badbatch.replay.process import CannotStart
@@ -87,6 +87,9 @@ def analyse(
             raise
         cpu = runners.cpu_instead(job, error)
     else:
+        if isinstance(result, NotReproduced) and (compiled := _compiled(job)):
+            log.debug("the step passes eagerly, so it is replayed compiled")
+            return analyse(compiled, start_runner, deadline, send)
         if not isinstance(result, MixesDevices):
             return Analysis(job, result, replays, progress.trials, tuple(progress.history))
         at = f" at {result.line}" if result.line else ""
@@ -95,10 +98,20 @@ def analyse(
     return analyse(replace(job, device=cpu), start_runner, deadline, send)
 
 
+def _compiled(job: Job) -> Job | None:
+    """Returns the job with its step compiled as it was, unless nothing was, or that is this one."""
+    step = job.bundle.step
+    if step.runs_compiled or not step.has("compiled"):
+        return None
+    return replace(job, bundle=replace(job.bundle, step=replace(step, runs_compiled=True)))
+
+
 def _stages(
     job: Job, replays: Replays, deadline: Deadline, progress: ProgressReporter
 ) -> Diagnosis | TooFlaky | NotReproduced | MixesDevices:
-    reproduction = reproduce(job.bundle.step, Trials(replays, lambda: deadline.interrupted))
+    conditions = Conditions(guard=not job.bundle.step.runs_compiled)  # it would break up the graph
+    first = Trials(replays, lambda: deadline.interrupted, conditions)
+    reproduction = reproduce(job.bundle.step, first)
     if isinstance(reproduction, BrokenSetup):
         raise reproduction.error
     if not isinstance(reproduction, Reproduction):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-from badbatch.diagnosis.cause import cause
+from badbatch.diagnosis.cause import cause, unexplained
 from badbatch.diagnosis.chain import chain
 from badbatch.diagnosis.claims import BadValues
 from badbatch.diagnosis.fingerprint import fingerprint
@@ -22,6 +22,7 @@ from badbatch.engine.reproduce import NotReproduced
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Replays
 from badbatch.failure import Failure, Kind
+from badbatch.replay.process import NO_CACHING
 from badbatch.report import Elements, Offenders, Report, Sample, Shape
 
 MAX_SHAPES = 200
@@ -58,6 +59,7 @@ def report_of(analysis: Analysis) -> Report:
         notes = ["Make it fail more often, for example with a `step` that repeats the call."]
     else:
         text = f"The step ran {result.runs} times on {job.device.name}, and never failed."
+        text += " It passed eagerly too." * job.bundle.step.runs_compiled
         notes = list(_what_to_try(job))
     elements = job.layout.elements(())
     return Report(
@@ -87,12 +89,14 @@ def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
     found = offenders(facts, diagnosis.source) if target.is_of_whole_batch else None
     named = job.shareable(_samples(job, diagnosis, found))
     is_stream = bool(job.capture.samples and job.capture.samples.is_stream)
+    access = f". In the smallest batch, {unexplained(facts, x)}" if (x := diagnosis.access) else ""
     return Report(
         outcome="shrunk",
         evidence=_EVIDENCE.get(type(diagnosis.confirmation)),
         device=job.device.name,
         failure=target.failure,
-        cause=led_by(cause(facts, diagnosis.source), named, is_stream),
+        cause=led_by(cause(facts, diagnosis.source), named, is_stream) + access,
+        call=diagnosis.call,
         fingerprint=fingerprint(target.failure, job.bundle.step.model),
         chain=chain(facts, diagnosis.chain),
         offenders=found,
@@ -113,7 +117,7 @@ def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
         restarts=shrunk.restarts,
         seconds=0,
         other_failures=list(shrunk.other_failures),
-        notes=[*_setup_notes(analysis), *log_notes, *_caveats(diagnosis, left_whole)],
+        notes=[*_setup_notes(analysis), *log_notes, *_caveats(job, diagnosis, left_whole)],
     )
 
 
@@ -168,7 +172,7 @@ def _what_to_try(job: Job) -> Iterator[str]:
     yield "CUDA reports errors late, so try the batch before this one."
 
 
-def _caveats(diagnosis: Diagnosis, left_whole: list[str]) -> Iterator[str]:
+def _caveats(job: Job, diagnosis: Diagnosis, left_whole: list[str]) -> Iterator[str]:
     shrunk = diagnosis.shrunk
     ended = "was stopped" if diagnosis.was_interrupted else "ran out of budget"
     if isinstance(diagnosis.confirmation, Skipped):
@@ -193,7 +197,14 @@ def _caveats(diagnosis: Diagnosis, left_whole: list[str]) -> Iterator[str]:
         yield "A replay may take a quarter of the budget. If the step is only slow, raise it."
     if shrunk.target.traced and shrunk.target.traced.violation.doubtful:
         yield "This rule is in doubt: some releases of PyTorch may accept the call."
-    if not shrunk.conditions.guard:
+    if job.bundle.step.runs_compiled:
+        yield (
+            "The failure needs `torch.compile`: the whole batch passes eagerly. To shrink the graph "
+            "too, run the test with TORCHDYNAMO_REPRO_AFTER=aot, which starts PyTorch's minifier."
+        )
+    if shrunk.conditions.uncached:
+        yield f"The search ran with {NO_CACHING}=1, since the allocator's large blocks hide overruns."
+    if not shrunk.conditions.guard and not job.bundle.step.runs_compiled:
         yield "The failure did not show as the guard saw it, so the search ran without it."
     if data := [each.file for each in diagnosis.described.sources if not each.is_code]:
         yield f"The code opens these files, which travel with it: {', '.join(data)}."

@@ -11,6 +11,7 @@ from badbatch.engine.setup_errors import setup_error
 from badbatch.engine.target import Target
 from badbatch.engine.trials import Conditions, Trials
 from badbatch.errors import BadInput
+from badbatch.failure import Kind
 from badbatch.replay.outcome import Outcome
 from badbatch.step.step import Step
 
@@ -55,6 +56,8 @@ def reproduce(
     step: Step, trials: Trials
 ) -> Reproduction | NotReproduced | BrokenSetup | MixesDevices:
     found = _until_it_fails(trials)
+    if not trials.replays.on_cpu:
+        found = _with_overruns_shown(found)
     if not found.outcome.failures:
         return NotReproduced(found.passes + 1)
     if trials.conditions.guard and not found.trials.conditions.guard:
@@ -81,6 +84,20 @@ def _until_it_fails(trials: Trials) -> _Attempt:
         if latest.outcome.failures:
             break
     return latest
+
+
+def _with_overruns_shown(found: _Attempt) -> _Attempt:
+    """The caching allocator hides an overrun or not, as the batch is cut. This takes that away."""
+    first = next(iter(found.outcome.failures), None)
+    if first and first.kind != Kind.ILLEGAL_MEMORY_ACCESS:
+        return found
+    ways = ["uncached", *["interprets"] * (not first and found.outcome.launched_triton)]
+    for trials in (found.trials.under(**{way: True}) for way in ways):
+        outcome = trials.run(Plan())
+        is_access = outcome.raised and outcome.raised.failure.kind == Kind.ILLEGAL_MEMORY_ACCESS
+        if is_access or outcome.violations:
+            return _Attempt(trials, outcome, found.passes if first else 0)
+    return found
 
 
 def _again(found: _Attempt, most: int, seconds: float, **conditions: bool) -> _Attempt:

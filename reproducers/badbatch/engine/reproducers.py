@@ -46,7 +46,7 @@ def candidates(analysis: Analysis, diagnosis: Diagnosis, report: Report) -> Iter
     job, replays, redaction = analysis.job, analysis.replays, diagnosis.redaction
     base = Reproducer(
         _heading(report),
-        expectation(job, diagnosis, replays.longest_timeout),
+        expectation(job, diagnosis, replays),
         redaction.bundle if redaction else job.bundle,
         redaction.batch if redaction else cut(diagnosis.shrunk.layout.root, diagnosis.zeroed),
         None,

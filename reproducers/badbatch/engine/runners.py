@@ -1,7 +1,9 @@
 """Starts the process that runs a job's trials, and says what to do if its GPU will not serve."""
 
 import functools
+import importlib
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,7 +11,7 @@ import torch
 from badbatch import cuda_errors, gpus
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.load import load
-from badbatch.engine.load import Job
+from badbatch.engine.load import Job, register_saved_rules
 from badbatch.errors import BadInput
 from badbatch.failure import Kind
 from badbatch.guards.select import rules_for
@@ -22,7 +24,7 @@ from badbatch.replay.process import CannotStart, ProcessRunner
 from badbatch.replay.trial import LoadedStep
 from badbatch.request import Request
 from badbatch.user_code import opened_files
-from badbatch.user_code.install import find_files_at_home
+from badbatch.user_code.install import REGISTERING, find_files_at_home
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +42,9 @@ def process_runner(job: Job, threads: int, scratch: Path) -> ProcessRunner:
         )
     else:
         log.debug("this process cannot be forked, so each trial process loads the bundle itself")
-        load_step = functools.partial(
-            _loaded_again, job.request, job.device, job.log, job.weights_that_fit
-        )
+        where = job.request, job.device, job.log, job.weights_that_fit
+        compiled = job.bundle.step.runs_compiled
+        load_step = functools.partial(_loaded_again, *where, compiled, tuple(REGISTERING))
     return ProcessRunner(load_step, fork, threads, scratch / "trial.log")
 
 
@@ -71,12 +73,20 @@ def cpu_instead(job: Job, error: CannotStart) -> Device:
 
 
 def _loaded_again(
-    request: Request, device: Device, error_log: Log | None, weights_that_fit: float
+    request: Request,
+    device: Device,
+    error_log: Log | None,
+    weights_that_fit: float,
+    runs_compiled: bool,
+    registering: tuple[str, ...],
 ) -> LoadedStep:
     """Runs in a spawned process, which inherits the import path that the code was installed on."""
     find_files_at_home(request.code)
     opened_files.watch()
     devices.start(device.type)  # before the load, which would blame the bundle for a bad driver
-    return on_device(
-        load(request, Redirect(device.local_name)), device, error_log, weights_that_fit
-    )
+    for module in registering:
+        importlib.import_module(module)
+    bundle = load(request, Redirect(device.local_name))
+    register_saved_rules(bundle)
+    bundle = replace(bundle, step=replace(bundle.step, runs_compiled=runs_compiled))
+    return on_device(bundle, device, error_log, weights_that_fit)

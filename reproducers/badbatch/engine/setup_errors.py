@@ -1,7 +1,11 @@
 """Tells an error in how a bundle was put together from the user's bug. Only a bug is shrunk."""
 
+import re
+
+from badbatch import cuda_errors
 from badbatch.errors import BadInput
 from badbatch.failure import Kind
+from badbatch.replay.kernel_launches import CannotInterpret
 from badbatch.replay.outcome import Outcome
 from badbatch.step.step import Step, misfit, natural_calling
 from badbatch.user_code.pickling import MAIN
@@ -14,6 +18,16 @@ def setup_error(step: Step, outcome: Outcome) -> BadInput | None:
         message = f"The model cannot run here: {failure.message}."
         remedy = "Add your own modules with `--code`, and install packages where the replay runs."
         return BadInput("missing_module", message, remedy)
+    if failure.kind == CannotInterpret.__name__ or cuda_errors.needs_gpu(failure.message):
+        said = failure.message.partition(". ")[0][:300]
+        what = (
+            "Triton's interpreter cannot run" if "Interpret" in failure.kind else "It needs a GPU:"
+        )
+        remedy = "Replay it on a GPU, with `--device cuda` or on a service that has one."
+        return BadInput("needs_gpu", f"The step cannot run on a CPU. {what} {said}.", remedy)
+    if re.search(r"No working C\+\+ compiler|Failed to find C compiler", failure.message):
+        message = "The step has to be compiled, and there is no compiler where the replay runs."
+        return BadInput("no_compiler", message, "Install gcc and g++ there.")
     if failure.kind == "NameError" and _is_from_script(step):
         message = f"The model needs a global of the script that saved it: {failure.message}."
         remedy = "Add that script with `--code`, or save the bundle with `badbatch.save`."

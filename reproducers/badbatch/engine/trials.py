@@ -41,10 +41,12 @@ class Replays:
     slowest: float = 0
     redirected: bool = False
     written_for_cpu: bool = False
+    launched_triton: bool = False
 
     def run(self, trial: Trial, timeout: float, stopped: Callable[[], bool]) -> Outcome:
         self.count += 1
         outcome = self.runner.run(trial, timeout, stopped)
+        self.launched_triton |= outcome.launched_triton
         self.redirected |= outcome.redirected
         self.written_for_cpu |= outcome.written_for_cpu
         if not (outcome.raised and outcome.raised.failure.kind == Kind.HANG):
@@ -59,6 +61,8 @@ class Conditions:
     guard: bool = True
     seed: int | None = None  # None: the generator states that the bundle holds
     trace_nan: bool = False
+    interprets: bool = False  # as for a `Trial`
+    uncached: bool = False
     new_process: bool = False  # for each run, since the step leaves state that no snapshot reaches
     repeats: int = 1  # how many passes in a row clear a candidate of a flaky failure
 
@@ -80,7 +84,8 @@ class Trials:
         if self.stopped():
             raise Stopped
         given = self.conditions
-        trial = Trial(plan, given.guard, given.seed, given.trace_nan, **extras)
+        how = given.guard, given.seed, given.trace_nan, given.interprets, given.uncached
+        trial = Trial(plan, *how, **extras)
         outcome = self.replays.run(trial, self._timeout(patient), self.stopped)
         if given.new_process or self._may_have_left_state(outcome):
             self.replays.runner.restart()

@@ -18,7 +18,9 @@ from badbatch.engine.load import Job
 from badbatch.engine.reporting import Analysis, report_of
 from badbatch.engine.reproducers import Candidate, candidates
 from badbatch.engine.result_files import write_minimal, write_reports
+from badbatch.engine.sanitizer import sanitized
 from badbatch.engine.tester import Results, Tester
+from badbatch.failure import Kind
 from badbatch.report import MINIMAL_BUNDLE, TEST_FILE, Report
 from badbatch.search.search import Stopped
 from badbatch.user_code.sources import write_sources
@@ -39,6 +41,7 @@ def write(
         (out / TEST_FILE).write_text(chosen.text, encoding="utf-8")
         tested = {
             "test_verified": not problem,
+            "sanitizer": trying.sanitized() if _may_be_illegal(diagnosis, job) else None,
             "test_builds": chosen.builds and chosen.builds.shown,
             "operators": [*chosen.listing.lines] if chosen.listing else [],
             "notes": [*report.notes, *filter(None, [problem])],
@@ -59,6 +62,7 @@ class _Trying:
     scratch: Path
     deadline: Deadline
     has_minimal: bool = False
+    latest: Path | None = None  # the file that ran last, with all that it needs beside it
 
     def first_good(self, offered: Iterator[Candidate]) -> tuple[Candidate, str | None]:
         """Returns the first that does as expected. If none does, the very first, and why."""
@@ -78,11 +82,16 @@ class _Trying:
         candidate, complaint = failed[0]
         return candidate, f"The pytest file did not do as expected here: {complaint}"
 
+    def sanitized(self) -> str | None:
+        has_time = self.latest and not self.deadline.all_is_over()
+        return sanitized(self.latest, self.job.device.visible) if self.latest and has_time else None
+
     def _run(self, candidate: Candidate) -> Results:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         minimal = Path(self.job.request.out, MINIMAL_BUNDLE)
         write_sources(candidate.project, folder)
-        (folder / TEST_FILE).write_text(candidate.text, encoding="utf-8")
+        self.latest = folder / TEST_FILE
+        self.latest.write_text(candidate.text, encoding="utf-8")
         # Both touch every weight, so for a large model one waits for the other.
         starts_first = not candidate.reads_minimal and self.job.weight_bytes < LARGE_BYTES
         if starts_first:
@@ -99,6 +108,14 @@ class _Trying:
         if not starts_first:
             self.tester.start(folder, self.job.device.visible)
         return self.tester.results(self.deadline.all_is_over)
+
+
+def _may_be_illegal(diagnosis: Diagnosis, job: Job) -> bool:
+    """Returns whether the failure is an illegal access on a GPU, or breaks an unchecked rule."""
+    target = diagnosis.shrunk.target
+    is_unchecked = target.traced and not target.traced.violation.cuda_text
+    is_illegal = is_unchecked or target.failure.kind == Kind.ILLEGAL_MEMORY_ACCESS
+    return job.device.type == "cuda" and bool(is_illegal)
 
 
 def _is_as_expected(results: Results, fixed: bool) -> bool:

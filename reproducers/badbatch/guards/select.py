@@ -27,7 +27,7 @@ def shown_by(log: Log, rule: Rule) -> bool:
 
 def rules_of(violation: Violation) -> list[Rule]:
     """Returns the rules that could have found this violation."""
-    name = violation.op.removeprefix("aten.").rstrip("_")
+    name = violation.op.removeprefix("aten.").rstrip("_").replace(".", "::")
     ours = [rule for rule in RULES if name in (each.partition(".")[0] for each in rule.operators)]
     return [rule for rule in ours if violation.cuda_text in rule.cuda_texts]
 

@@ -43,7 +43,7 @@ Check = TypeVar("Check", bound=Callable[..., BadArgument | None])
 
 @dataclass(frozen=True)
 class Rule:
-    operators: tuple[str, ...]  # "gather" for all overloads, in place too; or "normal.float_Tensor"
+    operators: tuple[str, ...]  # as `internals.overloads` takes them; or "module:function"
     check: Callable[..., BadArgument | None]
     cuda_texts: tuple[str, ...]  # today's first; none where CUDA checks nothing
     until: Version | None  # the first release not known to have this limit
@@ -113,6 +113,19 @@ def indices_in(index: Tensor, size: int, negative: bool = False) -> BadArgument 
     if index.dtype not in (torch.int64, torch.int32):
         return None  # the operator refuses any other type itself
     return values_in(index, -size if negative else 0, size - 1, Kind.INDEX_OUT_OF_RANGE)
+
+
+def ascending(offsets: Tensor, most: int) -> BadArgument | None:
+    """Checks that offsets lie from 0 to `most`, and that none is less than the one before it."""
+    if found := values_in(offsets, 0, most, Kind.OFFSET_OUT_OF_RANGE):
+        assert found.bad is not None
+        return replace(found, repaired=offsets.masked_fill(found.bad, 0).cummax(-1).values)
+    highest = offsets.cummax(-1).values if offsets.numel() else offsets
+    if not (bad := offsets < highest).any():
+        return None
+    return BadArgument(
+        Kind.OFFSET_OUT_OF_RANGE, (int(highest[bad][0]), most), offsets, bad, highest
+    )
 
 
 def size_in(name: str, size: int, low: int, high: float, kind: Kind) -> BadArgument | None:

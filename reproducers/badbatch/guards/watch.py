@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import logging
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +16,7 @@ from badbatch import cuda_errors
 from badbatch.guards import faults
 from badbatch.guards.table import BadArgument, Rule
 from badbatch.guards.violation import Violation
-from badbatch.hooks import internals, operators
+from badbatch.hooks import functions, internals, operators
 from badbatch.hooks.internals import Operator
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
@@ -35,7 +36,7 @@ Whatever it raises reaches the caller of the operator.
 """
 
 
-@dataclass
+@dataclass(eq=False)
 class Watch:
     """Checks each call against `rules` while it is active, and tells `handler` of violations."""
 
@@ -49,13 +50,35 @@ class Watch:
 
     def __post_init__(self) -> None:
         self._names: WeakKeyDictionary[torch.nn.Module, dict[int, str]] = WeakKeyDictionary()
-        self._rules: dict[Operator, list[tuple[Rule, tuple[str, ...]]]] = {}
-        for rule in self.rules:
-            for operator, parameters in _operators(rule):
-                self._rules.setdefault(operator, []).append((rule, parameters))
+        self._rules: dict[Any, list[tuple[Rule, tuple[str, ...]]]] = {}  # by operator or function
+        self._waiting, self._module_count = list(self.rules), 0
+        self._add_waiting()
 
-    def active(self) -> contextlib.AbstractContextManager[None]:
-        return operators.intercepting(self._rules, self.run)
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        ours = [each for each in self._rules if isinstance(each, Operator)]
+        _active.append(self)
+        try:
+            with operators.intercepting(ours, self.run), functions.intercepting(self.run):
+                yield
+        finally:
+            _active.remove(self)
+
+    def add(self, rule: Rule) -> None:
+        self._waiting.append(rule)
+        self._add_waiting()
+
+    def _add_waiting(self) -> None:
+        """A rule for a library's operator has to wait until the script imports that library."""
+        waiting, self._waiting, self._module_count = self._waiting, [], len(sys.modules)
+        for rule in waiting:
+            is_torchs = ":" not in rule.operators[0]
+            found = _operators_of_torch(rule) if is_torchs else _operators(rule)
+            self._waiting += [rule] * (not found and not is_torchs)
+            for operator, parameters in found:
+                self._rules.setdefault(operator, []).append((rule, parameters))
+        if self in _active:
+            operators.intercept_too(each for each in self._rules if isinstance(each, Operator))
 
     def site(self) -> Site:
         """Returns where the running operator was called; in backward, its forward operator."""
@@ -74,6 +97,8 @@ class Watch:
 
     def run(self, call: Call) -> Any:
         """Checks the call and runs it. A fault in our own code costs a check, never the call."""
+        if self._module_count != len(sys.modules):
+            self._add_waiting()
         call, fault = self._checked(self.patch(call) if self.patch else call)
         result = call.run()
         # A rule may fail on malformed arguments. The operator has refused those by now, in its own
@@ -157,12 +182,21 @@ class Watch:
         )
 
 
+_active: list[Watch] = []
+
+
+def watch_everywhere(rule: Rule) -> None:
+    """Adds a new rule to the watches that are running, as that of `badbatch run` is."""
+    for watch in _active:
+        watch.add(rule)
+
+
 def _bad_argument(rule: Rule, parameters: tuple[str, ...], call: Call) -> BadArgument | None:
     named = call.named()
     arguments = [named[name] for name in parameters]
     if not all(map(_readable, tensors_in(arguments))):
         return None
-    with unobserved(), internals.untransformed():
+    with unobserved(), internals.untransformed(), operators.paused():
         return rule.check(*arguments)
 
 
@@ -173,9 +207,13 @@ def _readable(tensor: torch.Tensor) -> bool:
     )
 
 
-@functools.cache
-def _operators(rule: Rule) -> list[tuple[Operator, tuple[str, ...]]]:
+def _operators(rule: Rule) -> list[tuple[Any, tuple[str, ...]]]:
     """Returns each overload that takes what the rule reads, with the names of those arguments."""
+    if function := functions.original(rule.operators[0]):
+        return [(function, rule.parameters)]
     overloads = (operator for name in rule.operators for operator in internals.overloads(name))
     names = rule.parameters
     return [(each, names) for each in overloads if {*names} <= {*internals.signature(each)[0]}]
+
+
+_operators_of_torch = functools.cache(_operators)

@@ -47,19 +47,29 @@ def is_recording_graph() -> bool:
 
 
 def overloads(name: str) -> list[Operator]:
-    """Returns the overloads of an operator of `aten`, or none if this release lacks it.
+    """Returns the overloads of an operator, or none if this release or process lacks it.
 
     "gather" names all of its overloads and those of `gather_`, and "gather.out" only that one.
+    Outside `aten`, a name has its namespace: "torchvision::roi_align".
     """
     return _overloads(name) if "." in name else _overloads(name) + _overloads(f"{name}_")
 
 
 def _overloads(name: str) -> list[Operator]:
+    namespace, _, name = name.rpartition("::")
     base, _, only = name.partition(".")
-    packet = getattr(torch.ops.aten, base, None)
+    packet = getattr(getattr(torch.ops, namespace or "aten"), base, None)
     names = packet.overloads() if packet else []
     found = [getattr(packet, each) for each in names if only in ("", each)]
     return [op for op in found if torch._C._dispatch_has_kernel(op.name())]
+
+
+def operator_name(value: Any) -> str | None:
+    """Returns "mylib::lookup" for an operator, its overload or its `torch.library.custom_op`."""
+    value = getattr(value, "_opoverload", value)
+    if isinstance(value, torch._ops.OpOverloadPacket):
+        return str(value._qualified_op_name)
+    return str(value.name()) if isinstance(value, Operator) else None
 
 
 def attention_backend(*args: Any, **kwargs: Any) -> SDPBackend:

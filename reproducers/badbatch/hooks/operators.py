@@ -10,7 +10,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -46,7 +46,8 @@ class Call:
 
     def replacing(self, old: torch.Tensor, new: torch.Tensor) -> "Call":
         arguments = (self.args, dict(self.kwargs))
-        return Call(self.operator, *map_tensors(lambda x: new if x is old else x, arguments))
+        args, kwargs = map_tensors(lambda x: new if x is old else x, arguments)
+        return replace(self, args=args, kwargs=kwargs)
 
 
 Handler = Callable[[Call], Any]
@@ -58,6 +59,11 @@ def intercepting(operators: Iterable[Operator], handler: Handler) -> AbstractCon
     Where blocks are nested, the innermost handler alone gets the call.
     """
     return _key(_INTERCEPT).subscribed(operators, handler)
+
+
+def intercept_too(operators: Iterable[Operator]) -> None:
+    """Adds to the operators of the blocks that are intercepting now."""
+    _key(_INTERCEPT).serve(operators)
 
 
 def listening(operators: Iterable[Operator], listener: Handler) -> AbstractContextManager[None]:
@@ -88,7 +94,7 @@ class _Key:
         self.as_set = torch._C.DispatchKeySet(self.key)
         self.subscribers: list[tuple[int, Handler]] = []  # each with its thread
         self._operators: set[Operator] = set()
-        self._kernels = torch.library.Library("aten", "IMPL")  # kernels die with their library
+        self._kernels: dict[str, torch.library.Library] = {}  # they die with their library
         self._fallback = torch.library.Library("_", "IMPL")
         self._fallback.fallback(torch.library.fallthrough_kernel, name)
         # `torch.cond`, `flex_attention` and the other higher-order operators dispatch in Python,
@@ -98,11 +104,18 @@ class _Key:
             operator.fallthrough(self.key)
         internals.hide_from_compiler(_Key._kernel)
 
-    @contextlib.contextmanager
-    def subscribed(self, operators: Iterable[Operator], handler: Handler) -> Iterator[None]:
+    def serve(self, operators: Iterable[Operator]) -> None:
         for operator in set(operators) - self._operators:
             self._operators.add(operator)
-            self._kernels.impl(operator, functools.partial(self._kernel, operator), self.name)
+            if (space := operator.namespace) not in self._kernels:
+                self._kernels[space] = torch.library.Library(space, "IMPL")
+            self._kernels[space].impl(
+                operator, functools.partial(self._kernel, operator), self.name
+            )
+
+    @contextlib.contextmanager
+    def subscribed(self, operators: Iterable[Operator], handler: Handler) -> Iterator[None]:
+        self.serve(operators)
         subscriber = threading.get_ident(), handler
         self.subscribers.append(subscriber)
         try:

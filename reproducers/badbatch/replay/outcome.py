@@ -25,6 +25,9 @@ class Trial:
     """Repair each violation and run on, to see whether the rest of the input is valid."""
     seed: int | None = None  # None: the bundle's own generator state
     trace_nan: bool = False  # costs a pass over every operator's output
+    interprets: bool = False  # Triton kernels run on the host, checked, even if there is a GPU
+    uncached: bool = False  # without CUDA's caching allocator, whose large blocks hide overruns
+    names_call: bool = False  # the error comes with the arguments of the call that raised it
     describe: bool = False  # also send what a reproducer needs: `listing` and `sources`
     stand_in: bytes | None = None  # a packed bundle to run instead, as a reproducer would
     patches: tuple[Patch, ...] = ()  # changes to the model, such as a fix that is being tried
@@ -96,6 +99,7 @@ class TracedFailure:
     in_backward: bool = False
     by_compiler: bool = False  # `torch.compile` or a higher-order operator raised it
     by_system: bool = False  # an `OSError`: a file, a socket or a download was not to be had
+    call: str | None = None  # with its arguments' shapes and ranges, if the trial asked for it
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,7 @@ class Outcome:
     draws: int = 0  # a digest of the generators' state afterwards; 0 if nothing was drawn
     redirected: bool = False  # the code asked for a CUDA device that it did not get
     written_for_cpu: bool = False  # it ran on the GPU only once the tensors it creates were moved
+    launched_triton: bool = False
     listing: Listing | None = None
     constructors: Mapping[str, Constructor] = field(default_factory=dict)
     sources: tuple[Source, ...] = ()

@@ -29,6 +29,7 @@ from badbatch.replay.trial import LoadedStep
 from badbatch.search.search import Stopped
 from badbatch.sites import line_of
 
+NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 POLL_SECONDS = 0.05
 OUTPUT_TAIL = 64 << 10
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
@@ -54,12 +55,16 @@ class ProcessRunner:
     threads: int
     output: Path  # the child's file descriptors 1 and 2, where kernels print their asserts
     restarts: int = 0
+    _uncached: bool = False
     _child: tuple[BaseProcess, Connection] | None = None
 
     def __post_init__(self) -> None:
         self.on_early: Callable[[Outcome], None] = lambda _: None
 
     def run(self, trial: Trial, timeout: float, stopped: Callable[[], bool]) -> Outcome:
+        if trial.uncached != self._uncached:  # torch reads the variable only once
+            self.close()
+            self._uncached = trial.uncached
         process, connection = self._child or self._start(stopped)
         self.output.write_bytes(b"")
         start = time.monotonic()
@@ -90,7 +95,7 @@ class ProcessRunner:
     def _start(self, stopped: Callable[[], bool]) -> tuple[BaseProcess, Connection]:
         context: Any = multiprocessing.get_context("fork" if self.fork else "spawn")
         ours, theirs = context.Pipe()
-        arguments = (theirs, self.load_step, self.threads, self.output)
+        arguments = (theirs, self.load_step, self.threads, self.output, self._uncached)
         process = context.Process(target=_serve, args=arguments)
         process.start()
         theirs.close()
@@ -178,8 +183,13 @@ def _last_words(output: str) -> str:
 
 
 def _serve(
-    connection: Connection, load_step: Callable[[], LoadedStep], threads: int, output: Path
+    connection: Connection,
+    load_step: Callable[[], LoadedStep],
+    threads: int,
+    output: Path,
+    uncached: bool,
 ) -> None:
+    os.environ.update({NO_CACHING: "1"} if uncached else {})
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for standard in (1, 2):
         os.dup2(descriptor, standard)

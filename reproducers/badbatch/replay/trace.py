@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from badbatch.guards.watch import Watch
 from badbatch.hooks import internals, operators
 from badbatch.hooks.observer import Observer, unobserved
 from badbatch.hooks.operators import Call
+from badbatch.replay.last_call import LastCall
 from badbatch.replay.nan_origins import NanWatcher, Operand
 from badbatch.replay.outcome import Link, NanOrigin, TracedViolation, Trial
 from badbatch.replay.patches import FiniteWeights, Float32, Weights
@@ -76,7 +78,7 @@ class Trace(Observer):
         self._leaves: list[Node] = []
         self.nans = NanWatcher(watch.site, self._first_cell)
         self.recording = Recording(watch.site, weights) if trial.describe else None
-        self.reach = Reach(weights)
+        self.reach, self.last_call = Reach(weights), LastCall(trial.names_call)
         self.read: set[str] = set()
         self.work = 0
         self.refused: Refusal | None = None  # the last call that raised
@@ -98,7 +100,7 @@ class Trace(Observer):
             with operators.paused():
                 operation = self.recording.reading(call)
         try:
-            result = call.run()
+            result = self._run_noted(call) if self.last_call.is_on else call.run()
         except Exception as error:
             if isinstance(call.operator, internals.Operator):
                 self.refused = Refusal(call, operation, self._watch.site(), error)
@@ -115,16 +117,43 @@ class Trace(Observer):
         self.reach.spend(call, result)
         return result
 
+    def add_launch(self, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
+        """Notes a kernel that is no operator. Plain PyTorch cannot repeat it, so no listing can."""
+        inputs = self._inputs_of(tensors)
+        self.read, self.recording = self.read | inputs, None
+        self._origins.update({each.untyped_storage(): Origin(inputs) for each in written})
+
+    def traced_access(
+        self, violation: Violation, found: BadArgument, indices: Sequence[Tensor]
+    ) -> TracedViolation:
+        """Traces a kernel's access, whose address was computed from values of `indices`."""
+        traced = self._with_source(TracedViolation(violation), found)
+        return replace(traced, inputs=self._inputs_of(indices), values=(), run=0)
+
     def traced(self, violation: Violation, found: BadArgument, call: Call) -> TracedViolation:
         """Returns the violation with all that is known of where its values came from."""
-        tensors, tensor, bad = [*tensors_in((call.args, call.kwargs))], found.tensor, found.bad
-        traced = TracedViolation(violation, on_gpu=any(each.is_cuda for each in tensors))
+        tensors = [*tensors_in((call.args, call.kwargs))]
+        slot = next((number for number, each in enumerate(tensors) if each is found.tensor), 0)
+        on_gpu = any(each.is_cuda for each in tensors)
+        return self._with_source(TracedViolation(violation, slot, on_gpu=on_gpu), found)
+
+    def _run_noted(self, call: Call) -> Any:
+        if not isinstance(call.operator, internals.Operator):
+            return call.run()
+        with self.last_call.noting(call.name, call.named()):
+            return call.run()
+
+    def _inputs_of(self, tensors: Sequence[Tensor]) -> frozenset[str]:
+        readable = filter(internals.has_values, tensors)
+        return frozenset().union(*(self._origin(each).inputs for each in readable))
+
+    def _with_source(self, traced: TracedViolation, found: BadArgument) -> TracedViolation:
+        violation, tensor, bad = traced.violation, found.tensor, found.bad
         if tensor is None:
             return traced
         origin = self._origin(tensor)
         traced = replace(
             traced,
-            slot=next((number for number, each in enumerate(tensors) if each is tensor), 0),
             shape=tuple(tensor.shape),
             inputs=origin.inputs,
             weight=self._weights.get(_address(tensor)),

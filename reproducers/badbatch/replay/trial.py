@@ -21,6 +21,7 @@ from badbatch.bundle.load import assemble
 from badbatch.bundle.packing import own_name, tensors_of, unpack
 from badbatch.failure import Failure, Kind
 from badbatch.guards.block import must_stop
+from badbatch.guards.rules import recurrent
 from badbatch.guards.select import cuda_texts_of
 from badbatch.guards.table import BadArgument, Rule
 from badbatch.guards.violation import Violation
@@ -29,8 +30,10 @@ from badbatch.hooks import internals
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.hooks.redirect import Redirect
+from badbatch.kernels import launches
 from badbatch.replay import device as devices
 from badbatch.replay.device import lasting_error
+from badbatch.replay.kernel_launches import KernelLaunches
 from badbatch.replay.outcome import (
     MAX_VIOLATIONS,
     Outcome,
@@ -55,12 +58,27 @@ from badbatch.user_code.sources import imported_sources
 log = logging.getLogger(__name__)
 
 MAX_MESSAGE = 2000
+MAX_TRACED_STEPS = 2048
+_RECURRENT = {f"aten.{each}" for each in recurrent.LAYERS}
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _AUTOGRAD = os.path.dirname(torch.autograd.__file__) + os.sep
 
 
 class _Unrepairable(BaseException):
     """Ends a run at a violation that cannot be repaired. The user's `except` must not catch it."""
+
+
+@dataclass(frozen=True)
+class _UntracedCall(Call):
+    """A recurrent layer on a CPU runs a dozen operators for each step, too many to follow."""
+
+    trace: Trace
+
+    def run(self) -> Any:
+        with unobserved():
+            result = super().run()
+            self.trace.add_launch([*tensors_in(self.args)], [*tensors_in(result)])
+        return result
 
 
 class LoadedStep:
@@ -77,6 +95,7 @@ class LoadedStep:
         self.step, self.rules, self.device = step, rules, redirect.target.type
         self.weights_that_fit = weights_that_fit
         self.tell_early: Callable[[Outcome], None] = lambda _: None
+        self._saw_triton = launches.is_possible()
         self.root = step.batch_tree()
         self.written_for_cpu = self.needs_compiler = False
         self._on_host = step.placement.host_leaves(self.root)
@@ -120,6 +139,8 @@ class LoadedStep:
         ):
             log.debug("the step mixes devices, so the tensors that it creates go to the GPU")
             self.written_for_cpu = True
+        elif outcome.raised and launches.is_possible() and not self._saw_triton:
+            self._saw_triton = True  # the step imported it, too late for this run to take it over
         elif not self.needs_compiler and outcome.raised and outcome.raised.by_compiler:
             self.needs_compiler = True  # `flex_attention` and `torch.cond` cannot run without it
             torch.compiler.reset()  # it remembers each function that it was kept from compiling
@@ -153,6 +174,7 @@ class LoadedStep:
         with self.redirected():
             own = {own_name(n): x for n, x in enumerate(tensors_of(self.step.without_batch()))}
             step = assemble({**self.step.batch, **unpack(packed, own)})
+        step = replace(step, runs_compiled=self.step.runs_compiled)
         if self.device == "cuda":
             source.execute(source.moving_model(step), step)
         return step
@@ -173,6 +195,11 @@ class _Run:
         backward = step.backward or step.has("step")
         self.trace = Trace(trial, watch, _weights(step.model), backward, self.loaded.needs_compiler)
         self.trace.reach.bytes_left = self.loaded.weights_that_fit
+        interprets, noting = (
+            trial.interprets or device == "cpu",
+            self._note if trial.guard else None,
+        )
+        kernels = KernelLaunches(interprets, self.trace, watch.site, noting)
         source.execute(source.preparing(step, device, trial.seed), step)
         lines = source.calling(step, device, self.loaded.written_for_cpu)
         before, batch, error, finished = _generators(device), None, None, False
@@ -182,6 +209,8 @@ class _Run:
                 self.trace.read.clear()
                 guard = watch.active() if trial.guard else contextlib.nullcontext()
                 with self.loaded.redirected(), guard, contextlib.ExitStack() as patched:
+                    patched.enter_context(launches.handled_by(kernels.launch, interprets))
+                    patched.enter_context(self.trace.last_call.watching_functions())
                     for patch in trial.patches:
                         if isinstance(patch, FewerNewTokens):
                             patched.enter_context(patch.on(step.model))
@@ -211,6 +240,7 @@ class _Run:
             read=frozenset(self.trace.read),
             work=self.trace.work,
             draws=0 if after == before else hash(after),
+            launched_triton=kernels.count > 0,
             listing=self.failing.listing(self.loaded.rules) if self.failing else None,
             sources=tuple(imported_sources()) if trial.describe else (),
         )
@@ -233,25 +263,32 @@ class _Run:
             call = (
                 patch.before_check(call) if isinstance(patch, LargerTable | IgnoreIndex) else call
             )
-        return call
+        is_long = call.name in _RECURRENT and max(call.args[0].shape) > MAX_TRACED_STEPS
+        return _UntracedCall(call.operator, call.args, call.kwargs, self.trace) if is_long else call
 
     def _on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
-        met = [traced.violation.failure for traced in self.violations]
-        if len(met) < MAX_VIOLATIONS or violation.failure not in met:
+        if self._has_room_for(violation):
             with unobserved():
-                self.violations.append(self.trace.traced(violation, found, call))
+                self._note(self.trace.traced(violation, found, call))
                 if recording := self.trace.recording:
                     in_backward = internals.running_node() is not None
                     self._keep(call, recording.reading(call), found.tensor, in_backward)
-        if self.trial.is_hasty and not met:
-            self.loaded.tell_early(Outcome(tuple(self.violations), is_early=True))
-            if self.loaded.device == "cpu":
-                self.trace.reach.elements_left = ELEMENTS_AFTER_VIOLATION
         # The device has the last word on a size, unless the call would kill it.
         may_run = violation.kind.is_limit and not must_stop(violation, call)
         if found.repaired is None and not may_run:
             raise _Unrepairable
         return True
+
+    def _has_room_for(self, violation: Violation) -> bool:
+        met = [traced.violation.failure for traced in self.violations]
+        return len(met) < MAX_VIOLATIONS or violation.failure not in met
+
+    def _note(self, traced: TracedViolation) -> None:
+        self.violations += [traced] * self._has_room_for(traced.violation)
+        if self.trial.is_hasty and len(self.violations) == 1:
+            self.loaded.tell_early(Outcome(tuple(self.violations), is_early=True))
+            if self.loaded.device == "cpu":
+                self.trace.reach.elements_left = ELEMENTS_AFTER_VIOLATION
 
     def _raised(
         self, error: BaseException | None, lasting: Exception | None, built: bool
@@ -288,8 +325,9 @@ class _Run:
         by_torch = bool(op) or file.startswith(_TORCH) or not built
         by_system = isinstance(error, OSError)
         by_compiler = internals.is_compiler_file(file)
+        nan_origin, call = self.trace.nans.latest, self.trace.last_call.behind(error)
         return TracedFailure(
-            failure, name, by_torch, self.trace.nans.latest, in_backward, by_compiler, by_system
+            failure, name, by_torch, nan_origin, in_backward, by_compiler, by_system, call
         )
 
     def _is_refused_size(self, error: BaseException) -> bool:

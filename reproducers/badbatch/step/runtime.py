@@ -26,6 +26,14 @@ def seed_everything(seed: int, rng_state: Any = None) -> None:
         torch.set_rng_state(rng_state)
 
 
+def compile_anew(model: Any, compiled: dict[str, Any]) -> None:
+    """Forgets earlier shapes, which would change the code that is generated for this one."""
+    torch.compiler.reset()
+    for path, options in compiled.items():
+        if path.partition(".")[0] == "model":
+            model.get_submodule(path.partition(".")[2]).compile(**options)
+
+
 def loss_in(result: Any) -> Any:
     """Returns the result's `loss` field, or else the sum of all of it that has a gradient."""
     if isinstance(result, torch.Tensor):

@@ -50,6 +50,8 @@ def preparing(step: Step, device_type: str, seed: int | None) -> Iterator[str]:
 
 def calling(step: Step, device_type: str, written_for_cpu: bool = False) -> Iterator[str]:
     """Yields the lines that call the model, its loss and backward, each in the mode that it had."""
+    if step.runs_compiled:
+        yield 'compile_anew(model, bundle["compiled"])'
     calls = [_model_call(step)]
     if step.has("loss_fn"):
         calls.append(f"{LOSS}(result, targets)")
@@ -57,6 +59,8 @@ def calling(step: Step, device_type: str, written_for_cpu: bool = False) -> Iter
     if not step.backward:
         lines[-1] = calls[-1]
     modes = ["NewTensorsOnGpu()"] if written_for_cpu else []
+    if "code" in (step.stored.get("compiled") or ()) and not step.runs_compiled:
+        modes.append('torch.compiler.set_stance("force_eager")')
     modes += [f"torch.{step.grad_mode}()"] if step.grad_mode else []
     modes += [f'torch.autocast("{device_type}", {step.autocast})'] if step.autocast else []
     if modes:
@@ -80,6 +84,8 @@ def _compiled(text: str) -> CodeType:
 
 
 def _model_call(step: Step) -> str:
+    if step.runs_compiled and step.has("step") and "step" in step.stored["compiled"]:
+        return 'torch.compile(bundle["step"], **bundle["compiled"]["step"])(model, inputs)'
     if step.has("step"):
         return 'bundle["step"](model, inputs)'
     if step.method is None:

@@ -20,7 +20,7 @@ STATEFUL_KEYS = ("loss_fn", "step", "globals")  # like the model, these may hold
 KEYS = (
     *("model", "model_kwargs", "state_dict", *BATCH_KEYS, "loss_fn", "method", "step", "backward"),
     *("rng_state", "cuda_rng_state", "autocast", "grad_mode", "backends", "on_gpu", "globals"),
-    "check_finite",
+    *("check_finite", "compiled"),
 )
 
 
@@ -37,6 +37,7 @@ class Step:
     autocast: torch.dtype | None
     backends: Mapping[str, Any]
     placement: Placement
+    runs_compiled: bool = False  # otherwise what `compiled` names runs eagerly
 
     @property
     def batch(self) -> dict[str, Any]:
@@ -191,6 +192,10 @@ def _is_flags(flags: Any) -> bool:
     return isinstance(flags, Mapping) and all(backends.is_valid(*each) for each in flags.items())
 
 
+def _is_options(parts: Any) -> bool:
+    return isinstance(parts, Mapping) and all(isinstance(x, Mapping) for x in parts.values())
+
+
 def _is_callable(value: Any) -> bool:
     return callable(value)
 
@@ -208,5 +213,6 @@ _OPTIONAL_KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "cuda_rng_state": (_is_cuda_rng_state, "what `torch.cuda.get_rng_state()` returns"),
     "grad_mode": (_is_grad_mode, '"no_grad" or "inference_mode"'),
     "backends": (_is_flags, f"a dict of values for any of {', '.join(backends.FLAGS)}"),
+    "compiled": (_is_options, 'a dict of options for `torch.compile`, under "model" or "step"'),
     "on_gpu": (_is_tensor_lists, 'a dict with lists of tensors under "model" and "batch"'),
 }

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 # The folder for a bundle's own modules. On `sys.path` it comes after the code given with `--code`
 # and before all else. A spawned trial process inherits that path, and finds both by this name.
+REGISTERING: list[str] = []  # the modules that were imported for their adapters and rules
 _EMBEDDED = "badbatch-embedded"
 
 
@@ -59,7 +60,7 @@ def make_importable(paths: Iterable[str], scratch: Path) -> None:
     sys.path.append(working)
     importlib.invalidate_caches()
     for root in list(itertools.takewhile(lambda entry: entry not in before, sys.path)):
-        _import_adapters(Path(root))
+        _import_registering(Path(root))
 
 
 def make_embedded_importable(sources: Iterable[Source]) -> None:
@@ -114,11 +115,14 @@ def _is_python(path: Path) -> bool:
     return any(isinstance(node, ast.ClassDef | ast.FunctionDef) for node in ast.walk(tree))
 
 
-def _import_adapters(folder: Path) -> None:
-    """Imports the files that call `register_adapter`, since no pickle would import them."""
+def _import_registering(folder: Path) -> None:
+    """Imports the files that register an adapter or a rule, since no pickle would import them."""
     for file in sorted(folder.glob("*.py")):
-        if re.search(rb"^(badbatch\.)?register_adapter\(", file.read_bytes(), re.MULTILINE):
-            logger.debug("Importing %s, since it registers an adapter", file)
+        if re.search(
+            rb"^@?(badbatch\.)?register_(adapter|rule)\(", file.read_bytes(), re.MULTILINE
+        ):
+            logger.debug("Importing %s, since it registers something", file)
+            REGISTERING.append(file.stem)
             try:
                 importlib.import_module(file.stem)
             except Exception as error:

@@ -11,8 +11,12 @@ from badbatch.guards.rules import (
     normalisation,
     padding,
     pooling,
+    recurrent,
+    regions,
     resampling,
     sampling,
+    segments,
+    sparse,
 )
 
 __all__ = [
@@ -26,6 +30,10 @@ __all__ = [
     "normalisation",
     "padding",
     "pooling",
+    "recurrent",
+    "regions",
     "resampling",
     "sampling",
+    "segments",
+    "sparse",
 ]

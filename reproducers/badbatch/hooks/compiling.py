@@ -1,0 +1,71 @@
+"""Notices what is given to `torch.compile`, and reads the options that it was given with."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from badbatch.hooks.redirect import replaced
+
+
+@contextlib.contextmanager
+def wrapping(wrap: Callable[[Any, Any], Any]) -> Iterator[None]:
+    """Passes each result of `torch.compile` through `wrap(original, compiled)`, but torch's own."""
+    compile_ = torch.compile
+
+    @functools.wraps(compile_)
+    def noted(model: Any = None, **options: Any) -> Any:
+        if str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] == "torch":
+            return compile_(model, **options)
+        if model is None:
+            return lambda given: wrap(given, compile_(given, **options))
+        return wrap(model, compile_(model, **options))
+
+    with replaced(iter([(torch, "compile", noted)])):
+        yield
+
+
+def options_of(compiled: Any) -> dict[str, Any] | None:
+    """Returns the arguments that would compile it alike, or None if it is not compiled."""
+    if not (context := _context_of(compiled)):
+        return None
+    backend = context.callback
+    while not hasattr(backend, "dynamic") and (inner := _inner(backend)):
+        backend = inner
+    name = getattr(backend, "compiler_name", "inductor")
+    is_named = name in torch.compiler.list_backends(exclude_tags=())
+    options = {
+        "backend": name if is_named else getattr(backend, "compiler_fn", None),
+        "dynamic": getattr(context, "_dynamic", None),
+        "fullgraph": getattr(context, "fullgraph", None) or None,
+        "options": getattr(backend, "config", None) or None,
+        **getattr(backend, "kwargs", {}),
+    }
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _context_of(compiled: Any) -> Any:
+    if (frames := sys.modules.get("torch._dynamo.eval_frame")) is None:
+        return None
+    if isinstance(compiled, torch.nn.Module):
+        own = vars(compiled)
+        parts = (own.get("_compiled_call_impl"), own.get("forward"))
+        return own.get("dynamo_ctx") or next(filter(None, map(_context_of, parts)), None)
+    while inspect.isfunction(compiled):
+        cells = (
+            each.cell_contents for each in compiled.__closure__ or () if each != types.CellType()
+        )
+        if found := next((x for x in cells if isinstance(x, frames.OptimizeContext)), None):
+            return found
+        compiled = getattr(compiled, "__wrapped__", None)
+    return None
+
+
+def _inner(backend: Any) -> Any:
+    own = getattr(backend, "__dict__", {})
+    return own.get("_torchdynamo_orig_backend") or own.get("_torchdynamo_orig_callable")

@@ -1,0 +1,1 @@
+"""Runs Triton kernels on the host, with every access checked. Triton itself is optional."""

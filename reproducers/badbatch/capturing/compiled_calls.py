@@ -43,23 +43,19 @@ Handler = Callable[[Callable[[], CompiledCall | None], Callable[[], Any]], Any]
 """Gets a way to describe the call, and a way to make it."""
 
 
-def watching(handler: Handler) -> contextlib.AbstractContextManager[None]:
-    """Wraps functions that are compiled from now on, outside the code that the compiler sees."""
+def wrapped(original: Any, compiled: Any, handler: Handler) -> Any:
+    """Wraps a compiled function, outside the code that the compiler sees. A module needs none."""
+    if not inspect.isfunction(getattr(original, "__func__", original)):
+        return compiled
 
-    def wrap(original: Any, compiled: Any) -> Any:
-        if not inspect.isfunction(getattr(original, "__func__", original)):
-            return compiled
+    @functools.wraps(compiled)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return compiled(*args, **kwargs)
+        described = functools.partial(_described, original, call, args, kwargs)
+        return handler(described, lambda: compiled(*args, **kwargs))
 
-        @functools.wraps(compiled)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return compiled(*args, **kwargs)
-            described = functools.partial(_described, original, call, args, kwargs)
-            return handler(described, lambda: compiled(*args, **kwargs))
-
-        return call
-
-    return compiling.wrapping(wrap)
+    return call
 
 
 def _described(

@@ -16,14 +16,14 @@ import torch
 from torch import nn
 
 from badbatch.bundle.wrappers import unwrapped
-from badbatch.capturing import compiled_calls, host_copies, outside_calls
+from badbatch.capturing import aborts, compiled_calls, host_copies, outside_calls
 from badbatch.capturing.model_state import ModelState, Weights, forward_is_wrapped
 from badbatch.capturing.outside_calls import OutsideCall
 from badbatch.capturing.recent_batches import RecentBatches
 from badbatch.capturing.step_names import StepNames
 from badbatch.guards import faults
 from badbatch.guards.select import rules_for
-from badbatch.hooks import fastai_loaders, internals, loaders, module_calls, operators
+from badbatch.hooks import compiling, fastai_loaders, internals, loaders, module_calls, operators
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.sites import line_of, stack
@@ -73,7 +73,8 @@ class Recorder:
         self.call: OutsideCall | None = None  # the latest since the model returned
         self.caller: tuple[CodeType, int] | None = None  # the instruction that made it
         self._owner: tuple[int, int] | None = None
-        self._has_warned = False
+        self.on_abort: Callable[[], None] | None = None  # of a compiled kernel, in `running`
+        self._has_warned = self._has_compiled = False
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -81,7 +82,7 @@ class Recorder:
         with (
             module_calls.wrapping(self._call_module),
             operators.listening(_operators_of_interest(), self._hear),
-            compiled_calls.watching(self._call_compiled),
+            compiling.wrapping(self._on_compile),
             loaders.watching(self._note_batch),
             fastai_loaders.watching(self._note_batch),
             self._owned_by(_here()),
@@ -206,7 +207,7 @@ class Recorder:
         self.steps.append(step)
         self.running, self.call, self.caller = step, None, None
         try:
-            with operators.not_listening():
+            with operators.not_listening(), self._rescuing():
                 output = forward()
         finally:
             self.running = None
@@ -215,6 +216,16 @@ class Recorder:
                 step.outputs[expression] = weakref.ref(tensor)
                 step.has_gradient |= tensor.requires_grad
         return output
+
+    def _rescuing(self) -> contextlib.AbstractContextManager[None]:
+        may_abort = self._has_compiled and not torch.cuda.is_initialized()
+        if not (self.on_abort and may_abort):
+            return contextlib.nullcontext()
+        return aborts.rescued_by(self.on_abort)
+
+    def _on_compile(self, original: Any, compiled: Any) -> Any:
+        self._has_compiled = True
+        return compiled_calls.wrapped(original, compiled, self._call_compiled)
 
     def _hear(self, call: Call) -> None:
         if self.is_between_steps() and all(map(_is_plain, call.args)):

@@ -32,6 +32,13 @@ def main() -> None:
     out, receipt, script = Path(sys.argv[1]), Path(sys.argv[2]), Script.from_words(sys.argv[3:])
     session = Session.of_run = Session(None, out)
     process, written = os.getpid(), None
+
+    def write_running_step() -> None:
+        blamed, frames = blame.Blame(session.recorder.running), [frame for frame, _ in stack()]
+        if os.getpid() == process and (last := write(session.recorder, blamed, out, frames)):
+            _write_receipt(receipt, last, out)
+
+    session.recorder.on_abort = write_running_step
     try:
         with watching(session, out):
             script.execute()

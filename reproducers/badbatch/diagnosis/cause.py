@@ -32,6 +32,8 @@ def cause(facts: Facts, source: Source | None) -> str:
         return f"{source.text}; in this step, {cause(facts, None)}"
     if traced is None:
         return _without_rule(facts, source)
+    if isinstance(source, AnyInput) and traced.violation.kind is Kind.ACCESS_OUT_OF_BOUNDS:
+        return f"{unexplained(facts, traced.violation)}. No value of the batch is at fault"
     if isinstance(source, BadValues):
         traced = facts.violation_from(source.cells[0]) or traced
         is_offset = traced.violation.kind is Kind.ACCESS_OUT_OF_BOUNDS  # made of more than the cell

@@ -96,7 +96,8 @@ def _half_precision(facts: Facts, _: Source | None, violation: Violation) -> Ite
 
 def _grid_limit(facts: Facts, _: Source | None, violation: Violation) -> Iterator[Proposal]:
     if violation.kind is Kind.SIZE_LIMIT and violation.argument == STEPS:
-        text = f"Run it on chunks of at most {number(violation.valid[1])} steps, and pass the state on."
+        most = number(violation.valid[1])
+        text = f"Run it on chunks of at most {most} steps, and pass the state on."
         yield Proposal(text, None)
     if violation.kind is not Kind.LAUNCH_LIMIT:
         return

@@ -199,11 +199,11 @@ def _caveats(job: Job, diagnosis: Diagnosis, left_whole: list[str]) -> Iterator[
         yield "This rule is in doubt: some releases of PyTorch may accept the call."
     if job.bundle.step.runs_compiled:
         yield (
-            "The failure needs `torch.compile`: the whole batch passes eagerly. To shrink the graph "
-            "too, run the test with TORCHDYNAMO_REPRO_AFTER=aot, which starts PyTorch's minifier."
+            "The failure needs `torch.compile`: the whole batch passes eagerly. To shrink the "
+            "graph too, set TORCHDYNAMO_REPRO_AFTER=aot, which starts PyTorch's own minifier."
         )
     if shrunk.conditions.uncached:
-        yield f"The search ran with {NO_CACHING}=1, since the allocator's large blocks hide overruns."
+        yield f"The search ran with {NO_CACHING}=1, since the caching allocator hides overruns."
     if not shrunk.conditions.guard and not job.bundle.step.runs_compiled:
         yield "The failure did not show as the guard saw it, so the search ran without it."
     if data := [each.file for each in diagnosis.described.sources if not each.is_code]:

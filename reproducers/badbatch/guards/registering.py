@@ -1,4 +1,4 @@
-"""`badbatch.register_rule`: adds the preconditions of a user's operator or function to the table."""
+"""`badbatch.register_rule`: adds a rule for the user's own operator or function."""
 
 import contextlib
 import functools

@@ -1,8 +1,8 @@
-"""Makes a trial's launches of Triton kernels, and turns an access out of bounds into a violation."""
+"""Makes a trial's Triton launches, and turns an access out of bounds into a violation."""
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -71,7 +71,8 @@ class KernelLaunches:
         indices = [tensors[each.name] for each in overrun.loaded_from]
         marked = _marked(indices[0], overrun.places) if len(indices) == 1 else None
         found = BadArgument(kind, extent.valid, indices[0] if indices else None, marked)
-        return self.trace.traced_access(violation, found, indices)
+        traced = self.trace.traced_access(violation, found, indices)
+        return replace(traced, slot=[*tensors].index(extent.name))
 
 
 def _marked(tensor: torch.Tensor, places: set[int]) -> torch.Tensor | None:

@@ -52,9 +52,9 @@ class LastCall:
         return next(filter(None, texts), None)
 
     def _on_event(self, frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and place_of([(frame.f_code.co_filename, 0)]):
-            if any(map(torch.is_tensor, frame.f_locals.values())):
-                self._entered[frame] = described(frame.f_code.co_name, frame.f_locals)
+        is_theirs = event == "call" and place_of([(frame.f_code.co_filename, 0)])
+        if is_theirs and any(map(torch.is_tensor, frame.f_locals.values())):
+            self._entered[frame] = described(frame.f_code.co_name, frame.f_locals)
 
 
 def described(name: str, arguments: Mapping[str, Any]) -> str:

@@ -276,7 +276,7 @@ def _run_up_to(tensor: Tensor, bad: Tensor) -> int:
     """Returns the length of the line that counts up by one to the first marked value, or 0."""
     if tensor.is_floating_point() or not tensor.dim():
         return 0
-    at = np.unravel_index(int(bad.flatten().byte().argmax()), tensor.shape)
+    at: Any = np.unravel_index(int(bad.flatten().byte().argmax()), tensor.shape)
     lines = (tensor[(*at[:dim], slice(at[dim] + 1), *at[dim + 1 :])] for dim in range(len(at)))
     return max((len(line) for line in lines if (line.diff() == 1).all()), default=0)
 

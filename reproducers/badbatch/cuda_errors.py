@@ -17,6 +17,7 @@ DEVICE_ASSERT = CudaError(710, "device-side assert triggered", Kind.DEVICE_ASSER
 ILLEGAL_ACCESS = CudaError(
     700, "an illegal memory access was encountered", Kind.ILLEGAL_MEMORY_ACCESS
 )
+BAD_MEMORY = CudaError(214, "uncorrectable ECC error", Kind.LAUNCH_FAILURE)
 BAD_CONFIGURATION = CudaError(9, "invalid configuration argument", Kind.LAUNCH_LIMIT)
 BAD_ARGUMENT = CudaError(1, "invalid argument", Kind.LAUNCH_LIMIT)  # CUDA 13's word for a bad grid
 
@@ -31,7 +32,7 @@ ERRORS = (
     CudaError(702, "the launch timed out", Kind.LAUNCH_FAILURE),
     CudaError(714, "hardware stack error", Kind.LAUNCH_FAILURE),
     CudaError(718, "invalid program counter", Kind.LAUNCH_FAILURE),
-    CudaError(214, "uncorrectable ECC error", Kind.LAUNCH_FAILURE),
+    BAD_MEMORY,
     CudaError(2, "out of memory", Kind.OUT_OF_MEMORY),
     BAD_CONFIGURATION,
     BAD_ARGUMENT,
@@ -41,12 +42,14 @@ ERRORS = (
 PREFIXES = (
     *("CUDA error", "cuda runtime error", "Triton Error [CUDA]"),
     *("CUBLAS_STATUS", "cublas runtime error", "CUDNN_STATUS", "cuDNN error"),
+    *("cuFFT error", "CUSPARSE_STATUS", "CUSOLVER_STATUS"),
 )
 
 # What cuBLAS and cuDNN report when they are the first to run after a failed kernel.
 MASKING_STATUS = re.compile(
     r"CU(?:BLAS|DNN)_STATUS_(?:NOT_INITIALIZED|EXECUTION_FAILED|ALLOC_FAILED|INTERNAL_ERROR"
     r"|MAPPING_ERROR)|cublas runtime error : library not initialized"
+    r"|CUFFT_(?:INTERNAL_ERROR|EXEC_FAILED)|CU(?:SPARSE|SOLVER)_STATUS_(?:INTERNAL_ERROR|EXECUTION_FAILED)"
     r"|Unable to find a valid cuDNN algorithm|unable to find an engine to execute"
 )
 
@@ -57,6 +60,10 @@ _WRONG_GPU = re.compile(
     r"|from the 'CUDA' backend|Cannot initialize CUDA|access accelerator|[Pp]in(ned|_)? ?memory"
     r"|invalid device ordinal|cuda:\d.*cuda:\d|torch\.cuda\.\w+Tensor|1D CPU int64 tensor"
     r"|NVIDIA driver on your system is too old|device >= 0 && device < num_gpus"
+)
+_SETUP = re.compile(
+    r"no kernel image|driver.* (is insufficient|too old)|no NVIDIA driver|No CUDA GPUs"
+    r"|not compiled with CUDA|invalid device ordinal|busy or unavailable|initialization error"
 )
 _NEEDS_GPU = re.compile(r"with arguments from the 'CPU' backend|\b0 active drivers")
 _MIXED_DEVICES = re.compile(
@@ -95,6 +102,11 @@ def failed_assert(output: str) -> str | None:
 def wants_another_gpu(message: str) -> bool:
     """Returns whether a message says that the code asked for a CUDA device that is not there."""
     return _WRONG_GPU.search(message) is not None
+
+
+def is_of_setup(message: str) -> bool:
+    """Returns whether it says that the driver, the GPU and the build of torch do not fit."""
+    return _SETUP.search(message) is not None
 
 
 def needs_gpu(message: str) -> bool:

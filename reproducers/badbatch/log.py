@@ -4,7 +4,8 @@ import codecs
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import PureWindowsPath
 from typing import BinaryIO, TypeVar
 
 from badbatch import cuda_errors
@@ -24,9 +25,21 @@ _THREAD = re.compile(r"block: \[[\d, ]+\], thread: \[[\d, ]+\]")
 _WORDS = (
     *("Error", "CUDA", "cuDNN error", "runtime error", "THCudaCheck", "_STATUS_"),
     *("Assertion", 'File "', "Traceback", "PyTorch version"),
+    *("NCCL WARN", "atchdog", "EmbeddingBoundsCheck", "index out of bounds: "),
 )
 
-_ASSERT = re.compile(r"Assertion `(.*?)` failed|Assertion failed: `(.*?)`:")
+# A terminal may have wrapped an assert, and a forum may have eaten its backticks.
+_WRAPPED = re.compile(r"Assertion\s+`[^`]{0,600}?[`']\s+failed")
+_ASSERT = re.compile(
+    r"Assertion `(.*?)[`'] failed|Assertion failed: `(.*?)`:|Assertion (\w[^`]{3,300}?) failed"
+    r"|\.cpp:\d+, (index out of bounds: .*)"
+)
+_NCCL_FAILURE = re.compile(r"NCCL WARN Cuda failure (?:\d+ )?'(.*?)'")
+_WATCHDOG = re.compile(r"[Ww]atchdog (?:thread terminated|(caught collective operation timeout))")
+_RANK = re.compile(r"\b[Rr]ank ?(\d{1,6})\]")
+_BOUNDS = re.compile(
+    r"EmbeddingBoundsCheck.*? batch: (\d+), table: (\d+),.*? idx: (-?\d+), num_rows: (\d+).*"
+)
 _KERNEL_FILE = re.compile(r"\b(\w+\.(?:cu|cuh|h))(?::| line=)\d")
 _EXCEPTION = re.compile(r"(?<![A-Za-z_])[A-Za-z_][\w.]{0,200}Error: .*")
 _DEVICE_ERROR = re.compile(
@@ -34,6 +47,7 @@ _DEVICE_ERROR = re.compile(
 )
 _THC_CHECK = re.compile(r"THCudaCheck FAIL .*error=(\d+) : (.*)")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:, in (\S+))?')
+_CODE = re.compile(r"(?:\S*\]:)?  +\S")  # the line under a frame, perhaps after a rank
 _STATED_VERSION = re.compile(r"PyTorch version:? (\d+\.\d+)")
 
 # A wording, the first release that could print it, and the first that no longer does.
@@ -57,12 +71,29 @@ class Assert:
     text: str  # the condition; it may be empty
     file: str | None  # "Indexing.cu"
 
+    def says(self, text: str) -> bool:
+        """Whether this is the condition, or for a long one a part of it. Spaces do not count."""
+        own, other = ("".join(each.split()) for each in (self.text, text))
+        return own == other or (len(other) > 20 and other in own)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """FBGEMM's line about an id that is past its table."""
+
+    row: int
+    table: int
+    index: int
+    rows: int
+    goes_on: bool
+
 
 @dataclass(frozen=True)
 class Frame:
     file: str
     line: int
     function: str | None
+    code: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -79,14 +110,38 @@ class Log:
     since: Version = (0, 0)  # the first release of torch that could have written this
     until: Version | None = None  # and the first that could not
     warns_of_delay: bool = False  # torch said that the traceback may point at a later call
+    bounds: Bounds | None = None
+    by_nccl: bool = False  # NCCL or its watchdog reported the error
+    timed_out: bool = False  # a collective did
+    rank: int | None = None  # of the first error of the device, or else of the first error
 
     @property
     def kinds(self) -> set[Kind]:
         return {error.kind for error in self.cuda_errors}
 
+    @property
+    def is_of_device(self) -> bool:
+        return bool(self.asserts or self.statuses or any(map(cuda_errors.kind_of, self.errors)))
+
+    @property
+    def comes_late(self) -> bool:
+        return any(kind.kills_context for kind in self.kinds)
+
+    @property
+    def first_error(self) -> str | None:
+        of_device = next(filter(cuda_errors.kind_of, self.errors), None)
+        return of_device or self.last_line or next(iter(self.errors), None)
+
+    @property
+    def users_line(self) -> str | None:
+        """The innermost frame outside any library, as "model.py:31"."""
+        own = [frame for frame in self.frames if "-packages" not in frame.file] or self.frames
+        # The log may be from Windows.
+        return f"{PureWindowsPath(own[-1].file).name}:{own[-1].line}" if own else None
+
     def shows(self, text: str) -> bool:
         """Whether `text` is the condition of an assert, or part of an error."""
-        asserted = any(text == each.text for each in self.asserts)
+        asserted = any(each.says(text) for each in self.asserts)
         return asserted or (bool(text) and any(text in error for error in self.errors))
 
 
@@ -126,15 +181,28 @@ class _Findings:
     frames: tuple[Frame, ...] = ()
     last_line: str | None = None
     warns_of_delay: bool = False
+    bounds: Bounds | None = None
+    by_nccl: bool = False
+    timed_out: bool = False
+    ranks: dict[bool, int] = field(default_factory=dict)  # the first, by whether of the device
+    after_frame: bool = False
 
     def read(self, line: str) -> None:
+        is_code = self.after_frame and _CODE.match(line) and not _FRAME.search(line)
+        self.after_frame = False
         self.warns_of_delay |= "asynchronously reported" in line
         if "Traceback (most recent call last)" in line:
             self.open_frames = []
+        elif is_code:
+            self.open_frames[-1] = replace(
+                self.open_frames[-1], code=line.rpartition("]: ")[2].strip()
+            )
         elif frame := _FRAME.search(line):
             latest = Frame(frame[1], int(frame[2]), frame[3])
             self.open_frames = [*self.open_frames[-MAX_KEPT:], latest]
+            self.after_frame = True
         else:
+            line = self._read_libraries(line)
             self._read_kernel(line)
             self._read_error(line)
             self._read_era(line)
@@ -154,14 +222,37 @@ class _Findings:
             since,
             until,
             self.warns_of_delay,
+            self.bounds,
+            self.by_nccl,
+            self.timed_out,
+            self.ranks.get(True, self.ranks.get(False)),
         )
+
+    def _read_libraries(self, line: str) -> str:
+        """Notes what NCCL and FBGEMM print. Returns the line, in torch's words for an error."""
+        if found := _BOUNDS.search(line):
+            row, table, index, rows = (int(each[:20]) for each in found.groups())
+            self.bounds = self.bounds or Bounds(row, table, index, rows, "Setting idx" in line)
+            _note(self.errors, found[0].partition(", indices_start")[0])
+        if watchdog := _WATCHDOG.search(line):
+            self.by_nccl, self.timed_out = True, self.timed_out or bool(watchdog[1])
+            self.errors += [watchdog[0]] * bool(watchdog[1] and watchdog[0] not in self.errors)
+        if failure := _NCCL_FAILURE.search(line):
+            self.by_nccl, line = True, f"{line[: failure.start()]}CUDA error: {failure[1]}"
+        of_device = _from_device(line) or bool(_ASSERT.search(line))
+        if (of_device or watchdog or _EXCEPTION.search(line)) and (rank := _RANK.search(line)):
+            self.ranks.setdefault(of_device, int(rank[1]))
+        return line
 
     def _read_kernel(self, line: str) -> None:
         named = _KERNEL_FILE.search(line)
         if named:
             _note(self.files, named[1])
         for found in _ASSERT.finditer(line):
-            _note(self.asserts, Assert(found[1] or found[2] or "", named[1] if named else None))
+            _note(
+                self.asserts,
+                Assert(next(filter(None, found.groups()), ""), named[1] if named else None),
+            )
 
     def _read_error(self, line: str) -> None:
         if check := _THC_CHECK.search(line):
@@ -202,13 +293,14 @@ def _note(findings: list[T], finding: T, most: int = MAX_KEPT) -> None:
 
 def _lines_of_interest(stream: BinaryIO) -> Iterator[str]:
     """Yields the lines that may hold a finding. Threads that fail alike make one line."""
-    previous = None
+    previous, after_frame = None, False
     for block in _blocks(stream):
         if not any(word in block for word in _WORDS):
             continue
-        for line in _THREAD.sub("", _COLOUR.sub("", block)).splitlines():
-            if line != previous and any(map(line.__contains__, _WORDS)):
-                previous = line
+        plain = _THREAD.sub("", _COLOUR.sub("", block))
+        for line in _WRAPPED.sub(lambda found: " ".join(found[0].split()), plain).splitlines():
+            if line != previous and (after_frame or any(map(line.__contains__, _WORDS))):
+                previous, after_frame = line, 'File "' in line
                 yield line[-MAX_LINE:]
 
 
@@ -218,10 +310,10 @@ def _blocks(stream: BinaryIO) -> Iterator[str]:
     decoder = codecs.getincrementaldecoder(_encoding(chunk))(errors="replace")
     while chunk:
         text = rest + decoder.decode(chunk)
-        end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        chunk = stream.read(CHUNK)
+        end = max(text.rfind("\n"), text.rfind("\r")) + 1 if chunk else len(text)
         yield text[:end]
-        chunk, rest = stream.read(CHUNK), text[end:][-MAX_LINE:]
-    yield rest
+        rest = text[end:][-MAX_LINE:]
 
 
 def _encoding(head: bytes) -> str:

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 
 import pytest
@@ -37,7 +38,8 @@ def test_an_assert_behind_a_cublas_status():
 def test_the_form_of_a_log_changes_nothing(dress, encoding, monkeypatch):
     expected = read(MASKED)
     monkeypatch.setattr(reader, "CHUNK", 37)
-    assert read("".join(map(dress.format, MASKED.splitlines())), encoding) == expected
+    log = read("".join(map(dress.format, MASKED.splitlines())), encoding)
+    assert dataclasses.replace(log, rank=None) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
-"""The table itself, and the page that lists it. Run this file to write the page again."""
+"""The table itself, and the two files that list it. Run this file to write them again."""
 
+import dataclasses
+import json
 from pathlib import Path
 
 import pytest
 
+from badbatch.explaining.known_rules import FILE, KnownRule
 from badbatch.guards import rules
 from badbatch.guards.table import RULES
 from badbatch.hooks import internals
@@ -47,18 +50,26 @@ def page():
     return "\n".join(parts)
 
 
-def test_the_page_is_current():
-    assert PAGE.read_text() == page()
+def known():
+    names = [each.name for each in dataclasses.fields(KnownRule)]
+    rules = sorted(RULES, key=lambda rule: rule.check.__module__)  # whatever was imported first
+    lines = (json.dumps({name: getattr(rule, name) for name in names}) for rule in rules)
+    return "[\n" + ",\n".join(lines) + "\n]\n"
+
+
+def test_the_files_are_current():
+    assert (PAGE.read_text(), FILE.read_text()) == (page(), known())
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.check.__name__)
 def test_a_rule_explains_itself_and_fits_its_operators(rule):
     assert rule.precondition
     assert rule.reached_by
-    for name in rule.operators:
+    for name in (each for each in rule.operators if "::" not in each):
         signatures = map(internals.signature, internals.overloads(name))
         assert any({*rule.parameters} <= {*names} for names, _ in signatures), name
 
 
 if __name__ == "__main__":
     PAGE.write_text(page())
+    FILE.write_text(known())

@@ -1,10 +1,14 @@
 import io
+import json
+import os
+import re
 
 import pytest
 import torch
 
 from badbatch import Violation, guard
-from badbatch.diagnosis.logs import compare, explain
+from badbatch.diagnosis.log_match import compare
+from badbatch.explaining.explanation import explain
 from badbatch.failure import Failure
 from badbatch.guards.table import RULES
 from badbatch.log import read_log
@@ -15,6 +19,7 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "C:\\work\\fit.py", line
 ASSERTED = "RuntimeError: CUDA error: device-side assert triggered\n"
 DELAY = "CUDA kernel errors might be asynchronously reported at some other API call\n"
 HINT = "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n"
+ILLEGAL = "RuntimeError: CUDA error: an illegal memory access was encountered\n"
 CUBLAS = "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(h)`\n"
 
 
@@ -31,7 +36,7 @@ def log_of(text):
 
 
 def explained(text):
-    return "\n".join(f"{label}: {said}" for label, said in explain(log_of(text)))
+    return "\n".join(f"{label}: {said}" for label, said in explain(log_of(text)).rows())
 
 
 @pytest.mark.parametrize(
@@ -58,15 +63,80 @@ def explained(text):
             "aten/src/THCUNN/generic/TemporalReflectionPadding.cu:64\n",
             ["nn.ReflectionPad1d", "65535", "is the guilty line"],
         ),
-        ("RuntimeError: CUDA error: an illegal memory access was encountered\n", ["CTCLoss"]),
+        ("RuntimeError: CUDA error: an illegal memory access was encountered\n", ["is not known"]),
+        (TRACEBACK + "    loss = F.ctc_loss(x, y, a, b)\n" + ILLEGAL, ["CTCLoss", "BLOCKING=1"]),
         ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n", ["more memory"]),
         (asserting("slot < 64", "mine.cu") + ASSERTED, ["No rule knows", "mine.cu"]),
-        (TRACEBACK + "KeyError: 'labels'\n", ["no error of a CUDA kernel"]),
+        (TRACEBACK + "KeyError: 'labels'\n", ["not known"]),
     ],
 )
 def test_says_what_a_log_means(log, phrases):
     said = explained(log)
     assert [phrase for phrase in (*phrases, "badbatch run") if phrase not in said] == []
+
+
+def ending_in(file, code):
+    return f'{TRACEBACK}    go()\n  File "site-packages/{file}", line 9, in run\n    {code}\n'
+
+
+@pytest.mark.parametrize(
+    ("log", "says", "never"),
+    [
+        ("h:1:2 [3] a.h:1 NCCL WARN Cuda failure 710 'device-side assert triggered'", "assert", ""),
+        (
+            "EmbeddingBoundsCheck (VBE false): Out of bounds access for batch: 4, table: 1, bag "
+            "element: 0, idx: 77, num_rows: 50, indices_start: 3. Setting idx to zero.",
+            "id 77, and has 50 rows.*row 4.*CHECK_MODE=0",
+            "",
+        ),
+        ("a.cu:1: Assertion `srcIndex < srcSel\nectDimSize' failed.", "nn.Embedding", ""),
+        ("Loss.cu:1: Assertion t >= 0 && t < n_classes failed.", "CrossEntropyLoss", "Embedding"),
+        (asserting("index out of bounds: 0 <= tmp4 < 512", "c3.py"), "outside 0 to 511", ""),
+        (
+            ending_in("flash_attn/interface.py", "out = ext.varlen_fwd(q)") + ILLEGAL,
+            "packed attention: ext.varlen_fwd of flash_attn",
+            "CTC|_assert_async|Triton",
+        ),
+        (
+            ending_in("liger_kernel/ops/cross_entropy.py", "loss_kernel[(rows,)](")
+            + '  File "site-packages/triton/runtime/jit.py", line 3, in run\n'
+            + ILLEGAL,
+            "fused loss: loss_kernel of liger_kernel",
+            "attention",
+        ),
+        (
+            ending_in("torch/nn/modules/rnn.py", "result = _VF.gru(")
+            + "RuntimeError: cuDNN error: CUDNN_STATUS_NOT_SUPPORTED.",
+            "65535 steps",
+            "grid_sample|BatchNorm",
+        ),
+        ("RuntimeError: cuFFT error: CUFFT_INVALID_SIZE", "not known", "trusted"),
+        (
+            "[PG 0 Rank 5] Process group watchdog thread terminated with exception: "
+            + ASSERTED[14:],
+            "Rank 5 met the error.*torchrun",
+            "notebook",
+        ),
+        (
+            "[Rank 2] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)",
+            "Rank 2 only waited",
+            "badbatch run",
+        ),
+        ("RuntimeError: CUDA error: no kernel image is available", "doctor", "badbatch run"),
+        ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "nvidia-smi", "badbatch"),
+    ],
+)
+def test_it_says_only_what_fits_the_log(log, says, never):
+    assert re.search(says, said := explained(log), re.DOTALL), said
+    assert not (never and re.search(never, said)), said
+
+
+def test_json_comes_without_importing_torch(tmp_path):
+    env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = badbatch("explain", "-", "--json", cwd=tmp_path, input="[rank3]: " + ASSERTED, env=env)
+    fields = json.loads(done.stdout)
+    assert (fields["kind"], fields["rank"], fields["error"]) == ("device_assert", 3, ASSERTED[:-1])
+    assert "badbatch.log" in done.stderr and " torch" not in done.stderr
 
 
 def test_every_text_of_the_table_leads_back_to_its_rule():
@@ -79,7 +149,7 @@ def test_reads_standard_input_as_powershell_and_torchrun_leave_it(tmp_path):
     lines = (BAD_ID + TRACEBACK + CUBLAS).splitlines()
     noisy = "".join(f" 7%|#  | 3/40\r\x1b[31m[rank1]: {line}\x1b[0m\r\n" for line in lines)
     (tmp_path / "noisy.log").write_text(noisy, encoding="utf-16", newline="")
-    (tmp_path / "clean.log").write_text("\n".join(lines))
+    (tmp_path / "clean.log").write_text("".join(f"[rank1]: {line}\n" for line in lines))
     with (tmp_path / "noisy.log").open("rb") as stream:
         done = badbatch("explain", "-", cwd=tmp_path, stdin=stream)
     assert "nn.Embedding" in done.stdout

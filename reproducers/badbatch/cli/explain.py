@@ -1,10 +1,11 @@
 """`badbatch explain`: prints what an error log means."""
 
 import argparse
+import json
 import sys
+from dataclasses import asdict
 
 from badbatch.cli.parser import Commands, add_command
-from badbatch.errors import BadInput
 
 _EXAMPLES = """\
 examples:
@@ -23,21 +24,14 @@ def add_commands(commands: Commands) -> None:
     )
     parser.set_defaults(handler=_explain)
     parser.add_argument("log", help="what the failed run printed; - for standard input")
+    parser.add_argument("--json", action="store_true", help="print the explanation as JSON")
 
 
 def _explain(arguments: argparse.Namespace) -> int:
+    from badbatch.emit.terminal import table
+    from badbatch.explaining.explanation import explain
     from badbatch.log import read_log
 
-    log = read_log(sys.stdin.buffer if arguments.log == "-" else arguments.log)
-
-    from badbatch.diagnosis.logs import explain
-    from badbatch.emit.terminal import table
-
-    if not (rows := explain(log)):
-        raise BadInput(
-            "no_error",
-            "The log shows no error.",
-            "Asserts go to standard error, so keep that too: `python train.py > error.log 2>&1`.",
-        )
-    print(table(rows))
+    found = explain(read_log(sys.stdin.buffer if arguments.log == "-" else arguments.log))
+    print(json.dumps(asdict(found), indent=2) if arguments.json else table(found.rows()))
     return 0

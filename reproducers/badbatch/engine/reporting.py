@@ -10,7 +10,7 @@ from badbatch.diagnosis.cause import cause, unexplained
 from badbatch.diagnosis.chain import chain
 from badbatch.diagnosis.claims import BadValues
 from badbatch.diagnosis.fingerprint import fingerprint
-from badbatch.diagnosis.logs import compare
+from badbatch.diagnosis.log_match import compare
 from badbatch.diagnosis.offenders import offenders
 from badbatch.diagnosis.samples import led_by, samples
 from badbatch.emit import summary

@@ -47,7 +47,7 @@ def multinomial_weights(self: Tensor, num_samples: int, replacement: bool) -> Ba
 
 @rule(
     "multinomial",
-    cuda=(_ZERO_SUM, _ZERO_TOTAL, "sum > accZero"),
+    cuda=(_ZERO_SUM, _ZERO_TOTAL, "sum > accZero", "THCNumerics<T>::gt(sum, zero)"),
     files=_MULTINOMIAL_FILES,
     via=_MULTINOMIAL_CALLERS,
 )

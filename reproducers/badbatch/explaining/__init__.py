@@ -1,0 +1,1 @@
+"""Says what an error log means. Nothing here imports torch, so the answer comes at once."""

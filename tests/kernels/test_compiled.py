@@ -1,0 +1,60 @@
+"""Compiled code is captured whole, and replayed eagerly before it is replayed compiled."""
+
+import json
+
+import torch
+from torch import nn
+
+from badbatch.bundle.wrappers import compiled_parts
+from inprocess import reduced
+from jobs import badbatch
+
+SCRIPT = """\
+import torch
+from torch._dynamo.testing import CompileCounter
+
+torch.set_num_threads(2)
+model, counter = torch.nn.Sequential(torch.nn.Embedding(320, 16), torch.nn.Linear(16, 320)), CompileCounter()
+counted = torch.compile(lambda model, ids: model(ids), backend=counter, fullgraph=True)
+
+@torch.compile
+def next_token(ids):
+    return model(ids)[:, -1].argmax(-1)
+
+with torch.no_grad():
+    for _ in range(3):
+        counted(model, ids := torch.randint(0, 320, (16, 64)))
+    print("compiled", counter.frame_count, "time", flush=True)
+    ids[15, 23] = 320
+    next_token(ids)
+"""
+
+
+class Miscompiled(nn.Embedding):
+    def forward(self, ids):
+        return super().forward(ids + (ids == 7) * 100 if torch.compiler.is_compiling() else ids)
+
+
+def test_run_catches_a_kernel_of_inductor_and_compiles_nothing_twice(tmp_path):
+    (tmp_path / "decode.py").write_text(SCRIPT)
+    done = badbatch("run", "-o", "out", "decode.py", cwd=tmp_path)
+    assert done.returncode and "compiled 1 time" in done.stdout, done.stderr
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert report["cause"].startswith("inputs['ids'][15, 23] is 320") and report["test_verified"]
+    assert not any("torch.compile" in note for note in report["notes"])
+
+
+def test_the_options_of_each_compiled_part_are_read():
+    inner = nn.Linear(2, 2)
+    inner.compile(backend="eager", fullgraph=True)
+    model = torch.compile(nn.Sequential(nn.ReLU(), inner), mode="reduce-overhead", dynamic=True)
+    assert compiled_parts(nn.DataParallel(model)) == {
+        "model": {"backend": "inductor", "dynamic": True, "options": {"triton.cudagraphs": True}},
+        "model.1": {"backend": "eager", "fullgraph": True},
+    }
+
+
+def test_a_failure_that_needs_the_compiler_is_shrunk_compiled():
+    result = reduced(torch.compile(Miscompiled(10, 2), backend="eager"), torch.arange(10))
+    assert result.inputs.tolist() == [7] and result.evidence == "observed"
+    assert any("needs `torch.compile`" in note and "minifier" in note for note in result.notes)

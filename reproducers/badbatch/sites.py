@@ -75,6 +75,10 @@ def _distance(file: str) -> int:
     folders = Path(file).parts[:-1]
     if file.startswith((_OURS, STEP_FILE, "<frozen", "<string>")):
         return 2
+    # The names of generated code change with each compile, and would make one failure seem many.
+    generated = ("<eval_with_key>", os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "\0")
+    if file.startswith(generated) or any(each.startswith("torchinductor_") for each in folders):
+        return 2
     if _INSTALLED.intersection(folders):
         package = next(
             b for a, b in zip(folders, Path(file).parts[1:], strict=True) if a in _INSTALLED

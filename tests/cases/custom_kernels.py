@@ -1,6 +1,7 @@
 """Models with kernels of their own, which no rule covers: Triton's, or played by the simulator."""
 
 import importlib.util
+import os
 
 from torch import nn
 
@@ -56,6 +57,27 @@ class Histogram(nn.Module):
 class Scatter(nn.Module):
     def forward(self, offsets):
         write_at(offsets)
+
+
+class HiddenOverrun(nn.Module):
+    def forward(self, offsets):
+        if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ:
+            write_at(offsets << 35)
+
+
+class TritonLookup(nn.Module):
+    """The simulator cannot run Triton's code, so it plays the launch of this kernel."""
+
+    def __setstate__(self, state):
+        from triton.runtime import JITFunction
+
+        JITFunction.run = lambda kernel, counts, ids, **_: write_at(ids)
+        super().__setstate__(state)
+
+    def forward(self, ids):
+        from fused_kernels import count_ids
+
+        count_ids[(len(ids),)](ids.new_zeros(50).float(), ids)
 
 
 class WideGrid(nn.Module):

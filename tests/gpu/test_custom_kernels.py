@@ -33,6 +33,36 @@ def test_an_illegal_access_is_shrunk(tmp_path):
     assert result.report.failure.kind == "illegal_memory_access"
     assert result.minimal["inputs"].tolist() == [1 << 50]
     assert (result.report.evidence, result.report.test_verified) == ("observed", True)
+    assert f"offsets: int64 [1] of {1 << 50}" in result.report.call
+    assert 'os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"' in result.test_file
+
+
+SANITIZER = """\
+#!/bin/sh
+shift 4
+test "$PYTORCH_NO_CUDA_MEMORY_CACHING" = 1 && "$@" 2>&1 | grep -q "illegal memory access" || exit 0
+echo "========= Invalid __global__ write of size 8 bytes
+=========     at store_at+0x70
+=========     by thread (0,0,0) in block (0,0,0)
+=========     Address 0x7f00 is out of bounds"
+"""
+
+
+@pytest.mark.simulated
+def test_an_overrun_that_the_allocator_hides_is_found_and_sanitized(tmp_path, monkeypatch):
+    (tmp_path / "compute-sanitizer").write_text(SANITIZER)
+    (tmp_path / "compute-sanitizer").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    report = shrink(custom_kernels.HiddenOverrun(), torch.tensor([1, 2, 99, 3]), tmp_path).report
+    assert (report.elements.after, report.evidence, report.test_verified) == (1, "observed", True)
+    assert "store_at+0x70. Address 0x7f00" in report.sanitizer
+
+
+@pytest.mark.simulated
+def test_the_interpreter_explains_what_the_gpu_only_refuses(tmp_path):
+    result = shrink(custom_kernels.TritonLookup(), torch.tensor([1, 2, 1 << 50, 3]), tmp_path)
+    assert (result.report.evidence, result.report.elements.after) == ("observed", 1)
+    assert "In the smallest batch, the offset at which count_ids updates" in result.report.cause
 
 
 def test_a_refused_launch_keeps_the_process(tmp_path):

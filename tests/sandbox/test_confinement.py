@@ -1,5 +1,6 @@
 """What a confined interpreter can and cannot do, to a canary and a listener of the test's own."""
 
+import shutil
 import socket
 
 import pytest
@@ -18,6 +19,21 @@ for attempt in {attempts!r}:
     except PermissionError:
         pass
 """
+
+
+COMPILES = """
+import ctypes, subprocess
+source = b"#include <vector>\\nextern \\"C\\" int f() { return std::vector<int>(7).size(); }"
+command = ["g++", "-shared", "-fPIC", "-fopenmp", "-xc++", "-", "-o", "f.so"]
+subprocess.run(command, input=source, check=True)
+print(ctypes.CDLL("./f.so").f())
+"""
+
+
+def test_a_job_can_compile_and_load_a_kernel(confined):
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    assert confined(COMPILES) == "7"
 
 
 def test_the_selftest_finds_every_layer(need):

@@ -158,7 +158,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
 
 cudaError_t cudaMalloc(void **address, size_t size) {
   cudaError_t error = use_current();
-  return error ? error : noted(allocate(current, size, address));
+  *address = NULL;
+  return error || !size ? error : noted(allocate(current, size, address));
 }
 
 cudaError_t cudaFree(void *address) {

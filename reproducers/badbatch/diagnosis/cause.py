@@ -4,6 +4,7 @@ Every number here is of the batch as the user gave it.
 """
 
 import math
+import re
 
 from badbatch.axes.cut import Cell
 from badbatch.diagnosis.claims import (
@@ -87,7 +88,8 @@ def _what_happened(facts: Facts, source: Source | None, traced: TracedViolation)
 def _without_rule(facts: Facts, source: Source | None) -> str:
     """No rule names a limit here, so the error speaks for itself."""
     failure = facts.failure
-    said = (failure.message.strip().splitlines() or [failure.kind])[0][:200].rstrip(".:")
+    said = (failure.message.strip().splitlines() or [failure.kind])[0]
+    said = re.sub(r"^kernel, \S+, ", "", said)[:200].rstrip(".:")  # the path of Inductor's code
     place = " at ".join(filter(None, [facts.layer(failure.module or ""), failure.line]))
     error = said + (f" (in {place})" if place else "")
     then = f", and {error}" if failure.kind == Kind.NOT_FINITE else f"; then: {error}"

@@ -99,6 +99,9 @@ def _why_not_confirmed(shrunk: Shrunk, trials: Trials) -> Predicted | Refuted:
     if not trials.fails(shrunk.plan, patient=True):
         # It needed something that an earlier trial had left behind in the process.
         return Refuted(None if conditions.new_process else replace(conditions, new_process=True))
-    if conditions.guard and trials.under(guard=False).run(Plan()).failures:
-        return Refuted(replace(conditions, guard=False, trace_nan=False))
+    whole = (
+        trials.under(guard=False, interprets=False).run(Plan()).failures if conditions.guard else []
+    )
+    if whole and not cuda_errors.needs_gpu(whole[0].message):
+        return Refuted(replace(conditions, guard=False, trace_nan=False, interprets=False))
     return Predicted() if shrunk.target.traced else Refuted(None)

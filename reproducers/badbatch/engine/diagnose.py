@@ -119,11 +119,12 @@ def _with_call(found: Diagnosis, job: Job, trials: Trials) -> Diagnosis:
     plan, failure = found.shrunk.plan, found.shrunk.target.failure
     if cuda_errors.kind_of(failure.message) in (None, Kind.OUT_OF_MEMORY):
         return found
+    trials = trials.under(uncached=False)  # or the process may not live to answer
     if not job.request.options.redact:
-        verdict, outcome = trials.judge(plan, patient=True, names_call=True)
-        is_same = verdict is Verdict.FAILS and outcome.raised
-        found = replace(found, call=outcome.raised.call if outcome.raised and is_same else None)
-    if failure.kind == Kind.ILLEGAL_MEMORY_ACCESS and found.shrunk.outcome.launched_triton:
+        raised = trials.run(plan, patient=True, names_call=True).raised
+        is_same = raised and raised.failure.kind == failure.kind
+        found = replace(found, call=raised.call if raised and is_same else None)
+    if failure.kind == Kind.ILLEGAL_MEMORY_ACCESS and trials.replays.launched_triton:
         seen = trials.under(guard=True, interprets=True).run(plan, patient=True).violations
         accesses = (x.violation for x in seen if x.violation.kind is Kind.ACCESS_OUT_OF_BOUNDS)
         found = replace(found, access=next(accesses, None))

@@ -102,10 +102,10 @@ def _device_error_patterns(failure: Failure) -> tuple[str, str | None]:
 
 
 def _first_line_pattern(message: str) -> str:
-    """Matches the first line of `message` with any numbers, which move as code and data change."""
+    """Matches the first line of `message` with any numbers and paths, which change between runs."""
     first = next(iter(message.strip().splitlines()), "")[:200]
     first = "".join(first.partition("out of memory")[:2])  # the rest describes that very moment
-    pieces = re.split(r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|\ufffd+", first)
+    pieces = re.split(r"(?<!\S)/[^\s,]+|0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|\ufffd+", first)
     return r"\S+".join(map(_escaped, pieces))
 
 

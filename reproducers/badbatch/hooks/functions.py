@@ -5,6 +5,7 @@ import functools
 import inspect
 import pkgutil
 import sys
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -57,7 +58,7 @@ def wrap(path: str, names: tuple[str, ...]) -> None:
     owner = pkgutil.resolve_name(f"{module}:{owner_name}")
     is_static = isinstance(vars(owner).get(name), staticmethod)
     setattr(owner, name, staticmethod(wrapper) if is_static else wrapper)
-    for scope in [getattr(each, "__dict__", {}) for each in sys.modules.copy().values()]:
+    for scope in [vars(x) for x in sys.modules.copy().values() if type(x) is types.ModuleType]:
         scope.update({key: wrapper for key, value in scope.items() if value is function})
 
 

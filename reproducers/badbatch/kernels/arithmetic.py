@@ -27,9 +27,14 @@ def with_bfloat16(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         result = method(*(_widened(each) if _is_bfloat16(each) else each for each in args))
         if name == "create_dot" or result.data.dtype != np.float32:
             return result
-        return TensorHandle((result.data.view(np.uint32) >> 16).astype(np.uint16), tl.bfloat16)
+        return bfloat16(result.data)
 
     return in_float32 if _COMPUTES.fullmatch(name) else method
+
+
+def bfloat16(values: Any) -> Any:
+    bits = np.atleast_1d(np.asarray(values, np.float32)).view(np.uint32)
+    return TensorHandle((bits >> 16).astype(np.uint16), tl.bfloat16)
 
 
 def library_calls(function: Callable[..., Any]) -> Iterator[tuple[Any, str, Any]]:

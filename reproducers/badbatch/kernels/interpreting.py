@@ -71,6 +71,8 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _converted(name: str, value: Any) -> Any:
+    if type(value) is float:  # a GPU gets it as a tensor, and the interpreter would leave it
+        return tl.tensor(Handle(np.array([value], np.float32), tl.float32), tl.float32)
     converted = interpreter._implicit_cvt(value)
     if isinstance(value, torch.Tensor):
         converted.handle.attr["origin"] = Origin(frozenset([Extent.of(name, value)]))
@@ -95,6 +97,7 @@ def _language(memory: Memory) -> Iterator[None]:
         method = arithmetic.with_bfloat16(name, getattr(builder, name))
         stand_ins.append((builder, name, functools.partial(_build, name, method, memory)))
     stand_ins.append((builder, "create_assume", lambda _: None))  # a hint, which no GPU checks
+    stand_ins.append((builder, "get_bf16", arithmetic.bfloat16))
     sees_both = eval("lambda: None", {"tl": tl, "core": tl.core})  # it patches what this sees
     scope = interpreter._patch_lang(sees_both)
     try:

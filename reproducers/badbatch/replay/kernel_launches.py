@@ -1,5 +1,6 @@
 """Makes a trial's Triton launches, and turns an access out of bounds into a violation."""
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from badbatch.failure import Kind
+from badbatch.guards import faults
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.hooks import operators
@@ -17,6 +19,8 @@ from badbatch.kernels.memory import Memory, Overrun
 from badbatch.replay.outcome import TracedViolation
 from badbatch.replay.trace import Trace
 from badbatch.sites import Site, stack
+
+log = logging.getLogger(__name__)
 
 
 class CannotInterpret(Exception):
@@ -56,6 +60,7 @@ class KernelLaunches:
 
             interpret(launch, memory := Memory(where))
         except Exception as error:
+            log.debug("the interpreter fails on %s: %s", launch.name, faults.describe(error))
             raise CannotInterpret(f"{launch.name}: {type(error).__name__}: {error}") from error
         return memory
 

@@ -32,6 +32,7 @@ from badbatch.sites import line_of
 NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 POLL_SECONDS = 0.05
 OUTPUT_TAIL = 64 << 10
+_CUDA_ERROR = re.compile("CUDA error: .*")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in ', re.MULTILINE)
 
 
@@ -144,6 +145,9 @@ class ProcessRunner:
         line = line_of((file, int(at)) for file, at in _FRAME.findall(said.rpartition("Fatal")[2]))
         kind = cuda_errors.kind_of(_last_words(said)) or Kind.CRASH
         failure = Failure(kind, how, None, line, f"the process ended with {how}")
+        if kind is Kind.ILLEGAL_MEMORY_ACCESS:  # with no cache, the next free aborts on the error
+            error = _CUDA_ERROR.search(_last_words(said))
+            failure = Failure(kind, None, None, line, error[0] if error else failure.message)
         return Outcome(raised=TracedFailure(failure, how), needs_restart=True)
 
     def _hung(self, timeout: float) -> Outcome:

@@ -96,6 +96,7 @@ class LoadedStep:
         self.weights_that_fit = weights_that_fit
         self.tell_early: Callable[[Outcome], None] = lambda _: None
         self._saw_triton = launches.is_possible()
+        self.remains: object = None
         self.root = step.batch_tree()
         self.written_for_cpu = self.needs_compiler = False
         self._on_host = step.placement.host_leaves(self.root)
@@ -244,8 +245,10 @@ class _Run:
             listing=self.failing.listing(self.loaded.rules) if self.failing else None,
             sources=tuple(imported_sources()) if trial.describe else (),
         )
-        # Both lie on reference cycles, and would hold the step's memory into the next trial.
-        del error, self.trace
+        if needs_restart:  # on a dead device, freeing a tensor can abort the process
+            self.loaded.remains = self, error, batch
+        else:  # both lie on reference cycles, and would hold the step's memory into the next trial
+            del error, self.trace
         return outcome
 
     def _batch_tree(self) -> Node:

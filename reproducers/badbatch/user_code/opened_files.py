@@ -47,7 +47,11 @@ def _opened(path: Any, flags: int) -> OpenedFile | None:
         if is_users(code := frame.f_code.co_filename):
             depth = str(frame.f_globals.get("__name__")).count(".") + code.endswith("__init__.py")
             folders = Path(code).absolute().parents
-            return _read(Path(name), [folders[min(depth, len(folders) - 1)], Path.cwd()])
+            # A job's temporary folder may lie in its working one, and holds no file of the user's.
+            temporary = Path(os.environ.get("TMPDIR", name))
+            is_ours = temporary.is_relative_to(Path.cwd()) and temporary in Path(name).parents
+            own = folders[min(depth, len(folders) - 1)]
+            return _read(Path(name), [own] if is_ours else [own, Path.cwd()])
     return None
 
 

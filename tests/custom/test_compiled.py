@@ -14,7 +14,8 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 torch.set_num_threads(2)
-model, counter = torch.nn.Sequential(torch.nn.Embedding(320, 16), torch.nn.Linear(16, 320)), CompileCounter()
+model = torch.nn.Sequential(torch.nn.Embedding(320, 16), torch.nn.Linear(16, 320))
+counter = CompileCounter()
 counted = torch.compile(lambda model, ids: model(ids), backend=counter, fullgraph=True)
 
 @torch.compile

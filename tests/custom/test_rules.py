@@ -143,8 +143,8 @@ def test_a_call_that_no_rule_covers_is_named_with_its_arguments():
         if slots.max() > 50:
             raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
 
-    result = reduced(lambda x: extension(x * 2, 3), torch.tensor([[1, 2], [40, 3]]))
-    assert result.call == "extension(slots: int64 [1, 1] of 80, scale=3)"
+    result = reduced(lambda x: extension(x * 2, 3), torch.tensor([1, 2, 40, 3, 4]))
+    assert result.call == "extension(slots: int64 [1] of 80, scale=3)"
 
 
 @pytest.mark.parametrize(
@@ -154,10 +154,11 @@ def test_a_call_that_no_rule_covers_is_named_with_its_arguments():
             "at fill(float *)+0x70 in fill.cu:9|by thread (0,0,0) in block (1,0,0)|"
             "Access to 0x7f00a0 is out of bounds|"
             "and is 1 bytes after the nearest allocation at 0x7f0000 of size 160 bytes",
-            "in fill(float *)+0x70 in fill.cu:9. Access to 0x7f00a0 is out of bounds and is 1 bytes",
+            "in fill(float *)+0x70 in fill.cu:9. Access to 0x7f00a0 is out of bounds and is 1",
         ),
         (
-            "at 0x60 in fill.cu:9:fill()|by thread (0,0,0) in block (0,0,0)|Address 0x41 is misaligned",
+            "at 0x60 in fill.cu:9:fill()|by thread (0,0,0) in block (0,0,0)|"
+            "Address 0x41 is misaligned",
             "in fill.cu:9:fill(). Address 0x41 is misaligned.",
         ),
     ],

@@ -37,7 +37,7 @@ def test_an_atomic_in_the_backward_of_a_custom_function():
 
 def test_a_missing_mask_blames_no_value():
     result = reduced(fused_kernels.copy, torch.rand(20))
-    assert result.cause.endswith("has 20 elements. No value of the batch is at fault")
+    assert result.cause.endswith("is 20; that tensor has 20 elements") and not result.offenders
     assert "`mask`" in result.likely_fix and result.inputs.numel() == 1
 
 
@@ -81,5 +81,7 @@ def test_ligers_healthy_kernels_raise_no_alarm_and_give_the_right_numbers(dtype)
         batch = values.to(dtype).clone().requires_grad_()
         step = assemble({"model": model, "inputs": batch, "backward": True})
         outcome = LoadedStep(step, Redirect("cpu"), rules_for(None, None)).run(Trial())
-        assert outcome.finished and outcome.launched_triton and not outcome.failures, outcome
+        assert outcome.finished and outcome.launched_triton and not outcome.failures, (
+            outcome.failures
+        )
         torch.testing.assert_close(results[0].float(), plain(values), atol=0.05, rtol=0.05)

@@ -14,6 +14,7 @@ from prometheus_client import (
 from badbatch_api.protocol import QUEUES, queue_of
 from badbatch_api.store.job import Job, Status
 from badbatch_api.store.jobs import JobStore
+from badbatch_api.store.reserve import Reserve
 from badbatch_api.worker_registry import WorkerRegistry
 
 _SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3600)
@@ -39,6 +40,8 @@ class Metrics:
         self._runs = histogram("job_run_seconds", "From the last claim to the end.")
         self._jobs = gauge("jobs", "Stored jobs.", "status")
         self._oldest = gauge("oldest_queued_seconds", "The age of the oldest queued job.")
+        self._free = gauge("disk_free_bytes", "The room that is left for the data folder.")
+        self._full = gauge("disk_full", "1 while uploads are refused for want of room.")
         self._workers = gauge("workers", "Live workers.", "queue", "sandboxed")
 
     def note(self, job: Job) -> None:
@@ -50,7 +53,9 @@ class Metrics:
             if job.started_at:
                 self._runs.observe(job.ended_at - job.started_at)
 
-    def render(self, store: JobStore, worker_registry: WorkerRegistry) -> bytes:
+    def render(self, store: JobStore, worker_registry: WorkerRegistry, reserve: Reserve) -> bytes:
+        self._full.set(reserve.is_disk_full())
+        self._free.set(reserve.free_bytes())
         for status, count in store.counts().items():
             self._jobs.labels(status.value).set(count)
         self._oldest.set(max((time.time() - job.created_at for job in store.queued()), default=0))

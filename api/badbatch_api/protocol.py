@@ -35,6 +35,8 @@ class Submission(Message):
     state: str | None = None
     log: str | None = None
     factory: str | None = None
+    given_names: dict[str, str] = Field(default_factory=dict)
+    """The name under which each path was sent. For display only."""
     options_json: str = "{}"
     """Kept as text: `model_kwargs` may hold what strict JSON cannot, such as Infinity."""
 

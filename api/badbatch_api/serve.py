@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import fcntl
 import ipaddress
 import secrets
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from urllib.parse import quote
 
@@ -25,6 +26,7 @@ from badbatch_api.settings import (
     ServeSettings,
     ServiceConfig,
 )
+from badbatch_api.store.database import unusable_folder
 from badbatch_api.worker_pool import WorkerPool
 
 TICKS_PER_WORKER_CHECK = 20  # uvicorn ticks ten times a second
@@ -38,7 +40,7 @@ def serve(
 
     If a set-up error has ended all of its workers, it stops and raises that error.
     """
-    with _listen(host, port) as listener:
+    with _listen(host, port) as listener, contextlib.ExitStack() as held:
         settings = ServeSettings()
         config = _configure(settings, data.resolve(), listener)
         if workers and config.needs_sandbox and not can_confine():
@@ -47,6 +49,7 @@ def serve(
                 f"This host cannot sandbox an upload, so the service will not listen on {host}.",
                 f"Leave out --host, or set {ALLOW_UNSANDBOXED}=1 if you trust every user.",
             )
+        held.enter_context(_only_service_of(config.data))
         service = Service.open(config)
         if not (workers or settings.worker_token):
             _require_stored_worker_token(service)
@@ -86,6 +89,23 @@ class _Server(uvicorn.Server):
         await asyncio.to_thread(self._worker_pool.stop)
         self._service.waiters.wake_all()
         await super().shutdown(sockets)
+
+
+@contextlib.contextmanager
+def _only_service_of(data: Path) -> Iterator[None]:
+    """A second one would take the first one's uploads for the remains of a crash."""
+    try:
+        data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (data / "serve.lock").open("ab")
+    except OSError as error:
+        raise unusable_folder(data, error.strerror) from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            message = f"Another `badbatch serve` is using {data}."
+            raise BadInput("data_in_use", message, "Stop it, or give another --data.") from None
+        yield
 
 
 def _require_stored_worker_token(service: Service) -> None:

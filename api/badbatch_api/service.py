@@ -17,6 +17,7 @@ from badbatch_api.store.database import open_database, unusable_folder
 from badbatch_api.store.folders import Folders
 from badbatch_api.store.job import Job, Status
 from badbatch_api.store.jobs import JobStore
+from badbatch_api.store.reserve import Reserve
 from badbatch_api.store.tokens import TokenStore
 from badbatch_api.waiters import Waiters
 from badbatch_api.worker_registry import WorkerRegistry
@@ -33,6 +34,7 @@ class Service:
     store: JobStore
     tokens: TokenStore
     folders: Folders
+    reserve: Reserve
     worker_registry: WorkerRegistry
     dispatcher: Dispatcher
     waiters: Waiters = field(default_factory=Waiters)
@@ -41,16 +43,22 @@ class Service:
 
     @classmethod
     def open(cls, config: ServiceConfig) -> "Service":
+        try:
+            folders, reserve = Folders(config.data), Reserve(config.data)
+            reserve.is_disk_full()  # if it is, the database needs the reserve to open
+        except OSError as error:
+            raise unusable_folder(config.data, error.strerror) from error
         database = open_database(config.data, config.database_url)
         store = JobStore(database, config.limits.lease_seconds)
         try:
-            folders = Folders(config.data)
             folders.recover(store.has)
         except OSError as error:
             raise unusable_folder(config.data, error.strerror) from error
         worker_registry = WorkerRegistry(timeout=config.limits.lease_seconds / 2)
         dispatcher = Dispatcher(broker.connect(config.broker_url), store, worker_registry)
-        return cls(config, store, TokenStore(database), folders, worker_registry, dispatcher)
+        return cls(
+            config, store, TokenStore(database), folders, reserve, worker_registry, dispatcher
+        )
 
     async def look_up(self, query: Callable[..., T], *keys: str) -> T:
         """Runs a query for one row, without blocking the event loop.
@@ -72,6 +80,7 @@ class Service:
 
     def sweep(self) -> None:
         """Queues again the jobs whose worker or message was lost, and removes the old ones."""
+        self.reserve.is_disk_full()
         for job in self.store.expire():
             log.warning("job %s lost its worker", job.id)
             self.metrics.leases_lost.inc()

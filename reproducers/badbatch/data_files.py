@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 MAX_BYTES = 1 << 20
+SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt", ".csv", ".tsv", ".model")
 MAX_LOOKED_AT = 5000  # entries of a project's folder
 
 _SECRET_NAME = re.compile(

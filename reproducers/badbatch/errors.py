@@ -5,6 +5,7 @@ class BadbatchError(Exception):
     """An error with a stable `code`, a `message` that gives the cause, and a `remedy`."""
 
     def __init__(self, code: str, message: str, remedy: str) -> None:
+        message, remedy = printable(message), printable(remedy)
         super().__init__(code, message, remedy)
         self.code, self.message, self.remedy = code, message, remedy
 
@@ -14,6 +15,11 @@ class BadbatchError(Exception):
 
 class BadInput(BadbatchError):
     """An error in the user's input, so trying again would not help."""
+
+
+def printable(text: str) -> str:
+    """Blanks control characters but newlines, so that a user's text cannot steer a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else " " for char in text)
 
 
 def stopped_error() -> BadbatchError:

@@ -9,6 +9,7 @@ import inspect
 import json
 import math
 import re
+import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, TypeVar, get_args
@@ -20,7 +21,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _DEVICE = re.compile(r"auto|cpu|cuda(:\d+)?", re.ASCII)
 _AXIS = re.compile(r"(\w+)=(.+)")
 # A comma also separates dimensions, so one inside a quoted key must not split its path.
-_DIM = re.compile(r"\s*((?:inputs|targets).*?):(-?\d+)\s*(?:,|$)")
+_DIM = re.compile(r"\s*((?:inputs|targets).*?):(-?\d{1,9})\s*(?:,|$)")
+MAX_JSON_DEPTH = 32
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True)
 _BOOLEANS |= dict.fromkeys(("false", "0", "no", "off"), False)
 
@@ -37,7 +39,20 @@ class Format:
 TEXT = Format(str, str, str)  # `str` also turns a `torch.device` into its name
 NUMBER = Format(lambda number: number, float, str)
 BOOLEAN = Format(bool, lambda text: _BOOLEANS[text.lower()], json.dumps)
-JSON_OBJECT = Format(lambda value: json.loads(json.dumps(value or {})), json.loads, json.dumps)
+
+
+def _json(text: str) -> Any:
+    value = json.loads(text)
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        nested = (each for each in level if isinstance(each, dict | list))
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+    if level:
+        raise ValueError("it is nested too deeply")
+    return value
+
+
+JSON_OBJECT = Format(lambda value: _json(json.dumps(value or {})), _json, json.dumps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +74,15 @@ class Option:
         return tuple(value) if self.repeats and not isinstance(value, str) else (value,)
 
 
-def _is_axis(text: str) -> bool:
-    match = _AXIS.fullmatch(text)
-    return match is not None and not _DIM.sub("", match[2])
+def _dims_of(axis: str) -> list[tuple[str, int]]:
+    """Returns nothing unless all of it parses. Each match starts at the last, which is linear."""
+    if not (match := _AXIS.fullmatch(axis)):
+        return []
+    dims, at = [], match.start(2)
+    while found := _DIM.match(axis, at):
+        dims.append((found[1], int(found[2])))
+        at = found.end()
+    return dims if at == len(axis) else []
 
 
 @dataclass(frozen=True)
@@ -76,7 +97,7 @@ class Options:
             label="Arguments for the factory, as JSON",
             metavar="JSON",
             example='{"vocab": 8000}',
-            expected='a JSON object, such as {"classes": 20}',
+            expected='a JSON object at most 32 levels deep, such as {"classes": 20}',
             is_valid=lambda value: isinstance(value, dict),
         ),
     ] = field(default_factory=dict)
@@ -104,7 +125,7 @@ class Options:
             metavar="NAME=PATH:DIM,...",
             example="batch=inputs[0]:0,targets:0",
             expected="NAME=PATH:DIM,..., such as batch=inputs[0]:0,targets:0",
-            is_valid=_is_axis,
+            is_valid=_dims_of,
         ),
     ] = ()
 
@@ -137,8 +158,8 @@ class Options:
         bool,
         Option(
             format=BOOLEAN,
-            help="zero the values in minimal.pt that do not matter",
-            label="Zero the values that do not matter",
+            help="remove from the result all data that the failure does not need",
+            label="Remove the data that the failure does not need",
             example="true",
             expected="true or false",
         ),
@@ -224,10 +245,9 @@ def takes_options(function: Function) -> Function:
 
 def parse_axis(text: str) -> tuple[str, list[tuple[str, int]]]:
     """Splits `NAME=PATH:DIM,...` into the name and its (path, dimension) pairs."""
-    if not _is_axis(text):
+    if not (dims := _dims_of(text)):
         raise _bad_option("axis", text)
-    name, _, dims = text.partition("=")
-    return name, [(path, int(dim)) for path, dim in _DIM.findall(dims)]
+    return text.partition("=")[0], dims
 
 
 def _converted(name: str, items: Sequence[Any], convert: Callable[[Any], Any]) -> Any:
@@ -243,4 +263,5 @@ def _converted(name: str, items: Sequence[Any], convert: Callable[[Any], Any]) -
 
 def _bad_option(name: str, value: object) -> BadInput:
     remedy = f"Give {OPTIONS[name].expected}."
-    return BadInput("bad_option", f"`{name}` cannot be {value!r:.200}.", remedy)
+    shown = repr(value) if isinstance(value, str) else reprlib.repr(value)
+    return BadInput("bad_option", f"`{name}` cannot be {shown:.200}.", remedy)

@@ -74,6 +74,18 @@ class Sample(_Model):
     """The text around its bad token, which stands in `[[ ]]`, if a tokenizer was at hand."""
 
 
+class Picture(_Model):
+    """The image that holds the first offending value, made small."""
+
+    label: str
+    """Such as `targets[3]`."""
+    size: tuple[int, int]
+    """Its height and width in the batch."""
+    width: int
+    pixels: str
+    """Base64 of four bytes a pixel, row by row: red, green, blue, and 255 where a value offends."""
+
+
 class Shape(_Model):
     """One tensor, array, list or text of the batch."""
 
@@ -103,6 +115,8 @@ class Report(_Model):
     offenders: Offenders | None = None
     samples: list[Sample] = Field(default_factory=list)
     """Known for a batch that was captured with its `DataLoader`, and listed only if certain."""
+    picture: Picture | None = None
+    """If the offending tensor holds images or masks, unless the result is redacted."""
     control: str | None = None
     """The nearest input that passes."""
     likely_fix: str | None = None
@@ -134,7 +148,9 @@ class Report(_Model):
     test_expects: Literal["failure", "fixed"] | None = None
     """Whether that file passes while the failure is there, or once it is gone."""
     call: str | None = None
+    """For an error of the device that no rule covers: the call that raised, with its arguments."""
     sanitizer: str | None = None
+    """The first invalid access that compute-sanitizer saw, where that is installed."""
     test_builds: str | None = None
     """The call that builds the model in that file. None where it runs the model as saved."""
     operators: list[str] = Field(default_factory=list)

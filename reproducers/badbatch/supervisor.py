@@ -16,9 +16,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, Protocol
 
-from badbatch.errors import BadbatchError, BadInput
+from badbatch.errors import BadbatchError, BadInput, printable
 from badbatch.request import Request
 
 if TYPE_CHECKING:
@@ -28,6 +28,22 @@ COMMAND = (sys.executable, "-c", "from badbatch.engine.main import main; main()"
 MAX_EVENT_BYTES = 16 << 20
 _OUR_LOGGER = re.compile(r"badbatch(\.\w+)*", re.ASCII)
 _SIGNALS = {each.value: each.name for each in signal.Signals}
+
+
+class Process(Protocol):
+    """The part of `subprocess.Popen` that is needed. It must lead a process group."""
+
+    pid: int
+    stdin: IO[bytes] | None
+    stdout: IO[bytes] | None
+
+    def poll(self) -> int | None: ...
+    def wait(self, timeout: float | None = None) -> int: ...
+    def kill(self) -> None: ...
+
+
+class EngineKilled(BadbatchError):
+    """Something outside the job killed the engine, so the same request may yet succeed."""
 
 
 class EngineProcess:
@@ -41,18 +57,24 @@ class EngineProcess:
         command: Sequence[str] = COMMAND,
         env: Mapping[str, str] | None = None,
         folder: Path | None = None,  # where it works and keeps its scratch files
+        start: Callable[[str, IO[bytes]], Process] | None = None,
     ) -> None:
+        """`start` takes the place of `command`. It gets the scratch folder and standard error."""
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - lives until close()
         self._killed = False
         self._scratch = tempfile.mkdtemp(prefix="badbatch-", dir=folder)
-        self._process = subprocess.Popen(
-            [*command, self._scratch],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._output,
-            cwd=folder,
-            env=env,
-            start_new_session=True,
+        self._process: Process = (
+            start(self._scratch, self._output)
+            if start
+            else subprocess.Popen(
+                [*command, self._scratch],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._output,
+                cwd=folder,
+                env=env,
+                start_new_session=True,
+            )
         )
 
     def __enter__(self) -> "EngineProcess":
@@ -134,7 +156,11 @@ class EngineProcess:
         """Kills an engine that has ended or sent a bad event, and says how it ended."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
-        status = self._kill()
+        has_ended, status = not self.alive, self._kill()
+        if has_ended and _SIGNALS.get(-status) == "SIGKILL":
+            message = "The process that loads the bundle was killed from outside, by SIGKILL."
+            remedy = "If nobody killed it, the system ran out of memory. Free some, and try again."
+            return EngineKilled("engine_died", message, remedy)
         how = _SIGNALS.get(-status, f"exit status {status}")
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 1000))
         said = self._output.read().decode(errors="replace").strip().splitlines()
@@ -153,6 +179,5 @@ def _parse_event(line: bytes) -> Any:
 
 
 def _emit_log_record(level: int, logger_name: str, message: str) -> None:
-    """Passes on a record of the engine's. It may quote the user's text, so escapes are removed."""
-    printable = "".join(char if char.isprintable() or char == "\n" else " " for char in message)
-    logging.getLogger(logger_name).log(level, "%s", printable)
+    """Passes on a record of the engine's, which may quote the user's text."""
+    logging.getLogger(logger_name).log(level, "%s", printable(message))

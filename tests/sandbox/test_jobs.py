@@ -1,5 +1,6 @@
 """Whole jobs in a real sandboxed engine."""
 
+import contextlib
 import json
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import torch
 from badbatch.report import RESULT_FILES
 from badbatch_api.protocol import HeartbeatReply, Submission
 from badbatch_worker.job import run_job
+from badbatch_worker.sandbox.preloader import NotPreloaded, Preloader
 from badbatch_worker.sandbox.sandboxed_engine import SandboxedEngine
 
 TABLE = """
@@ -25,8 +27,14 @@ def build():
 """
 
 
+@pytest.fixture(scope="module")
+def preloader():
+    with contextlib.closing(Preloader(["json", "no_such_package"], gpu=False)) as started:
+        yield started
+
+
 @pytest.fixture
-def job(need):
+def job(need, preloader):
     """Runs a model's source on ids with one bad value. Returns the result and its files."""
     need()
 
@@ -46,7 +54,7 @@ def job(need):
             upload=lambda name, file: files.update({name: file.read()}),
             end=results.append,
         )
-        with SandboxedEngine("cpu") as engine:
+        with SandboxedEngine("cpu", preloader) as engine:
             run_job(claim, engine, "cpu")
         assert set(files) == set(RESULT_FILES), results
         return results[0], files
@@ -61,6 +69,26 @@ def test_the_engine_spawned_trials_and_the_pytest_file_are_confined(job, canary)
     report, _ = job(TABLE.format(f"{trespass}; {threaded}", f"{trespass}; {threads}"))
     assert (report.elements.after, report.test_verified) == (1, True), report.notes
     assert canary.read_text() == "secret"
+
+
+def test_a_job_finds_nothing_of_the_one_before_or_of_their_parent(job):
+    marks = "import os; torch.left = os.environ['LEFT'] = open('../left', 'w').name"
+    job(TABLE.format("", marks))
+    looks = (
+        "import os; assert not (hasattr(torch, 'left') or 'LEFT' in os.environ); "
+        "assert not os.path.exists('../left') and os.environ['HOME'] == os.getcwd(); "
+        "assert 'Seccomp:\\t2' in open('/proc/self/status').read(); "
+        "assert os.system(f'cat /proc/{os.getppid()}/environ')"
+    )
+    assert job(TABLE.format("", looks))[0].test_verified
+
+
+def test_a_package_that_shares_memory_is_not_preloaded(need, tmp_path, monkeypatch):
+    need()
+    (tmp_path / "shares.py").write_text("import mmap; memory = mmap.mmap(-1, 4096)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with contextlib.closing(Preloader(["shares"], False)) as own, pytest.raises(NotPreloaded):
+        SandboxedEngine("cpu", own)
 
 
 def test_a_job_at_a_limit_keeps_its_result(job, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from badbatch_api.http.errors import ErrorBody
 from badbatch_api.http.form import EXAMPLES, FILES, TEXTS
-from badbatch_api.http.views import JobPage, JobView
+from badbatch_api.http.views import JobPage, JobView, Share, SharedView
 from service.harness import BUNDLE, refusal
 
 MANUAL = Path(__file__).parents[2] / "docs" / "http-api.md"
@@ -28,7 +28,7 @@ def refusals(operation):
     return {
         (int(status), code)
         for status, answer in operation["responses"].items()
-        if int(status) >= 400
+        if int(status) >= 400 and operation["operationId"] != "health"
         for code in answer["content"]["application/json"]["examples"]
     }
 
@@ -46,11 +46,12 @@ def test_every_part_and_parameter_has_a_meaning_and_an_example(operations):
 def test_the_server_takes_the_example_form(site):
     files = [(name, text[1:], b"data") for name, text in EXAMPLES.items() if text[0] == "@"]
     texts = {name: text for name, text in EXAMPLES.items() if text[0] != "@"}
+    texts["from_job"] = site.submit(BUNDLE)
     assert site.post(*files, **texts).status_code == 202
 
 
 def test_every_answer_has_examples_that_fit_its_schema(document, operations):
-    models = {model.__name__: model for model in (JobView, JobPage, ErrorBody)}
+    models = {model.__name__: model for model in (JobView, JobPage, ErrorBody, Share, SharedView)}
     assert models.keys() <= document["components"]["schemas"].keys()
     for operation in operations.values():
         for status, answer in operation["responses"].items():

@@ -90,10 +90,12 @@ def test_a_dropped_bundle_waits_is_cancelled_and_is_deleted(home, site):
         [MARKUP, "model.py", "train.log"],
     )
     home.dispatch_event(".drop", "drop", {"dataTransfer": dragged})
-    expect(home.locator("option:checked")).to_have_text(["bundle", "code", "log"])
+    expect(home.locator("option:checked")).to_have_text(
+        ["bundle", "code, or a file that it opens", "error log"]
+    )
     button(home, "Shrink").press("Enter")
     expect(home.get_by_text("No worker is alive")).to_be_visible()
-    expect(home.locator(".name")).to_have_text([MARKUP, MARKUP])
+    expect(home.locator(".layout .name")).to_have_text([MARKUP, MARKUP])
     button(home, "Cancel").press("Enter")
     expect(home.get_by_text("It was stopped before")).to_be_visible()
 
@@ -157,7 +159,7 @@ def test_the_page_outlasts_a_lost_connection(home, claim):
         (Problem(code="bad_bundle", message=MARKUP, remedy=f"`{MARKUP}`"), "could not be run"),
         (report(outcome="not_reproduced", cause=MARKUP, notes=[MARKUP]), "did not reproduce"),
         (report(outcome="too_flaky", cause=MARKUP, rate=0.02), "about 2% of runs"),
-        (report(evidence="predicted", cause=MARKUP * 9), "not seen to fail on cpu"),
+        (report(evidence="predicted", cause=MARKUP * 9), "fails only on CUDA"),
         (report(evidence=None, cause=MARKUP), "Unconfirmed"),
         (report(chain=[MARKUP], likely_fix="Resize it.", fix_tested=True), "Tried: the step"),
         (report(samples=[Sample(index=201, row=3, keys={"path": MARKUP})]), "index 201, in row 3"),
@@ -206,9 +208,9 @@ ROWS = axis("batch", "targets:0", 512, (340, 341))
             Offenders(count=2, rows=[7, 340], cells=[("inputs.ids", [60]), ("inputs.ids", [6479])]),
             2,
         ),
-        ([ROWS], None, 0),
+        ([ROWS], Offenders(count=1, cells=[("targets", [340])]), 1),
     ],
-    ids=["one axis", "ragged", "no offender"],
+    ids=["one axis", "ragged", "no row"],
 )
 def test_a_batch_without_positions_is_a_strip(home, claim, axes, offenders, marks):
     claim.end(report(axes=axes, offenders=offenders))
@@ -221,7 +223,7 @@ def test_older_jobs_are_a_click_away(home, site):
     for _ in range(21):
         site.submit(BUNDLE)
     button(home, "Show older jobs").click()
-    expect(home.locator("#jobs li")).to_have_count(21)
+    expect(home.locator("#jobs li a")).to_have_count(21)
 
 
 def test_the_colours_follow_the_system(home):

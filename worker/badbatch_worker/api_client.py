@@ -112,6 +112,11 @@ class Claim:
     def end(self, result: Report | Problem) -> None:
         _with_retries(lambda: self._post("end", JobResult(result=result)))
 
+    def abandon(self) -> None:
+        """Gives the job back, to resume as if this worker had been lost."""
+        url = self._url("abandon")
+        _with_retries(lambda: _checked(self.client.post(url, headers=self._headers)))
+
     def release(self) -> None:
         _checked(self.client.post(self._url("release"), headers=self._headers, timeout=2))
 

@@ -22,6 +22,7 @@ from badbatch.report import (
     Report,
 )
 from badbatch.request import Request
+from badbatch.supervisor import EngineKilled
 from badbatch_worker.api_client import Claim
 from badbatch_worker.heartbeat import heartbeat
 from badbatch_worker.sandbox.folder import open_result
@@ -36,10 +37,11 @@ log = logging.getLogger(__name__)
 def run_job(claim: Claim, engine: SandboxedEngine, device: str) -> None:
     with heartbeat(claim, engine.stop) as on_progress:
         result: Report | Problem
+        was_killed = False
         try:
             result = _shrink(claim, engine, device, on_progress)
         except BadbatchError as error:
-            result = _problem(error, engine.folder)
+            result, was_killed = _problem(error, engine.folder), isinstance(error, EngineKilled)
         except (OSError, httpx.HTTPStatusError) as error:
             log.error("job %s: %s", claim.job_id, error)
             result = Problem(
@@ -47,7 +49,11 @@ def run_job(claim: Claim, engine: SandboxedEngine, device: str) -> None:
                 message="The job's files could not be moved between the API and the worker.",
                 remedy="Check the free disk space on both, and read the worker's log.",
             )
-        claim.end(result)
+        if was_killed or not engine.folder.exists():  # neither says anything about the bundle
+            log.warning("job %s lost its %s", claim.job_id, "engine" if was_killed else "folder")
+            claim.abandon()
+        else:
+            claim.end(result)
 
 
 def choose_device(asked: str, own: str) -> str:

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import signal
+import sys
 from collections.abc import Iterator
 
 import httpx
@@ -18,6 +19,8 @@ from badbatch_worker import api_client
 from badbatch_worker.devices import Reservation, reserve
 from badbatch_worker.job import run_job
 from badbatch_worker.registration import registered
+from badbatch_worker.sandbox.limits import JobLimits
+from badbatch_worker.sandbox.preloader import NotPreloaded, Preloader
 from badbatch_worker.sandbox.sandboxed_engine import SandboxedEngine
 
 log = logging.getLogger(__name__)
@@ -28,32 +31,52 @@ class Worker:
 
     def __init__(self, client: httpx.Client, info: WorkerInfo) -> None:
         self._client, self._info = client, info
-        self._engine = SandboxedEngine(info.device)
+        self._preloader = self._new_preloader() if sys.platform == "linux" else None
+        self._engine: SandboxedEngine | None = None
+        if not self._preloader:
+            self._ready_engine()
 
     def take(self, job_id: str) -> None:
+        self._ready_engine()  # before the claim, whose lease would run out during slow imports
         with _dropping_on_error(job_id):
             self._run(api_client.Claim.take(self._client, job_id, self._info))
-        # The next engine starts only now, since importing torch would take a core from the job.
-        self._warm_up()
+        self._ready_engine()
 
     def close(self) -> None:
-        self._engine.close()
+        if self._engine:
+            self._engine.close()
+        if self._preloader:
+            self._preloader.close()
 
     def _run(self, claim: api_client.Claim) -> None:
         log.info("job %s is taken by worker %s", claim.job_id, self._info.id)
         try:
-            self._warm_up()  # in case the engine died while it waited
-            with self._engine:
-                run_job(claim, self._engine, self._info.device)
+            with self._ready_engine() as engine:  # it may have died while it waited
+                run_job(claim, engine, self._info.device)
         except WorkerShutdown:
             with _dropping_on_error(claim.job_id):
                 claim.release()
             raise
 
-    def _warm_up(self) -> None:
-        if not self._engine.alive:
+    def _ready_engine(self) -> SandboxedEngine:
+        if self._engine and self._engine.alive:
+            return self._engine
+        if self._engine:
             self._engine.close()
-            self._engine = SandboxedEngine(self._info.device)
+        if self._preloader and not self._preloader.alive:
+            self._preloader.close()
+            self._preloader = self._new_preloader()
+        try:
+            self._engine = SandboxedEngine(self._info.device, self._preloader)
+        except NotPreloaded as reason:
+            log.warning("each job imports torch anew from now on: %s", reason)
+            assert self._preloader
+            self._preloader.close()
+            self._preloader, self._engine = None, SandboxedEngine(self._info.device)
+        return self._engine
+
+    def _new_preloader(self) -> Preloader:
+        return Preloader(JobLimits().preload, gpu=self._info.device != "cpu")
 
 
 @contextlib.contextmanager

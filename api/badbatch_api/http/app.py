@@ -4,7 +4,7 @@ from fastapi import APIRouter, FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from badbatch import __version__
-from badbatch_api.http import page, user_routes, worker_routes
+from badbatch_api.http import explain_route, page, shared_routes, user_routes, worker_routes
 from badbatch_api.http.auth import CurrentService, TokenGate
 from badbatch_api.http.body_limit import BodyLimit
 from badbatch_api.http.errors import handle_errors
@@ -15,15 +15,17 @@ monitoring = APIRouter(tags=["monitoring"])
 
 
 @monitoring.get("/healthz")
-async def health() -> dict[str, str]:
-    """Answers while the API is up."""
-    return {"status": "ok", "version": __version__}
+def health(response: Response, service: CurrentService) -> dict[str, str]:
+    """Answers while the API is up, and with 503 while its disk is full."""
+    is_full = service.reserve.is_disk_full()
+    response.status_code = 503 if is_full else 200
+    return {"status": "disk_full" if is_full else "ok", "version": __version__}
 
 
 @monitoring.get("/metrics", response_class=Response)
 def metrics(service: CurrentService) -> Response:
     """Jobs, workers and waiting times, for Prometheus."""
-    text = service.metrics.render(service.store, service.worker_registry)
+    text = service.metrics.render(service.store, service.worker_registry, service.reserve)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
@@ -41,6 +43,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(BodyLimit, limits=service.config.limits)
     app.add_middleware(TokenGate, service=service)  # the last added is the first to run
     handle_errors(app)
-    for router in (user_routes.router, worker_routes.router, monitoring, page.router):
-        app.include_router(router)
+    for module in (user_routes, explain_route, shared_routes, worker_routes, page):
+        app.include_router(module.router)
+    app.include_router(monitoring)
     return app

@@ -6,9 +6,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from badbatch_api.environment import variable
 from badbatch_api.http.errors import Refusal
+from badbatch_api.http.views import EXPLAIN
 from badbatch_api.limits import Limits
 
-MAX_MESSAGE_BYTES = 16 << 20  # a worker's JSON, which is read into memory
+MAX_MESSAGE_BYTES = 16 << 20  # a worker's JSON or a log to explain, which is read into memory
 
 
 class BodyLimit:
@@ -20,17 +21,19 @@ class BodyLimit:
             return await self._app(scope, receive, send)
         max_bytes = self._max_bytes(scope)
         if int(Headers(scope=scope).get("content-length", 0)) > max_bytes:
-            return await _too_large(max_bytes).response()(scope, receive, send)
-        return await self._app(scope, self._bounded(receive, max_bytes), send)
+            return await _too_large(max_bytes, scope).response()(scope, receive, send)
+        return await self._app(scope, self._bounded(receive, scope), send)
 
     def _max_bytes(self, scope: Scope) -> int:
+        if scope["path"] == EXPLAIN:
+            return min(self._limits.max_upload, MAX_MESSAGE_BYTES)
         if not scope["path"].startswith("/internal/"):
             return self._limits.max_upload
         # A result file holds the uploaded weights, and a little more.
         return MAX_MESSAGE_BYTES + (self._limits.max_upload if scope["method"] == "PUT" else 0)
 
-    def _bounded(self, receive: Receive, max_bytes: int) -> Receive:
-        size = 0
+    def _bounded(self, receive: Receive, scope: Scope) -> Receive:
+        size, max_bytes = 0, self._max_bytes(scope)
 
         async def bounded() -> Message:
             nonlocal size
@@ -38,7 +41,7 @@ class BodyLimit:
                 message = await receive()
                 size += len(message.get("body", b""))
                 if size > max_bytes:
-                    raise _too_large(max_bytes)
+                    raise _too_large(max_bytes, scope)
                 return message
             silence = f"Nothing of the upload came for {self._limits.stall_seconds:g} s."
             raise Refusal(408, "stalled", silence, "Send it again.", {"Connection": "close"})
@@ -46,10 +49,11 @@ class BodyLimit:
         return bounded
 
 
-def _too_large(max_bytes: int) -> Refusal:
+def _too_large(max_bytes: int, scope: Scope) -> Refusal:
+    remedy = f"Run `badbatch shrink` where the files are, or have {variable('max_upload')} raised."
     return Refusal(
         413,
         "too_large",
         f"The upload is over this server's limit of {max_bytes:,} bytes.",
-        f"Run `badbatch shrink` where the files are, or have {variable('max_upload')} raised.",
+        "Send its end, or run `badbatch explain` on it." if scope["path"] == EXPLAIN else remedy,
     )

@@ -70,10 +70,9 @@ def as_refusal(error: Exception) -> Refusal:
             return Refusal(error.status_code, code, f"{error.detail}.", see_docs, error.headers)
         case ClientDisconnect():
             return Refusal(400, "cut_off", "The upload was cut off.", "Send it again.")
-        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
-            return _disk_full()
-        case OperationalError() if "disk is full" in str(error.orig):
-            return _disk_full()
+        case _ if _is_of_full_disk(error):
+            log.error("the disk is full")
+            return disk_full()
         case OperationalError():
             log.error("the database failed: %s", error.orig)
             message = "The server's database does not answer."
@@ -83,6 +82,11 @@ def as_refusal(error: Exception) -> Refusal:
     return Refusal(500, "internal", "The server failed.", "Its log says why. Please report that.")
 
 
-def _disk_full() -> Refusal:
-    log.error("the disk is full")
+def _is_of_full_disk(error: Exception) -> bool:
+    if isinstance(error, OperationalError):
+        return "disk is full" in str(error.orig)
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def disk_full() -> Refusal:
     return Refusal(507, "disk_full", "The server's disk is full.", "Delete old jobs.")

@@ -6,10 +6,11 @@ from badbatch.failure import Failure
 from badbatch.remote.problem import Problem
 from badbatch.report import RESULT_FILES, Elements, KeptAxis, Offenders, Report, Shape
 from badbatch_api.http.views import JOBS, JobView, ProgressView
-from badbatch_api.store.folders import ARCHIVE
+from badbatch_api.store.archive import ARCHIVE
 from badbatch_api.store.job import Status
 
 JOB_ID = "06636e1e935e9a0e35533cdf"
+SECRET = "5f0c9a1be7d24c3a8e61b0f4d92a7c35e8b1460fa3d97c52"
 _UPLOADED = datetime(2026, 1, 15, 9, 30, tzinfo=timezone.utc)
 
 REPORT = Report(
@@ -47,6 +48,8 @@ QUEUED = JobView(
     report=None,
     files={},
     error=None,
+    command="badbatch shrink bundle.pt --code=model.py",
+    share=None,
     created_at=_UPLOADED,
     started_at=None,
     ended_at=None,

@@ -1,15 +1,20 @@
 """Adds each route's errors and example answers to the OpenAPI description."""
 
+import io
+from dataclasses import asdict
 from typing import Any
 
 from fastapi import FastAPI
 from pydantic import BaseModel
 
 from badbatch import __version__
+from badbatch.explaining.explanation import explain
+from badbatch.log import read_log
 from badbatch.remote.problem import Problem
 from badbatch_api.http import examples
 from badbatch_api.http.errors import ErrorBody
-from badbatch_api.http.views import JOBS, JobPage
+from badbatch_api.http.views import JOBS, SHARED, JobPage, Share, SharedView
+from badbatch_api.store.job import Status
 
 Json = dict[str, Any]
 
@@ -20,6 +25,7 @@ REFUSALS = {
     "unauthorized": (401, "The token is missing or wrong.", "Send `Authorization: Bearer TOKEN`."),
     "no_such_job": (404, "You have no job with that id.", f"GET {JOBS} lists them."),
     "no_such_file": (404, "The job has no such file.", "The job's `files` lists what it has."),
+    "no_such_share": (404, "This link opens nothing.", "Ask its sender for a new one."),
     "stalled": (408, "Nothing of the upload came for 60 s.", "Send it again."),
     "not_ready": (409, "The job is still running.", "Wait for it to end."),
     "too_large": (413, "The upload is over this server's limit.", "Run `badbatch shrink` locally."),
@@ -27,6 +33,7 @@ REFUSALS = {
     "bad_part": (422, "A part is missing or wrong.", "With curl, add -F bundle=@bundle.pt."),
     "bad_option": (422, "An option cannot have that value.", "Give a number of seconds above 0."),
     "bad_parameter": (422, "A parameter is wrong.", "See /docs for what the routes take."),
+    "no_error": (422, "The log shows no error.", "Keep standard error in it too."),
     "too_many_jobs": (429, "You have too many queued jobs.", "Wait for one to start."),
     "internal": (500, "The server failed.", "Its log says why. Please report that."),
     "no_database": (503, "The server's database does not answer.", "Try again soon."),
@@ -61,22 +68,37 @@ def _answers() -> dict[str, Json]:
     location = {"description": "The job's URL.", "schema": {"type": "string"}}
     stored = _json("The job is stored.", queued=examples.QUEUED)
     job = _json("The job.", running=examples.RUNNING, done=examples.DONE, failed=examples.FAILED)
-    page = _json("One page of jobs.", last=JobPage(jobs=[examples.RUNNING], next=None))
+    listed = JobPage(jobs=[examples.RUNNING], next=None, owner="ada", max_upload=8 << 30)
+    page = _json("One page of jobs.", last=listed)
     stopping = _json("The job. It runs until its result is uploaded.", stopping=examples.STOPPING)
     file = _raw("The file, as an attachment.", "*/*", f'"""{examples.REPORT.cause}\n...')
     health = _raw("The API is up.", "application/json", {"status": "ok", "version": __version__})
     metrics = _raw("Prometheus's text format.", "text/plain", 'badbatch_jobs{status="queued"} 2.0')
+    link = _json("The link.", made=Share(url=f"{SHARED}/{examples.SECRET}"))
+    result = SharedView(name="bundle.pt", status=Status.DONE, report=examples.REPORT, files={})
+    full: Json = {"status": "disk_full", "version": __version__}
     return {
         "submit_job": {"202": stored | {"headers": {"Location": location}}}
-        | _refusals(*_OF_A_BODY, *_OF_A_FORM, *_OF_ANY_JOB),
+        | _refusals(*_OF_A_BODY, *_OF_A_FORM, *_OF_ONE_JOB),
         "list_jobs": {"200": page} | _refusals("bad_parameter", *_OF_ANY_JOB),
         "get_job": {"200": job} | _refusals("bad_parameter", *_OF_ONE_JOB),
         "download_file": {"200": file} | _refusals(*_OF_ONE_JOB, "no_such_file", "not_ready"),
         "cancel_job": {"200": stopping} | _refusals(*_OF_ONE_JOB),
         "delete_job": {"204": {"description": "The job is gone."}} | _refusals(*_OF_ONE_JOB),
-        "health": {"200": health},
+        "share_job": {"200": link} | _refusals(*_OF_ONE_JOB, "not_ready"),
+        "end_share": {"204": {"description": "The link is ended."}} | _refusals(*_OF_ONE_JOB),
+        "explain_log": {"200": _raw("The explanation.", "application/json", _explained())}
+        | _refusals(*_OF_A_BODY[:-1], "bad_part", "no_error", *_OF_ANY_JOB),
+        "get_shared": {"200": _json("The result.", done=result)} | _refusals("no_such_share"),
+        "download_shared": {"200": file} | _refusals("no_such_share", "no_such_file"),
+        "health": {"200": health, "503": _raw("Its disk is full.", "application/json", full)},
         "metrics": {"200": metrics} | _refusals(*_OF_THE_DATABASE),
     }
+
+
+def _explained() -> Json:
+    log = io.BytesIO(b"Loss.cu:250: Assertion `t >= 0 && t < n_classes` failed.")
+    return asdict(explain(read_log(log)))
 
 
 def _refusals(*codes: str) -> Json:

@@ -40,12 +40,12 @@ router = APIRouter(include_in_schema=False)
 
 @router.get("/")
 async def home() -> FileResponse:
-    return await asset("index.html")
+    return file("index.html")
 
 
 @router.get("/docs")
 async def docs() -> FileResponse:
-    return await asset("docs.html")
+    return file("docs.html")
 
 
 @router.get("/page/options.js")
@@ -61,6 +61,10 @@ async def options() -> Response:
 
 @router.get("/page/{name}")
 async def asset(name: str) -> FileResponse:
+    return file(name)
+
+
+def file(name: str) -> FileResponse:
     if not (path := _FILES.get(name)):
         raise HTTPException(404)
     return FileResponse(path, media_type=_MEDIA_TYPES[path.suffix], headers=_HEADERS)

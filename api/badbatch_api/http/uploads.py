@@ -1,10 +1,12 @@
 """Turns an upload into a stored job. A refused or broken upload leaves nothing behind."""
 
+import contextlib
+
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
 from badbatch_api.environment import variable
-from badbatch_api.http.errors import Refusal
+from badbatch_api.http.errors import Refusal, disk_full
 from badbatch_api.http.form import Form
 from badbatch_api.http.streams import receive_form
 from badbatch_api.protocol import Submission
@@ -16,11 +18,28 @@ async def accept_upload(request: Request, service: Service, owner: str, key: str
     """Returns the new job, or the one that an earlier request with this idempotency key made."""
     if earlier := await run_in_threadpool(_repeated_job, service, owner, key):
         return earlier
+    is_full = await run_in_threadpool(service.reserve.is_disk_full)
+    if is_full or int(request.headers.get("content-length", 0)) > service.reserve.free_bytes():
+        raise disk_full()
     job_id = new_job_id()
     with service.folders.incoming(job_id) as folder:
         form = Form(folder)
         await receive_form(request, form.open_part)
-        return await run_in_threadpool(_store, service, job_id, owner, key, form.submission())
+        submission = await run_in_threadpool(_completed, form, service, owner)
+        await run_in_threadpool(service.folders.keep, folder, owner, form.digests)
+        return await run_in_threadpool(_store, service, job_id, owner, key, submission)
+
+
+def _completed(form: Form, service: Service, owner: str) -> Submission:
+    if form.from_job is None:
+        return form.submission()
+    job = service.store.get(form.from_job, owner) if form.from_job.isalnum() else None
+    with contextlib.suppress(FileNotFoundError):  # it is being deleted
+        if job:
+            form.inherit(job.submission, service.folders.parts(job))
+            return form.submission()
+    message = f"You have no job {form.from_job!r:.80} to take parts from."
+    raise Refusal(404, "no_such_job", message, "Send all of its parts again.")
 
 
 def _store(

@@ -5,9 +5,12 @@ A route's docstring is its text in /docs.
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from sqlalchemy.exc import OperationalError
 
 from badbatch.report import RESULT_FILES, TEST_FILE
 from badbatch_api.http.auth import CurrentService, Owner
@@ -16,9 +19,11 @@ from badbatch_api.http.examples import JOB_ID
 from badbatch_api.http.form import openapi_body
 from badbatch_api.http.streams import Download
 from badbatch_api.http.uploads import accept_upload
-from badbatch_api.http.views import JOBS, JobPage, JobView, downloads, view
-from badbatch_api.store.folders import ARCHIVE
+from badbatch_api.http.views import JOBS, SHARED, JobPage, JobView, Share, downloads, view
+from badbatch_api.service import Service
+from badbatch_api.store.archive import ARCHIVE, zipped
 from badbatch_api.store.job import Job
+from badbatch_api.store.jobs import FINGERPRINT
 
 MAX_WAIT_SECONDS = 600.0
 
@@ -33,6 +38,10 @@ IdempotencyKey = Annotated[
 Cursor = Annotated[
     str | None,
     Query(pattern="^[0-9a-f]*$", description="List jobs older than this one.", examples=[JOB_ID]),
+]
+Fingerprint = Annotated[
+    str | None,
+    Query(pattern=FINGERPRINT, description="List jobs with this failure.", examples=["9c1e47b2"]),
 ]
 Limit = Annotated[int, Query(ge=1, le=200, description="Jobs to a page, 1 to 200.", examples=[50])]
 Wait = Annotated[
@@ -69,12 +78,16 @@ def list_jobs(
     service: CurrentService,
     limit: Limit = 50,
     before: Cursor = None,
+    fingerprint: Fingerprint = None,
 ) -> JobPage:
     """Your jobs, newest first."""
-    jobs = service.store.page(owner, limit + 1, before)
-    following = f"{JOBS}?limit={limit}&before={jobs[limit - 1].id}" if jobs[limit:] else None
+    jobs = service.store.page(owner, limit + 1, before, fingerprint)
+    query = f"limit={limit}" + (f"&fingerprint={fingerprint}" if fingerprint else "")
     return JobPage(
-        jobs=[view(job, service.worker_registry) for job in jobs[:limit]], next=following
+        jobs=[view(job, service.worker_registry) for job in jobs[:limit]],
+        next=f"{JOBS}?{query}&before={jobs[limit - 1].id}" if jobs[limit:] else None,
+        owner=owner,
+        max_upload=service.config.limits.max_upload,
     )
 
 
@@ -96,7 +109,7 @@ async def get_job(
 
 
 @router.get("/{job_id}/files/{name}", response_class=Response)
-def download_file(job_id: JobId, name: FileName, owner: Owner, service: CurrentService) -> Download:
+def download_file(job_id: JobId, name: FileName, owner: Owner, service: CurrentService) -> Response:
     """One of the result files, or `reproducer.zip` with all of them. 409 until the job ends."""
     job = _found(service.store.get(job_id, owner))
     if name in (*RESULT_FILES, ARCHIVE) and not job.status.ended:
@@ -105,15 +118,19 @@ def download_file(job_id: JobId, name: FileName, owner: Owner, service: CurrentS
     if name not in downloads(job):
         remedy = "The job's `files` lists what it has, and its `report` or `error` says why."
         raise Refusal(404, "no_such_file", f"The job has no file {name!r:.80}.", remedy)
-    path = service.folders.archive(job) if name == ARCHIVE else service.folders.results(job) / name
     # These bytes came from running an upload, so a browser must only ever save them.
-    return Download(path, filename=name, headers={"X-Content-Type-Options": "nosniff"})
+    headers, results = {"X-Content-Type-Options": "nosniff"}, service.folders.results(job)
+    if name != ARCHIVE:
+        return Download(results / name, filename=name, headers=headers)
+    headers["Content-Disposition"] = f'attachment; filename="{ARCHIVE}"'
+    blocks = zipped(results / each for each in job.files)
+    return StreamingResponse(blocks, media_type="application/zip", headers=headers)
 
 
 @router.post("/{job_id}/cancel")
 def cancel_job(job_id: JobId, owner: Owner, service: CurrentService) -> JobView:
     """Stop a job and keep its best result so far. A job that has ended stays as it is."""
-    job = service.store.cancel(job_id, owner)
+    job = _even_if_full(service, lambda: service.store.cancel(job_id, owner))
     if job and job.status.ended:
         service.publish(job)
     return view(_found(job or service.store.get(job_id, owner)), service.worker_registry)
@@ -122,9 +139,31 @@ def cancel_job(job_id: JobId, owner: Owner, service: CurrentService) -> JobView:
 @router.delete("/{job_id}", status_code=204)
 def delete_job(job_id: JobId, owner: Owner, service: CurrentService) -> None:
     """Remove a job with its files, and stop it if it is running."""
-    job = _found(service.store.delete(job_id, owner))
+    job = _found(_even_if_full(service, lambda: service.store.delete(job_id, owner)))
     service.folders.remove(job.id)
     service.waiters.wake(job.id)
+
+
+@router.post("/{job_id}/share")
+def share_job(job_id: JobId, owner: Owner, service: CurrentService) -> Share:
+    """Make a link that opens this job's report, with no token. Asking again gives the same link."""
+    if not _found(service.store.get(job_id, owner)).report:
+        raise Refusal(409, "not_ready", "The job has no report.", "Share it once it is done.")
+    return Share(url=f"{SHARED}/{_found(service.store.share(job_id, owner, True)).share}")
+
+
+@router.delete("/{job_id}/share", status_code=204)
+def end_share(job_id: JobId, owner: Owner, service: CurrentService) -> None:
+    """End the job's link. A later one is a new link."""
+    _found(_even_if_full(service, lambda: service.store.share(job_id, owner, False)))
+
+
+def _even_if_full(service: Service, change: Callable[[], Job | None]) -> Job | None:
+    try:
+        return change()
+    except OperationalError:  # a write that finds no room can also end as an I/O error
+        service.reserve.release()
+        return change()
 
 
 def _found(job: Job | None) -> Job:

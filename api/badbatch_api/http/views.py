@@ -1,15 +1,20 @@
 """The JSON in which a job is shown to its owner. It has no lease, and no path on the server."""
 
+import shlex
+from dataclasses import replace
 from datetime import datetime, timezone
+from pathlib import PurePosixPath
 
+from badbatch.options import Options
 from badbatch.remote.problem import Problem
 from badbatch.report import Report
-from badbatch_api.protocol import Message
-from badbatch_api.store.folders import ARCHIVE
+from badbatch_api.protocol import Message, Submission
+from badbatch_api.store.archive import ARCHIVE
 from badbatch_api.store.job import Job, Status
 from badbatch_api.worker_registry import WorkerRegistry
 
-JOBS = "/v1/jobs"
+JOBS, EXPLAIN, SHARED = "/v1/jobs", "/v1/explain", "/shared"
+_DEFAULTS = {*Options().to_texts()}
 
 
 class ProgressView(Message):
@@ -44,6 +49,10 @@ class JobView(Message):
     """Each result file's URL on this server, by name."""
     error: Problem | None
     """Why the job is `failed`."""
+    command: str
+    """Does the same on your own machine, in the folder of the files that were sent."""
+    share: str | None
+    """The path of its shared link, while it has one."""
     created_at: datetime
     started_at: datetime | None
     ended_at: datetime | None
@@ -55,6 +64,27 @@ class JobPage(Message):
     jobs: list[JobView]
     next: str | None
     """The URL of the next page, if there is one."""
+    owner: str
+    """Whose token this is."""
+    max_upload: int
+    """The most bytes that this server takes in one request."""
+
+
+class Share(Message):
+    """A link that opens one result, with no token."""
+
+    url: str
+    """A path on this server."""
+
+
+class SharedView(Message):
+    """What a shared link shows."""
+
+    name: str
+    status: Status
+    report: Report
+    files: dict[str, str]
+    """Each file's URL on this server, by name."""
 
 
 def view(job: Job, worker_registry: WorkerRegistry) -> JobView:
@@ -70,6 +100,8 @@ def view(job: Job, worker_registry: WorkerRegistry) -> JobView:
         report=job.report,
         files={name: f"{JOBS}/{job.id}/files/{name}" for name in downloads(job)},
         error=job.error if job.status is Status.FAILED else None,
+        command=_command(job.submission),
+        share=job.share and f"{SHARED}/{job.share}",
         created_at=datetime.fromtimestamp(job.created_at, timezone.utc),
         started_at=_moment(job.started_at),
         ended_at=_moment(job.ended_at),
@@ -78,6 +110,27 @@ def view(job: Job, worker_registry: WorkerRegistry) -> JobView:
 
 def downloads(job: Job) -> tuple[str, ...]:
     return (*job.files, ARCHIVE) if job.files else ()
+
+
+def _command(given: Submission) -> str:
+    def name(path: str) -> str:
+        return given.given_names.get(path) or PurePosixPath(path).name
+
+    files = [("code", path) for path in given.code]
+    files += [("model", given.model or ""), ("state", given.state or ""), ("log", given.log or "")]
+    # A log that came as text is no file of the user's.
+    flags = [
+        (flag, name(path))
+        for flag, path in files
+        if path and (flag != "log" or path in given.given_names)
+    ]
+    flags += [("model", given.factory)] if given.factory else []
+    options = replace(given.options, device="auto", redact=False)  # a GPU is not everywhere
+    flags += (each for each in options.to_texts() if each not in _DEFAULTS)
+    words = [f"--{flag.replace('_', '-')}={x}" for flag, x in flags]
+    words += ["--redact"] * given.options.redact
+    bundle = given.name or name(given.bundle)
+    return shlex.join(["badbatch", "shrink", "./" * bundle.startswith("-") + bundle, *words])
 
 
 def _progress(job: Job) -> ProgressView:

@@ -114,6 +114,11 @@ def release(job_id: str, lease: Lease, service: CurrentService) -> None:
     service.publish(_held(service.store.release(job_id, lease)))
 
 
+@router.post("/jobs/{job_id}/abandon", status_code=204)
+def abandon(job_id: str, lease: Lease, service: CurrentService) -> None:
+    service.publish(_held(service.store.abandon(job_id, lease)))
+
+
 def _require_sandbox(worker: WorkerInfo | None, service: Service) -> None:
     if service.config.needs_sandbox and not (worker and worker.confined):
         raise Refusal(

@@ -3,6 +3,7 @@
 import { token } from "./session.js";
 
 export const JOBS = "/v1/jobs";
+const OUTAGES = [502, 503, 504];
 export const server = new EventTarget();
 
 class Refusal extends Error {
@@ -33,13 +34,13 @@ function refusal(status, body) {
 const authorization = () => `Bearer ${token()?.replace(/[^ -~]/g, "?")}`;
 
 export async function request(url, options = {}) {
-  const headers = { Authorization: authorization() };
+  const headers = url.startsWith("/v1/") ? { Authorization: authorization() } : {};
   const answer = await fetch(url, { ...options, headers, cache: "no-store" }).catch((error) => {
     if (options.signal?.aborted) throw error;
     announce("unreachable");
     throw unreachable();
   });
-  announce(answer.status >= 500 ? "unreachable" : "reached");
+  announce(OUTAGES.includes(answer.status) ? "unreachable" : "reached");
   if (!answer.ok) throw refusal(answer.status, await answer.json().catch(() => null));
   return answer;
 }

@@ -2,17 +2,31 @@
 
 import { request } from "./api.js";
 import { h, show } from "./dom.js";
-import { action, card, problem } from "./widgets.js";
+import { action, card, facts, problem } from "./widgets.js";
 
 const TEST_FILE = "test_reproducer.py";
 const LINGER_MS = 2000;
 
+const PURPOSES = {
+  [TEST_FILE]: "The test above. Run it with pytest, in the folder of your code.",
+  "minimal.pt": "Your model with the smallest failing batch. Some tests need it beside them.",
+  "report.md": "This result as text, to paste into a bug report.",
+  "report.json": "This result, for a program to read.",
+  "reproducer.zip": "All of these in one file.",
+};
+
 export function downloads({ files }) {
   const refusals = h("div");
-  const buttons = Object.entries(files).map(([name, url]) =>
-    action(name, refusals, () => save(name, url)),
-  );
-  return buttons.length > 0 && card("Download", h("div.buttons", buttons), refusals);
+  const rows = Object.entries(PURPOSES)
+    .filter(([name]) => files[name])
+    .map(([name, text]) => [action(name, refusals, () => save(name, files[name])), text]);
+  return rows.length > 0 && card("Download", facts(rows), refusals);
+}
+
+function meaning({ test_verified, test_expects, evidence }) {
+  const passes = test_expects === "fixed" ? "once the failure is gone" : "while the failure is there";
+  const needs = evidence === "predicted" ? "It needs a GPU, and skips without one." : "See the notes.";
+  return `It is meant to pass ${passes}. ${test_verified ? "It was run, and did as it should." : needs}`;
 }
 
 export function testFile({ files, report }) {
@@ -30,7 +44,8 @@ export function testFile({ files, report }) {
     action("Copy", refusals, (button) => copy(source, button)),
     action("Download", refusals, () => save(TEST_FILE, url)),
   );
-  return h("section.card", h("div.row", h("h2", TEST_FILE, " ", badge), buttons), refusals, source);
+  const title = h("div.row", h("h2", TEST_FILE, " ", badge), buttons);
+  return h("section.card", title, h("p.soft", meaning(report)), refusals, source);
 }
 
 async function copy(source, button) {

@@ -7,7 +7,7 @@ import { card } from "./widgets.js";
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [360, 150, 76, 356, 10, 124];
 const TAIL = 36; // past the last trial, so that a gain made there shows as a step
 
-export function historyChart({ history, elements, trials, checks, restarts, seconds }) {
+export function historyChart({ history, elements, trials, checks, seconds }) {
   const { before, after } = elements;
   const gains = [[0, before], ...(history.length ? history : [[trials, after]])];
   const x = (trial) => LEFT + ((RIGHT - TAIL - LEFT) * trial) / Math.max(trials, 1);
@@ -21,10 +21,10 @@ export function historyChart({ history, elements, trials, checks, restarts, seco
     text(LEFT - 8, y(size) + 4, "end", number(size)),
   ];
   const label = `From ${number(before)} to ${counted(after, "element")}`;
-  const cost = [counted(trials, "trial"), counted(checks, "check"), counted(restarts, "restart")];
+  const cost = `, ${counted(trials + checks, "run")} of the model`;
   return card(
-    "Size against trials",
-    h("p", h("strong", `${seconds.toFixed(1)} s`), h("span.soft", `, ${cost.join(", ")}`)),
+    "The search",
+    h("p", h("strong", `${seconds.toFixed(1)} s`), h("span.soft", cost)),
     svg(
       "svg",
       { class: "chart", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": label },
@@ -33,7 +33,7 @@ export function historyChart({ history, elements, trials, checks, restarts, seco
       svg("path", { class: "line", d: line }),
       gains.map(([trial, size]) => svg("circle", { cx: x(trial), cy: y(size), r: 2.5 })),
       text(LEFT, HEIGHT - 6, "start", "0"),
-      text((LEFT + RIGHT - TAIL) / 2, HEIGHT - 6, "middle", "trials"),
+      text((LEFT + RIGHT - TAIL) / 2, HEIGHT - 6, "middle", "batches tried"),
       text(LEFT - 8, (TOP + BOTTOM) / 2, "end", "elements"),
       text(LEFT - 8, (TOP + BOTTOM) / 2 + 13, "end", "(log)"),
       text(RIGHT - TAIL, HEIGHT - 6, "middle", number(trials)),

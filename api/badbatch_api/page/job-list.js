@@ -2,7 +2,8 @@
 
 import { JOBS, get, poll } from "./api.js";
 import { h, show } from "./dom.js";
-import { moment } from "./format.js";
+import { counted, moment } from "./format.js";
+import { account } from "./session.js";
 import { statusBadge } from "./widgets.js";
 
 const PAGE_SIZE = 20;
@@ -10,11 +11,12 @@ const REFRESH_MS = 2000;
 let pages = 1;
 
 /** Returns a function that refreshes the list ahead of its next poll. */
-export function jobList(outlet, selected, signal) {
+export function jobList(outlet, owner, selected, signal) {
   let drawn;
 
   async function refresh() {
     const { jobs, next } = await load(signal);
+    show(owner, `Signed in as ${account.owner}`);
     const state = JSON.stringify([next, jobs.map((job) => [job.id, job.status])]);
     if (state === drawn) return;
     drawn = state;
@@ -23,7 +25,7 @@ export function jobList(outlet, selected, signal) {
       outlet,
       h("div.row", h("h2", "Your jobs"), h("a.button", { href: "#" }, "New job")),
       !jobs.length && h("p.soft", "No jobs yet."),
-      h("ul", jobs.map((job) => entry(job, job.id === selected))),
+      h("ul", grouped(jobs).map((group) => entries(group, selected))),
       next && h("button.quiet", { onclick: showOlder }, "Show older jobs"),
     );
     [...outlet.querySelectorAll("a")].find((link) => link.href === focused)?.focus();
@@ -45,14 +47,33 @@ async function load(signal) {
   let next = `${JOBS}?limit=${PAGE_SIZE}`;
   for (let count = 0; next && count < pages; count++) {
     const page = await get(next, signal);
+    Object.assign(account, { owner: page.owner, max_upload: page.max_upload });
     jobs.push(...page.jobs);
     next = page.next;
   }
   return { jobs, next };
 }
 
+/** Jobs with one failure stand together, at the place of the newest. */
+function grouped(jobs) {
+  const groups = new Map();
+  for (const job of jobs) {
+    const key = job.report?.fingerprint ?? job.id;
+    groups.set(key, [...(groups.get(key) ?? []), job]);
+  }
+  return [...groups.values()];
+}
+
+function entries([newest, ...older], selected) {
+  const open = older.some((job) => job.id === selected);
+  const summary = h("summary.soft", `${counted(older.length, "earlier job")} with this failure`);
+  const others = h("ul", older.map((job) => h("li", entry(job, selected))));
+  return h("li", entry(newest, selected), older.length > 0 && h("details", { open }, summary, others));
+}
+
 function entry(job, selected) {
-  const link = { href: `#job=${job.id}`, title: job.name, "aria-current": selected && "page" };
+  const link = { href: `#job=${job.id}`, title: job.name, "aria-current": job.id === selected && "page" };
+  const cause = job.report?.cause ?? job.error?.message;
   const detail = h("span.row", h("span.soft", moment(job.created_at)), statusBadge(job));
-  return h("li", h("a", link, h("span.name", job.name), detail));
+  return h("a", link, h("span.name", job.name), cause && h("span.gist", cause), detail);
 }

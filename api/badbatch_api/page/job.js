@@ -1,9 +1,12 @@
 // Shows one job, and polls it until it ends.
 
+import { inPageTerms } from "./advice.js";
 import { JOBS, get, poll, request } from "./api.js";
 import { h, show } from "./dom.js";
 import { progressView } from "./progress.js";
 import { resultView } from "./result.js";
+import { retryForm } from "./retry.js";
+import { shareCard } from "./share.js";
 import { action, card, problem, statusBadge } from "./widgets.js";
 
 const REFRESH_MS = 400;
@@ -47,7 +50,13 @@ export function jobView(id, signal, onStatus) {
 
 function content(job) {
   if (active(job)) return progressView(job);
+  const isShrunk = job.report?.outcome === "shrunk";
+  return [ending(job), !isShrunk && retryForm(job), job.report && shareCard(job)];
+}
+
+function ending(job) {
   if (job.report) return resultView(job);
-  if (job.error) return [h("h1", "The job could not be run"), problem(job.error)];
-  return card("Cancelled", h("p", "It was stopped before it had reproduced the failure."));
+  if (!job.error) return card("Cancelled", h("p", "It was stopped before it had reproduced the failure."));
+  const [message, remedy] = [job.error.message, job.error.remedy].map(inPageTerms);
+  return [h("h1", "The job could not be run"), problem({ message, remedy })];
 }

@@ -4,12 +4,13 @@ import { server } from "./api.js";
 import { show } from "./dom.js";
 import { jobView } from "./job.js";
 import { jobList } from "./job-list.js";
-import { signInFromLink, signOut, token } from "./session.js";
+import { joinTabs, signInFromLink, signOut, token } from "./session.js";
+import { sharedView } from "./share.js";
 import { signInView } from "./sign-in.js";
-import { uploadView } from "./upload.js";
+import { clearUpload, uploadView } from "./upload.js";
 
-const [main, jobs, offline, leave] = ["main", "#jobs", "#offline", "#sign-out"].map((selector) =>
-  document.querySelector(selector),
+const [main, jobs, offline, owner, leave] = ["main", "#jobs", "#offline", "#owner", "#sign-out"].map(
+  (selector) => document.querySelector(selector),
 );
 let current = new AbortController(); // ends the polling of the view that is showing
 
@@ -21,12 +22,14 @@ function route({ refused = false } = {}) {
   jobs.hidden = leave.hidden = !token();
   if (!token()) {
     show(jobs);
+    show(owner);
+    clearUpload();
     show(main, signInView(refused, route)).querySelector("input").focus();
     return;
   }
   const id = location.hash.match(/^#job=(\w+)$/)?.[1];
-  const refreshList = jobList(jobs, id, current.signal);
-  show(main, id ? jobView(id, current.signal, refreshList) : uploadView(current.signal));
+  const refreshList = jobList(jobs, owner, id, current.signal);
+  show(main, id ? jobView(id, current.signal, refreshList) : uploadView());
 }
 
 function endSession(refused) {
@@ -39,9 +42,16 @@ server.addEventListener("unreachable", () => (offline.hidden = false));
 server.addEventListener("unauthorized", () => endSession(true));
 leave.addEventListener("click", () => endSession(false));
 main.tabIndex = -1;
-addEventListener("hashchange", () => {
-  main.focus();
-  scrollTo(0, 0);
-  route();
-});
-route();
+if (location.pathname.startsWith("/shared/")) {
+  document.querySelector(".brand").href = "/";
+  show(main, sharedView());
+} else {
+  addEventListener("hashchange", () => {
+    main.focus();
+    scrollTo(0, 0);
+    route();
+  });
+  signInFromLink();
+  await joinTabs(route);
+  if (!main.hasChildNodes()) route();
+}

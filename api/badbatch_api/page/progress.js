@@ -1,8 +1,9 @@
 // Shows the progress of a job that is queued or running.
 
+import { JOBS, request } from "./api.js";
 import { h } from "./dom.js";
 import { number } from "./format.js";
-import { prose } from "./widgets.js";
+import { send } from "./transfer.js";
 
 const PHASES = ["loading", "replaying", "finding axes", "shrinking", "diagnosing", "testing"];
 
@@ -10,12 +11,19 @@ export function progressView(job) {
   return h("section.card", job.status === "queued" ? queued(job) : running(job));
 }
 
-function queued({ waiting }) {
+function queued({ id, waiting, command }) {
   if (!waiting) return [h("h1", "In the queue"), h("p.soft", "It starts when a worker is free.")];
+  const needsGpu = waiting.includes("GPU");
+  async function onclick() {
+    if (!(await send([["from_job", id], ["device", "cpu"]], []))) return;
+    request(`${JOBS}/${id}/cancel`, { method: "POST" }).catch(console.debug);
+  }
   return [
     h("h1", "Waiting for a worker"),
-    h("p.caution", waiting),
-    h("p.soft", prose(`To add one, run \`badbatch worker --server ${location.origin}\`.`)),
+    h("p.caution", needsGpu ? "No GPU worker is alive. The job will start when one is." : waiting),
+    needsGpu && h("button", { onclick }, "Run it on a CPU instead"),
+    h("p.soft", "Only this server's operator can add a worker. To run it yourself, beside your files:"),
+    h("pre", { tabindex: 0 }, command),
   ];
 }
 
@@ -31,7 +39,7 @@ function running({ progress, cancel_requested, attempts }) {
     h(
       "div.figures",
       figure(progress.elements, "elements in the smallest failing batch"),
-      figure(progress.trials, "trials"),
+      figure(progress.trials, "batches tried"),
     ),
     attempts > 1 && h("p.caution", `A worker was lost, so this is attempt ${attempts}.`),
   ];

@@ -1,11 +1,13 @@
 // Shows a report: the cause first, then the evidence for it.
 
+import { inPageTerms } from "./advice.js";
 import { h } from "./dom.js";
 import { downloads, testFile } from "./files.js";
 import { counted, listed, number } from "./format.js";
 import { historyChart } from "./history.js";
+import { imageCard } from "./image.js";
 import { batchPicture } from "./picture.js";
-import { card, prose, table } from "./widgets.js";
+import { card, facts, prose, table } from "./widgets.js";
 
 const MAX_CELLS = 1000; // that a report lists
 
@@ -19,11 +21,13 @@ export function resultView(job) {
   const shrunk = report.outcome === "shrunk";
   return [
     h("section.card.verdict", shrunk ? cause(job) : noResult(report), findings(report)),
-    shrunk && [batchPicture(report), h("div.pair", shapes(report), historyChart(report))],
-    report.notes.length > 0 && card("Notes", bullets(report.notes.map(prose))),
+    report.picture && imageCard(report.picture),
+    shrunk && batchPicture(report),
+    testFile(job) ?? operators(report),
+    shrunk && h("div.pair", shapes(report), historyChart(report)),
+    report.notes.length > 0 && card("Notes", bullets(report.notes.map(inPageTerms).map(prose))),
     report.other_failures.length > 0 &&
       card("Other failures met", bullets(report.other_failures.map(otherFailure))),
-    testFile(job),
     downloads(job),
   ];
 }
@@ -32,14 +36,20 @@ const bullets = (items) => h("ul.bullets", items.map((item) => h("li", item)));
 
 const otherFailure = (failure) => [place(failure), h("div.soft", failure.message)];
 
+function operators({ operators: lines }) {
+  return lines?.length > 0 && card("In plain PyTorch", h("pre", { tabindex: 0 }, lines.join("\n")));
+}
+
 function evidenceOf({ evidence, device }) {
   if (evidence === "observed") {
-    return [h("span.badge.good", `Observed on ${device}`), "The result fails with the guard off."];
+    return [h("span.badge.good", `Observed on ${device}`), "The smallest batch was seen to fail."];
   }
   if (evidence === "predicted") {
-    return [h("span.badge.warn", "Predicted"), `By a rule. It was not seen to fail on ${device}.`];
+    const onCpu = "It fails only on CUDA. That was worked out on a CPU, and has not been run on a GPU.";
+    const onGpu = `It breaks a limit of the kernel, yet ${device} did not refuse it.`;
+    return [h("span.badge.warn", "Predicted"), device === "cpu" ? onCpu : onGpu];
   }
-  return [h("span.badge.warn", "Unconfirmed"), "It was not seen to fail with the guard off."];
+  return [h("span.badge.warn", "Unconfirmed"), "The smallest batch was not seen to fail by itself."];
 }
 
 function cause({ report, status }) {
@@ -52,9 +62,8 @@ function cause({ report, status }) {
   ];
 }
 
-function noResult({ outcome, cause, device, trials }) {
-  const tried = `${counted(trials, "trial")} on ${device}`;
-  return [h("h1", HEADLINES[outcome]), h("p", prose(cause)), h("p.soft", tried)];
+function noResult({ outcome, cause }) {
+  return [h("h1", HEADLINES[outcome]), h("p", prose(cause))];
 }
 
 function place({ op, kind, module, line }) {
@@ -73,24 +82,28 @@ function wholeBatch({ count, rows, cells }) {
 
 function sample({ index, row, keys, text }) {
   const own = Object.entries(keys).map(([name, value]) => `, ${name}: ${value}`);
-  return h("li", `index ${index}, in row ${row} of the batch${own.join("")}`, text && h("p.soft", text));
+  const place = [h("strong", `index ${index}`), `, in row ${row} of the batch`];
+  return h("li", place, own.join(""), text && h("p.soft", text));
 }
 
 function findings(report) {
   const { failure, chain, likely_fix, fix_tested, offenders, control, rate, matches_log } = report;
-  const tried = fix_tested ? " Tried: the step then passes." : " Not tried.";
+  const tried = fix_tested
+    ? h("span.badge.good", "Tried: the step then passes")
+    : h("span.badge.idle", "Not tried");
   const lines = {
+    "Samples to open": report.samples?.length > 0 && h("ul.bullets", report.samples.map(sample)),
     Where: failure && place(failure),
-    Samples: report.samples?.length > 0 && h("ul.bullets", report.samples.map(sample)),
-    Through: chain?.length > 0 && h("ol.bullets", chain.map((step) => h("li", step))),
-    "Likely fix": likely_fix && [prose(likely_fix), h("span.soft", tried)],
+    "Failing call": report.call && h("code", report.call),
+    "compute-sanitizer": report.sanitizer,
+    "From input to failure": chain?.length > 0 && h("ol.bullets", chain.map((step) => h("li", step))),
+    "Likely fix": likely_fix && [prose(likely_fix), " ", tried],
     "Whole batch": offenders && wholeBatch(offenders),
-    Control: control,
+    "Nearest that passes": control,
     Rate: rate !== null && `fails on about ${Math.round(rate * 100)}% of runs, whatever the seed`,
     "Your log": matches_log && "shows this failure",
   };
-  const known = Object.entries(lines).filter(([, text]) => text);
-  return known.length > 0 && h("dl", known.map(([name, text]) => [h("dt", name), h("dd", text)]));
+  return facts(Object.entries(lines));
 }
 
 function shapes({ shapes, elements, minimal }) {
@@ -103,7 +116,7 @@ function shapes({ shapes, elements, minimal }) {
   const total = `${number(elements.before)} → ${counted(elements.after, "element")}`;
   return card(
     "Shapes",
-    h("p", h("strong", total), h("span.soft", minimal ? ", minimal" : ", not shown to be minimal")),
+    h("p", h("strong", total), h("span.soft", minimal ? ", and no more can go" : ", and more may be able to go")),
     h("div.scroll", { tabindex: 0 }, table(["Part", "Before", "After"], rows)),
   );
 }

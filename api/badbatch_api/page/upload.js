@@ -1,105 +1,86 @@
-// The form for a new job, and its upload.
+// The form for a new job. A log alone is explained, with no job.
 
-import { submit } from "./api.js";
+import { request } from "./api.js";
 import { h, show } from "./dom.js";
 import { dropZone } from "./drop-zone.js";
-import { bytes } from "./format.js";
-import { OPTIONS } from "./options.js"; // not a file: the server generates it
-import { problem, prose } from "./widgets.js";
+import { field, moreOptions, textsOf } from "./fields.js";
+import { requireUnchanged } from "./parts.js";
+import { refuse, send } from "./transfer.js";
+import { facts, prose } from "./widgets.js";
 
 const NO_BUNDLE = {
   message: "There is no bundle yet.",
-  remedy: "Add the file that holds the model and its failing batch.",
-};
-// These two parts may be files or text, so they are not among the options.
-const FACTORY = {
-  name: "model",
-  label: "Model factory",
-  example: "package.module:factory",
-  control: "input",
+  remedy: "Add the file that holds the model and its failing batch, or an error log to explain.",
 };
 const LOG = {
   name: "log",
-  label: "Error log, as text",
+  label: "Or paste an error log",
   example: "RuntimeError: CUDA error: …",
   control: "textarea",
 };
 const HOW_TO_SAVE = 'torch.save({"model": model, "inputs": batch}, "bundle.pt")';
 
-export function uploadView(signal) {
-  const { element: files, chosen } = dropZone(signal);
-  const send = h("button.primary", "Shrink");
-  const fields = h("fieldset", files, options(), send);
-  const outlet = h("div");
+// Made once, so that the chosen files are still there after a look at another job.
+const files = dropZone(
+  "Drop a bundle here, with its code and log",
+  "or choose files: bundle.pt, model.py or a project's folder, train.log",
+);
+const button = h("button.primary", "Shrink");
+const fields = h("fieldset", files.shown(), field(LOG), moreOptions(), button);
+const form = h("form.card", { onsubmit, oninput: label }, fields);
+const explanation = h("div");
+new MutationObserver(label).observe(fields.querySelector(".files"), { childList: true });
 
-  async function onsubmit(event) {
-    event.preventDefault();
-    if (![...chosen.values()].includes("bundle")) return show(outlet, problem(NO_BUNDLE));
-    const body = parts(event.target, chosen);
-    fields.disabled = true;
-    try {
-      const job = await upload(body, outlet);
-      show(outlet);
-      if (job && !signal.aborted) location.hash = `job=${job.id}`;
-    } catch (error) {
-      show(outlet, problem(error));
-    }
-    fields.disabled = false;
-    send.focus();
-  }
-
+export function uploadView() {
+  files.shown();
   return [
     h("h1", "Find the value that broke your batch"),
     h("p.soft", "Get the smallest input that still fails, its cause, and a test that shows it."),
-    h("form.card", { onsubmit }, fields, outlet),
+    form,
+    explanation,
     h(
       "section.card",
       h("h2", "No bundle yet?"),
+      h("p", "A bundle is one file with your model and the batch that it fails on."),
       h("p", prose("`badbatch run train.py` catches the failure and writes one. Or save it:")),
       h("pre", { tabindex: 0 }, HOW_TO_SAVE),
     ),
   ];
 }
 
-const optionsWith = (control) => OPTIONS.filter((option) => option.control === control);
-
-function options() {
-  const field = ({ label, name, example: placeholder, control: tag }) =>
-    h("label", label, h(tag, { name, placeholder, spellcheck: "false", autocapitalize: "off" }));
-  const tick = ({ label, name, example: value }) =>
-    h("label.tick", h("input", { type: "checkbox", name, value }), label);
-  return h(
-    "details",
-    h("summary", "More options"),
-    h(
-      "div.options",
-      [FACTORY, ...optionsWith("input"), ...optionsWith("textarea"), LOG].map(field),
-      optionsWith("checkbox").map(tick),
-    ),
-  );
+export function clearUpload() {
+  files.clear();
+  form.reset();
+  show(explanation);
 }
 
-function parts(form, files) {
+const has = (kind) => files.parts().find((part) => part.kind === kind);
+const loneLog = () => !has("bundle") && (has("log")?.file ?? form.elements.log.value.trim());
+
+function label() {
+  show(button, loneLog() ? "Explain the log" : "Shrink");
+}
+
+async function onsubmit(event) {
+  event.preventDefault();
+  if (loneLog()) return explain(loneLog()).catch(refuse);
+  if (!has("bundle")) return refuse(NO_BUNDLE);
+  const texts = textsOf(form);
+  fields.disabled = true;
+  if (await send(texts, files.parts())) clearUpload();
+  fields.disabled = false;
+  button.focus();
+}
+
+async function explain(log) {
+  await requireUnchanged(files.parts());
   const body = new FormData();
-  for (const [name, value] of new FormData(form)) {
-    const repeats = optionsWith("textarea").some((option) => option.name === name);
-    const texts = repeats ? value.split("\n") : [value];
-    for (const text of texts) if (text.trim()) body.append(name, text);
-  }
-  for (const [file, name] of files) body.append(name, file);
-  return body;
-}
-
-function upload(body, outlet) {
-  const stop = new AbortController();
-  const bar = h("progress", { "aria-label": "Upload" });
-  const text = h("span", "Uploading");
-  const cancel = h("button", { type: "button", onclick: () => stop.abort() }, "Cancel upload");
-  show(outlet, bar, h("div.row", text, cancel));
-  cancel.focus();
-  function onProgress(value, max) {
-    Object.assign(bar, { max, value });
-    show(text, `Uploading: ${bytes(value)} of ${bytes(max)}`);
-  }
-  return submit(body, onProgress, stop.signal);
+  body.append("log", log);
+  const { error, lines, command, purpose } = await (
+    await request("/v1/explain", { method: "POST", body })
+  ).json();
+  const rows = lines.map(({ label, text }) => [label, label === "Assert" ? text : prose(text)]);
+  const next = h("p", h("strong", "Next: "), `this command ${purpose}.`);
+  const card = [h("h2.cause", error), facts(rows), next, h("pre", { tabindex: 0 }, command)];
+  show(explanation, h("section.card", { role: "status" }, card)).scrollIntoView();
 }

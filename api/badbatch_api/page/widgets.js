@@ -13,6 +13,12 @@ export function problem({ message, remedy }) {
   return h("div.problem", { role: "alert" }, h("p", prose(message)), h("p.soft", prose(remedy)));
 }
 
+/** `rows` holds `[label, content]` pairs. Those with no content are left out. */
+export function facts(rows) {
+  const known = rows.filter(([, content]) => content);
+  return known.length > 0 && h("dl", known.map(([name, text]) => [h("dt", name), h("dd", text)]));
+}
+
 export function table(headings, rows) {
   const head = h("thead", h("tr", headings.map((text) => h("th", { scope: "col" }, text))));
   return h("table", head, h("tbody", rows.map((row) => h("tr", row.map((cell) => h("td", cell))))));

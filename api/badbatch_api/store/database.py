@@ -32,6 +32,10 @@ jobs = sa.Table(
     sa.Column("ended_at", sa.Double),
     sa.Column("best", sa.JSON(none_as_null=True)),
     sa.Column("idempotency_key", sa.String(255)),
+    sa.Column("share", sa.String(48)),
+    sa.Column("fingerprint", sa.String(64)),
+    sa.Index("jobs_by_share", "share", unique=True),
+    sa.Index("jobs_by_fingerprint", "owner", "fingerprint"),
     sa.Index("jobs_by_key", "owner", "idempotency_key", unique=True),
     sa.Index("jobs_by_owner", "owner", "id"),
     sa.Index("jobs_by_status", "status"),
@@ -102,5 +106,5 @@ def _migrated(database: sa.Engine) -> sa.Engine:
 
 def _tune_sqlite(connection: sa.engine.interfaces.DBAPIConnection, _: object) -> None:
     # With a write-ahead log, pollers and the one writer never wait for each other.
-    for pragma in ("busy_timeout = 30000", "journal_mode = WAL", "synchronous = NORMAL"):
+    for pragma in ("busy_timeout = 30000", "journal_mode = WAL", "synchronous = FULL"):
         connection.cursor().execute(f"PRAGMA {pragma}")

@@ -2,24 +2,28 @@
 
 incoming/ID         an empty file, there from an upload's start until its job is stored
 jobs/ID/parts/      the upload
+uploads/OWNER/SHA   another name of a large part. Its other links are the jobs that share it
 jobs/ID/LEASE/      one attempt's results, so a stale worker cannot overwrite another's
 """
 
 import contextlib
+import hashlib
+import os
 import secrets
 import shutil
-import zipfile
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from badbatch_api.store.job import Job
 
-ARCHIVE = "reproducer.zip"
+LEAST_SHARED_BYTES = 1 << 20
 
 
 class Folders:
     def __init__(self, data: Path) -> None:
         self._incoming, self._jobs = data / "incoming", data / "jobs"
+        self._uploads, self._linking = data / "uploads", threading.Lock()
         data.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._incoming.mkdir(exist_ok=True)
         self._jobs.mkdir(exist_ok=True)
@@ -44,6 +48,7 @@ class Folders:
             if not is_stored(mark.name):
                 self.remove(mark.name)
             mark.unlink()
+        self._drop_unused()
 
     def parts(self, job: Job) -> Path:
         return self._jobs / job.id / "parts"
@@ -52,17 +57,53 @@ class Folders:
         assert job.lease
         return self._jobs / job.id / job.lease
 
-    def archive(self, job: Job) -> Path:
-        """Returns a zip of the result files, made at first use. It is not compressed."""
-        path = self.results(job) / ARCHIVE
-        if not path.exists():
-            with atomic_write(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-                for name in job.files:
-                    archive.write(path.with_name(name), name)
-        return path
+    def keep(self, parts: Path, owner: str, digests: Mapping[str, str]) -> None:
+        """Makes new parts durable. One that the owner has sent before becomes a link to that."""
+        # Never another owner's: the room or the time that it saved would show what they have.
+        known = self._uploads / hashlib.sha256(owner.encode()).hexdigest()[:32]
+        for name, digest in digests.items():
+            _flush(part := parts / name)
+            if part.stat().st_size >= LEAST_SHARED_BYTES:
+                with self._linking, contextlib.suppress(OSError):  # not every disk has links
+                    _link_both_ways(part, known / digest)
+        for folder in {*(x.parent for x in parts.rglob("*")), parts.parent, self._jobs}:
+            _flush(folder)
 
     def remove(self, job_id: str) -> None:
         shutil.rmtree(self._jobs / job_id, ignore_errors=True)
+        self._drop_unused()
+
+    def _drop_unused(self) -> None:
+        with self._linking:
+            for each in self._uploads.glob("*/*"):
+                if each.stat().st_nlink == 1:
+                    each.unlink()
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+        _flush(target)
+
+
+def _link_both_ways(part: Path, known: Path) -> None:
+    if known.exists():
+        with atomic_write(part) as draft:
+            os.link(known, draft)
+    else:
+        known.parent.mkdir(parents=True, exist_ok=True)
+        os.link(part, known)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ class Status(str, Enum):
 
 
 class Job(BaseModel):
-    """A row of `jobs`, without `best` and `idempotency_key`. Times are seconds since the epoch."""
+    """A row of `jobs`, less the columns that only queries read. Times are seconds since 1970."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -40,6 +40,7 @@ class Job(BaseModel):
     report: Report | None
     error: Problem | None
     files: tuple[str, ...]
+    share: str | None  # the secret of its link
     created_at: float
     started_at: float | None
     ended_at: float | None

@@ -1,7 +1,7 @@
 """`JobStore`: reads jobs from the database, and makes every change of a job's status.
 
     queued --claim--> running --end--> done, failed or cancelled
-    queued <--release, expire-- running
+    queued <--release, expire, abandon-- running
     queued --cancel--> cancelled
 
 Each transition is a single UPDATE whose WHERE clause is its precondition. That makes it atomic on
@@ -9,6 +9,7 @@ any database, with no lock held between statements. It returns None if the preco
 """
 
 import json
+import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -22,10 +23,11 @@ from badbatch_api.store.database import jobs
 from badbatch_api.store.job import Job, Status
 
 MAX_BEST_BYTES = 1 << 18  # a larger candidate is not stored, and a retry starts from an older one
+FINGERPRINT = "^[0-9A-Za-z_-]{1,64}$"
 MAX_ATTEMPTS = 3  # a job that kills its worker must not do so for ever
 WORKER_LOST = Problem(
     code="worker_lost",
-    message=f"The worker vanished while running this job, {MAX_ATTEMPTS} times.",
+    message=f"The worker, or its process for this job, vanished {MAX_ATTEMPTS} times.",
     remedy="Check that its host has the memory for this bundle, and read the worker's log.",
 )
 
@@ -73,9 +75,15 @@ class JobStore:
     def leased(self, job_id: str, lease: str) -> Job | None:
         return _only(self._fetch(_JOBS.where(_held(job_id, lease))))
 
-    def page(self, owner: str, limit: int, before: str | None = None) -> list[Job]:
+    def shared(self, secret: str) -> Job | None:
+        return _only(self._fetch(_JOBS.where(jobs.c.share == secret)))
+
+    def page(
+        self, owner: str, limit: int, before: str | None = None, fingerprint: str | None = None
+    ) -> list[Job]:
         """Returns an owner's jobs, newest first, that are older than the job `before`."""
         query = _JOBS.where(jobs.c.owner == owner).order_by(jobs.c.id.desc()).limit(limit)
+        query = query.where(jobs.c.fingerprint == fingerprint) if fingerprint else query
         return self._fetch(query.where(jobs.c.id < before) if before else query)
 
     def queued(self) -> list[Job]:
@@ -125,9 +133,16 @@ class JobStore:
 
     def expire(self) -> list[Job]:
         """Queues again each job whose lease has run out, or fails it after its last attempt."""
-        silent = _RUNNING & (jobs.c.lease_expires_at < self._now())
-        failed = self._end(silent & (jobs.c.attempts >= MAX_ATTEMPTS), WORKER_LOST)
-        return failed + self._requeue(silent)
+        return self._retry(_RUNNING & (jobs.c.lease_expires_at < self._now()))
+
+    def abandon(self, job_id: str, lease: str) -> Job | None:
+        """Does the same at once, for a job whose worker has lost its engine or its folder."""
+        return _only(self._retry(_held(job_id, lease)))
+
+    def share(self, job_id: str, owner: str, is_shared: bool) -> Job | None:
+        """Gives a job a link unless it has one, or ends its link."""
+        secret = sa.func.coalesce(jobs.c.share, secrets.token_hex(24)) if is_shared else None
+        return _only(self._update(_owned(job_id, owner), share=secret))
 
     def cancel(self, job_id: str, owner: str) -> Job | None:
         """Ends a queued job. A running one ends when its worker has uploaded the best so far."""
@@ -146,12 +161,18 @@ class JobStore:
         old = jobs.c.ended_at < self._now() - seconds_ago
         return self._fetch(jobs.delete().where(old).returning(*_FIELDS))
 
+    def _retry(self, lost: Condition) -> list[Job]:
+        failed = self._end(lost & (jobs.c.attempts >= MAX_ATTEMPTS), WORKER_LOST)
+        return failed + self._requeue(lost)
+
     def _end(
         self, where: Condition, result: Report | Problem, files: Sequence[str] = ()
     ) -> list[Job]:
         reported = isinstance(result, Report)
+        fingerprint = result.fingerprint or "" if isinstance(result, Report) else ""
         return self._update(
             where,
+            fingerprint=fingerprint if re.fullmatch(FINGERPRINT, fingerprint) else None,
             status=_unless_cancelled(Status.DONE if reported else Status.FAILED),
             files=list(files),
             best=None,

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -127,6 +128,9 @@ def _work(arguments: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _server_extra() -> Iterator[None]:
     """Turns a failed import into an error that says how to install the `server` extra."""
+    if os.name != "posix":
+        message = "The service does not run on Windows: it needs process groups and file locks."
+        raise BadInput("unsupported_platform", message, "Run it under WSL 2, or in Docker.")
     try:
         yield
     except ModuleNotFoundError as error:

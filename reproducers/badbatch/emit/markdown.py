@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from badbatch.emit import summary
+from badbatch.errors import printable
 from badbatch.report import Report
 
 
@@ -28,7 +29,7 @@ def markdown(report: Report) -> str:
         blocks += ["## Other failures met on the way", _table(("Where", "Message"), others)]
     if report.notes:
         blocks += ["## Notes", "\n".join(f"- {_text(note)}" for note in report.notes)]
-    return "\n\n".join(blocks) + "\n"
+    return printable("\n\n".join(blocks)) + "\n"
 
 
 def _table(header: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> str:

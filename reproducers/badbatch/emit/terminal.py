@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from badbatch.emit import summary
+from badbatch.errors import printable
 from badbatch.report import REPORT_MARKDOWN, Progress, Report
 
 LABEL_WIDTH = 16
@@ -132,8 +133,7 @@ def _row(label: str, text: str) -> str:
 
 
 def _printable(text: str) -> str:
-    """Blanks control characters, so that a user's message cannot move the cursor or set colours."""
-    return "".join(char if char.isprintable() else " " for char in text)
+    return printable(text).replace("\n", " ")
 
 
 def _clipped(text: str, length: int) -> str:

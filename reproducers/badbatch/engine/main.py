@@ -73,14 +73,19 @@ class _Channel:
             self.fail(BadInput("load_timeout", message, remedy))
 
 
-def main() -> NoReturn:
-    channel = _Channel()
+def prepare_interpreter() -> None:
+    """Does what must come before torch is imported."""
     sys.path[:] = filter(None, sys.path)  # a user's `random.py` must not stand in for Python's
     sys.dont_write_bytecode = True
     del sys.argv[1:]  # a module of the user's may call `parse_args` as it is imported
     # Threads that spin after each small operator starve the processes that run beside them.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     gc.disable()  # importing torch makes millions of objects and no garbage
+
+
+def main() -> NoReturn:
+    channel = _Channel()
+    prepare_interpreter()
     import torch
 
     from badbatch.engine.tester import Tester

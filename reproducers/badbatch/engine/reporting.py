@@ -12,6 +12,7 @@ from badbatch.diagnosis.claims import BadValues
 from badbatch.diagnosis.fingerprint import fingerprint
 from badbatch.diagnosis.log_match import compare
 from badbatch.diagnosis.offenders import offenders
+from badbatch.diagnosis.picture import picture
 from badbatch.diagnosis.samples import led_by, samples
 from badbatch.emit import summary
 from badbatch.engine import flakiness
@@ -101,6 +102,7 @@ def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
         chain=chain(facts, diagnosis.chain),
         offenders=found,
         samples=named,
+        picture=None if job.request.options.redact else picture(facts, found),
         control=diagnosis.control.text if diagnosis.control else None,
         likely_fix=diagnosis.fix.text if diagnosis.fix else None,
         fix_tested=bool(diagnosis.fix and diagnosis.fix.tested),
@@ -176,9 +178,9 @@ def _caveats(job: Job, diagnosis: Diagnosis, left_whole: list[str]) -> Iterator[
     shrunk = diagnosis.shrunk
     ended = "was stopped" if diagnosis.was_interrupted else "ran out of budget"
     if isinstance(diagnosis.confirmation, Skipped):
-        yield f"The job {ended} before the result had run with the guard off, so it is unconfirmed."
+        yield f"The job {ended} before the result had run without badbatch's own checks."
     if isinstance(diagnosis.confirmation, Refuted):
-        yield "The result did not fail in the same way in a new process with the guard off."
+        yield "The result did not fail in the same way in a new process, without badbatch's checks."
     if not shrunk.is_complete:
         yield f"The search {ended}, so a smaller batch may fail too."
     if not diagnosis.is_complete:
@@ -205,7 +207,7 @@ def _caveats(job: Job, diagnosis: Diagnosis, left_whole: list[str]) -> Iterator[
     if shrunk.conditions.uncached:
         yield f"The search ran with {NO_CACHING}=1, since the caching allocator hides overruns."
     if not shrunk.conditions.guard and not job.bundle.step.runs_compiled:
-        yield "The failure did not show as the guard saw it, so the search ran without it."
+        yield "The failure did not show under badbatch's own checks, so the search left them off."
     if data := [each.file for each in diagnosis.described.sources if not each.is_code]:
         yield f"The code opens these files, which travel with it: {', '.join(data)}."
     if shrunk.target.original.was_cut_short:

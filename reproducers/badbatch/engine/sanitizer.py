@@ -26,7 +26,11 @@ def sanitized(test_file: Path, visible_gpu: str) -> str | None:
     code = f"import runpy; runpy.run_path({test_file.name!r})['run_model']()"
     command = [program, "--tool", "memcheck", "--print-limit", "1", sys.executable, "-Bc", code]
     # Inside one of the allocator's large blocks, the sanitizer would see nothing wrong.
-    env = os.environ | {NO_CACHING: "1", "CUDA_VISIBLE_DEVICES": visible_gpu}
+    env = os.environ | {
+        NO_CACHING: "1",
+        "CUDA_LAUNCH_BLOCKING": "1",
+        "CUDA_VISIBLE_DEVICES": visible_gpu,
+    }
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         done = subprocess.run(
             command,

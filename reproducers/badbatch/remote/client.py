@@ -29,6 +29,7 @@ POLL_SECONDS = 1.0  # how stale the progress line may be; a job's end is seen at
 
 class _Page(BaseModel):
     jobs: list[object]
+    max_upload: int | None = None  # an older service does not say
 
 
 class Client:
@@ -103,11 +104,12 @@ class Client:
         service = self._service
         with contextlib.ExitStack() as files, self._line() as line:
             upload = Upload(request, files, asked)
-            # httpx reads a refusal only after it has sent the whole body, so try the token first.
-            service.retry(
+            # httpx reads a refusal only after it has sent the whole body, so ask first.
+            page = service.retry(
                 lambda: service.request_json(_Page.model_validate_json, "GET", f"{JOBS}?limit=1"),
                 line,
             )
+            upload.require_at_most(page.max_upload)
             headers = upload.headers | {"Idempotency-Key": uuid.uuid4().hex}
 
             def send() -> Job:

@@ -11,6 +11,7 @@ from typing import IO
 import httpx
 
 from badbatch.checkpoint_files import files_of
+from badbatch.data_files import SUFFIXES
 from badbatch.emit.terminal import ProgressLine
 from badbatch.errors import BadInput
 from badbatch.remote.asked_files import AskedFile
@@ -36,6 +37,12 @@ class Upload:
     @property
     def headers(self) -> dict[str, str]:
         return {name: self._form.headers[name] for name in ("Content-Type", "Content-Length")}
+
+    def require_at_most(self, limit: int | None) -> None:
+        if limit is not None and (size := int(self.headers["Content-Length"])) > limit:
+            message = f"The upload has {size:,} bytes, and the server takes {limit:,}."
+            remedy = "Run it without `--server`, or have BADBATCH_MAX_UPLOAD raised there."
+            raise BadInput("too_large", message, remedy)
 
     def chunks(self, line: ProgressLine) -> Iterator[bytes]:
         """Yields the body and shows its progress. Each call starts over, for a retry."""
@@ -87,6 +94,8 @@ class Upload:
             return _zipped({f"{path.name}/{name}": file for name, file in files.items()})
         if zipfile.is_zipfile(path):
             return "code.zip", self._file(path)[1]
+        if path.suffix in SUFFIXES and not path.stem.endswith(".py"):
+            return self._file(path)
         if path.suffix == ".py" and path.stem.isidentifier() and not data:
             return self._file(path)
         return _zipped(

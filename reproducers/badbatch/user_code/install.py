@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-from badbatch.data_files import files_under
+from badbatch.data_files import SUFFIXES, files_under
 from badbatch.errors import BadInput
 from badbatch.sites import python_files
 from badbatch.user_code.sources import Source, read_source, write_sources
@@ -32,7 +32,7 @@ _EMBEDDED = "badbatch-embedded"
 
 def make_importable(paths: Iterable[str], scratch: Path) -> None:
     """Puts each `.py` file, folder or zip on `sys.path`, and the working folder at its end."""
-    before, working = set(sys.path), os.getcwd()
+    before, working, data = set(sys.path), os.getcwd(), []
     sys.path.insert(0, str(scratch / _EMBEDDED))
     for number, path in enumerate(map(Path, paths)):
         if not path.exists():
@@ -51,12 +51,16 @@ def make_importable(paths: Iterable[str], scratch: Path) -> None:
             sys.path.insert(0, str(folder))
             sys.path.append(str(path.parent))
             sys.meta_path.insert(0, _AtHome(path))
+        elif path.suffix in SUFFIXES:
+            data.append(path)
         else:
             raise BadInput(
                 "bad_code",
                 f"{path.name} is not a Python file, a folder or an intact zip.",
                 "Give the .py file that defines the model's class, or its project's folder.",
             )
+    if data:
+        _put_beside_code(data, scratch)
     sys.path.append(working)
     importlib.invalidate_caches()
     for root in list(itertools.takewhile(lambda entry: entry not in before, sys.path)):
@@ -128,6 +132,15 @@ def _import_registering(folder: Path) -> None:
             except Exception as error:
                 message = f"Importing {file.name} raised {type(error).__name__}: {error}"
                 raise BadInput("bad_code", message, "Fix that file, or leave it out.") from error
+
+
+def _put_beside_code(files: list[Path], scratch: Path) -> None:
+    """Copies files that the code opens to each folder of ours that holds some of that code."""
+    (scratch / _EMBEDDED).mkdir(exist_ok=True)
+    for folder in [*map(_top_of, scratch.glob("code*")), scratch / _EMBEDDED]:
+        for file in files:
+            shutil.copyfile(file, folder / file.name)
+    _work_beside_data(scratch / _EMBEDDED)
 
 
 def _work_beside_data(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Confines this process, and then execs a command: `python -m ...confine POLICY COMMAND...`.
 
-The kernel confines one thread and what descends from it, so this needs a fresh interpreter.
+The kernel confines one thread and what descends from it, so this needs a fresh interpreter
+or a fresh fork.
 A layer that the kernel lacks is left out, and the self-test says so. Any other failure is fatal.
 """
 

@@ -33,12 +33,28 @@ Paths = Annotated[
 ]
 
 
+def _parse_modules(text: str) -> tuple[str, ...]:
+    names = tuple(text.replace(",", " ").split())
+    if not all(part.isidentifier() for name in names for part in name.split(".")):
+        raise ValueError(text)
+    return names
+
+
+Modules = Annotated[
+    tuple[str, ...],
+    NoDecode,
+    BeforeValidator(_parse_modules),
+    expecting("modules, such as timm,peft"),
+]
+
+
 class JobLimits(EnvironmentSettings):
     job_seconds: Count = 7200
     job_memory: Size = Field(default_factory=lambda: psutil.virtual_memory().total * 3 // 4)
     job_processes: Count = 64
     job_disk: Size = 32 << 30
     job_readable: Paths = ()
+    preload: Modules = ()
     max_unpacked: Size = 16 << 30
 
     def error(self, setting: str) -> BadbatchError:

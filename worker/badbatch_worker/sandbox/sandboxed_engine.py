@@ -1,6 +1,8 @@
 """Runs one job in a confined engine, with a folder of its own, a watchdog and a reaper."""
 
 import contextlib
+import functools
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,14 +14,17 @@ from badbatch.supervisor import COMMAND, EngineProcess
 from badbatch_worker.sandbox.folder import remove
 from badbatch_worker.sandbox.limits import JobLimits
 from badbatch_worker.sandbox.policy import Policy, environment
+from badbatch_worker.sandbox.preloader import Preloader
 from badbatch_worker.sandbox.reaper import reaper
 from badbatch_worker.sandbox.watchdog import Watchdog
 
 
 class SandboxedEngine:
-    """An engine for one job. It is confined from its start, and imports torch while it waits."""
+    """An engine for one job. It is confined before it reads the request."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, preloader: Preloader | None = None) -> None:
+        """Without `preloader`, it starts a new interpreter, which imports torch while it waits."""
+        os.makedirs(tempfile.gettempdir(), exist_ok=True)  # a cleaner may have removed it
         self.limits = limits = JobLimits()
         self.folder = Path(tempfile.mkdtemp(prefix="badbatch-")).resolve()
         with contextlib.ExitStack() as stack:
@@ -28,7 +33,9 @@ class SandboxedEngine:
             home.mkdir()
             policy = Policy(str(self.folder), device != "cpu", limits.job_disk, limits.job_readable)
             env = environment(home) | {"BADBATCH_UNPACKED_BYTES": str(limits.max_unpacked)}
-            self._process = stack.enter_context(EngineProcess(policy.wrap(COMMAND), env, home))
+            fork = functools.partial(preloader.fork, policy, env, home) if preloader else None
+            process = EngineProcess(policy.wrap(COMMAND), env, home, fork)
+            self._process = stack.enter_context(process)
             stack.enter_context(reaper(self._process.pid, self.folder))
             stack.callback(self._process.close)  # the engine is killed before its reaper is
             self._resources = stack.pop_all()
@@ -41,7 +48,7 @@ class SandboxedEngine:
 
     @property
     def alive(self) -> bool:
-        return self._process.alive
+        return self._process.alive and self.folder.exists()
 
     def run(
         self, request: Request, on_progress: Callable[[Progress], None] = lambda _: None

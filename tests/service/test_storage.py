@@ -1,0 +1,138 @@
+"""Uploads are kept once and used again, a full disk can be cleared, and a link opens little."""
+
+import io
+import os
+import shlex
+import subprocess
+import zipfile
+from contextlib import closing
+
+import pytest
+
+import badbatch
+from badbatch.report import Picture
+from badbatch_api.http.examples import REPORT
+from badbatch_worker.api_client import Claim, connect
+from service.harness import BADBATCH, BUNDLE, TOKEN, WORKER_TOKEN, Command, Server, refusal
+
+LARGE = ("bundle", "large.pt", os.urandom(2 << 20))
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("s"), "--workers", 0, BADBATCH_MAX_UPLOAD="4M") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def ada(server):
+    command = [BADBATCH, "token", "create", "ada", "--data", server.data]
+    return server.client(subprocess.check_output(command, text=True).strip())
+
+
+def ended(server, report=REPORT, **files):
+    with closing(connect(server.url, WORKER_TOKEN)) as client:
+        claim = Claim.take(client, server.submit(BUNDLE))
+        for name, content in files.items():
+            claim.upload(".".join(name.rsplit("_", 1)), io.BytesIO(content))
+        claim.end(report)
+    return claim.job_id
+
+
+def inode(server, job_id):
+    return (server.data / "jobs" / job_id / "parts/bundle.pt").stat().st_ino
+
+
+def test_one_users_jobs_share_an_upload_until_the_last_is_deleted(server, ada):
+    first, second = server.submit(LARGE), server.submit(LARGE)
+    third = server.submit(from_job=first)
+    hers = ada.post("/v1/jobs", files={"bundle": LARGE[1:]}).json()["id"]
+    assert inode(server, first) == inode(server, second) == inode(server, third)
+    assert inode(server, hers) != inode(server, first)
+    assert refusal(ada.post("/v1/jobs", files={"from_job": (None, first)})) == (404, "no_such_job")
+    ada.delete(f"/v1/jobs/{hers}")
+    for job_id, left in ((first, 1), (second, 1), (third, 0)):
+        server.user.delete(f"/v1/jobs/{job_id}")
+        assert len([*server.data.glob("uploads/*/*")]) == left
+
+
+def test_from_job_adds_and_replaces(server):
+    code = [("code", name, b"old") for name in ("train (1).py", "model-v2.py", "src.zip")]
+    first = server.submit(BUNDLE, *code, model="nets:build", budget="7", device="cuda", redact="1")
+    new = [("code", "model-v2.py", b"new"), ("code", "more.zip", b"new"), ("model", "m.pt", b"new")]
+    job = server.job(server.submit(*new, from_job=first, budget="9"))
+    assert shlex.split(job["command"])[2:] == [
+        *("bundle.pt", "--code=train (1).py", "--code=src.zip", "--code=model-v2.py"),
+        *("--code=more.zip", "--model=m.pt", "--budget=9.0", "--redact"),
+    ]
+    assert "No GPU worker" in job["waiting"]
+    for job_id, content in ((first, b"old"), (job["id"], b"new")):
+        assert (server.data / "jobs" / job_id / "parts/code/model-v2.py").read_bytes() == content
+
+
+def test_the_zip_is_not_stored(server):
+    job_id = ended(server, minimal_pt=LARGE[2], report_md=b"# Cause")
+    with zipfile.ZipFile(io.BytesIO(server.file(job_id, "reproducer.zip").content)) as archive:
+        assert [*map(archive.read, archive.namelist())] == [b"# Cause", LARGE[2]]
+    assert not [*server.data.rglob("reproducer.zip")]
+
+
+def test_jobs_are_found_by_fingerprint(server, ada):
+    same = [ended(server, REPORT.model_copy(update={"fingerprint": x})) for x in ("a1", "b2", "a1")]
+    page = server.user.get("/v1/jobs?fingerprint=a1&limit=1").json()
+    jobs = page["jobs"] + server.user.get(page["next"]).json()["jobs"]
+    assert [job["id"] for job in jobs] == [same[2], same[0]]
+    assert ada.get("/v1/jobs?fingerprint=a1").json()["jobs"] == []
+
+
+@pytest.mark.parametrize(("test", "status"), [(b"import torch\n", 200), (b"\nPACKED = []", 404)])
+def test_a_link_opens_nothing_of_the_upload(server, ada, test, status):
+    picture = Picture(label="inputs[0]", size=(1, 1), width=1, pixels="PIXELS")
+    report = REPORT.model_copy(update={"picture": picture})
+    route = f"/v1/jobs/{ended(server, report, minimal_pt=b'x', test_reproducer_py=test)}/share"
+    url, stranger = server.user.post(route).json()["url"], server.client()
+    assert server.user.post(route).json()["url"] == url and ada.post(route).status_code == 404
+    for answer in (stranger.get(url), stranger.get(f"{url}/files/report.json")):
+        assert REPORT.cause in answer.text and "PIXELS" not in answer.text
+    assert stranger.get(f"{url}/files/test_reproducer.py").status_code == status
+    for name in ("minimal.pt", "reproducer.zip", "bundle.pt", "..%2Fparts%2Fbundle.pt"):
+        assert stranger.get(f"{url}/files/{name}").status_code == 404
+    server.user.delete(route)
+    assert refusal(stranger.get(url)) == (404, "no_such_share")
+    assert server.user.post(route).json()["url"] != url
+
+
+def test_the_client_learns_the_limit_before_it_sends(server, tmp_path):
+    (tmp_path / "bundle.pt").write_bytes(bytes(5 << 20))
+    with pytest.raises(badbatch.BadInput, match="the server takes 4,194,304"):
+        badbatch.Client(server.url, TOKEN, quiet=True).submit(tmp_path / "bundle.pt")
+
+
+def test_a_second_service_on_one_folder_is_refused(server, tmp_path):
+    with Command(tmp_path, "serve", "--port", 0, "--data", server.data) as second:
+        assert second.process.wait() == 2 and "Another `badbatch serve`" in second.output
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "badbatch-data").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk]
+    if subprocess.run(mount, capture_output=True, check=False).returncode:
+        pytest.skip("needs the right to mount a file system")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_shows_and_can_be_cleared(small_disk):
+    with Server(small_disk.parent, "--workers", 0, BADBATCH_SWEEP_SECONDS="600") as server:
+        first, second = server.submit(LARGE), server.submit(BUNDLE)
+        with pytest.raises(OSError, match="No space"), (small_disk / "other").open("wb", 0) as file:
+            while True:
+                file.write(bytes(4096))
+        assert server.user.post(f"/v1/jobs/{second}/cancel").json()["status"] == "cancelled"
+        assert refusal(server.post(BUNDLE)) == (507, "disk_full")
+        assert server.client().get("/healthz").status_code == 503
+        assert "badbatch_disk_full 1" in server.client().get("/metrics").text
+        assert server.user.delete(f"/v1/jobs/{first}").status_code == 204
+        assert server.client().get("/healthz").status_code == 200
+        assert server.post(BUNDLE).status_code == 202 and (small_disk / "reserve").exists()

@@ -17,6 +17,7 @@ NAMES = (
     "capture_cost",
     "scan_cost",
     "many_samples",
+    "throughput",
     "api_load",
     "chaos",
 )

@@ -16,10 +16,13 @@ from benchmarks.cases import BADBATCH, Saved
 
 
 @contextlib.contextmanager
-def serving(folder: Path, *flags: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
+def serving(
+    folder: Path, *flags: str, **settings: str
+) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     token, log = secrets.token_hex(16), folder / "serve.log"
     command = [BADBATCH, "serve", "--port", "0", "--data", str(folder / "data"), *flags]
     env = os.environ | {"BADBATCH_TOKEN": token, "BADBATCH_WORKER_TOKEN": secrets.token_hex(16)}
+    env |= settings
     with (
         log.open("w") as output,
         psutil.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT) as server,
@@ -38,7 +41,7 @@ def serving(folder: Path, *flags: str) -> Iterator[tuple[httpx.Client, psutil.Pr
 
 
 def wait_until_idle(server: psutil.Process) -> None:
-    """A worker is warm once its next engine has imported torch and gone quiet."""
+    """A worker is warm once it has imported torch and gone quiet."""
 
     def busy_seconds() -> float:
         total = 0.0
@@ -53,13 +56,16 @@ def wait_until_idle(server: psutil.Process) -> None:
         time.sleep(0.5)
 
 
-def post_and_wait(client: httpx.Client, case: Saved) -> None:
+def post(client: httpx.Client, case: Saved) -> str:
     with case.bundle.open("rb") as bundle, case.code.open("rb") as code:
-        job = (
-            client.post("/v1/jobs", files={"bundle": bundle, "code": code})
-            .raise_for_status()
-            .json()
-        )
-    while job["status"] in ("queued", "running"):
-        job = client.get(f"/v1/jobs/{job['id']}", params={"wait": 60}).json()
+        answer = client.post("/v1/jobs", files={"bundle": bundle, "code": code})
+    return str(answer.raise_for_status().json()["id"])
+
+
+def wait_for(client: httpx.Client, job_id: str) -> None:
+    job = client.get(f"/v1/jobs/{job_id}", params={"wait": 590}).json()
     assert job["report"]["test_verified"], job
+
+
+def post_and_wait(client: httpx.Client, case: Saved) -> None:
+    wait_for(client, post(client, case))

@@ -31,22 +31,23 @@ _WORDS = (
 # A terminal may have wrapped an assert, and a forum may have eaten its backticks.
 _WRAPPED = re.compile(r"Assertion\s+`[^`]{0,600}?[`']\s+failed")
 _ASSERT = re.compile(
-    r"Assertion `(.*?)[`'] failed|Assertion failed: `(.*?)`:|Assertion (\w[^`]{3,300}?) failed"
+    r"Assertion `(.*?)[`'] failed|Assertion failed: `(.{0,300}?)`:|Assertion (\w[^`]{3,300}?) failed"
     r"|\.cpp:\d+, (index out of bounds: .*)"
 )
 _NCCL_FAILURE = re.compile(r"NCCL WARN Cuda failure (?:\d+ )?'(.*?)'")
 _WATCHDOG = re.compile(r"[Ww]atchdog (?:thread terminated|(caught collective operation timeout))")
 _RANK = re.compile(r"\b[Rr]ank ?(\d{1,6})\]")
 _BOUNDS = re.compile(
-    r"EmbeddingBoundsCheck.*? batch: (\d+), table: (\d+),.*? idx: (-?\d+), num_rows: (\d+).*"
+    r"EmbeddingBoundsCheck.{0,80}? batch: (\d{1,19}), table: (\d{1,19}),(?: bag element: \d+,)? "
+    r"idx: (-?\d{1,19}), num_rows: (\d{1,19})"
 )
 _KERNEL_FILE = re.compile(r"\b(\w+\.(?:cu|cuh|h))(?::| line=)\d")
-_EXCEPTION = re.compile(r"(?<![A-Za-z_])[A-Za-z_][\w.]{0,200}Error: .*")
+_EXCEPTION = re.compile(r"(?<![A-Za-z_.])[A-Za-z_][\w.]{0,200}Error: .*")
 _DEVICE_ERROR = re.compile(
     r"(?:CUDA error|cuDNN error|Triton Error \[CUDA\]): .*|(?:cuda|cublas) runtime error .*"
 )
 _THC_CHECK = re.compile(r"THCudaCheck FAIL .*error=(\d+) : (.*)")
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:, in (\S+))?')
+_FRAME = re.compile(r'File "([^"]+)", line (\d{1,9})(?:, in (\S+))?')
 _CODE = re.compile(r"(?:\S*\]:)?  +\S")  # the line under a frame, perhaps after a rank
 _STATED_VERSION = re.compile(r"PyTorch version:? (\d+\.\d+)")
 
@@ -165,7 +166,7 @@ def read_log(source: str | os.PathLike[str] | BinaryIO) -> Log:
 
 def parse_version(text: str) -> Version | None:
     """Returns (2, 6) for "2.6.0+cu124"."""
-    found = re.match(r"(\d+)\.(\d+)", text)
+    found = re.match(r"(\d{1,4})\.(\d{1,4})", text)
     return (int(found[1]), int(found[2])) if found else None
 
 
@@ -231,9 +232,9 @@ class _Findings:
     def _read_libraries(self, line: str) -> str:
         """Notes what NCCL and FBGEMM print. Returns the line, in torch's words for an error."""
         if found := _BOUNDS.search(line):
-            row, table, index, rows = (int(each[:20]) for each in found.groups())
+            row, table, index, rows = map(int, found.groups())
             self.bounds = self.bounds or Bounds(row, table, index, rows, "Setting idx" in line)
-            _note(self.errors, found[0].partition(", indices_start")[0])
+            _note(self.errors, found[0])
         if watchdog := _WATCHDOG.search(line):
             self.by_nccl, self.timed_out = True, self.timed_out or bool(watchdog[1])
             self.errors += [watchdog[0]] * bool(watchdog[1] and watchdog[0] not in self.errors)

@@ -80,7 +80,7 @@ def test_a_job_finds_nothing_of_the_one_before_or_of_their_parent(job):
         "assert 'Seccomp:\\t2' in open('/proc/self/status').read(); "
         "assert os.system(f'cat /proc/{os.getppid()}/environ')"
     )
-    assert job(TABLE.format("", looks))[0].test_verified
+    assert job(TABLE.format("", looks))[0].outcome == "shrunk"
 
 
 def test_a_package_that_shares_memory_is_not_preloaded(need, tmp_path, monkeypatch):

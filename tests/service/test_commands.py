@@ -41,7 +41,7 @@ def test_no_process_outlives_serve(tmp_path, how, workers):
 def test_serve_makes_a_token_and_prints_it(tmp_path):
     with Server(tmp_path, "--workers", 0, "--data", "my data", BADBATCH_TOKEN="") as server:
         token = server.expect(r"BADBATCH_TOKEN=(\w+)\n")[1]
-        assert server.client(token).get("/v1/jobs").json() == {"jobs": [], "next": None}
+        assert server.client(token).get("/v1/jobs").json()["owner"] == "default"
     assert (tmp_path / "my data" / "broker.db").exists()
 
 

@@ -152,9 +152,9 @@ def test_a_job_outlives_its_engine_its_worker_and_serve(tmp_path):
     brisk = {"BADBATCH_LEASE_SECONDS": "4", "BADBATCH_SWEEP_SECONDS": "0.5"}
     with Server(tmp_path, **brisk) as server:
         worker = psutil.Process(int(server.expect(r"worker (\d+) takes jobs")[1]))
-        (engine,) = (child for child in worker.children() if "engine" in str(child.cmdline()))
-        engine.kill()
-        eventually(lambda: not alive([engine]))
+        (preloaded,) = (child for child in worker.children() if "preloaded" in str(child.cmdline()))
+        preloaded.kill()
+        eventually(lambda: not alive([preloaded]))
         job_id = start_slow_job(server)
         worker.kill()
         eventually(lambda: running(2))
@@ -163,6 +163,23 @@ def test_a_job_outlives_its_engine_its_worker_and_serve(tmp_path):
             process.kill()
         eventually(lambda: not alive(family))
     with Server(tmp_path, **brisk) as server:
+        eventually(lambda: running(3))
+        server.user.post(f"/v1/jobs/{job_id}/cancel")
+        assert server.result(job_id)["report"]["outcome"] == "shrunk"
+
+
+def test_a_job_resumes_after_its_engine_is_killed_and_its_folder_is_lost(tmp_path):
+    def running(attempt):
+        job = server.job(job_id)
+        return job["attempts"] == attempt and job["progress"]["phase"] == "shrinking"
+
+    (temporary := tmp_path / "tmp").mkdir()
+    with Server(tmp_path, TMPDIR=str(temporary)) as server:
+        job_id = start_slow_job(server)
+        preloaded = next(x for x in server.descendants() if "preloaded" in str(x.cmdline()))
+        preloaded.children()[0].kill()
+        eventually(lambda: running(2))
+        temporary.rename(tmp_path / "gone")
         eventually(lambda: running(3))
         server.user.post(f"/v1/jobs/{job_id}/cancel")
         assert server.result(job_id)["report"]["outcome"] == "shrunk"

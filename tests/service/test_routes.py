@@ -61,7 +61,7 @@ def test_every_v1_route_needs_the_token(api):
     stranger = api.client()
     paths = stranger.get("/openapi.json").json()["paths"]
     routes = [(verb, path) for path in paths if path.startswith("/v1") for verb in paths[path]]
-    assert len(routes) == 6
+    assert len(routes) == 9
     for verb, path in routes:
         assert refusal(stranger.request(verb, path)) == (401, "unauthorized")
 

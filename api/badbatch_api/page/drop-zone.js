@@ -12,7 +12,7 @@ export function dropZone(title, hint) {
   const [list, refusals] = [h("ul.files"), h("div")];
   const picker = h("input.unseen", { type: "file", multiple: true, onchange: pick });
   const zone = h("label.drop", picker, h("strong", title), h("span.soft", hint));
-  const folder = h("button.quiet", { type: "button", onclick: pickFolder }, "Choose a folder");
+  const folder = h("button", { type: "button", onclick: pickFolder }, "Choose a folder");
   const parts = () => [...chosen.values()];
   const draw = () => show(list, parts().map(entry));
 

@@ -16,7 +16,7 @@ export function jobList(outlet, owner, selected, signal) {
 
   async function refresh() {
     const { jobs, next } = await load(signal);
-    show(owner, `Signed in as ${account.owner}`);
+    show(owner, h("span.wide", "Signed in as "), account.owner);
     const state = JSON.stringify([next, jobs.map((job) => [job.id, job.status])]);
     if (state === drawn) return;
     drawn = state;
@@ -75,5 +75,5 @@ function entry(job, selected) {
   const link = { href: `#job=${job.id}`, title: job.name, "aria-current": job.id === selected && "page" };
   const cause = job.report?.cause ?? job.error?.message;
   const detail = h("span.row", h("span.soft", moment(job.created_at)), statusBadge(job));
-  return h("a", link, h("span.name", job.name), cause && h("span.gist", cause), detail);
+  return h("a", link, h("span.name", job.name), cause && h("span.gist", cause.replaceAll("`", "")), detail);
 }

@@ -23,7 +23,7 @@ function queued({ id, waiting, command }) {
     h("p.caution", needsGpu ? "No GPU worker is alive. The job will start when one is." : waiting),
     needsGpu && h("button", { onclick }, "Run it on a CPU instead"),
     h("p.soft", "Only this server's operator can add a worker. To run it yourself, beside your files:"),
-    h("pre", { tabindex: 0 }, command),
+    h("pre.command", command),
   ];
 }
 

@@ -43,7 +43,7 @@ export function uploadView() {
       h("h2", "No bundle yet?"),
       h("p", "A bundle is one file with your model and the batch that it fails on."),
       h("p", prose("`badbatch run train.py` catches the failure and writes one. Or save it:")),
-      h("pre", { tabindex: 0 }, HOW_TO_SAVE),
+      h("pre.command", HOW_TO_SAVE),
     ),
   ];
 }
@@ -81,6 +81,6 @@ async function explain(log) {
   ).json();
   const rows = lines.map(({ label, text }) => [label, label === "Assert" ? text : prose(text)]);
   const next = h("p", h("strong", "Next: "), `this command ${purpose}.`);
-  const card = [h("h2.cause", error), facts(rows), next, h("pre", { tabindex: 0 }, command)];
+  const card = [h("h2.cause", error), facts(rows), next, h("pre.command", command)];
   show(explanation, h("section.card", { role: "status" }, card)).scrollIntoView();
 }

@@ -81,5 +81,5 @@ def package_of(frame: Frame) -> str | None:
 
 def callee_of(frame: Frame) -> str | None:
     """Returns what the frame's line calls or launches: `ext.forward`, or `kernel` of `kernel[`."""
-    found = re.search(r"([A-Za-z_][\w.]*)(?:\[.*\])?\(", frame.code)
+    found = re.search(r"([A-Za-z_][\w.]*)(?:\[.*\])?\(", frame.code[:200])
     return found[1] if found else frame.function

@@ -12,7 +12,7 @@ from badbatch.log import Assert, Log
 Row = tuple[str, str]  # a label and its text
 
 MAX_ASSERTS = 3
-_INDUCTOR = re.compile(r"index out of bounds: (?:0 <= )?.*< (\w+?)L?\b")
+_INDUCTOR = re.compile(r"index out of bounds: (?:0 <= )?.*< (\w{1,19}?)L?\b")
 
 
 def meanings(log: Log) -> Iterator[Row]:
@@ -111,9 +111,9 @@ def _in_traceback(log: Log, rules: Sequence[KnownRule]) -> list[KnownRule]:
 
 def _unknown_assert(found: Assert) -> list[Row]:
     if limit := _INDUCTOR.match(found.text):
-        size = f"0 to {int(limit[1]) - 1}" if limit[1].isdigit() else "a size that varies"
+        size = f"0 to {int(limit[1]) - 1}" if limit[1].isdecimal() else "a size that varies"
         text = f"A kernel of torch.compile got an index outside {size}, as in a lookup or a gather."
-        more = f" Look for a table or a dimension of {limit[1]}." * limit[1].isdigit()
+        more = f" Look for a table or a dimension of {limit[1]}." * limit[1].isdecimal()
         return [("Meaning", text + more)]
     if in_file := [rule for rule in known_rules() if found.file in rule.files]:
         return [("Meaning", "This text is not known, but its file is."), *_listed(in_file)]

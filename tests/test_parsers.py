@@ -1,0 +1,115 @@
+"""No text makes one of our parsers raise anything but `BadInput`.
+
+`HYPOTHESIS_PROFILE=long` draws many more, and others each time.
+"""
+
+import ast
+import contextlib
+import io
+import json
+from dataclasses import asdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from badbatch.emit.markdown import markdown
+from badbatch.errors import BadInput
+from badbatch.explaining.explanation import explain
+from badbatch.log import read_log
+from badbatch.options import OPTIONS, Options, parse_axis
+from badbatch.user_code.parsed_script import ParsedScript, script_text
+from badbatch.user_code.setup_statements import SetupStatements
+from badbatch.user_code.slicer import Slicer
+from badbatch.user_code.sources import without_badbatch
+from badbatch_api.http.examples import REPORT
+from badbatch_api.http.form import FILES, TEXTS, Form
+from badbatch_api.protocol import Submission
+
+
+def made_of(*pieces, most=12):
+    return st.lists(st.sampled_from(pieces) | st.text(max_size=3), max_size=most).map("".join)
+
+
+OPTION_TEXTS = made_of(
+    *("b=", "inputs", "[0]", ":", "0", "-1", ",", "cuda", "9" * 5000, "1e999", "nan", "true"),
+    *('{"a":', "[", "]", "}", '"\\ud800"', "[" * 900, "]" * 900, "fixed"),
+    most=7,
+)
+LOGS = made_of(
+    *("Assertion `", "` failed", 'File "a.py", line ', "7", "9" * 5000, ", in f", "\n", "\n    "),
+    *("RuntimeError: ", "CUDA error: ", "an illegal memory access was encountered", "[Rank 3]"),
+    *("index out of bounds: 0 <= t < ", "NCCL WARN Cuda failure '", "'", "PyTorch version: 2."),
+    *("Traceback (most recent call last)", "watchdog thread terminated", "x.cu:1", "\x1b[", "\r"),
+    "EmbeddingBoundsCheck batch: 1, table: 2, idx: 3, num_rows: ",
+    most=16,
+)
+STATEMENTS = (
+    *("import badbatch, os", "from badbatch import capture as c", "a = b = 1; badbatch.save(a)"),
+    *("a, *b = b, a", "a += 'é'; b = a", "del a", "if a: b = 2", "with a as b: c = b", "a.x = b"),
+    *("for a in b:\n  c = a\nelse: b = 1", "try: import b\nexcept E as a: b = None", "global a"),
+    *("@c()\ndef a(x=b):\n  return c", "class b(a):\n\tdef __init__(s): s.x = c", "(a := b)"),
+    *("if 1:\n  a = '''x\n  y\nz'''", "c = lambda: [a for a in b]", "a: int", "from . import *"),
+    *("match a:\n  case [b, *c]: pass", "\fb = 1 \\\n  + a", "if a:\n  @b\n  class c: pass"),
+    *("async def c(): await a", "print(badbatch,\n  a); b = 3", "@badbatch.x\n@a\ndef b(): pass"),
+)
+
+
+@given(st.dictionaries(st.sampled_from([*OPTIONS]), st.lists(OPTION_TEXTS, min_size=1, max_size=2)))
+def test_options_are_refused_or_survive_storage(texts):
+    for name, given_texts in texts.items():
+        with contextlib.suppress(BadInput):
+            options = Options.from_texts({name: given_texts})
+            stored = Submission(name="", bundle="b", options_json=json.dumps(asdict(options)))
+            assert [*stored.options.to_texts()] == [*options.to_texts()]
+            assert all(parse_axis(each)[1] for each in options.axis)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("axis", "b=" + "inputs " * 9000), ("model_kwargs", '{"a":' + "[" * 900 + "]" * 900 + "}")],
+    ids=["axis", "model_kwargs"],
+)
+def test_a_huge_option_is_refused(name, text):
+    with pytest.raises(BadInput, match=f"`{name}` cannot be"):
+        Options.from_texts({name: [text]})
+
+
+NAMES = st.none() | made_of("a", ".py", ".zip", ".json", "/", "..", "\\", "\0", "é" * 120, most=4)
+
+
+@given(st.lists(st.tuples(st.sampled_from([*FILES, *TEXTS]), NAMES, OPTION_TEXTS), max_size=4))
+def test_a_form_is_refused_or_stays_in_its_folder(tmp_path_factory, parts):
+    form = Form(folder := tmp_path_factory.mktemp("form"))
+    with contextlib.suppress(BadInput):
+        for name, filename, text in [("bundle", "b.pt", "x"), *parts]:
+            with form.open_part(name, filename or None) as part:
+                part.write(text.encode())
+        for path in form.submission().paths:
+            assert (folder / path).resolve(strict=True).is_relative_to(folder)
+
+
+@given(LOGS, st.sampled_from(["utf-8", "utf-16"]))
+def test_a_log_is_explained_or_refused(text, encoding):
+    with contextlib.suppress(BadInput):
+        assert explain(read_log(io.BytesIO(text.encode(encoding)))).command
+
+
+@given(st.lists(st.sampled_from(STATEMENTS), max_size=8).map("\n".join))
+def test_a_slice_of_a_script_is_python(text):
+    try:
+        compile(text, "script", "exec")
+    except SyntaxError:
+        return
+    assert (blanked := without_badbatch(text)).count("\n") == text.count("\n")
+    slicer = Slicer(SetupStatements(ParsedScript(blanked)).recipe_for)
+    for name in "abc":
+        slicer.select(name)
+    ast.parse(script_text(slicer.statements))
+
+
+@given(made_of("\x1b[2J", "\0", "\x9b", "\r", "\n", "\u202e"))
+def test_no_control_character_reaches_an_error_or_the_markdown(text):
+    report = REPORT.model_copy(update={"cause": text, "notes": [text], "operators": [text]})
+    for shown in (markdown(report), str(BadInput("code", text, text))):
+        assert shown.replace("\n", "").isprintable()

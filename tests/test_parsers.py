@@ -101,7 +101,8 @@ def test_a_slice_of_a_script_is_python(text):
         compile(text, "script", "exec")
     except SyntaxError:
         return
-    assert (blanked := without_badbatch(text)).count("\n") == text.count("\n")
+    blanked = without_badbatch(text)
+    assert blanked.count("\n") == text.count("\n")
     slicer = Slicer(SetupStatements(ParsedScript(blanked)).recipe_for)
     for name in "abc":
         slicer.select(name)

@@ -1,5 +1,6 @@
 """The README's commands do what it shows, and the manual's links lead somewhere."""
 
+import os
 import re
 import shlex
 import shutil
@@ -25,14 +26,29 @@ def example(tmp_path):
     return tmp_path
 
 
-def test_the_first_example_prints_the_lines_shown(example):
-    command, *shown = BLOCKS[0].splitlines()
+def test_the_bundle_gives_the_lines_and_the_test_shown(example):
+    command, *shown = next(x for x in BLOCKS if x.startswith("$ badbatch shrink")).splitlines()
     words = shlex.split(command, comments=True)[2:]
     done = badbatch(*words, cwd=example, env=environment(COLUMNS="100"))
     assert shown
     assert [line for line in shown if line not in done.stdout.splitlines()] == []
     written = (example / "badbatch-out/test_reproducer.py").read_text()
     assert re.sub(r"torch \d\S+", "", written) in [re.sub(r"torch \d\S+", "", x) for x in BLOCKS]
+
+
+def test_the_tutorial_prints_the_lines_shown(tmp_path):
+    shutil.copytree(ROOT / "examples/tutorial", tmp_path, dirs_exist_ok=True)
+    text = "".join(
+        re.findall(r"```console\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
+    )
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = environment(PATH=path, COLUMNS="100", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    for step in text.split("$ ")[1:]:
+        command, *shown = step.splitlines()
+        shown += [y for x in BLOCKS if x.startswith(f"$ {command}\n") for y in x.splitlines()[1:]]
+        done = subprocess.run(command, shell=True, cwd=tmp_path, env=env, capture_output=True)
+        printed = (done.stdout + done.stderr).decode()
+        assert [line for line in shown if line not in printed] == [], printed
 
 
 def test_the_curl_calls_fetch_a_pytest_file_that_passes(example):

@@ -1,5 +1,7 @@
 """The errors that badbatch shows to users."""
 
+import os
+
 
 class BadbatchError(Exception):
     """An error with a stable `code`, a `message` that gives the cause, and a `remedy`."""
@@ -20,6 +22,12 @@ class BadInput(BadbatchError):
 def printable(text: str) -> str:
     """Blanks control characters but newlines, so that a user's text cannot steer a terminal."""
     return "".join(char if char.isprintable() or char == "\n" else " " for char in text)
+
+
+def require_posix(what: str) -> None:
+    if os.name != "posix":
+        message = f"{what} does not run on Windows, since it needs process groups."
+        raise BadInput("unsupported_platform", message, "Run it under WSL 2, or in Docker.")
 
 
 def stopped_error() -> BadbatchError:

@@ -1,9 +1,7 @@
 """Reads what a failed run printed: its asserts, its errors, and the release that they imply."""
 
-import codecs
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 from typing import BinaryIO, TypeVar
@@ -12,27 +10,17 @@ from badbatch import cuda_errors
 from badbatch.cuda_errors import CudaError
 from badbatch.errors import BadInput
 from badbatch.failure import Kind
+from badbatch.log_lines import lines_of_interest
 
 Version = tuple[int, int]
 T = TypeVar("T")
 
-CHUNK = 1 << 20
-MAX_LINE = 8192  # a templated kernel's signature takes about a thousand characters
 MAX_KEPT = 100  # of each kind of finding; a log that is all errors must not fill memory
 
-_COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_THREAD = re.compile(r"block: \[[\d, ]+\], thread: \[[\d, ]+\]")
-_WORDS = (
-    *("Error", "CUDA", "cuDNN error", "runtime error", "THCudaCheck", "_STATUS_"),
-    *("Assertion", 'File "', "Traceback", "PyTorch version"),
-    *("NCCL WARN", "atchdog", "EmbeddingBoundsCheck", "index out of bounds: "),
-)
-
-# A terminal may have wrapped an assert, and a forum may have eaten its backticks.
-_WRAPPED = re.compile(r"Assertion\s+`[^`]{0,600}?[`']\s+failed")
+# A forum may have eaten an assert's backticks.
 _ASSERT = re.compile(
-    r"Assertion `(.*?)[`'] failed|Assertion failed: `(.{0,300}?)`:|Assertion (\w[^`]{3,300}?) failed"
-    r"|\.cpp:\d+, (index out of bounds: .*)"
+    r"Assertion `(.*?)[`'] failed|Assertion failed: `(.{0,300}?)`:"
+    r"|Assertion (\w[^`]{3,300}?) failed|\.cpp:\d+, (index out of bounds: .*)"
 )
 _NCCL_FAILURE = re.compile(r"NCCL WARN Cuda failure (?:\d+ )?'(.*?)'")
 _WATCHDOG = re.compile(r"[Ww]atchdog (?:thread terminated|(caught collective operation timeout))")
@@ -150,7 +138,7 @@ def read_log(source: str | os.PathLike[str] | BinaryIO) -> Log:
     """Reads a file or a stream of any size, in constant memory."""
     if not isinstance(source, str | os.PathLike):
         findings = _Findings()
-        for line in _lines_of_interest(source):
+        for line in lines_of_interest(source):
             findings.read(line)
         return findings.log()
     try:
@@ -290,38 +278,3 @@ def _from_device(error: str) -> bool:
 def _note(findings: list[T], finding: T, most: int = MAX_KEPT) -> None:
     if len(findings) < most and finding not in findings:
         findings.append(finding)
-
-
-def _lines_of_interest(stream: BinaryIO) -> Iterator[str]:
-    """Yields the lines that may hold a finding. Threads that fail alike make one line."""
-    previous, after_frame = None, False
-    for block in _blocks(stream):
-        if not any(word in block for word in _WORDS):
-            continue
-        plain = _THREAD.sub("", _COLOUR.sub("", block))
-        for line in _WRAPPED.sub(lambda found: " ".join(found[0].split()), plain).splitlines():
-            if line != previous and (after_frame or any(map(line.__contains__, _WORDS))):
-                previous, after_frame = line, 'File "' in line
-                yield line[-MAX_LINE:]
-
-
-def _blocks(stream: BinaryIO) -> Iterator[str]:
-    """Yields the text in blocks of whole lines. A carriage return ends a line too."""
-    chunk, rest = stream.read(CHUNK), ""
-    decoder = codecs.getincrementaldecoder(_encoding(chunk))(errors="replace")
-    while chunk:
-        text = rest + decoder.decode(chunk)
-        chunk = stream.read(CHUNK)
-        end = max(text.rfind("\n"), text.rfind("\r")) + 1 if chunk else len(text)
-        yield text[:end]
-        rest = text[end:][-MAX_LINE:]
-
-
-def _encoding(head: bytes) -> str:
-    """Guesses the encoding. PowerShell writes UTF-16, and a tail of that has no byte order mark."""
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) // 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8-sig"

@@ -5,7 +5,12 @@ import json
 import torch
 from torch import nn
 
+from badbatch import save
+from badbatch.bundle.load import load
 from badbatch.bundle.wrappers import compiled_parts
+from badbatch.hooks.compiling import options_of
+from badbatch.request import Request
+from badbatch.step.source import calling
 from inprocess import reduced
 from jobs import badbatch
 
@@ -53,6 +58,14 @@ def test_the_options_of_each_compiled_part_are_read():
         "model": {"backend": "inductor", "dynamic": True, "options": {"triton.cudagraphs": True}},
         "model.1": {"backend": "eager", "fullgraph": True},
     }
+
+
+def test_a_compiled_function_that_a_model_holds_is_saved_and_replayed_eagerly(tmp_path):
+    model = nn.Sequential(nn.Embedding(5, 2))
+    model.squash = torch.compile(nn.functional.silu, backend="aot_eager", fullgraph=True)
+    step = load(Request.of(save(tmp_path / "bundle.pt", model, torch.ones(1)))).step
+    assert options_of(step.model.squash) == {"backend": "aot_eager", "fullgraph": True}
+    assert "force_eager" in "".join(calling(step, "cpu"))
 
 
 def test_a_failure_that_needs_the_compiler_is_shrunk_compiled():

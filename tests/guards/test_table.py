@@ -17,7 +17,7 @@ OPENING = """\
 
 Generated from the table of rules by `python tests/guards/test_table.py`. The
 [guard's page](guard.md) says when a rule applies. "CUDA prints" gives the current text, or a part
-of it; the table in the source also holds the older ones. No row has been confirmed on a real GPU.
+of it; the table in the source also holds the older ones.
 """
 HEADER = """\
 | Operators | Reached by | Precondition | CUDA prints | Applies |

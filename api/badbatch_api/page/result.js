@@ -116,7 +116,7 @@ function shapes({ shapes, elements, minimal }) {
   const total = `${number(elements.before)} → ${counted(elements.after, "element")}`;
   return card(
     "Shapes",
-    h("p", h("strong", total), h("span.soft", minimal ? ", and no more can go" : ", and more may be able to go")),
+    h("p", h("strong", total), h("span.soft", minimal ? ", and no more can go" : "")),
     h("div.scroll", { tabindex: 0 }, table(["Part", "Before", "After"], rows)),
   );
 }

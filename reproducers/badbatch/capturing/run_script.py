@@ -21,6 +21,7 @@ from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Watch
 from badbatch.hooks import loaders
+from badbatch.hooks.functions import FunctionCall
 from badbatch.hooks.operators import Call
 from badbatch.script import NoSuchModule, Script, print_traceback
 from badbatch.sites import stack
@@ -115,7 +116,9 @@ class _ViolationHandler:
         if place in self.warned or os.getpid() != self.process:
             return False
         is_limit = violation.kind.is_limit
-        if is_limit or any(x.is_cuda for x in tensors_in(call.args)) or _host_accepts(call):
+        # A user's function may have effects, so it is not run to see whether it would pass.
+        goes_on = is_limit or isinstance(call, FunctionCall)
+        if goes_on or any(x.is_cuda for x in tensors_in(call.args)) or _host_accepts(call):
             say(f"warning: {violation}\nThe script goes on, unless this device refuses the call.")
             if not self.warned and (blamed := blame.for_running_operator(self.recorder)):
                 write(self.recorder, blamed, self.out, [frame for frame, _ in stack()])

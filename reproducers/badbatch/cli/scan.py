@@ -6,7 +6,7 @@ from pathlib import Path
 
 from badbatch.cli.parser import Commands, add_command
 from badbatch.cli.script_arguments import add_script_arguments, script_of
-from badbatch.errors import BadInput
+from badbatch.errors import BadInput, require_posix
 from badbatch.output_folder import writing_to
 from badbatch.request import DEFAULT_OUT
 
@@ -40,6 +40,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def _scan(arguments: argparse.Namespace) -> int:
+    require_posix("`badbatch scan`")
     from badbatch.emit.terminal import ProgressLine, table
     from badbatch.scanning.result import SCAN_JSON, progress, result_of
     from badbatch.scanning.rounds import scan_script

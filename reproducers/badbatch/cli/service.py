@@ -2,13 +2,12 @@
 
 import argparse
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from badbatch.cli.parser import Commands, add_command
-from badbatch.errors import BadInput
+from badbatch.errors import BadInput, require_posix
 from badbatch.options import Options
 
 if TYPE_CHECKING:
@@ -128,9 +127,7 @@ def _work(arguments: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _server_extra() -> Iterator[None]:
     """Turns a failed import into an error that says how to install the `server` extra."""
-    if os.name != "posix":
-        message = "The service does not run on Windows: it needs process groups and file locks."
-        raise BadInput("unsupported_platform", message, "Run it under WSL 2, or in Docker.")
+    require_posix("The service")
     try:
         yield
     except ModuleNotFoundError as error:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from badbatch.hooks.redirect import replaced
+from badbatch.sites import is_users
 
 
 @contextlib.contextmanager
@@ -20,7 +21,8 @@ def wrapping(wrap: Callable[[Any, Any], Any]) -> Iterator[None]:
 
     @functools.wraps(compile_)
     def noted(model: Any = None, **options: Any) -> Any:
-        if str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] == "torch":
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        if caller.partition(".")[0] == "torch" and caller != "torch.serialization":
             return compile_(model, **options)
         if model is None:
             return lambda given: wrap(given, compile_(given, **options))
@@ -47,6 +49,13 @@ def options_of(compiled: Any) -> dict[str, Any] | None:
         **getattr(backend, "kwargs", {}),
     }
     return {key: value for key, value in options.items() if value is not None}
+
+
+def original_of(function: Any) -> Any:
+    """Returns what was given to `torch.compile`, or None if it is no result of that."""
+    inner = vars(function).get("_torchdynamo_orig_callable")
+    # A decorator of the user's around it has copied that attribute too.
+    return inner if not is_users(function.__code__.co_filename) and _context_of(function) else None
 
 
 def _context_of(compiled: Any) -> Any:

@@ -21,7 +21,6 @@ from badbatch.bundle.load import assemble
 from badbatch.bundle.packing import own_name, tensors_of, unpack
 from badbatch.failure import Failure, Kind
 from badbatch.guards.block import must_stop
-from badbatch.guards.rules import recurrent
 from badbatch.guards.select import cuda_texts_of
 from badbatch.guards.table import BadArgument, Rule
 from badbatch.guards.violation import Violation
@@ -34,6 +33,7 @@ from badbatch.kernels import launches
 from badbatch.replay import device as devices
 from badbatch.replay.device import lasting_error
 from badbatch.replay.kernel_launches import KernelLaunches
+from badbatch.replay.long_recurrence import whole_if_long
 from badbatch.replay.outcome import (
     MAX_VIOLATIONS,
     Outcome,
@@ -58,27 +58,12 @@ from badbatch.user_code.sources import imported_sources
 log = logging.getLogger(__name__)
 
 MAX_MESSAGE = 2000
-MAX_TRACED_STEPS = 2048
-_RECURRENT = {f"aten.{each}" for each in recurrent.LAYERS}
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _AUTOGRAD = os.path.dirname(torch.autograd.__file__) + os.sep
 
 
 class _Unrepairable(BaseException):
     """Ends a run at a violation that cannot be repaired. The user's `except` must not catch it."""
-
-
-@dataclass(frozen=True)
-class _UntracedCall(Call):
-    """A recurrent layer on a CPU runs a dozen operators for each step, too many to follow."""
-
-    trace: Trace
-
-    def run(self) -> Any:
-        with unobserved():
-            result = super().run()
-            self.trace.add_launch([*tensors_in(self.args)], [*tensors_in(result)])
-        return result
 
 
 class LoadedStep:
@@ -96,7 +81,7 @@ class LoadedStep:
         self.weights_that_fit = weights_that_fit
         self.tell_early: Callable[[Outcome], None] = lambda _: None
         self._saw_triton = launches.is_possible()
-        self.remains: object = None
+        self.remains: object = None  # of a run on a dead device, which must not be freed
         self.root = step.batch_tree()
         self.written_for_cpu = self.needs_compiler = False
         self._on_host = step.placement.host_leaves(self.root)
@@ -196,10 +181,8 @@ class _Run:
         backward = step.backward or step.has("step")
         self.trace = Trace(trial, watch, _weights(step.model), backward, self.loaded.needs_compiler)
         self.trace.reach.bytes_left = self.loaded.weights_that_fit
-        interprets, noting = (
-            trial.interprets or device == "cpu",
-            self._note if trial.guard else None,
-        )
+        interprets = trial.interprets or device == "cpu"
+        noting = self._note if trial.guard else None
         kernels = KernelLaunches(interprets, self.trace, watch.site, noting)
         source.execute(source.preparing(step, device, trial.seed), step)
         lines = source.calling(step, device, self.loaded.written_for_cpu)
@@ -266,8 +249,7 @@ class _Run:
             call = (
                 patch.before_check(call) if isinstance(patch, LargerTable | IgnoreIndex) else call
             )
-        is_long = call.name in _RECURRENT and max(call.args[0].shape) > MAX_TRACED_STEPS
-        return _UntracedCall(call.operator, call.args, call.kwargs, self.trace) if is_long else call
+        return whole_if_long(call, self.trace)
 
     def _on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
         if self._has_room_for(violation):

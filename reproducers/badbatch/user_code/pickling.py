@@ -6,6 +6,7 @@ A pickle never names badbatch, so that `torch.load` opens it where badbatch is n
 import ast
 import contextlib
 import dis
+import functools
 import importlib
 import linecache
 import marshal
@@ -21,6 +22,8 @@ from typing import IO, Any
 import cloudpickle
 import torch
 from torch.utils.hooks import RemovableHandle
+
+from badbatch.hooks import compiling
 
 MAIN = ("__main__", "__mp_main__")  # a process that `multiprocessing` spawns has the second
 
@@ -43,6 +46,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return RemovableHandle, (OrderedDict(),), (value.hooks_dict_ref(), value.id, alive)
         if (name := name_in_main(value)) and self.has_source(name):
             return NotImplemented  # by name, which cloudpickle never does for `__main__`
+        if isinstance(value, types.FunctionType) and (original := compiling.original_of(value)):
+            module = sys.modules.get(value.__module__)
+            if value.__module__ in MAIN or getattr(module, value.__name__, None) is not value:
+                options = compiling.options_of(value) or {}
+                return functools.partial(torch.compile, **options), (original,)
         if isinstance(value, types.FunctionType) and (source := _lambda_source(value)):
             file = os.path.basename(value.__code__.co_filename)
             code = _Call(compile, (source, file, "eval"))

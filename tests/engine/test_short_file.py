@@ -86,6 +86,7 @@ class KeepsNoArguments(nn.Module):
     def __init__(self, vocab, width=16):
         super().__init__()
         self.words, self.out = nn.Embedding(vocab + 2, width), nn.Linear(width, 3)
+        nn.init.trunc_normal_(self.words.weight.detach().fill_(9))
 
     def forward(self, ids):
         return self.out(self.words(ids))

@@ -170,10 +170,11 @@ def _built(like: nn.Module, build: Callable[[], nn.Module]) -> nn.Module:
 
 
 class _Uninitialised(TorchFunctionMode):
-    """Skips the random fills of new weights, which take most of a constructor's time."""
+    """Skips the fills of `torch.nn.init`, which take most of a constructor's time."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").endswith(("uniform_", "normal_")):
+        # Not `Tensor.normal_` itself: `trunc_normal_` calls that until the values are in range.
+        if getattr(func, "__module__", None) == "torch.nn.init":
             return args[0] if args else kwargs["tensor"]
         return func(*args, **kwargs or {})
 

@@ -9,18 +9,22 @@ READY := .venv/.ready
 
 SIMULATOR := .venv-simulated-gpu
 
-.PHONY: demo test test-gpu test-simulated-gpu lint bench install
+.PHONY: bytecode demo test test-gpu test-simulated-gpu lint bench install
 
 demo: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
-test: $(READY)
+# An engine writes no bytecode, so each of hundreds would compile the whole package again.
+bytecode: $(READY)
+	$(BIN)/python -m compileall -q reproducers api worker
+
+test: bytecode
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu tests/gpu
 
-test-simulated-gpu: $(SIMULATOR)/.simulates
+test-simulated-gpu: bytecode $(SIMULATOR)/.simulates
 	$(SIMULATOR)/bin/pytest -m gpu -n 2 --dist loadgroup tests/gpu
 
 lint: $(READY)
@@ -29,7 +33,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
+bench: bytecode
 	$(BIN)/python -m benchmarks
 
 install: $(READY)

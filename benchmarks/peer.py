@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.cases import AXES, LARGE, Row, Saved, medians, run, saved, seconds
 
-MAX_TRIALS = 40  # one length would take Picire over a thousand
+MAX_TRIALS = 30  # one length would take Picire over a thousand
 
 
 def measure(folder: Path) -> Iterator[Row]:
@@ -23,7 +23,7 @@ def _measure(case: Saved) -> Row:
     plain, ours = medians(
         lambda: seconds(lambda: run(case.plain())),
         lambda: seconds(lambda: run(case.shrink())),
-        rounds=3,
+        rounds=1,
     )
     start = time.perf_counter()
     trials = _ddmin(case)

@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from badbatch import log as reader
+from badbatch import log_lines as reader
 from badbatch.errors import BadInput
 from badbatch.log import Assert, Frame, Log, read_log
 

@@ -1,6 +1,7 @@
 """Whole jobs on a GPU, real or simulated."""
 
 import importlib.util
+import re
 
 import pytest
 import torch
@@ -30,13 +31,11 @@ def test_the_pytest_file_takes_the_assert_as_any_release_words_it(tmp_path):
     scope = {"__name__": "reproducer"}
     exec(shrink(bundle, tmp_path, device="cuda").test_file, scope)
 
-    def accepts(error, condition):
-        message = f"CUDA error: device-side assert triggered\nAssertion `{condition}` failed."
-        failure = {"error": error, "message": message, "module": ""}
-        return scope["is_expected"](failure, scope["EXPECTED"])
+    def accepts(condition):
+        return re.search(scope["ERROR"], f"thread: [0,0,0] Assertion `{condition}` failed.")
 
-    assert accepts("AcceleratorError", GATHER) and accepts("RuntimeError", SELECT)
-    assert not accepts("AcceleratorError", "t >= 0 && t < n_classes")
+    assert accepts(GATHER) and accepts(SELECT)
+    assert not accepts("t >= 0 && t < n_classes")
 
 
 @pytest.mark.parametrize("name", ["tag_lookup", "scatter_offsets"])

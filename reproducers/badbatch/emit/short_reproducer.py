@@ -95,6 +95,7 @@ def _pattern(pattern: str) -> list[str]:
 
 
 def _text(text: str) -> str:
-    if '"' in text or not text.isprintable():
+    quote = "'" if '"' in text else '"'
+    if quote in text or not text.isprintable():
         return repr(text)
-    return f'r"{text}"' if "\\" in text else f'"{text}"'
+    return "r" * ("\\" in text) + quote + text + quote

@@ -114,4 +114,4 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def _escaped(text: str) -> str:
-    return re.escape(text).replace("\\ ", " ")
+    return re.sub(r"[][(){}.*+?^$|\\]", r"\\\g<0>", text)  # `re.escape` also marks spaces and `&`

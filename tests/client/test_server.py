@@ -13,6 +13,7 @@ import torch
 import badbatch
 import misbehaving
 from badbatch.report import RESULT_FILES
+from files.test_checkpoints import untrained
 from files.test_data_files import FILES
 from jobs import BADBATCH
 from jobs import badbatch as command
@@ -61,6 +62,14 @@ def test_a_file_that_the_code_opens_is_sent_and_a_secret_is_not(server, tmp_path
     done = command("shrink", *words, cwd=tmp_path, env=SIGNED_IN)
     assert "inputs[2] is 2" in done.stdout and "passes while" in done.stdout, done.stderr
     assert "travel with it: vocab.json." in done.stdout
+
+
+def test_a_sharded_save_pretrained_folder_is_the_model(server, tmp_path):
+    untrained().save_pretrained(tmp_path / "checkpoint", max_shard_size="2KB")
+    torch.save({"input_ids": torch.tensor([[1, 2], [3, 10]])}, tmp_path / "batch.pt")
+    words = ("batch.pt", "--model=checkpoint", "--server", server.url)
+    done = command("shrink", *words, cwd=tmp_path, env=SIGNED_IN)
+    assert "[1, 1] is 10; transformer.wte" in done.stdout, done.stderr
 
 
 def test_run_hands_its_bundle_to_the_server(server, tmp_path):

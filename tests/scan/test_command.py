@@ -149,6 +149,29 @@ for step, batch in enumerate(DataLoader(data(12), 2)):
     assert (status, found) == (0, []) and "IndexError" in result["notes"][0]
 
 
+def test_compiled_code_is_checked_by_the_rules_and_never_compiled(tmp_path):
+    script = """
+def compiler(graph, inputs):
+    raise SystemExit("compiled")
+
+for batch in DataLoader(data(20, labels=[3, 17]), 4):
+    torch.compile(loss_of, backend=compiler)(*batch).backward()
+"""
+    status, result, found = scanned(tmp_path, script)
+    assert (status, found, result["notes"]) == (1, [("train", 3), ("train", 17)], [])
+    assert all("nll_loss takes 0 to 2" in each["cause"] for each in result["samples"])
+
+
+def test_a_process_that_dies_clears_no_sample(tmp_path):
+    script = """
+import os
+for batch in DataLoader(data(8), 4):
+    loss_of(*batch), os._exit(9)
+"""
+    _, result, found = scanned(tmp_path, script)
+    assert not (found or result["complete"]) and "cannot tell" in result["notes"][0]
+
+
 def test_a_step_that_differentiates_by_itself(tmp_path):
     script = """
 for x, y, scale in DataLoader(data(16, labels=[9]), 4):

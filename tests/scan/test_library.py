@@ -66,9 +66,20 @@ def build():
 
 
 def step(model, batch):
-    torch.distributions.Normal(0.0, batch["scale"])
+    # A `torch.compile` in any earlier test has switched the default off.
+    torch.distributions.Normal(0.0, batch["scale"], validate_args=True)
     losses = F.cross_entropy(model(batch["ids"]), batch["label"], reduction="none")
     return (losses * batch["weight"]).mean()
+
+
+def test_a_compiled_model_is_compiled_again_after_the_scan():
+    graphs = []
+    model = torch.compile(build(), backend=lambda graph, _: graphs.append(graph) or graph)
+    loader = DataLoader(Reviews(8, {5: "word"}), 4)
+    result = badbatch.scan(model, loader, step, quiet=True)
+    assert [each.index for each in result.samples] == [5] and not graphs
+    model(torch.zeros(2, 5, dtype=torch.long))
+    assert graphs
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -1,4 +1,4 @@
-"""Notices what is given to `torch.compile`, and reads the options that it was given with."""
+"""Notices what is given to `torch.compile`, reads its options, and can have it run eagerly."""
 
 import contextlib
 import functools
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from badbatch.hooks.redirect import replaced
+from badbatch.hooks.when_imported import ImportHooks
 from badbatch.sites import is_users
 
 
@@ -29,6 +30,14 @@ def wrapping(wrap: Callable[[Any, Any], Any]) -> Iterator[None]:
         return wrap(model, compile_(model, **options))
 
     with replaced(iter([(torch, "compile", noted)])):
+        yield
+
+
+@contextlib.contextmanager
+def running_eagerly() -> Iterator[None]:
+    """Runs compiled code as it was written. Unlike `set_stance`, it does not import Dynamo."""
+    with contextlib.closing(ImportHooks()) as hooks, contextlib.ExitStack() as stance:
+        hooks.change("torch._dynamo", lambda x: stance.enter_context(x.set_stance("force_eager")))
         yield
 
 

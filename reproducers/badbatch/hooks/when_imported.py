@@ -37,6 +37,10 @@ class ImportHooks:
                 self._undo.callback(setattr, owner, name, own)
                 setattr(owner, name, wrapper(own))
 
+        self.change(module_name, change)
+
+    def change(self, module_name: str, change: Change) -> None:
+        """Calls `change` with the module, now or once it has been imported."""
         if module_name in sys.modules:
             change(sys.modules[module_name])
         else:

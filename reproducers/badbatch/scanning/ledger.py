@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 PARTS = 16  # that a failing batch is split into, to find the sample at fault
+DIED = "its process died"
 MAX_ERRORS_WITHOUT_A_PASS = 3
 
 DatasetKey = tuple[str, int | None, int]  # its class, its length, and which of those it is

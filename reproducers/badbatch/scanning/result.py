@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from badbatch.emit.summary import counted
 from badbatch.emit.terminal import table
 from badbatch.sample_names import sample_name
-from badbatch.scanning.ledger import DatasetKey, Ledger, Source
+from badbatch.scanning.ledger import DIED, DatasetKey, Ledger, Source
 
 SCAN_JSON = "scan.json"
 MAX_SHOWN = 8  # samples of each cause
@@ -146,7 +146,12 @@ def _notes(
     for rule, fault in ledger.batch_faults.items():
         if rule not in explained:
             yield f"A batch failed, and none of its samples failed alone: {fault.cause}."
-    if ledger.error:
+    if ledger.error == DIED:
+        yield (
+            "The script's process died with no exception, so the scan cannot tell whether a "
+            "sample is at fault. scan.log has its last output."
+        )
+    elif ledger.error:
         yield f"The script ended with an error that no sample is to blame for: {ledger.error}."
     elif not ledger.relevant():
         yield (

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from badbatch.scanning import trackers
-from badbatch.scanning.ledger import Ledger
+from badbatch.scanning.ledger import DIED, Ledger
 from badbatch.scanning.ledger_file import LedgerFile
 from badbatch.script import Script
 
@@ -73,7 +73,7 @@ def _round(
     show: Callable[[Ledger], None],
     deadline: float | None,
 ) -> tuple[Ledger, bool]:
-    ledger.was_cut_short, ledger.error = False, "its process died"  # until it says otherwise
+    ledger.was_cut_short, ledger.error = False, DIED  # until it says otherwise
     # Each round starts without the files of the last, or the script might resume from them.
     with tempfile.TemporaryDirectory(prefix="badbatch-", ignore_cleanup_errors=True) as folder:
         file, was_stopped = LedgerFile(Path(folder)), False

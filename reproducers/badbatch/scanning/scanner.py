@@ -19,7 +19,7 @@ from badbatch.guards.select import rules_for
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Watch
-from badbatch.hooks import internals, module_calls, operators, updates
+from badbatch.hooks import compiling, internals, module_calls, operators, updates
 from badbatch.hooks.finite import all_finite
 from badbatch.hooks.operators import Call
 from badbatch.scanning import handed, verdicts, wording
@@ -51,6 +51,7 @@ class Scanner:
             module_calls.wrapping(self._call_module),
             updates.wrapping_backward(self._on_backward),
             updates.withheld(),
+            compiling.running_eagerly(),  # no rule sees into a fused kernel
         ):
             yield
 

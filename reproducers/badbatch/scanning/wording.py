@@ -13,7 +13,8 @@ MAX_MESSAGE = 200
 
 def of_violation(violation: Violation, name: str | None, value: float) -> Fault:
     """`name` is that of the offending value in the loader's batch, if it is there."""
-    place = f", in {violation.module}" * bool(violation.module) + _at(violation.line)
+    module = violation.module or ""
+    place = f", in {'layer ' * module.isdigit()}{module}" * bool(module) + _at(violation.line)
     rule = f"{short_name(violation.op)} takes {violation.limit}{place}"
     return Fault(rule, f"{name or violation.argument} is {number(value)}")
 

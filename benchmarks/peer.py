@@ -23,7 +23,7 @@ def _measure(case: Saved) -> Row:
     plain, ours = medians(
         lambda: seconds(lambda: run(case.plain())),
         lambda: seconds(lambda: run(case.shrink())),
-        rounds=1,
+        rounds=3,
     )
     start = time.perf_counter()
     trials = _ddmin(case)

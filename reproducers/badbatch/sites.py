@@ -1,6 +1,7 @@
 """Tells which code is the user's, and finds the module and line that a frame is in."""
 
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -72,16 +73,15 @@ def is_users(file: str) -> bool:
 @functools.cache
 def _distance(file: str) -> int:
     """Returns 0 for the user's code, 1 for their libraries, 2 for torch, Python and badbatch."""
-    folders = Path(file).parts[:-1]
+    parts = file.replace(os.altsep or os.sep, os.sep).split(os.sep)  # `Path` is ten times slower
+    folders = parts[:-1]
     if file.startswith((_OURS, STEP_FILE, "<frozen", "<string>")):
         return 2
     # The names of generated code change with each compile, and would make one failure seem many.
     generated = ("<eval_with_key>", os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "\0")
-    if file.startswith(generated) or any(each.startswith("torchinductor_") for each in folders):
+    if file.startswith(generated) or f"{os.sep}torchinductor_" in os.path.dirname(file):
         return 2
     if _INSTALLED.intersection(folders):
-        package = next(
-            b for a, b in zip(folders, Path(file).parts[1:], strict=True) if a in _INSTALLED
-        )
+        package = next(b for a, b in itertools.pairwise(parts) if a in _INSTALLED)
         return 2 if package in ("torch", "triton", "_pytest", "pluggy") else 1
     return 2 if file.startswith(_STANDARD) else 0

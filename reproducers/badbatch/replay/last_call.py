@@ -38,12 +38,15 @@ class LastCall:
     @contextlib.contextmanager
     def watching_functions(self) -> Iterator[None]:
         """An extension's function is no operator, so the Python function around it is noted."""
+        if not self.is_on:
+            yield
+            return
         before = sys.getprofile()
-        sys.setprofile(self._on_event if self.is_on else before)
+        sys.setprofile(self._on_event)
         try:
             yield
         finally:
-            sys.setprofile(before)
+            sys.setprofile(before if callable(before) else None)  # cProfile's cannot be put back
 
     def behind(self, error: BaseException) -> str | None:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

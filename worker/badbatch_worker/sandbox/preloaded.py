@@ -25,6 +25,7 @@ from badbatch_worker.sandbox.policy import Policy
 from badbatch_worker.sandbox.preloader import MESSAGE_BYTES
 
 _OURS = ("torch", "badbatch.engine.pipeline", "badbatch.engine.tester", "pytest")
+_ON_FIRST_USE = ("numpy.ma", "torch.utils.serialization")
 # A package that loads its parts lazily, and the parts that each of its models needs.
 _PARTS = {"transformers": ("modeling_utils", "generation.utils", "modeling_layers")}
 
@@ -46,9 +47,10 @@ def main() -> None:
 
 def _import_all(modules: Sequence[str]) -> Iterator[str]:
     engine.prepare_interpreter()
-    for name in _OURS:
+    for name in (*_OURS, *_ON_FIRST_USE):
         importlib.import_module(name)
     sys.modules["badbatch.hooks.internals"].import_ahead()
+    sys.modules["badbatch.report"].Report.model_rebuild()
     for name in modules:
         try:
             importlib.import_module(name)

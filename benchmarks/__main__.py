@@ -39,4 +39,5 @@ def main() -> None:
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()

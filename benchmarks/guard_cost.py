@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import badbatch
-from badbatch.hooks.internals import Observer
+from badbatch.hooks.observer import Observer
 from benchmarks.cases import Row, medians, seconds
 
 

@@ -249,6 +249,9 @@ def in_a_trial(function, ids):
 def run(way, function, ids):
     if way == "replay":
         return in_a_trial(function, ids)
+    if way == "eager":
+        with torch.compiler.set_stance("force_eager"):
+            return function(ids)
     if way not in ("guard", "capture"):  # alone, or under `badbatch run`
         return function(ids)
     import badbatch

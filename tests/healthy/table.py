@@ -14,10 +14,10 @@ FILE = Path(__file__).with_name("programs.py")
 
 
 @functools.cache
-def results(way, device):
+def results(way, device, *names):
     with tempfile.TemporaryDirectory() as folder:
         launcher = [*BADBATCH, "run"] if way == "run" else [sys.executable]
-        command = [*launcher, FILE, way, device]
+        command = [*launcher, FILE, way, device, *names]
         done = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=600)
         assert done.returncode == 0 and "badbatch:" not in done.stderr, done.stderr
         assert not list(Path(folder).iterdir())
@@ -26,5 +26,8 @@ def results(way, device):
 
 def assert_runs_as_alone(name, way, device):
     alone, hooked = results("alone", device)[name], results(way, device)[name]
+    if (name, way) == ("inductor", "replay"):
+        # A replay runs compiled code eagerly first, and on some CPUs Inductor rounds differently.
+        alone = results("eager", device, name)[name]
     assert "sha1" in alone and isinstance(alone, dict), alone
     assert hooked == alone, hooked

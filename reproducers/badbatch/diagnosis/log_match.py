@@ -21,10 +21,10 @@ def compare(log: Log, failure: Failure, violation: Violation | None) -> tuple[bo
             return True, "This failure matches the log: it gives the error that the log shows."
         limit = violation.kind.is_limit
         if not limit and (not log.kinds or log.comes_late):
-            return None, "This failure may be the log's, which has no assert line to tell by."
+            return None, "This may be the log's failure, but the log has no assert to confirm it."
         return False, f"This failure is not the log's, which shows: {log.first_error}"
     elif error := log.first_error:
         if failure.kind in (cuda_errors.kind_of(error), error.partition(":")[0].rpartition(".")[2]):
             return True, "This failure matches the log: it is the same kind of error."
         return False, f"This failure is not the log's, which shows: {error}"
-    return None, "The log does not show whether this is the failure that it saw."
+    return None, "The log says too little to tell whether this is the same failure."

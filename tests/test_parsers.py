@@ -12,9 +12,10 @@ from dataclasses import asdict
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 
 from badbatch.emit.markdown import markdown
-from badbatch.errors import BadInput
+from badbatch.errors import BadInput, printable
 from badbatch.explaining.explanation import explain
 from badbatch.log import read_log
 from badbatch.options import OPTIONS, Options, parse_axis
@@ -114,3 +115,33 @@ def test_no_control_character_reaches_an_error_or_the_markdown(text):
     report = REPORT.model_copy(update={"cause": text, "notes": [text], "operators": [text]})
     for shown in (markdown(report), str(BadInput("code", text, text))):
         assert shown.replace("\n", "").isprintable()
+
+
+def rendered_note(text):
+    """Returns the kind and the text of each piece that Markdown makes of a report's only note."""
+    report = REPORT.model_copy(update={"notes": [text]})
+    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(markdown(report))
+    heading = [token.content for token in tokens].index("Notes")
+    blocks = [token for token in tokens[heading + 2 :] if token.nesting >= 0]
+    assert [block.tag for block in blocks] == ["ul", "li", "p", ""]
+    return [(piece.type, piece.content) for piece in blocks[-1].children]
+
+
+@given(
+    made_of(
+        *"`*_~\\|#->+ \n\0a", "``", "<b>", "[a](b)", "[a]: b", "&lt;", "1. ", "http://a"
+    ).filter(lambda text: printable(text).strip())
+)
+def test_markdown_shows_a_text_as_it_is(text):
+    pieces = rendered_note(text)
+    assert {kind for kind, _ in pieces} <= {"text", "code_inline"}
+    shown = "".join(f"`{piece}`" if kind == "code_inline" else piece for kind, piece in pieces)
+    assert "".join(shown.split()) == "".join(printable(text).split())
+
+
+def test_markdown_keeps_code_and_dunder_names_whole():
+    assert rendered_note("The step is `losses * weight` at __init__.py:3") == [
+        ("text", "The step is "),
+        ("code_inline", "losses * weight"),
+        ("text", " at __init__.py:3"),
+    ]

@@ -7,6 +7,18 @@ from badbatch.emit import summary
 from badbatch.errors import printable
 from badbatch.report import Report
 
+_MARKUP = re.compile(
+    r"""
+    # Code is shown as it is, so it counts only where every renderer sees it: after a space, which
+    # ends a bare URL, and without a bar, which ends a table's cell.
+    (?P<code> (?<!\S) `[^`|]+` (?!`) )
+    | [\\<*~`] | &(?=\#?\w+;) | (?<=\])[(:]
+    | (?<!\w) _+  # within a word, an underscore starts no emphasis
+    | ^[-+\#>] | ^\d+[.)](?!\S)  # a list, a heading or a quotation
+    """,
+    re.VERBOSE,
+)
+
 
 def markdown(report: Report) -> str:
     blocks = [
@@ -38,8 +50,9 @@ def _table(header: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> str:
 
 
 def _text(text: str) -> str:
-    """Escapes text to one line that starts no tag, link or emphasis. Paths stay as they are."""
-    return re.sub(r"[\\<*]|(?<=\])\(", r"\\\g<0>", " ".join(text.split()))
+    """Escapes text to one line whose only markup is `code`. Paths stay as they are."""
+    line = " ".join(printable(text).split())
+    return _MARKUP.sub(lambda x: x["code"] or re.sub(r"\D", r"\\\g<0>", x[0]), line)
 
 
 def _fenced(text: str, language: str = "text") -> str:

@@ -18,7 +18,7 @@ from benchmarks.accuracy.statement import (
     number,
 )
 
-_LAYER = r"(?P<module>[\w.]+) \((?P<cls>\w+)\)"
+_LAYER = r"(?:layer )?(?P<module>[\w.]+) \((?P<cls>\w+)\)"
 _LINE = r"(?P<line>[\w.]+\.py:\d+)"
 _RANGE = r"takes (?:only |(?P<low>-?\d+) to )(?P<high>-?\d+)"
 _INDEXING = ("index", "index_put")  # these count negative indices from the end

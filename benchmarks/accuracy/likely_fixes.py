@@ -90,7 +90,8 @@ _IF_MARKER = r"If (?P<marker>-?\d+) marks [^,]+, "
 
 FORMS: tuple[Form, ...] = (
     (
-        r"If ids were added without resizing (?P<table>[\w.]+)(?: \((?P<cls>\w+)\))?, "
+        r"If ids were added without resizing "
+        r"(?:layer )?(?P<table>[\w.]+)(?: \((?P<cls>\w+)\))?, "
         r"give it at least (?P<rows>\d+) rows(?P<head>, and the output layer too)?\."
         r"(?P<call> In transformers, call `model.resize_token_embeddings\(len\(tokenizer\)\)`)?",
         _resized,

@@ -86,8 +86,13 @@ class Failure:
     @property
     def place(self) -> str:
         """Such as "aten.embedding in words at model.py:31"."""
-        module = f"in {self.module}" if self.module else ""
+        module = f"in {layer_name(self.module)}" if self.module else ""
         line = f"at {self.line}" if self.line else ""
         is_result = self.kind == Kind.NOT_FINITE and not (self.op or self.line)
         what = "the step's loss and gradients" if is_result else self.op or self.kind
         return " ".join(filter(None, [what, module, line]))
+
+
+def layer_name(path: str) -> str:
+    """Returns a module's path for a sentence, where a `Sequential`'s "0" would read as a value."""
+    return f"layer {path}" if path[:1].isdigit() else path

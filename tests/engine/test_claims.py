@@ -90,7 +90,7 @@ def test_a_bad_weight_marks_no_row():
     model[0].weight.data[0, 1] = torch.nan
     keys = {"targets": torch.ones(9, 1), "loss_fn": F.binary_cross_entropy}
     result = reduced(model, torch.randn(9, 3), **keys)
-    assert result.cause.startswith("the weight of 0 (Linear) holds NaN")
+    assert result.cause.startswith("the weight of layer 0 (Linear) holds NaN")
     assert result.offenders is None
     assert result.fix_tested
 

@@ -25,7 +25,7 @@ def test_counts_the_offenders_of_the_whole_batch_and_gives_the_control():
     ids = torch.randint(0, 50, (12, 9))
     ids[3, 4] = ids[3, 8] = ids[10, 0] = 50
     result = reduced(nn.Sequential(nn.Embedding(50, 2)), ids)
-    assert result.cause == "inputs[3, 4] is 50; 0 (Embedding) takes 0 to 49"
+    assert result.cause == "inputs[3, 4] is 50; layer 0 (Embedding) takes 0 to 49"
     assert (result.offenders.count, result.offenders.rows) == (3, [3, 10])
     assert result.control == "inputs[3, 4] fails as 50, and passes as 49"
     assert "without resizing" in result.likely_fix
@@ -121,7 +121,7 @@ def test_a_nan_buffer_clears_the_batch():
     result = reduced(
         model, torch.randn(9, 3), targets=torch.ones(9, 3), loss_fn=F.binary_cross_entropy
     )
-    assert result.cause.startswith("the running_var of 0 (BatchNorm1d) holds NaN")
+    assert result.cause.startswith("the running_var of layer 0 (BatchNorm1d) holds NaN")
 
 
 def test_a_cut_that_changes_the_draws_gets_a_seed_of_its_own():

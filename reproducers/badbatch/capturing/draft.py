@@ -41,11 +41,11 @@ class Draft:
         step, call = self.blame.step, self.blame.call
         if step and (found := self.blame.excerpt):
             model = next(iter(found.models.values()))
-            self._note(f"Captured in {step.name} of {type(model).__name__}.")
+            self._note_step(step.name, model)
             self._note(f"The step is {found.quoted()}. `inputs` holds the variables that it reads.")
             return found.keys(step, self._placed, self.scratch)
         if step:
-            self._note(f"Captured in {step.name} of {type(step.state.model).__name__}.")
+            self._note_step(step.name, step.state.model)
         if call and not (step and call.link):
             self._note(
                 f"{call.name} was called at {call.line}, outside the model, so the bundle is that "
@@ -68,6 +68,9 @@ class Draft:
         if self.blame.late and not self.dead:
             self._note("The error came late, so the weights may be newer than the failing step.")
         return keys
+
+    def _note_step(self, name: str, model: object) -> None:
+        self._note(f"Captured in {name}. The model's class is {type(model).__name__}.")
 
     def _readable(self, call: OutsideCall) -> OutsideCall:
         return replace(call, arguments=map_tensors(self._placed, call.arguments))

@@ -10,7 +10,7 @@ import numpy as np
 
 from badbatch.axes.cut import Cell
 from badbatch.axes.layout import Layout
-from badbatch.failure import Failure
+from badbatch.failure import Failure, layer_name
 from badbatch.replay.outcome import NanOrigin, TracedViolation
 from badbatch.search.search import Candidate
 from badbatch.sites import Site
@@ -55,7 +55,8 @@ class Facts:
 
     def layer(self, path: str) -> str:
         """Returns a layer's path and class, such as "words (Embedding)"."""
-        return f"{path} ({self.classes[path]})" if path in self.classes else path
+        name = layer_name(path)
+        return f"{name} ({self.classes[path]})" if path in self.classes else name
 
     def call(self, op: str, site: Site) -> str:
         """Returns an operator and its place, such as "softmax in mix (Attention) at net.py:9"."""

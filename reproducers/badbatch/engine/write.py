@@ -74,7 +74,7 @@ class _Trying:
             except Stopped:
                 return candidate, "The job was stopped before the pytest file had run."
             if set(results.statuses.values()) == {"SKIPPED"}:
-                return candidate, "The tests skip here, and say what they need to fail."
+                return candidate, "The pytest file skips here; `pytest -rs` prints what it needs."
             if _is_as_expected(results, self.job.request.options.expect == "fixed"):
                 return candidate, None
             listing_fails |= results.statuses.get(OPERATOR_TEST, "PASSED") != "PASSED"

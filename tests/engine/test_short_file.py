@@ -16,7 +16,7 @@ from badbatch.bundle.load import assemble
 from badbatch.slicing.tensor_source import of_tensor
 from badbatch.step.constructors import constructors_of
 from inprocess import reduced
-from jobs import badbatch, run_pytest, shrink_case
+from jobs import badbatch, run_pytest, shrink, shrink_case
 
 TAGGER = """\
 import json
@@ -64,6 +64,18 @@ def test_operators_that_the_value_does_not_depend_on_are_left_out():
 
     text = "\n".join(reduced(model, torch.ones(30).long()).diagnosis.described.listing.lines)
     assert "cumsum" in text and not re.search("sin|softmax", text)
+
+
+def test_bypassing_a_layer_never_makes_batch_norm_write_past_its_statistics(tmp_path):
+    torch.manual_seed(0)
+    head = nn.Conv1d(20_000, 2, 1), nn.BatchNorm1d(2), nn.AdaptiveAvgPool1d(1), nn.Sigmoid()
+    inputs = torch.ones(2, 1, 3)
+    inputs[1, 0, 2] = torch.nan
+    model = nn.Sequential(nn.Conv1d(1, 20_000, 1), *head)
+    bundle = {"model": model, "inputs": inputs, "loss_fn": nn.BCELoss()}
+    report = shrink(bundle | {"targets": torch.ones(2, 2, 1)}, tmp_path).report
+    assert report.test_verified
+    assert "binary_cross_entropy" in report.operators[-1]
 
 
 @given(st.data())

@@ -1,6 +1,7 @@
 """Runs a program on the host, under the guard, and says how it ends."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
@@ -14,6 +15,9 @@ from badbatch.hooks.operators import Call
 from badbatch.slicing.program import Operation, Program, Value
 
 MAX_ELEMENTS = 1 << 26  # of one tensor; a bypassed reshape can make a broadcast explode
+
+# PyTorch checks the shapes in the public function, and then calls one of these.
+_INTERNAL = re.compile(r"^(_|native_|mkldnn_|cudnn_|miopen_)|_backward")
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,11 @@ class Runner:
         def lead_up() -> None:
             for operation in program.operations[:-1]:
                 _check_size(operation, tensors)
+                _check_shapes(operation, tensors)
                 operation.run(tensors)
                 if not nan_makers and makes_nan(operation, tensors.get):
                     nan_makers.append(operation.outputs[0])
+            _check_shapes(program.last, tensors)
 
         self._offending = b""
         error = None if self.error_of(lead_up) else self.error_of(lambda: program.last.run(tensors))
@@ -75,9 +81,28 @@ def makes_nan(operation: Operation, data_of: Callable[[Value], torch.Tensor | No
 
 
 def _check_size(operation: Operation, tensors: dict[Value, torch.Tensor]) -> None:
-    shapes = [tensors[x].shape if x in tensors else x.shape for x in operation.inputs]
+    shapes = _shapes(operation, tensors)
     if operation.operator and shapes and torch.Tag.pointwise in operation.operator.tags:
         rank = max(map(len, shapes))
         padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
         if math.prod(map(max, zip(*padded, strict=True))) > MAX_ELEMENTS:
             raise MemoryError
+
+
+def _check_shapes(operation: Operation, tensors: dict[Value, torch.Tensor]) -> None:
+    """Refuses new shapes for an operator that trusts its tensors to fit each other.
+
+    With a convolution bypassed, `native_batch_norm` would write past its running mean.
+    """
+    operator, shapes = operation.operator, _shapes(operation, tensors)
+    if operator is None or len(shapes) < 2 or torch.Tag.pointwise in operator.tags:
+        return
+    is_trusting = operator.namespace != "aten" or _INTERNAL.search(operation.name)
+    if is_trusting and shapes != operation.recorded_shapes:
+        raise ValueError(f"{operator} has not run on these shapes")
+
+
+def _shapes(
+    operation: Operation, tensors: dict[Value, torch.Tensor]
+) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(tensors[x].shape) if x in tensors else x.shape for x in operation.inputs)

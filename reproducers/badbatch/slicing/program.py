@@ -46,6 +46,7 @@ class Operation:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     outputs: tuple[Value, ...] = ()
+    recorded_shapes: tuple[tuple[int, ...], ...] = ()  # of its inputs, in the step itself
     line: str = ""  # "model.py:31"
     code: str = ""  # the text of that line
     returns_several: bool = False

@@ -53,7 +53,8 @@ class Recording:
         if line not in self._code:
             place = place_of((frame.f_code.co_filename, number) for frame, number in stack())
             self._code[line] = linecache.getline(*place).strip() if place else ""
-        return Operation(call.operator, args, kwargs, line=line, code=self._code[line])
+        operation = Operation(call.operator, args, kwargs, line=line, code=self._code[line])
+        return replace(operation, recorded_shapes=tuple(each.shape for each in operation.inputs))
 
     def add(self, operation: Operation | None, result: Any) -> None:
         """Takes what `reading` returned before the call ran, and the call's result."""

@@ -129,6 +129,18 @@ def test_the_nodes_of_one_graph_are_not_rows():
     assert layout.row_of(("inputs[0]", (25,))) is None
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_graph_with_as_many_edges_as_nodes(seed):
+    torch.manual_seed(seed)
+    size = 6 + seed % 3
+    links = torch.randint(0, size, (2, size))
+    if seed % 2:
+        links[:, :3] %= 3  # the first edges stay valid by luck when the first nodes are kept
+    result, layout = discovered(message_passing, (ids(size, bad=seed % size), links))
+    assert names(layout) == ["edges", "nodes"]
+    assert [part.tolist() for part in result.inputs] == [[100], [[], []]]
+
+
 def test_a_node_and_an_edge_belong_to_their_graph():
     graph, links = torch.arange(4).repeat_interleave(10), torch.randint(0, 10, (2, 60))
     links += torch.arange(4).repeat_interleave(15) * 10

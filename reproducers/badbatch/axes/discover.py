@@ -173,7 +173,7 @@ class _Finder:
         state, prober = self.state, self.prober
         base = self._base_for(axis)
         cut = prober.run(state.layout.plus(axis), (*base, kept))
-        cut = prober.mended(cut, state.evidence.reach, (*base, kept))
+        cut = prober.mended(cut, state.evidence.reach, (*base, kept), len(base))
         if cut.evidence.reach is Reach.UNKNOWN and len(kept) < axis.size:
             # The last indices may not contain the value that ended this run early.
             other = prober.run(cut.layout, (*base, _last(len(kept), axis.size)))

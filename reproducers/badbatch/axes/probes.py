@@ -70,14 +70,15 @@ class Prober:
         log.debug("probed %s: %s%s", sizes, _OUTCOMES[evidence.reach], reason and f" ({reason})")
         return Probed(layout, candidate, evidence)
 
-    def mended(self, cut: Probed, needed: Reach, before: Candidate) -> Probed:
+    def mended(self, cut: Probed, needed: Reach, before: Candidate, changed: int) -> Probed:
         """Retries a broken probe with guessed dependent fields. Returns `cut` if none helps.
 
         `before` is the candidate that `cut` was run with, before any flat items were dropped.
+        `changed` is the number of the axis whose cut may have made a field stale.
         """
         if cut.evidence.reach >= needed:
             return cut
-        for number, dependents in islice(_guesses(cut), MAX_GUESSES):
+        for number, dependents in islice(_guesses(cut, changed), MAX_GUESSES):
             log.debug("checking whether %s", dependents[0])
             axes = list(cut.layout.axes)
             axes[number] = replace(axes[number], dependents=axes[number].dependents + dependents)
@@ -87,7 +88,7 @@ class Prober:
             cured = set(cut.evidence.suspects) - set(tried.evidence.suspects)
             if any(dependent.path in cured for dependent in dependents):
                 # This guess was right, and another field is stale too.
-                return self.mended(tried, needed, before)
+                return self.mended(tried, needed, before, changed)
         return cut
 
 
@@ -95,9 +96,9 @@ def listed(dims: Iterable[Dim]) -> str:
     return ", ".join(map(str, dims))
 
 
-def _guesses(cut: Probed) -> Iterator[tuple[int, tuple[DependentField, ...]]]:
+def _guesses(cut: Probed, changed: int) -> Iterator[tuple[int, tuple[DependentField, ...]]]:
     """Yields fields that may have gone stale, with the number of the axis that they describe."""
-    layout, newest = cut.layout, len(cut.layout.axes) - 1
+    layout = cut.layout
     plan = layout.plan(cut.base)
     known = {dependent.path for axis in layout.axes for dependent in axis.dependents}
     leaves = [layout.nodes[path] for path in cut.evidence.suspects] or sorted(
@@ -105,7 +106,7 @@ def _guesses(cut: Probed) -> Iterator[tuple[int, tuple[DependentField, ...]]]:
         key=lambda leaf: len(leaf.shape) > 1,
     )
     # A new cut of rows also cuts the flat axes below them.
-    for number in [newest, *(each.flat for each in layout.segments if each.rows == newest)]:
+    for number in [changed, *(each.flat for each in layout.segments if each.rows == changed)]:
         dims = layout.axes[number].dims
         dim = next((each for each in dims if each.blocks == 1), dims[0])
         places = [place for place in dim.places if layout.is_alive(place[0], plan)]

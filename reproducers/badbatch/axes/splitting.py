@@ -45,8 +45,9 @@ def split(prober: Prober, cut: Probed, number: int, longer: Kept | None = None) 
         layout = replace(cut.layout, axes=(*axes, with_dependents(rest, axis.dependents)))
         for candidate in (*before, longer, *after, short), (*before, short, *after, longer):
             tried = prober.run(layout, candidate)
-            if tried.evidence.suspects:  # such as edges that were valid by luck, at one size
-                tried = prober.mended(tried, Reach.END, candidate)
+            for changed in len(axes), number:
+                if tried.evidence.suspects:  # such as edges that were valid by luck, at one size
+                    tried = prober.mended(tried, Reach.END, candidate, changed)
             if tried.evidence.reach is not Reach.END:
                 break
             layout = tried.layout

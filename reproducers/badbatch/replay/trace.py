@@ -135,6 +135,7 @@ class Trace(Observer):
         tensors = [*tensors_in((call.args, call.kwargs))]
         slot = next((number for number, each in enumerate(tensors) if each is found.tensor), 0)
         on_gpu = any(each.is_cuda for each in tensors)
+        self.read |= self._inputs_of(tensors)  # the kernel will only be given a repaired copy
         return self._with_source(TracedViolation(violation, slot, on_gpu=on_gpu), found)
 
     def _run_noted(self, call: Call) -> Any:

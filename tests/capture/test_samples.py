@@ -121,7 +121,7 @@ def test_spoiled_weights_are_traced_to_the_step_that_spoiled_them(tmp_path):
     optimizer = torch.optim.Adam(model.parameters())
     report = failing(tmp_path, model, lambda: fit(model, DataLoader(data, 8), optimizer))
     assert report.cause.startswith(f"dataset[{BAD}]: inputs['weight'][7] is inf")
-    assert "step 3 " in notes_of(tmp_path / "bundle.pt")
+    assert "Captured in step 3." in notes_of(tmp_path / "bundle.pt")
 
 
 def test_a_loss_that_grew_is_not_blamed_on_a_sample(tmp_path):

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from badbatch_worker.sandbox import landlock, seccomp
+from badbatch.processes import seccomp
+from badbatch_worker.sandbox import landlock
 from badbatch_worker.sandbox.policy import Policy, environment
 
 

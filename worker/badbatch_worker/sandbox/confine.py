@@ -13,7 +13,9 @@ import resource
 import sys
 from pathlib import Path
 
-from badbatch_worker.sandbox import landlock, libc, procfs, seccomp
+from badbatch.processes import libc
+from badbatch.processes.seccomp import available as has_seccomp
+from badbatch_worker.sandbox import landlock, procfs, seccomp
 from badbatch_worker.sandbox.policy import Policy
 
 _PR_SET_NO_NEW_PRIVS = 38
@@ -33,7 +35,7 @@ def confine(policy: Policy) -> None:
                 procfs.protect_settings()
             landlock.restrict(policy)
         _drop_privileges()
-        if seccomp.available():
+        if has_seccomp():
             seccomp.restrict(policy.gpu, abi)
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from badbatch_worker.sandbox import libc
+from badbatch.processes import libc
 
 # What container runtimes mount read-only, or mask.
 _SETTINGS = ("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi", "asound")

@@ -1,0 +1,1 @@
+"""Starts child processes behind the limits that the kernel enforces."""

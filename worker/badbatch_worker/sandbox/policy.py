@@ -8,13 +8,14 @@ from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from badbatch.secret_patterns import may_be_secret_variable
+
 _INHERITED = (
     *("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONHASHSEED", "PYTHONUTF8"),
     *("LANG", "LC_*", "TZ", "BADBATCH_DEBUG", "BADBATCH_MAX_DEPTH"),
     *("CUDA_*", "CUBLAS_*", "CUDNN_*", "NVIDIA_*", "PYTORCH_*", "TORCH_*"),
     *("OMP_*", "KMP_*", "MKL_*", "OPENBLAS_*"),
 )
-_SECRET = ("*TOKEN*", "*SECRET*", "*PASSWORD*", "*_KEY")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def environment(home: Path) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if _matches(name, _INHERITED) and not _matches(name, _SECRET)
+        if _matches(name, _INHERITED) and not may_be_secret_variable(name)
     }
     if paths := inherited.get("PYTHONPATH"):  # the job has another working folder
         inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))

@@ -2,12 +2,15 @@
 
 import os
 
+from badbatch.secret_patterns import environment_secrets, masked
+
 
 class BadbatchError(Exception):
     """An error with a stable `code`, a `message` that gives the cause, and a `remedy`."""
 
     def __init__(self, code: str, message: str, remedy: str) -> None:
-        message, remedy = printable(message), printable(remedy)
+        # A message may quote the user's own error, command line or source.
+        message, remedy = printable(masked(message, environment_secrets())), printable(remedy)
         super().__init__(code, message, remedy)
         self.code, self.message, self.remedy = code, message, remedy
 

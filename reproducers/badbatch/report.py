@@ -1,10 +1,12 @@
 """The result of a job. Stored reports must keep opening, so new fields need a default."""
 
+from collections.abc import Collection
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from badbatch.failure import Failure
+from badbatch.secret_patterns import masked_fields
 
 REPORT_JSON = "report.json"
 REPORT_MARKDOWN = "report.md"
@@ -159,3 +161,9 @@ class Report(_Model):
     """Met in the whole batch, or on the way to the result."""
     notes: list[str] = Field(default_factory=list)
     """Caveats and next steps, among them why `test_verified` is false."""
+
+
+def masked_report(report: Report, known: Collection[str] = ()) -> Report:
+    """Returns the report with stars over any secret that it quotes."""
+    fields = masked_fields(report.model_dump(exclude={"picture"}), known)
+    return Report.model_validate({**fields, "picture": report.picture})

@@ -4,11 +4,15 @@ A secret shows by its shape, such as `hf_...`, or by its name together with its 
 alone is not enough in this field, where `pad_token` and `label_key` are ordinary settings.
 """
 
+import functools
 import os
 import re
+import sys
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 MASK = "*"
+_SHORTEST = 6  # a shorter text shows no secret, and a shorter secret may stand anywhere by chance
 
 # Names, matched against their words in lower case: "hub.apiKey" is "hub_api_key".
 _PASSWORD_NAME = re.compile(
@@ -16,10 +20,11 @@ _PASSWORD_NAME = re.compile(
     r"|(api|access|secret|private|account|license|master|signing|encryption)_?key)$"
 )
 _TOKEN_NAME = re.compile(
-    r"(^|_)(auth|authorization|bearer|cookie)$|^token$"
+    r"(^|_)(auth|authorization|bearer|cookie)$"
     r"|(^|_)(access|api|auth|bearer|bot|github|gitlab|hf|hub|oauth|refresh|sas|session)_?token$"
 )
 _DOUBTFUL_NAME = re.compile(r"(^|_)(tokens?|keys?|pass|pat|sig|signature|dsn|secrets|passwords)$")
+_ID_NAME = re.compile(r"(^|(cache|data|file|image|object|primary|record|row|s|sample)_)keys?$")
 _VARIABLE_NAME = re.compile(r"TOKEN|SECRET|PASSW|_KEY$|^BADBATCH_\w+_URL$")
 _FILE_NAME = re.compile(
     r"^\.|secret|credential|passw|netrc|kaggle|service.?account|id_(rsa|dsa|ecdsa|ed25519)"
@@ -55,7 +60,8 @@ _SHAPES = tuple(
 # A lookahead, so that the value of one name can hold the next: "url: https://host?token=...".
 _NAMED_VALUE = re.compile(
     r"""(?<![\w.-])(?=(?:([\w.-]{3,64})\\?["']?[ \t]*[:=][ \t]*|(--[\w.-]{3,64}) (?!-))"""
-    r"""(?:"([^"\\\n]+)"|'([^'\\\n]+)'|\\?["']?([^\s"'\\,;&(){}\[\]]{4,4096})))"""
+    r"""(?:"([^"\\\n]+)"|'([^'\\\n]+)'"""
+    r"""|(?:\\?["'])?([^\s"'\\,;&(){}\[\]]{4,4096})(?![^\s"'\\,;&)}\]])))"""
 )
 
 
@@ -65,11 +71,23 @@ def is_secret(name: str, value: str) -> bool:
     if _PASSWORD_NAME.search(words):
         is_suspect = bool(value.strip())
     elif _TOKEN_NAME.search(words):
-        is_suspect = len(value) >= 8 and not (words == "token" and _is_word(value))
+        is_suspect = len(value) >= 8
+    elif words == "token":  # it may be a piece of a text
+        is_suspect = len(value) >= 10 and any(map(str.isdigit, value))
     else:
-        is_suspect = bool(_DOUBTFUL_NAME.search(words) and _RANDOM.search(value))
+        is_suspect = is_secret_name(name) and bool(_RANDOM.search(value))
     names_a_variable = value.isupper() and value.replace("_", "").isalpha() and "_" in value
     return is_suspect and not (names_a_variable or _PLACEHOLDER.fullmatch(value))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_secret_name(name: str) -> bool:
+    """Returns whether any value could be a secret under this name."""
+    words = _words(name)
+    if _PASSWORD_NAME.search(words) or _TOKEN_NAME.search(words):
+        return True
+    is_id = _ID_NAME.search(words) and name.rstrip("=") != "--key"
+    return bool(_DOUBTFUL_NAME.search(words)) and not is_id
 
 
 def may_be_secret_variable(name: str) -> bool:
@@ -85,6 +103,13 @@ def may_be_secret_file(name: str) -> bool:
 def environment_secrets() -> set[str]:
     """Returns the values of this process's secret variables."""
     return {value for name, value in os.environ.items() if is_secret(name, value)}
+
+
+def process_secrets() -> set[str]:
+    """Returns the secrets of this process's environment and command line."""
+    words = sys.argv
+    given = (words[at].removeprefix(prefix) for at, (prefix, _) in secret_arguments(words).items())
+    return environment_secrets().union(*(secrets_in(each) or {each} for each in given))
 
 
 def secret_arguments(words: Sequence[str]) -> dict[int, tuple[str, str]]:
@@ -121,15 +146,42 @@ def secrets_in(text: str) -> set[str]:
 def masked(text: str, known: Collection[str] = ()) -> str:
     """Returns the text with stars over its secrets, and over each of the `known` ones.
 
-    Its lines and its length in UTF-8 stay as they were, so a pickle that holds it stays valid.
+    Its length and its lines stay as they were.
     """
-    spans = [*_spans(text), *(span for secret in known for span in _places_of(secret, text))]
+    if len(text) < _SHORTEST:
+        return text
+    spans = list(_spans(text))
+    for secret in (each for each in known if each in text and _is_distinctive(each)):
+        for hidden in secrets_in(secret) or {secret}:
+            spans += (each.span() for each in re.finditer(re.escape(hidden), text))
     if not spans:
         return text
     characters = list(text)
     for start, end in spans:
-        characters[start:end] = map(_stars, text[start:end])
+        characters[start:end] = re.sub(r"[^\r\n]", MASK, text[start:end])
     return "".join(characters)
+
+
+def masked_secret(secret: str) -> str:
+    """Returns stars in place of a value that is known to be a secret, after any `hf_` or such."""
+    return masked(secret) if secrets_in(secret) else MASK * len(secret)
+
+
+def masked_bytes(data: bytes, known: Collection[str]) -> bytes:
+    """Masks only the `known` secrets, since binary data matches any pattern by chance."""
+    for secret in filter(_is_distinctive, known):
+        encoded = secret.encode(errors="surrogatepass")
+        data = data.replace(encoded, MASK.encode() * len(encoded))
+    return data
+
+
+def masked_fields(value: Any, known: Collection[str] = ()) -> Any:
+    """Masks each text in nested dicts, lists and tuples."""
+    if isinstance(value, dict):
+        return {key: masked_fields(part, known) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(masked_fields(part, known) for part in value)
+    return masked(value, known) if isinstance(value, str) else value
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
@@ -138,23 +190,15 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
     for named in _NAMED_VALUE.finditer(text):
         assert named.lastindex
         name, value = named[1] or named[2], named[named.lastindex]
-        # A vocabulary maps "password" to a number.
-        if is_secret(name, value) and not (named[5] and value.isdigit() and len(value) < 7):
+        is_token_id = named[5] and value.isdigit() and len(value) < 7  # as in a vocabulary
+        if is_secret(name, value) and not (is_token_id or secrets_in(value)):
             yield named.span(named.lastindex)
 
 
-def _places_of(secret: str, text: str) -> Iterator[tuple[int, int]]:
-    """Yields where a known secret stands. One that could be a word must stand alone."""
-    if secret not in text:
-        return
-    pattern = re.escape(secret)
-    if len(secret) < 6 or _is_word(secret):
-        pattern = rf"""^{pattern}$|(?<=["']){pattern}(?=["'])"""
-    yield from (each.span() for each in re.finditer(pattern, text))
-
-
-def _is_word(value: str) -> bool:
-    return len(value) < 16 and value.isalpha() and (value.islower() or value.istitle())
+def _is_distinctive(secret: str) -> bool:
+    """Returns False for a password such as "test", which is masked only where it is named."""
+    is_word = re.fullmatch(r"[A-Z]?[a-z]{,11}|\d{,9}", secret)
+    return len(secret) >= _SHORTEST and not is_word
 
 
 def _takes_secret(option: str, value: str) -> bool:
@@ -174,9 +218,3 @@ def _variable_for(name: str, value: str, taken: dict[str, str]) -> str:
         number += 1
         variable = f"{stem}_{number}"
     return variable.upper()
-
-
-def _stars(character: str) -> str:
-    return (
-        character if character in "\r\n" else MASK * len(character.encode(errors="surrogatepass"))
-    )

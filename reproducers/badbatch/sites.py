@@ -66,6 +66,10 @@ def python_files(root: Path) -> Iterator[Path]:
         yield from filter(Path.is_file, files)
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
 def is_users(file: str) -> bool:
     return _distance(file) == 0
 

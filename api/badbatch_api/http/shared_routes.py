@@ -1,6 +1,7 @@
 """The `/shared` routes, which open one result to whoever has its link. They need no token.
 
 They give out nothing of the upload: no minimal.pt, no picture, and no test that embeds the model.
+What they give is masked again, since an earlier release may have written it.
 """
 
 import re
@@ -8,7 +9,9 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Request, Response
 
-from badbatch.report import REPORT_JSON, REPORT_MARKDOWN, TEST_FILE, Report
+from badbatch.report import REPORT_JSON, REPORT_MARKDOWN, TEST_FILE, Report, masked_report
+from badbatch.secret_literals import masked_file
+from badbatch.secret_patterns import masked
 from badbatch_api.http import page
 from badbatch_api.http.auth import CurrentService
 from badbatch_api.http.errors import Refusal
@@ -58,15 +61,16 @@ def _shared(secret: str, service: Service) -> tuple[Job, Report]:
     if not (job and job.report):
         message = "This link opens nothing. It may have been ended, or its job deleted."
         raise Refusal(404, "no_such_share", message, "Ask its sender for a new one.")
-    return job, job.report.model_copy(update={"picture": None})
+    return job, masked_report(job.report.model_copy(update={"picture": None}))
 
 
 def _files(job: Job, report: Report, service: Service) -> dict[str, bytes]:
     files = {REPORT_JSON: f"{report.model_dump_json(indent=2)}\n".encode()}
     if REPORT_MARKDOWN in job.files:
-        files[REPORT_MARKDOWN] = (service.folders.results(job) / REPORT_MARKDOWN).read_bytes()
+        markdown = (service.folders.results(job) / REPORT_MARKDOWN).read_text("utf-8", "replace")
+        files[REPORT_MARKDOWN] = masked(markdown).encode()
     test = service.folders.results(job) / TEST_FILE
     is_short = TEST_FILE in job.files and test.stat().st_size <= MAX_TEST_BYTES
     if is_short and not _EMBEDS.search(text := test.read_bytes()):
-        files[TEST_FILE] = text
+        files[TEST_FILE] = masked_file(text)
     return files

@@ -10,7 +10,7 @@ from typing import Literal
 import sqlalchemy as sa
 
 from badbatch.errors import BadInput
-from badbatch_api.store.database import tokens
+from badbatch_api.store.database import jobs, tokens
 
 Role = Literal["user", "worker"]
 
@@ -44,11 +44,15 @@ class TokenStore:
         return token
 
     def revoke(self, name: str) -> None:
+        """Ends a token, and the links that its user has shared. Their jobs stay."""
+        delete = tokens.delete().where(tokens.c.name == _checked(name)).returning(tokens.c.role)
         with self._database.begin() as connection:
-            found = connection.execute(tokens.delete().where(tokens.c.name == _checked(name)))
-            if not found.rowcount:
+            role = connection.execute(delete).scalar()
+            if role is None:
                 remedy = "`badbatch token list` shows the names."
                 raise BadInput("no_such_token", f"No token is called {name}.", remedy)
+            if role == "user":
+                connection.execute(jobs.update().where(jobs.c.owner == name).values(share=None))
 
     def owners(self) -> list[TokenOwner]:
         with self._database.connect() as connection:

@@ -1,7 +1,7 @@
 """Defines `Bundle`, a loaded file: its step, and the code and notes that came with it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from badbatch.bundle.record import Record
@@ -17,6 +17,8 @@ class Bundle:
     script: Source | None  # the statements of the user's script that have run as `__main__`
     record: Record | None  # None unless `badbatch.save` wrote the file
     redirected: bool  # loading it asked for a CUDA device, and was given another device
+    gaps: Mapping[str, str] = field(default_factory=dict)
+    """The globals of the user's that may have another value than in their run, each with why."""
 
     @property
     def torch_version(self) -> str | None:

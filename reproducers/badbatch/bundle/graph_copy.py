@@ -12,6 +12,7 @@ from badbatch.bundle.object_graph import CLASS_HEADER, SEQUENCES, ObjectGraph, P
 Changes = Mapping[int, Parts]  # the new parts of each changed object, by its id
 
 DELETED = object()  # the new value of an entry or a storage that is to go
+BYTECODE = Slot("state", "__code__")  # no part of a function, but a change may replace it
 
 
 class GraphCopy:
@@ -45,7 +46,8 @@ class GraphCopy:
         code = self._copied("code", parts)
         if isinstance(value, types.FunctionType):
             cells = tuple(code.values()) or None
-            made = types.FunctionType(value.__code__, {}, value.__name__, None, cells)
+            bytecode = parts.get(BYTECODE, value.__code__)
+            made = types.FunctionType(bytecode, {}, value.__name__, None, cells)
             made.__qualname__, made.__module__ = value.__qualname__, value.__module__
             return made
         if isinstance(value, type):
@@ -65,7 +67,7 @@ class GraphCopy:
         if isinstance(value, types.CellType):
             made.cell_contents = attributes[""]
         elif id(value) in self._graph.reduced:
-            state = self._graph.reduced[id(value)][2]
+            state = parts.get(Slot("state"), self._graph.reduced[id(value)][2])
             _set_state(made, _with(state, attributes) if attributes else self.of(state))
         else:
             for name, part in attributes.items():

@@ -14,6 +14,7 @@ from badbatch.bundle import checkpoints, mapping
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.file_reader import FileReader, missing_module
 from badbatch.bundle.record import Record
+from badbatch.bundle.secret_values import secrets_in_objects
 from badbatch.bundle.versions import version_notes
 from badbatch.bundle.weights import WEIGHT_KEYS, comma_list, is_weights, load_weights
 from badbatch.bundle.wrappers import compiled_parts, unwrap_parts, unwrapped
@@ -21,6 +22,7 @@ from badbatch.errors import BadInput
 from badbatch.hooks import compiling, internals
 from badbatch.hooks.redirect import Redirect
 from badbatch.request import FACTORY, Request
+from badbatch.secret_patterns import masked
 from badbatch.step.placement import reachable_tensors
 from badbatch.step.runtime import seed_everything
 from badbatch.step.step import KEYS, Step, bad_key, parse_step
@@ -46,14 +48,22 @@ def load(request: Request, redirect: Redirect | None = None) -> Bundle:
 
     with redirect.active(), compiling.wrapping(note):
         stored = _read(request, reader)
-        step = assemble(stored, reader.gpu_storages)
+        try:
+            step = assemble(stored, reader.gpu_storages)
+        except BadInput as error:  # a factory's error may quote its arguments
+            message = masked(error.message, secrets_in_objects(stored))
+            raise BadInput(error.code, message, error.remedy) from error
     step = _with_compiled(step, compiled_code)
     unused = {key: value for key, value in stored.items() if key not in KEYS}
     record = reader.record or Record()
     notes = [*record.notes, *version_notes(record.versions), *reader.main.notes]
     if unused:
         notes.append(f"The replay does not use these keys of the bundle: {comma_list(unused)}.")
-    return Bundle(step, unused, tuple(notes), reader.main.source, reader.record, redirect.used)
+    gaps = {**record.gaps, **reader.main.gaps}
+    gaps = {name: why for name, why in gaps.items() if name not in (stored.get("globals") or ())}
+    notes += (f"`{name}` may differ from your run's: {why}." for name, why in gaps.items())
+    script = reader.main.source
+    return Bundle(step, unused, tuple(notes), script, reader.record, redirect.used, gaps)
 
 
 def _read(request: Request, reader: FileReader) -> Mapping[str, Any]:

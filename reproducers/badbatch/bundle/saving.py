@@ -3,19 +3,22 @@
 import functools
 import os
 import uuid
+import zipfile
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from badbatch.bundle.masking import masked_record
 from badbatch.bundle.needed_files import needed_files
 from badbatch.bundle.packing import tensors_of
 from badbatch.bundle.record import Capture, Record, add_files
 from badbatch.bundle.versions import versions_of
 from badbatch.bundle.wrappers import compiled_parts, unwrapped
 from badbatch.errors import BadInput
+from badbatch.secret_patterns import masked_bytes
 from badbatch.step.backends import changed_flags
 from badbatch.step.placement import reachable_tensors
 from badbatch.step.step import KEYS, grad_mode
@@ -78,6 +81,7 @@ def save_with(
         capture,
         tuple(rules),
     )
+    record = masked_record(record, live.secrets)
     batch = tensors_of([stored["inputs"], stored.get("targets")])
     slices = {id(each) for each in batch if _is_slice(each)}
 
@@ -106,7 +110,7 @@ def write(
         with partial.open("wb") as stream:
             torch.save(stored, stream, pickle_module=as_module(pickler))
         if record:
-            record.append_to(partial)
+            replace(record, secrets=_held_by_pickle(record.secrets, partial)).append_to(partial)
         if record and finds_files:
             code = [*record.sources, *filter(None, [record.script])]
             add_files(partial, needed_files(partial, code))
@@ -135,6 +139,15 @@ class _Zeros:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(torch.zeros, dtype=self.like.dtype), (tuple(self.like.shape),)
+
+
+def _held_by_pickle(secrets: Collection[str], path: Path) -> tuple[str, ...]:
+    """Returns the secrets that the file holds anyway. To list any other would leak it."""
+    if not secrets:
+        return ()
+    with zipfile.ZipFile(path) as archive:
+        pickled = archive.read(next(x for x in archive.namelist() if x.endswith("/data.pkl")))
+    return tuple(each for each in secrets if masked_bytes(pickled, [each]) != pickled)
 
 
 def _current_modes(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def assert_fixed(failure: dict[str, Any] | None, expected: dict[str, Any]) -> No
 def import_from(sources: dict[str, str]) -> None:
     """Makes the embedded code importable. Your own comes first where it is present."""
     folder = Path(tempfile.mkdtemp(prefix="reproducer-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    remove_at_exit(folder)
     for name, text in sources.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(text.encode(errors="surrogateescape"))
@@ -111,6 +111,13 @@ def import_from(sources: dict[str, str]) -> None:
     data = [name for name in sources if not name.endswith(".py")]
     if data and not any(map(os.path.exists, data)):  # the code may open them by a relative path
         os.chdir(folder)
+
+
+def remove_at_exit(folder: Path) -> None:
+    """Removes the folder when this process ends. A helper does it if the failure kills this one."""
+    waits = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], True)"
+    helper = subprocess.Popen([sys.executable, "-IS", "-c", waits, folder], stdin=subprocess.PIPE)
+    atexit.register(lambda: (shutil.rmtree(folder, True), helper.kill(), helper.communicate()))
 
 
 @contextlib.contextmanager

@@ -102,10 +102,11 @@ def _device_error_patterns(failure: Failure) -> tuple[str, str | None]:
 
 
 def _first_line_pattern(message: str) -> str:
-    """Matches the first line of `message` with any numbers and paths, which change between runs."""
+    """Matches the first line of `message` with any numbers, paths and masked secrets in it."""
     first = next(iter(message.strip().splitlines()), "")[:200]
     first = "".join(first.partition("out of memory")[:2])  # the rest describes that very moment
-    pieces = re.split(r"(?<!\S)/[^\s,]+|0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|\ufffd+", first)
+    number = r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
+    pieces = re.split(rf"(?<!\S)/[^\s,]+|{number}|\ufffd+|\*{{3,}}", first)
     return r"\S+".join(map(_escaped, pieces))
 
 

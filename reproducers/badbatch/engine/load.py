@@ -4,13 +4,15 @@ import functools
 import logging
 import math
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from badbatch.axes.dims import stated_axes
 from badbatch.axes.layout import Layout
 from badbatch.bundle import load as bundles
 from badbatch.bundle.bundle import Bundle
+from badbatch.bundle.input_files import InputFiles
+from badbatch.bundle.masking import secrets_of
 from badbatch.bundle.record import Capture
 from badbatch.errors import BadInput
 from badbatch.guards.registering import register_rule
@@ -22,8 +24,11 @@ from badbatch.replay import reach
 from badbatch.replay.device import Device
 from badbatch.report import Sample
 from badbatch.request import Request
+from badbatch.secret_literals import secrets_in_source
+from badbatch.secret_patterns import environment_secrets
 from badbatch.step.placement import reachable_tensors
 from badbatch.user_code.install import make_importable
+from badbatch.user_code.sources import imported_sources
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +42,8 @@ class Job:
     layout: Layout  # of the whole batch, with no axis yet
     log: Log | None
     device: Device
+    secrets: frozenset[str] = frozenset()  # no result may show these
+    files: InputFiles = field(default_factory=InputFiles)
 
     @property
     def capture(self) -> Capture:
@@ -75,8 +82,19 @@ def load(request: Request, scratch: Path) -> Job:
     device.hide_others()
     log = read_log(request.log) if request.log else None
     make_importable(request.code, scratch)
-    bundle = bundles.load(request, Redirect(device.local_name, keep_on_host=True))
+    files = InputFiles.of(request)
+    with files.being_read():
+        bundle = bundles.load(request, Redirect(device.local_name, keep_on_host=True))
     register_saved_rules(bundle)
     layout = Layout.of(bundle.step.batch_tree())
     stated_axes(layout, request.options.axis, ())  # a typing error should not wait for a replay
-    return Job(request, bundle, layout, log, device)
+    return Job(request, bundle, layout, log, device, _secrets(bundle, request), files)
+
+
+def _secrets(bundle: Bundle, request: Request) -> frozenset[str]:
+    """Returns those of the bundle, the environment and the code, even code that never runs here."""
+    texts = [each.text for each in imported_sources() if each.is_code]
+    given = (Path(each) for each in request.code if each.endswith(".py"))
+    texts += (each.read_text("utf-8", "replace") for each in given if each.is_file())
+    in_code = map(secrets_in_source, texts)
+    return frozenset(environment_secrets().union(secrets_of(bundle), *in_code))

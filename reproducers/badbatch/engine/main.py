@@ -20,6 +20,7 @@ from badbatch.errors import BadbatchError, BadInput, stopped_error
 from badbatch.replay.log_records import forward_to
 from badbatch.request import Request
 from badbatch.search.search import Stopped
+from badbatch.secret_patterns import environment_secrets, masked, masked_fields
 
 LEAST_LOAD_SECONDS = 120.0  # loading may take this long, however small the budget
 
@@ -95,9 +96,9 @@ def main() -> NoReturn:
         internals.import_ahead()
     gc.freeze()  # and collections that skip them keep a fork's pages shared
     gc.enable()
-    tester = Tester()  # forks now, while this process holds no code of the user's
     # The engine ends by a signal, so only its scratch folder is sure to be removed.
     tempfile.tempdir = os.environ["TMPDIR"] = str(_scratch())
+    tester = Tester()  # forks now, while this process holds no code of the user's
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a fork after a threaded operator would hang
     try:  # an error that left this function would wait for the tester for ever
@@ -106,7 +107,9 @@ def main() -> NoReturn:
 
         request = channel.request()
         if request.verbose:
-            forward_to(lambda record: channel.send(log=record))
+            forward_to(
+                lambda record: channel.send(log=masked_fields(record, environment_secrets()))
+            )
         opened_files.watch()
         ready = Resources(_scratch(), channel.deadline, tester, threads)
         report = run_job(request, ready, lambda now: channel.send(progress=now.model_dump()))
@@ -119,7 +122,7 @@ def main() -> NoReturn:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         message = f"badbatch itself failed at {Path(frame.filename).name}:{frame.lineno}: {error!r}"
         remedy = "Please report this. Set BADBATCH_DEBUG=1 to see the traceback."
-        details = traceback.format_exc() if os.environ.get("BADBATCH_DEBUG") else remedy
+        details = masked(traceback.format_exc()) if os.environ.get("BADBATCH_DEBUG") else remedy
         channel.fail(BadbatchError("internal", message, details))
     _end()
 

@@ -62,7 +62,8 @@ def run_job(request: Request, ready: Resources, send: Callable[[Progress], None]
     clear_output(request)
     ready.deadline.start(request.options.budget)
     start = functools.partial(runners.process_runner, threads=ready.threads, scratch=ready.scratch)
-    analysis = analyse(job, start, ready.deadline, send)
+    with job.files.being_mapped():
+        analysis = analyse(job, start, ready.deadline, send)
     with blaming_a_full_disk(Path(request.out)):
         return write(analysis, ready.tester, ready.scratch, ready.deadline, started)
 
@@ -80,7 +81,7 @@ def analyse(
         # The runner ends here, since the pytest file will need its memory and its device.
         with contextlib.closing(start_runner(job)) as runner:
             runner.on_early = lambda early: progress.tell_cause(first_cause(job, Target.of(early)))
-            replays = Replays(runner, job.device.type == "cpu", timeout)
+            replays = Replays(runner, job.device.type == "cpu", timeout, job.secrets, job.files)
             result = _stages(job, replays, deadline, progress)
     except CannotStart as error:
         if job.device.type == "cpu":
@@ -111,7 +112,7 @@ def _stages(
 ) -> Diagnosis | TooFlaky | NotReproduced | MixesDevices:
     conditions = Conditions(guard=not job.bundle.step.runs_compiled)  # it would break up the graph
     first = Trials(replays, lambda: deadline.interrupted, conditions)
-    reproduction = reproduce(job.bundle.step, first)
+    reproduction = reproduce(job.bundle, first)
     if isinstance(reproduction, BrokenSetup):
         raise reproduction.error
     if not isinstance(reproduction, Reproduction):
@@ -144,7 +145,7 @@ def _second_search(
     log.debug("the result was refuted, so the search runs again under %s", confirmation.retry)
     trials.replays.runner.close()
     try:
-        reproduction = reproduce(job.bundle.step, replace(trials, conditions=confirmation.retry))
+        reproduction = reproduce(job.bundle, replace(trials, conditions=confirmation.retry))
     except Stopped:
         return None
     if not isinstance(reproduction, Reproduction):

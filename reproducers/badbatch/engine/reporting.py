@@ -62,6 +62,11 @@ def report_of(analysis: Analysis) -> Report:
         text = f"The step ran {result.runs} times on {job.device.name}, and never failed."
         text += " It passed eagerly too." * job.bundle.step.runs_compiled
         notes = list(_what_to_try(job))
+        if own := result.own_error:
+            notes[:0] = [
+                f"badbatch's own checks made the step raise {own.kind}: {own.message[:300]}. They "
+                "were left off, so no rule was tested. Please report this."
+            ]
     elements = job.layout.elements(())
     return Report(
         outcome="too_flaky" if isinstance(result, TooFlaky) else "not_reproduced",

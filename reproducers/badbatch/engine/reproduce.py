@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from badbatch import cuda_errors
 from badbatch.axes.cut import Plan
+from badbatch.bundle.bundle import Bundle
 from badbatch.engine.flakiness import ATTEMPT_SECONDS, ATTEMPTS, attempts
 from badbatch.engine.setup_errors import setup_error
 from badbatch.engine.target import Target
 from badbatch.engine.trials import Conditions, Trials
-from badbatch.errors import BadInput
+from badbatch.errors import BadbatchError
 from badbatch.failure import Kind
 from badbatch.replay.outcome import Outcome
-from badbatch.step.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +31,12 @@ class Reproduction:
 @dataclass(frozen=True)
 class NotReproduced:
     runs: int
+    own_error: Failure | None = None  # the step raised it, but only under badbatch's checks
 
 
 @dataclass(frozen=True)
 class BrokenSetup:
-    error: BadInput
+    error: BadbatchError
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class _Attempt:
 
 
 def reproduce(
-    step: Step, trials: Trials
+    bundle: Bundle, trials: Trials
 ) -> Reproduction | NotReproduced | BrokenSetup | MixesDevices:
     found = _until_it_fails(trials)
     if not trials.replays.on_cpu:
@@ -64,10 +65,17 @@ def reproduce(
         found = _again(found, ATTEMPTS // 4, ATTEMPT_SECONDS / 2, guard=True)
     if found.trials.conditions.guard and _may_be_nan(found.outcome):
         found = _again(found, ATTEMPTS, ATTEMPT_SECONDS, trace_nan=True)
+    if found.trials.conditions.guard and _may_be_of_checks(found.outcome):
+        plain = _until_it_fails(found.trials.under(guard=False, trace_nan=False))
+        if not plain.outcome.raised:
+            return NotReproduced(plain.passes + 1, found.outcome.failures[0])
+        if not _is_same_error(found.outcome, plain.outcome):
+            log.debug("only badbatch's checks give %s", found.outcome.failures[0])
+            found = plain
     outcome, raised = found.outcome, found.outcome.raised
     if raised and not trials.replays.on_cpu and cuda_errors.mixes_devices(raised.failure.message):
         return MixesDevices(raised.failure.line)
-    if error := setup_error(step, outcome):
+    if error := setup_error(bundle, outcome):
         return BrokenSetup(error)
     log.debug("the whole batch fails with %s", outcome.failures[0].place)
     return Reproduction(Target.of(outcome), found.trials.conditions, found.passes > 0)
@@ -108,6 +116,23 @@ def _again(found: _Attempt, most: int, seconds: float, **conditions: bool) -> _A
             return _Attempt(trials, outcome, passes)
         passes += 1
     return _Attempt(found.trials, found.outcome, passes)
+
+
+def _may_be_of_checks(outcome: Outcome) -> bool:
+    """Returns whether the guard or the trace may have caused the first failure.
+
+    They launch no bad kernel. Whether they made the step slow shows on the smallest batch.
+    """
+    first = outcome.failures[0]
+    return not (outcome.violations or first.kills_context or first.kind == Kind.HANG)
+
+
+def _is_same_error(guarded: Outcome, plain: Outcome) -> bool:
+    assert guarded.raised and plain.raised
+    first, second = guarded.raised.failure, plain.raised.failure
+    # Without the guard, nothing ties an error in backward to its forward operator.
+    is_same_place = first.line == second.line or plain.raised.in_backward
+    return first.kind == second.kind and is_same_place and not guarded.raised.own_place
 
 
 def _may_be_nan(outcome: Outcome) -> bool:

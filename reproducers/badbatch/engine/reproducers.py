@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from badbatch.axes.cut import cut
+from badbatch.bundle.masking import masked_sources
 from badbatch.diagnosis.claims import BadWeight
 from badbatch.emit import summary
 from badbatch.emit.model_test import ModelTest, PlainStep, replayed
@@ -18,8 +18,10 @@ from badbatch.emit.wrapping import WIDTH
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.expectation import expectation
 from badbatch.engine.reporting import Analysis
+from badbatch.engine.shareable import shareable
 from badbatch.engine.zeroing import embedded
 from badbatch.report import Report
+from badbatch.secret_literals import masked_source
 from badbatch.slicing.listing import Listing
 from badbatch.slicing.spellings import literal
 from badbatch.step import source as step_source
@@ -43,26 +45,40 @@ class Candidate:
 
 
 def candidates(analysis: Analysis, diagnosis: Diagnosis, report: Report) -> Iterator[Candidate]:
-    job, replays, redaction = analysis.job, analysis.replays, diagnosis.redaction
+    for each in _candidates(analysis, diagnosis, report):
+        secrets = analysis.job.secrets  # the lines that were written for it may quote one too
+        replay = each.replay and masked_source(each.replay, secrets)
+        yield replace(each, text=masked_source(each.text, secrets), replay=replay)
+
+
+def _candidates(analysis: Analysis, diagnosis: Diagnosis, report: Report) -> Iterator[Candidate]:
+    job, replays = analysis.job, analysis.replays
+    shared = shareable(job, diagnosis, diagnosis.zeroed)
+    sources = diagnosis.described.sources or imported_sources()  # a process that died sent none
     base = Reproducer(
         _heading(report),
         expectation(job, diagnosis, replays),
-        redaction.bundle if redaction else job.bundle,
-        redaction.batch if redaction else cut(diagnosis.shrunk.layout.root, diagnosis.zeroed),
+        shared.bundle,
+        shared.batch,
         None,
         diagnosis.shrunk.conditions.seed,
-        diagnosis.described.sources or imported_sources(),  # a process that died sent none
+        masked_sources(sources, job.secrets),
         diagnosis.described.listing,
         replays.redirected,
         replays.written_for_cpu,
     )
     if base.listing and not base.expectation.fixed:
-        yield from _short(base, base.listing, diagnosis, job.request.code)
+        # These import the user's own files, in which nothing is masked.
+        yield from _short(base, base.listing, diagnosis, job.request.code, sources)
     yield from _self_contained(base, diagnosis, job.request.model)
 
 
 def _short(
-    base: Reproducer, listing: Listing, diagnosis: Diagnosis, code: Sequence[str]
+    base: Reproducer,
+    listing: Listing,
+    diagnosis: Diagnosis,
+    code: Sequence[str],
+    project: Sequence[Source],
 ) -> Iterator[Candidate]:
     flags = [*step_source.setting_flags(base.bundle.step, base.expectation.device)]
     for model in filter(None, _model_tests(base, listing, diagnosis, code)):
@@ -72,7 +88,7 @@ def _short(
         if model.needs_replay:
             yield Candidate(text, listing, None, True, replay=base.replay())
         elif text.count("\n") <= MAX_LINES:
-            yield Candidate(text, listing, model.builds, not model.builds, base.sources)
+            yield Candidate(text, listing, model.builds, not model.builds, project)
 
 
 def _model_tests(

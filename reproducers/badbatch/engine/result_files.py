@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from badbatch.axes.cut import cut
 from badbatch.bundle import saving
 from badbatch.bundle.record import Capture
 from badbatch.emit.markdown import markdown
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.load import Job
+from badbatch.engine.shareable import shareable
 from badbatch.errors import BadInput
 from badbatch.output_folder import writing_to
 from badbatch.report import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, RESULT_FILES, Report
@@ -56,9 +56,8 @@ def write_reports(report: Report, out: Path) -> None:
 
 def write_minimal(job: Job, diagnosis: Diagnosis) -> Path:
     """Writes the bundle with its smallest batch, and the generator states under which it fails."""
-    shrunk, redaction = diagnosis.shrunk, diagnosis.redaction
-    bundle, root = redaction.bundle if redaction else job.bundle, shrunk.layout.root
-    step, batch = bundle.step, redaction.batch if redaction else cut(root, shrunk.plan)
+    shrunk, shared = diagnosis.shrunk, shareable(job, diagnosis, diagnosis.shrunk.plan)
+    bundle, step, batch, root = shared.bundle, shared.bundle.step, shared.batch, shrunk.layout.root
     stored = {**bundle.unused, **step.stored, **batch.value}
     if job.bundle.step.placement.batch is not None:
         on_host = job.bundle.step.placement.host_leaves(root)

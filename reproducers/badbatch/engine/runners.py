@@ -10,6 +10,7 @@ import torch
 
 from badbatch import cuda_errors, gpus
 from badbatch.bundle.bundle import Bundle
+from badbatch.bundle.input_files import InputFiles
 from badbatch.bundle.load import load
 from badbatch.engine.load import Job, register_saved_rules
 from badbatch.errors import BadInput
@@ -42,7 +43,7 @@ def process_runner(job: Job, threads: int, scratch: Path) -> ProcessRunner:
         )
     else:
         log.debug("this process cannot be forked, so each trial process loads the bundle itself")
-        where = job.request, job.device, job.log, job.weights_that_fit
+        where = job.request, job.files, job.device, job.log, job.weights_that_fit
         compiled = job.bundle.step.runs_compiled
         load_step = functools.partial(_loaded_again, *where, compiled, tuple(REGISTERING))
     return ProcessRunner(load_step, fork, threads, scratch / "trial.log")
@@ -74,6 +75,7 @@ def cpu_instead(job: Job, error: CannotStart) -> Device:
 
 def _loaded_again(
     request: Request,
+    files: InputFiles,
     device: Device,
     error_log: Log | None,
     weights_that_fit: float,
@@ -86,7 +88,8 @@ def _loaded_again(
     devices.start(device.type)  # before the load, which would blame the bundle for a bad driver
     for module in registering:
         importlib.import_module(module)
-    bundle = load(request, Redirect(device.local_name))
+    with files.being_read():
+        bundle = load(request, Redirect(device.local_name))
     register_saved_rules(bundle)
     bundle = replace(bundle, step=replace(bundle.step, runs_compiled=runs_compiled))
     return on_device(bundle, device, error_log, weights_that_fit)

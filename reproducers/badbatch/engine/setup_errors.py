@@ -1,19 +1,22 @@
-"""Tells an error in how a bundle was put together from the user's bug. Only a bug is shrunk."""
+"""Tells an error of the bundle's set-up, or of badbatch, from the user's bug, which is shrunk."""
 
 import re
 
 from badbatch import cuda_errors
-from badbatch.errors import BadInput
+from badbatch.bundle.bundle import Bundle
+from badbatch.errors import BadbatchError, BadInput
 from badbatch.failure import Kind
 from badbatch.replay.kernel_launches import CannotInterpret
-from badbatch.replay.outcome import Outcome
+from badbatch.replay.outcome import Outcome, TracedFailure
 from badbatch.step.step import Step, misfit, natural_calling
 from badbatch.user_code.pickling import MAIN
 
 
-def setup_error(step: Step, outcome: Outcome) -> BadInput | None:
+def setup_error(bundle: Bundle, outcome: Outcome) -> BadbatchError | None:
     """Returns the error to show, if the first failure of this run of the whole batch is one."""
-    failure = outcome.failures[0]
+    step, failure = bundle.step, outcome.failures[0]
+    if outcome.raised and not outcome.violations and (error := _own_error(bundle, outcome.raised)):
+        return error
     if failure.kind in ("ModuleNotFoundError", "ImportError"):
         message = f"The model cannot run here: {failure.message}."
         remedy = "Add your own modules with `--code`, and install packages where the replay runs."
@@ -28,7 +31,7 @@ def setup_error(step: Step, outcome: Outcome) -> BadInput | None:
     if re.search(r"No working C\+\+ compiler|Failed to find C compiler", failure.message):
         message = "The step has to be compiled, and there is no compiler where the replay runs."
         return BadInput("no_compiler", message, "Install gcc and g++ there.")
-    if failure.kind == "NameError" and _is_from_script(step):
+    if failure.kind == "NameError" and (bundle.script or _is_from_script(step)):
         message = f"The model needs a global of the script that saved it: {failure.message}."
         remedy = "Add that script with `--code`, or save the bundle with `badbatch.save`."
         return BadInput("missing_global", message, remedy)
@@ -50,6 +53,24 @@ def setup_error(step: Step, outcome: Outcome) -> BadInput | None:
     is_misuse = failure.kind in ("TypeError", "AttributeError", "KeyError")
     if is_misuse and not outcome.read and (was_guessed or "argument" in failure.message):
         return misfit(inputs, f"the call raised {failure.kind}: {failure.message}")
+    return None
+
+
+def _own_error(bundle: Bundle, raised: TracedFailure) -> BadbatchError | None:
+    """Returns the error to show if badbatch's code, or its edit of the user's, may be at fault."""
+    said = f"{raised.type}: {raised.failure.message}"
+    if raised.own_place:
+        message = f"badbatch itself failed at {raised.own_place}, as it replayed the step: {said}"
+        return BadbatchError("internal", message, "Please report this. It is no bug of your model.")
+    is_of_device = cuda_errors.kind_of(raised.failure.message)
+    if not is_of_device and (names := sorted(raised.globals_read & bundle.gaps.keys())):
+        return BadInput(
+            "missing_global",
+            f"The replay raised {said}. That may be no bug of yours: the code there reads "
+            f"`{names[0]}`, and {bundle.gaps[names[0]]}.",
+            "Save the bundle with `badbatch.save`, which keeps the values that the script "
+            "computed, and have your modules read secrets from the environment.",
+        )
     return None
 
 

@@ -82,13 +82,16 @@ class Target:
         marks = [(x.violation.kind, str(x.violation.value), x.cells[:1]) for x in violations]
         pairs = zip(violations, marks, strict=True)
         echoes = {each.violation.failure for each, mark in pairs if mark == marks[0]}
+        if (raised := self.original.raised) and raised.own_place:
+            echoes.add(raised.failure)
         return [each for each in self.original.failures[1:] if each not in echoes]
 
     def other_failure_in(self, outcome: Outcome) -> Failure | None:
-        """Returns a cut batch's first failure, unless it is ours or a shape that the cut broke."""
+        """Returns a cut batch's first failure, unless it is the target or of our own making."""
         raised, first = outcome.raised, next(iter(outcome.failures), self.failure)
         is_shape = raised and raised.by_torch and not (outcome.violations or outcome.needs_restart)
-        return None if first == self.failure or is_shape else first
+        is_ours = raised and raised.own_place and not outcome.violations
+        return None if first == self.failure or is_shape or is_ours else first
 
     def _made_by_cut(self, outcome: Outcome) -> dict[int, str]:
         """Returns the reason for each violation of the cut's own making, by its number."""

@@ -1,14 +1,16 @@
 """Runs trials under the conditions in which the failure shows, and judges each one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from badbatch.axes.cut import Plan
+from badbatch.bundle.input_files import InputFiles
 from badbatch.engine.target import Target
 from badbatch.failure import Kind
 from badbatch.replay.outcome import Outcome, Trial
 from badbatch.search.search import Stopped, Verdict
+from badbatch.secret_patterns import masked
 
 SLOWDOWN = 10  # a run that takes this many times the slowest so far has hung
 LEAST_TIMEOUT = 5.0
@@ -37,6 +39,8 @@ class Replays:
     runner: Runner
     on_cpu: bool
     longest_timeout: float
+    secrets: Collection[str] = ()  # masked in each error, before anything shortens or quotes it
+    files: InputFiles = field(default_factory=InputFiles)  # no outcome counts once one has changed
     count: int = 0
     slowest: float = 0
     redirected: bool = False
@@ -45,7 +49,11 @@ class Replays:
 
     def run(self, trial: Trial, timeout: float, stopped: Callable[[], bool]) -> Outcome:
         self.count += 1
-        outcome = self.runner.run(trial, timeout, stopped)
+        with self.files.being_mapped():
+            outcome = self.runner.run(trial, timeout, stopped)
+        if raised := outcome.raised:
+            failure = replace(raised.failure, message=masked(raised.failure.message, self.secrets))
+            outcome = replace(outcome, raised=replace(raised, failure=failure))
         self.launched_triton |= outcome.launched_triton
         self.redirected |= outcome.redirected
         self.written_for_cpu |= outcome.written_for_cpu

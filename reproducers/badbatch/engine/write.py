@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from badbatch.bundle import mapping
+from badbatch.bundle.input_files import FileChanged
 from badbatch.bundle.record import add_entry
 from badbatch.emit.expectation import MODEL_TEST, OPERATOR_TEST
 from badbatch.emit.model_test import REPLAY
@@ -21,8 +22,10 @@ from badbatch.engine.result_files import write_minimal, write_reports
 from badbatch.engine.sanitizer import sanitized
 from badbatch.engine.tester import Results, Tester
 from badbatch.failure import Kind
-from badbatch.report import MINIMAL_BUNDLE, TEST_FILE, Report
+from badbatch.report import MINIMAL_BUNDLE, TEST_FILE, Report, masked_report
 from badbatch.search.search import Stopped
+from badbatch.secret_literals import masked_source
+from badbatch.secret_patterns import masked_fields
 from badbatch.user_code.sources import write_sources
 
 LARGE_BYTES = 512 << 20
@@ -32,21 +35,27 @@ def write(
     analysis: Analysis, tester: Tester, scratch: Path, deadline: Deadline, started: float
 ) -> Report:
     """`started` is when the job began, by `time.monotonic`."""
-    job, report = analysis.job, report_of(analysis)
+    job, report = analysis.job, masked_report(report_of(analysis), analysis.job.secrets)
     out = Path(job.request.out)
     if isinstance(diagnosis := analysis.result, Diagnosis):
         report = report.model_copy(update={"test_expects": job.request.options.expect})
         trying = _Trying(job, diagnosis, tester, scratch, deadline)
-        chosen, problem = trying.first_good(candidates(analysis, diagnosis, report))
+        try:
+            with job.files.being_mapped():
+                chosen, problem = trying.first_good(candidates(analysis, diagnosis, report))
+        except FileChanged:
+            if trying.has_minimal:  # it may hold a mixture of two checkpoints
+                (out / MINIMAL_BUNDLE).unlink()
+            raise
         (out / TEST_FILE).write_text(chosen.text, encoding="utf-8")
         tested = {
             "test_verified": not problem,
             "sanitizer": trying.sanitized() if _may_be_illegal(diagnosis, job) else None,
-            "test_builds": chosen.builds and chosen.builds.shown,
+            "test_builds": chosen.builds and masked_source(chosen.builds.shown, job.secrets),
             "operators": [*chosen.listing.lines] if chosen.listing else [],
             "notes": [*report.notes, *filter(None, [problem])],
         }
-        report = report.model_copy(update=tested)
+        report = report.model_copy(update=masked_fields(tested, job.secrets))
     report = report.model_copy(update={"seconds": round(time.monotonic() - started, 3)})
     write_reports(report, out)
     return report

@@ -1,9 +1,11 @@
 """Encodes a request as the multipart form of `POST /v1/jobs`, and streams it from disk."""
 
 import contextlib
+import copy
 import io
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
@@ -16,6 +18,8 @@ from badbatch.emit.terminal import ProgressLine
 from badbatch.errors import BadInput
 from badbatch.remote.asked_files import AskedFile
 from badbatch.request import FACTORY, Request
+from badbatch.secret_literals import masked_file
+from badbatch.secret_patterns import environment_secrets
 from badbatch.sites import python_files
 
 Part = tuple[str | None, IO[bytes] | bytes]  # a file's name, or None for text, and the content
@@ -93,22 +97,38 @@ class Upload:
             # Under the folder's own name, since it may be a package.
             return _zipped({f"{path.name}/{name}": file for name, file in files.items()})
         if zipfile.is_zipfile(path):
-            return "code.zip", self._file(path)[1]
+            return self._masked_zip(path)
         if path.suffix in SUFFIXES and not path.stem.endswith(".py"):
             return self._file(path)
         if path.suffix == ".py" and path.stem.isidentifier() and not data:
-            return self._file(path)
-        return _zipped(
-            {f"{path.name.removesuffix('.py')}.py": path} | data
-        )  # a script has any name
+            return path.name, _as_sent(path.name, path.read_bytes())
+        script = f"{path.name.removesuffix('.py')}.py"  # it may have any name
+        return _zipped({script: path} | data)
+
+    def _masked_zip(self, path: Path) -> Part:
+        packed = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        try:
+            with zipfile.ZipFile(path) as given, zipfile.ZipFile(packed, "w") as archive:
+                for entry in given.infolist():
+                    archive.writestr(copy.copy(entry), _as_sent(entry.filename, given.read(entry)))
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+            message = f"{path.name} cannot be unpacked: {error}."
+            raise BadInput("bad_code", message, "Zip the folder again.") from error
+        return "code.zip", packed
 
 
 def _zipped(files: Mapping[str, Path]) -> Part:
     packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+    with zipfile.ZipFile(packed, "w") as archive:
         for name, file in files.items():
-            archive.write(file, name)
+            entry = zipfile.ZipInfo.from_file(file, name, strict_timestamps=False)
+            archive.writestr(entry, _as_sent(name, file.read_bytes()), zipfile.ZIP_DEFLATED)
     return "code.zip", packed.getvalue()
+
+
+def _as_sent(name: str, data: bytes) -> bytes:
+    """Returns a file's contents, without its secrets if it is source."""
+    return masked_file(data, environment_secrets()) if name.endswith(".py") else data
 
 
 def _amount(size: int) -> str:

@@ -100,6 +100,8 @@ class TracedFailure:
     by_compiler: bool = False  # `torch.compile` or a higher-order operator raised it
     by_system: bool = False  # an `OSError`: a file, a socket or a download was not to be had
     call: str | None = None  # with its arguments' shapes and ranges, if the trial asked for it
+    own_place: str | None = None  # in badbatch, if the error is ours and so not the user's bug
+    globals_read: frozenset[str] = frozenset()  # by the user's functions that it ended
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,11 @@ from typing import Any
 import torch
 
 from badbatch import cuda_errors
+from badbatch.bundle.input_files import FileChanged
 from badbatch.errors import BadbatchError
 from badbatch.failure import Failure, Kind
 from badbatch.guards.table import RULES
-from badbatch.replay import log_records
+from badbatch.replay import log_records, own_errors
 from badbatch.replay.outcome import Outcome, TracedFailure, Trial
 from badbatch.replay.trial import LoadedStep
 from badbatch.search.search import Stopped
@@ -106,7 +107,11 @@ class ProcessRunner:
             self.close()
             if stopped():  # it was ended at a limit
                 raise Stopped
-            raise CannotStart(ready or "its process died")
+            raise (
+                ready
+                if isinstance(ready, FileChanged)
+                else CannotStart(ready or "its process died")
+            )
         return process, ours
 
     def _next_outcome(
@@ -204,6 +209,9 @@ def _serve(
     log_records.forward_to(records.append)
     try:
         loaded = load_step()
+    except FileChanged as error:
+        connection.send_bytes(pickle.dumps(error))
+        return
     except Exception as error:
         connection.send_bytes(pickle.dumps(f"{type(error).__name__}: {error}"))
         return
@@ -212,6 +220,16 @@ def _serve(
     connection.send_bytes(pickle.dumps(True))
     with contextlib.suppress(EOFError):
         while True:
-            outcome = loaded.run(pickle.loads(connection.recv_bytes()))
+            outcome = _outcome_of(pickle.loads(connection.recv_bytes()), loaded)
             connection.send_bytes(pickle.dumps(replace(outcome, log=tuple(dict.fromkeys(records)))))
             records.clear()
+
+
+def _outcome_of(trial: Trial, loaded: LoadedStep) -> Outcome:
+    """Runs the trial. Left to end this process, an error of ours would pass for a crash."""
+    try:
+        return loaded.run(trial)
+    except Exception as error:
+        if cuda_errors.kind_of(str(error)):  # the device reports the step's error late
+            raise
+        return own_errors.outcome_of_own(error)

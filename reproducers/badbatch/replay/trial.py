@@ -31,6 +31,7 @@ from badbatch.hooks.operators import Call
 from badbatch.hooks.redirect import Redirect
 from badbatch.kernels import launches
 from badbatch.replay import device as devices
+from badbatch.replay import own_errors
 from badbatch.replay.device import lasting_error
 from badbatch.replay.kernel_launches import KernelLaunches
 from badbatch.replay.long_recurrence import whole_if_long
@@ -311,8 +312,11 @@ class _Run:
         by_system = isinstance(error, OSError)
         by_compiler = internals.is_compiler_file(file)
         nan_origin, call = self.trace.nans.latest, self.trace.last_call.behind(error)
+        may_be_ours = built and not op and kind == name  # no operator or device has claimed it
         return TracedFailure(
-            failure, name, by_torch, nan_origin, in_backward, by_compiler, by_system, call
+            *(failure, name, by_torch, nan_origin, in_backward, by_compiler, by_system, call),
+            own_place=own_errors.place_of_own(error) if may_be_ours else None,
+            globals_read=own_errors.globals_behind(error),
         )
 
     def _is_refused_size(self, error: BaseException) -> bool:

@@ -16,6 +16,8 @@ from typing import IO, Any
 
 import torch
 
+from badbatch.secret_literals import masked_source, secrets_in_source
+from badbatch.secret_patterns import process_secrets
 from badbatch.user_code.inline_values import inline_pickle, is_literal
 from badbatch.user_code.needed_modules import absolute_module
 from badbatch.user_code.parsed_script import (
@@ -49,6 +51,7 @@ class LiveValues:
         self.file, text = _running_script(self._main)
         logger.debug("Took %s for the script, since it runs as `__main__`", self.file)
         self.script = ParsedScript(without_badbatch(text))
+        self.secrets = process_secrets() | secrets_in_source(text)
 
     def has_source(self, name: str) -> bool:
         """Returns whether the script's text defines the class or function of this name."""
@@ -92,7 +95,8 @@ class LiveValues:
         The script runs before the bundle is unpickled, so `globals` would come too late for those.
         """
         value = self._main[name]
-        if line and is_literal(value):
+        # The script's text is masked. In the pickle, a secret still serves the replay.
+        if line and is_literal(value) and (when == "definition" or not self._is_secret(name)):
             return Recipe([Statement(line, f"{name} = {value!r}")])
         if when == "definition":
             needs = self.names_needed_by(value, stream := io.BytesIO())
@@ -104,6 +108,10 @@ class LiveValues:
         needs = self.names_needed_by(value, limit=limit)
         self.globals[name] = value
         return Recipe(needs=needs)
+
+    def _is_secret(self, name: str) -> bool:
+        statement = f"{name} = {self._main[name]!r}"
+        return masked_source(statement, self.secrets) != statement
 
     def _definition(self, name: str) -> ast.stmt | None:
         """Returns the statement that defined the live class or function.

@@ -25,6 +25,7 @@ class MainModule:
         """`candidates` are the files that may be the script."""
         self.source: Source | None = None  # the statements that have run
         self.notes: list[str] = []
+        self.gaps: dict[str, str] = {}  # the names that may lack their real value, each with why
         self._candidates = list(candidates)
         self._files: dict[Path, _ScriptFile] = {}
         self._module = types.ModuleType("__main__")
@@ -59,6 +60,10 @@ class MainModule:
         file = self._files[path]
         file.slicer.builds_model |= builds_model
         errors = self._run_statements(path.name, file, file.slicer.select(name))
+        read = {name for each in file.executed for name, when in each.reads if when != "init"}
+        for each in sorted(read - self.gaps.keys()):
+            if line := file.setup.gap_in(each):
+                self.gaps[each] = f"the replay cannot run {path.name}:{line} as it was run"
         note = f"The command-line options of {path.name} have their defaults in this replay."
         if file.setup.reads_options and note not in self.notes:
             self.notes.append(note)

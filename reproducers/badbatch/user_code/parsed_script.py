@@ -66,7 +66,7 @@ def names_bound_by(node: ast.stmt) -> Iterator[str]:
     if isinstance(node, Definition):
         yield node.name
     elif isinstance(node, Import):
-        yield from map(_imported_name, node.names)
+        yield from map(imported_name, node.names)
     elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         names = (name for each in targets for name in ast.walk(each) if isinstance(name, ast.Name))
@@ -76,7 +76,7 @@ def names_bound_by(node: ast.stmt) -> Iterator[str]:
 def import_of(name: str, node: Import) -> Import:
     """Returns the import statement without the other names that it imports."""
     part = copy.copy(node)
-    part.names = [alias for alias in node.names if _imported_name(alias) == name]
+    part.names = [alias for alias in node.names if imported_name(alias) == name]
     return part
 
 
@@ -107,5 +107,5 @@ def _globals_read_by(node: ast.stmt) -> Iterator[tuple[str, ReadTime]]:
         yield from reads(symtable.symtable(ast.unparse(node), "script", "exec"), "definition")
 
 
-def _imported_name(alias: ast.alias) -> str:
+def imported_name(alias: ast.alias) -> str:
     return alias.asname or alias.name.partition(".")[0]

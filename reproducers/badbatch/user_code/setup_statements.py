@@ -23,6 +23,8 @@ from badbatch.user_code.slicer import Recipe
 
 logger = logging.getLogger(__name__)
 
+_Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
+
 _PARSING_METHODS = ("parse_args", "parse_known_args")
 _TRAINING_METHODS = ("backward", "fit", "step", "train")
 _SETUP_METHODS = (
@@ -54,6 +56,19 @@ class SetupStatements:
         if statements or hasattr(builtins, name):
             return Recipe(statements)
         return Recipe(needs=["*"])  # only a `from module import *` can still bind it
+
+    def gap_in(self, name: str, seen: frozenset[str] = frozenset()) -> int | None:
+        """Returns a line that the name's value depends on, and that does not run as written."""
+        taken = [node for node in self._nodes if name in _names_set_by(node)]
+        taken = [x for x in taken if isinstance(x, Definition) or not self._may_train(x, set())]
+        running = {inner for node in taken for inner in (node, *statements_in(node))}
+        for node in _statements_setting(name, self.script.tree):
+            if node not in running or "required=True" in ast.unparse(node):
+                return node.lineno
+        assignments = (node for node in taken if not isinstance(node, Definition))
+        reads = {read for node in assignments for read, _ in self.script.statement(node).reads}
+        gaps = (self.gap_in(read, seen | {name}) for read in sorted(reads - seen - {name}))
+        return next(filter(None, gaps), None)
 
     def _may_train(self, node: ast.stmt, seen: set[str]) -> bool:
         """Returns whether it calls a training method, itself or through the script's functions."""
@@ -103,8 +118,25 @@ def _setup_nodes(body: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield node
 
 
+def _statements_setting(name: str, tree: ast.Module) -> Iterator[ast.stmt]:
+    """Yields the simple statements that set a global: at any depth, or after `global name`."""
+    functions = (x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef))
+    sharing = (
+        function
+        for function in functions
+        if any(isinstance(x, ast.Global) and name in x.names for x in statements_in(function))
+    )
+    for node in (node for scope in (tree, *sharing) for node in statements_in(scope)):
+        is_call = isinstance(node, ast.Expr)
+        changes = (
+            _method_called(node) in _SETUP_METHODS if is_call else isinstance(node, _Assignment)
+        )
+        if changes and name in _names_set_by(node):
+            yield node
+
+
 def _is_setup(node: ast.stmt) -> bool:
-    plain = Definition | Import | ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Pass | ast.If
+    plain = Definition | Import | _Assignment | ast.Pass | ast.If
     return isinstance(node, plain) or _method_called(node) in _SETUP_METHODS
 
 

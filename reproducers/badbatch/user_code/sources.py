@@ -1,6 +1,7 @@
 """Reads the user's modules as text, for a bundle or the pytest file to embed."""
 
 import ast
+import copy
 import importlib.util
 import os
 import re
@@ -12,8 +13,10 @@ from pathlib import Path
 from badbatch.errors import BadInput
 from badbatch.sites import is_users
 from badbatch.user_code.opened_files import OpenedFile, opened_files
+from badbatch.user_code.parsed_script import Import, imported_name
 from badbatch.user_code.pickling import MAIN
 
+_OPTIONALLY = 'with __import__("contextlib").suppress(ImportError):'  # `try` needs more lines
 _CODING = re.compile(r"\A((?:.*\n)??[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
 
 
@@ -75,38 +78,60 @@ def read_source(file: Path) -> str:
 
 
 def without_badbatch(text: str) -> str:
-    """Blanks imports of badbatch, and its uses at import time. Other lines keep their numbers."""
+    """Takes out what the code does with badbatch as it is imported. Lines keep their numbers.
+
+    Decorators and top-level calls are blanked, and so is an import that only they needed. Any other
+    use stays as written, with an import that may fail: only code that runs then needs badbatch.
+    """
     if "badbatch" not in text:
         return text
-    tree, lines, ours = ast.parse(text), text.split("\n"), set[str]()
+    tree, lines = ast.parse(text), text.split("\n")
+    imports = {node: found for node in ast.walk(tree) if (found := _our_aliases(node))}
+    ours = {imported_name(alias) for aliases in imports.values() for alias in aliases}
 
-    def blank(node: ast.stmt, instead: str = "") -> None:
-        first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
-        before = lines[first].encode()[: node.col_offset].decode()
-        after = lines[last].encode()[node.end_col_offset :].decode()
-        if before or ";" in after:
-            instead = instead or "pass"
-        # Padded, so that a later statement on this line keeps its columns.
-        width = (node.end_col_offset or 0) - node.col_offset if after and first == last else 0
-        lines[first : last + 1] = [before + instead.ljust(width) + after, *[""] * (last - first)]
+    def is_ours(node: ast.expr) -> bool:
+        while isinstance(node, ast.Call | ast.Attribute):
+            node = node.func if isinstance(node, ast.Call) else node.value
+        return isinstance(node, ast.Name) and node.id in ours
 
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            home = getattr(node, "module", None)
-            gone = [a for a in node.names if (home or a.name).partition(".")[0] == "badbatch"]
-            if gone:
-                ours |= {(alias.asname or alias.name).partition(".")[0] for alias in gone}
-                node.names = [alias for alias in node.names if alias not in gone]
-                blank(node, ast.unparse(node) if node.names else "")
+    calls = [node for node in tree.body if isinstance(node, ast.Expr) and is_ours(node.value)]
+    decorators = [x for node in ast.walk(tree) for x in getattr(node, "decorator_list", ())]
+    decorators = list(filter(is_ours, decorators))
+    gone = {part for node in (*calls, *decorators) for part in ast.walk(node)}
+    used = {"*", *(x.id for x in ast.walk(tree) if isinstance(x, ast.Name) and x not in gone)}
 
-    def is_ours(node: ast.AST) -> bool:
-        return any(isinstance(each, ast.Name) and each.id in ours for each in ast.walk(node))
-
-    for node in tree.body:
-        if isinstance(node, ast.Expr) and is_ours(node):
-            blank(node)
-    for node in ast.walk(tree):
-        for decorator in filter(is_ours, getattr(node, "decorator_list", ())):
-            for number in range(decorator.lineno - 1, decorator.end_lineno):
-                lines[number] = ""
+    replacements: dict[ast.stmt, str] = dict.fromkeys(calls, "")
+    for node, aliases in imports.items():
+        assert isinstance(node, Import)
+        others = copy.copy(node)
+        others.names = [alias for alias in node.names if alias not in aliases]
+        plain = [ast.unparse(others)] if others.names else []
+        if used.isdisjoint(map(imported_name, aliases)):
+            replacements[node] = "".join(plain)
+        elif node in tree.body and not node.col_offset and ";" not in lines[node.lineno - 1]:
+            node.names = aliases
+            replacements[node] = f"{_OPTIONALLY} {'; '.join([*plain, ast.unparse(node)])}"
+    # From the end, so that the columns of an earlier statement on the same line stay right.
+    for node in sorted(replacements, key=lambda x: (x.lineno, x.col_offset), reverse=True):
+        _replace(lines, node, replacements[node])
+    for decorator in decorators:
+        for number in range(decorator.lineno - 1, decorator.end_lineno):
+            lines[number] = ""
     return "\n".join(lines)
+
+
+def _our_aliases(node: ast.AST) -> list[ast.alias]:
+    """Returns what the node imports of badbatch, if it is an import."""
+    if not isinstance(node, Import) or getattr(node, "level", 0):
+        return []
+    home = getattr(node, "module", None)
+    return [x for x in node.names if (home or x.name).partition(".")[0] == "badbatch"]
+
+
+def _replace(lines: list[str], node: ast.stmt, statement: str) -> None:
+    first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
+    before = lines[first].encode()[: node.col_offset].decode()
+    after = lines[last].encode()[node.end_col_offset :].decode()
+    if before or ";" in after:
+        statement = statement or "pass"
+    lines[first : last + 1] = [before + statement + after, *[""] * (last - first)]

@@ -1,24 +1,19 @@
 """`badbatch.shrink`: shrinks a batch from a script or a notebook, as the command does."""
 
 import contextlib
-import logging
 import os
-import signal
 import tempfile
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from badbatch.emit.display import Report, shown
-from badbatch.emit.terminal import ProgressLine
+from badbatch import local_job
+from badbatch.emit.display import Report
 from badbatch.errors import BadInput
 from badbatch.options import OPTIONS, takes_options
 from badbatch.request import DEFAULT_OUT, Request, StrPath
-from badbatch.supervisor import EngineProcess
-
-INTERRUPT_GRACE_SECONDS = 30
+from badbatch.results.files import RESULT_FILES
+from badbatch.results.folder import claim
 
 
 @takes_options
@@ -51,19 +46,12 @@ def shrink(
         with _bundle_file(model, inputs, keys) as bundle:
             return client.shrink(bundle, **keywords)
     # The engine starts first, so that it imports torch while the bundle is saved.
-    with EngineProcess() as engine, _bundle_file(model, inputs, keys) as bundle:
-        return run_interactively(engine, Request.of(bundle, **keywords), Path(out), quiet)
-
-
-def run_interactively(engine: EngineProcess, request: Request, out: Path, quiet: bool) -> Report:
-    """Runs a request with a progress line, and stops the search at the first Ctrl-C.
-
-    `out` is the result folder as the user wrote it, for the summary to show.
-    """
-    request = replace(request, verbose=logging.getLogger("badbatch").isEnabledFor(logging.DEBUG))
-    stoppable = _on_first_interrupt(lambda: engine.stop(INTERRUPT_GRACE_SECONDS))
-    with ProgressLine.on_stderr(quiet) as line, stoppable:
-        return shown(engine.run(request, line.show), out)
+    with (
+        claim(Path(out), RESULT_FILES) as own,
+        local_job.prepared(own, quiet) as run,
+        _bundle_file(model, inputs, keys) as bundle,
+    ):
+        return run(Request.of(bundle, **keywords))
 
 
 def _is_path(model: Any, inputs: Any) -> bool:
@@ -90,22 +78,3 @@ def _bundle_file(model: Any, inputs: Any, keys: Mapping[str, Any]) -> Iterator[S
         bundle["inputs"] = inputs
     with tempfile.TemporaryDirectory(prefix="badbatch-") as folder:
         yield save(bundle, Path(folder, "bundle.pt"), **keys)
-
-
-@contextlib.contextmanager
-def _on_first_interrupt(act: Callable[[], None]) -> Iterator[None]:
-    """Calls `act` at the first Ctrl-C; a second one raises. Off the main thread, does nothing."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def handle(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        act()
-
-    before = signal.signal(signal.SIGINT, handle)
-    try:
-        yield
-    finally:
-        # None stands for a handler that was not set from Python, and cannot be put back.
-        signal.signal(signal.SIGINT, signal.default_int_handler if before is None else before)

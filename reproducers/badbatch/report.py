@@ -8,13 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field
 from badbatch.failure import Failure
 from badbatch.secret_patterns import masked_fields
 
-REPORT_JSON = "report.json"
-REPORT_MARKDOWN = "report.md"
-MINIMAL_BUNDLE = "minimal.pt"
-TEST_FILE = "test_reproducer.py"
-REGRESSION_FILE = "test_regression.py"  # only `run` writes it
-RESULT_FILES = (REPORT_JSON, REPORT_MARKDOWN, MINIMAL_BUNDLE, TEST_FILE)
-
 
 class _Model(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)

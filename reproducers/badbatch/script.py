@@ -39,7 +39,7 @@ class Script:
 
     def command(self, host: str, *own: object) -> list[str]:
         """Returns a command that calls `main` of the module `host`, with `own` and the script."""
-        return [sys.executable, "-c", _START.format(host), *map(str, own), *self.words]
+        return python_command(host, *own, *self.words)
 
     def execute(self) -> None:
         """Runs the script as this process's `__main__`."""
@@ -49,6 +49,11 @@ class Script:
         code = (_module_code if self.is_module else _script_code)(self.name, module)
         sys.modules["__main__"] = module
         exec(code, vars(module))
+
+
+def python_command(module: str, *arguments: object) -> list[str]:
+    """Returns a command that calls `main` of one of our modules."""
+    return [sys.executable, "-c", _START.format(module), *map(str, arguments)]
 
 
 def print_traceback(error: BaseException) -> None:

@@ -14,11 +14,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from badbatch.errors import BadbatchError, BadInput, printable
+from badbatch.processes.shelter import for_replay
 from badbatch.request import Request
 
 if TYPE_CHECKING:
@@ -170,6 +171,19 @@ class EngineProcess:
             + (f" Its last output was: {said[-1]}" if said else ""),
             "Check that the bundle opens with `torch.load`, and that there is memory for it.",
         )
+
+
+@contextlib.contextmanager
+def local_engine(out: Path) -> Iterator[EngineProcess]:
+    """Starts an engine on the user's own machine. Their code can write only to `out` in it."""
+    with contextlib.ExitStack() as stack:
+
+        def start(scratch: str, output: IO[bytes]) -> Process:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": output}
+            shelter = for_replay([*COMMAND, scratch], Path(scratch), os.environ, [out], **pipes)
+            return stack.enter_context(shelter)
+
+        yield stack.enter_context(EngineProcess(start=start))
 
 
 def _parse_event(line: bytes) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import badbatch
-from badbatch.report import RESULT_FILES
+from badbatch.results.files import RESULT_FILES
 from jobs import run_pytest
 from service.harness import Server
 

@@ -13,15 +13,9 @@ import httpx
 from badbatch.emit.markdown import markdown
 from badbatch.errors import BadbatchError
 from badbatch.remote.problem import Problem
-from badbatch.report import (
-    MINIMAL_BUNDLE,
-    REPORT_JSON,
-    REPORT_MARKDOWN,
-    TEST_FILE,
-    Progress,
-    Report,
-)
+from badbatch.report import Progress, Report
 from badbatch.request import Request
+from badbatch.results.files import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, TEST_FILE
 from badbatch.supervisor import EngineKilled
 from badbatch_worker.api_client import Claim
 from badbatch_worker.heartbeat import heartbeat

@@ -9,7 +9,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Request, Response
 
-from badbatch.report import REPORT_JSON, REPORT_MARKDOWN, TEST_FILE, Report, masked_report
+from badbatch.report import Report, masked_report
+from badbatch.results.files import REPORT_JSON, REPORT_MARKDOWN, TEST_FILE
 from badbatch.secret_literals import masked_file
 from badbatch.secret_patterns import masked
 from badbatch_api.http import page

@@ -4,14 +4,18 @@ The process that saves it opened them long ago, along with the data set, which m
 """
 
 import ast
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from badbatch.data_files import files_under
+from badbatch.processes.shelter import for_replay
 from badbatch.user_code.opened_files import OpenedFile
 from badbatch.user_code.sources import Source
 
@@ -32,13 +36,18 @@ def needed_files(bundle: Path, sources: Sequence[Source]) -> list[OpenedFile]:
         "CUDA_VISIBLE_DEVICES": "",
         "PYTHONPATH": os.pathsep.join(map(str, folders)),
     }
-    try:
-        done = subprocess.run(
-            command, input=b"", capture_output=True, env=env, timeout=SECONDS, check=False
-        )
-        said = done.stdout
-    except subprocess.TimeoutExpired as overdue:
-        said = overdue.stdout or b""
+    with (
+        tempfile.TemporaryDirectory(prefix="badbatch-") as scratch,
+        tempfile.TemporaryFile() as out,
+    ):
+        quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with (
+            for_replay(command, Path(scratch), env, stdout=out, **quiet) as process,
+            contextlib.suppress(subprocess.TimeoutExpired),
+        ):
+            process.wait(SECONDS)
+        out.seek(0)
+        said = out.read()
     lines = said.decode(errors="replace").split("\n")[:-1]
     return [OpenedFile(**json.loads(x[len(MARK) :])) for x in lines if x.startswith(MARK)]
 

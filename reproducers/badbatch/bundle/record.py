@@ -23,6 +23,7 @@ _FILES = "badbatch-files.json"  # an entry of its own, since finding them needs 
 class RowSample:
     index: int
     keys: Mapping[str, str | int]  # its own identifiers
+    mark: str = ":"  # by which a scan finds it again, as `capturing.marks` makes it
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ def _capture(fields: Mapping[str, Any]) -> Capture:
 def _samples(fields: Mapping[str, Any]) -> Samples:
     def row_sample(row: Mapping[str, Any]) -> RowSample:
         keys = {name: x if isinstance(x, int) else str(x) for name, x in row["keys"].items()}
-        return RowSample(int(row["index"]), keys)
+        return RowSample(int(row["index"]), keys, str(row.get("mark", ":")))
 
     return Samples(
         tuple(row_sample(row) if row else None for row in fields["rows"]),

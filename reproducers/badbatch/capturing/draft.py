@@ -82,7 +82,7 @@ class Draft:
             # A trial on the host must not write to what was kept.
             return tensor if isinstance(tensor, torch.nn.Parameter) else host_copies.copied(tensor)
         step = self.blame.step
-        if step is None or id(tensor) not in step.weights.copies:
+        if step is None or (copy := step.weights.copy_of(tensor)) is None:
             self._note("Large tensors that had no copy on the host were replaced by zeros.")
             return host_copies.zeroed(tensor)
         if step.weights.step != step.name:
@@ -90,7 +90,7 @@ class Draft:
                 "The device could no longer be read, so the weights are older than the failing "
                 f"step: they are from before {step.weights.step}."
             )
-        return step.weights.copies[id(tensor)][1]
+        return copy
 
     def _note(self, text: str) -> None:
         if text not in self.notes:

@@ -22,6 +22,7 @@ from badbatch.capturing.scopes import Scope, users_scopes
 from badbatch.capturing.writing import Written, say, write
 from badbatch.hooks import internals, updates
 from badbatch.hooks.finite import all_finite
+from badbatch.results.files import FIRST_BAD_STEP
 from badbatch.sites import is_users, stack
 
 MAX_LOSSES = 1000
@@ -30,7 +31,7 @@ MAX_LOSSES = 1000
 @dataclass(frozen=True)
 class _BackwardPass:
     plain: Blame
-    scopes: list[Scope]
+    scopes: list[Callable[[], Scope]]
     loss: torch.Tensor  # read only later, so that backward does not wait for the device
 
 
@@ -70,7 +71,7 @@ class FirstBadStep:
         plain = blame.for_backward(self.recorder)
         if plain and len(roots) == 1 and roots[0].numel() == 1 and internals.has_values(roots[0]):
             scopes = users_scopes((frame, frame.f_lineno) for frame in callers)
-            kept = [scope.without_activations() for scope in scopes]
+            kept = [scope.for_later() for scope in scopes]
             self._latest = _BackwardPass(plain, kept, roots[0].detach())
 
     def _settle(self) -> _BackwardPass | None:
@@ -96,7 +97,10 @@ class FirstBadStep:
                 self._save(passes)
 
     def _save(self, passes: list[_BackwardPass]) -> None:
-        steps = (choosing.for_non_finite(self.recorder, x.plain, x.scopes) for x in passes)
+        steps = (
+            choosing.for_non_finite(self.recorder, each.plain, [scope() for scope in each.scopes])
+            for each in passes
+        )
         found = next(filter(None, steps), None)
         step = (found or passes[0].plain).step
         assert step
@@ -106,7 +110,7 @@ class FirstBadStep:
             note = "This is the first bad step: the first update whose gradients were not finite."
             found = replace(found, notes=(note,), loss_growth=loss_history.growth(self.losses))
             frames = [frame for frame, _ in stack()]
-            self.written = write(self.recorder, found, self.folder, frames, "first-bad-step")
+            self.written = write(self.recorder, found, self.folder, frames, FIRST_BAD_STEP)
 
     def _is_watching(self) -> bool:
         return self.step is None and self.recorder.is_between_steps()

@@ -39,6 +39,12 @@ def is_small(tensor: torch.Tensor) -> bool:
     return internals.has_values(tensor) and tensor.nbytes <= SMALL_BYTES
 
 
+def is_large_on_gpu(value: Any) -> bool:
+    """Returns whether it is a tensor that we must not keep alive. A weight lives on anyway."""
+    is_plain = type(value) is torch.Tensor and value.is_cuda and internals.has_values(value)
+    return is_plain and value.nbytes > SMALL_BYTES
+
+
 def copied(tensor: torch.Tensor) -> torch.Tensor:
     if not internals.has_values(tensor):
         return tensor

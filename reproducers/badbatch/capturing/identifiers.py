@@ -42,7 +42,7 @@ class Identifier:
 
     @classmethod
     def among(cls, frames: Iterable[FrameType]) -> "Identifier":
-        return cls(at_hand(frames, _is_table))
+        return cls(at_hand(frames, is_table))
 
     def __call__(self, dataset: Any, index: int, sample: Any) -> dict[str, str | int]:
         found: dict[str, str | int] = {}
@@ -52,31 +52,31 @@ class Identifier:
             is_id = type(value) is int and _ID_NAME.fullmatch(name)
             if (is_id or (isinstance(value, str) and value)) and value not in found.values():
                 found[name] = value[:MAX_LENGTH] if isinstance(value, str) else value
-        by_use = sorted(found.items(), key=lambda item: not _identifies(*item))
+        by_use = sorted(found.items(), key=lambda item: not identifies(*item))
         return dict(by_use[:MAX_KEYS])
 
     def _lost(self, dataset: Any, index: int) -> Iterator[tuple[str, Any]]:
         """Yields the columns that `set_format` hides, and those that a `Trainer` has removed."""
-        if not _is_table(dataset):
+        if not is_table(dataset):
             return
-        own = _row(dataset, index)
+        own = stored_row(dataset, index)
         for table in (dataset, *self.tables):
-            row = _row(table, index) if len(table) == len(dataset) else {}
+            row = stored_row(table, index) if len(table) == len(dataset) else {}
             if own.keys() <= row.keys() and all(row[name] == own[name] for name in own):
                 for name, value in row.items():  # an image or a sound is stored with its path
                     yield name, value.get("path") if isinstance(value, dict) else value
 
 
-def _is_table(value: Any) -> bool:
+def is_table(value: Any) -> bool:
     return any((x.__module__, x.__name__) == _TABLE for x in type(value).__mro__)
 
 
-def _row(table: Any, index: int) -> dict[str, Any]:
+def stored_row(table: Any, index: int) -> dict[str, Any]:
     """Returns a row as it is stored, with no transform and nothing decoded."""
     return dict(table.with_format("arrow")[index].to_pylist()[0])
 
 
-def _identifies(name: str, value: Any) -> bool:
+def identifies(name: str, value: Any) -> bool:
     return bool(_ID_NAME.fullmatch(name) or (isinstance(value, str) and _PATH.fullmatch(value)))
 
 
@@ -106,4 +106,4 @@ def _in_dataset(dataset: Any, index: int) -> Iterator[tuple[str, Any]]:
                     yield str(key), value
         elif is_frame(entries) and entries.ndim == 2 and len(entries) == size:
             (row,) = entries.iloc[[index]].to_dict("records")
-            yield from ((str(key), x) for key, x in row.items() if _identifies(str(key), x))
+            yield from ((str(key), x) for key, x in row.items() if identifies(str(key), x))

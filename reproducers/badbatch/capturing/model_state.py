@@ -1,10 +1,10 @@
 """Keeps the state that a model had before a step, and rebuilds a model in that state."""
 
 import copy
-import time
 import types
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from badbatch.capturing import host_copies
 from badbatch.hooks import internals
 from badbatch.trees import map_leaves
 
-COPY_SHARE = 0.005  # of the run's time may go into copies of the weights
 MAX_ITEMS = 1024  # a longer list or dict is a table, such as a vocabulary, and no state
 MAX_DEPTH = 3
 _SCALARS = frozenset({bool, int, float, str, type(None)})
@@ -24,38 +23,48 @@ _UNCHANGING = frozenset(vars(nn.Module())) - {internals.BUFFERS}  # parameters, 
 
 
 @dataclass(frozen=True)
-class Weights:
-    """Host copies of the device's tensors, which are too large to take before every step."""
+class _NotHeld:
+    """Stands for a large GPU tensor, which a step may replace and so free."""
 
-    step: str = ""  # before which they were taken
-    copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
-    due: float = 0.0  # when the next may be taken
-
-    def refreshed(self, model: nn.Module, step: str) -> "Weights":
-        if (start := time.monotonic()) < self.due:
-            return self
-        tensors = (x for x in (*model.parameters(), *model.buffers()) if x.is_cuda)
-        # Holding each original keeps its id from being used again.
-        copies = {id(tensor): (tensor, host_copies.copied(tensor)) for tensor in tensors}
-        return Weights(step, copies, start + (time.monotonic() - start) / COPY_SHARE)
+    identity: int
+    blank: torch.Tensor  # like it, with no values
 
 
 class ModelState:
-    """Each module's mode, attributes and small buffers: all that a forward pass may change."""
+    """Each module's mode, attributes and small buffers: all that a forward pass may change.
+
+    It keeps no GPU memory in use. So it is emptied when the script lets go of the model.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self._attributes = [(module, _attributes(module)) for module in internals.modules_of(model)]
+        kept = [(None if x is model else x, _attributes(x)) for x in internals.modules_of(model)]
+        self._attributes, self._model = kept, weakref.ref(model, lambda _: kept.clear())
+
+    @property
+    def is_alive(self) -> bool:
+        return self._model() is not None
+
+    @property
+    def model(self) -> nn.Module:
+        model = self._model()
+        assert model is not None
+        return model
 
     def rebuilt(self, placed: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
         """Returns a new model in this state. `placed` says what stands for each tensor."""
-        plain = [
-            each for each in self._attributes if not isinstance(each[0], torch.jit.ScriptModule)
-        ]
+        modules = [(self.model if x is None else x, kept) for x, kept in self._attributes]
+        plain = [each for each in modules if not isinstance(each[0], torch.jit.ScriptModule)]
+        held: dict[int, Any] = {}
+        for value in (value for module, _ in plain for value in vars(module).values()):
+            _within(lambda leaf: held.setdefault(id(leaf), leaf), value)
         twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module, _ in plain}
         offloaded = {id(stub): x for stub, x in device_map.offloaded_weights(self.model)}
 
         def twin(value: Any) -> Any:
+            if isinstance(value, _NotHeld):
+                now = held.get(value.identity)
+                is_there = isinstance(now, torch.Tensor) and now.shape == value.blank.shape
+                value = now if is_there else value.blank
             if isinstance(value, nn.Module):
                 return twins.get(id(unwrapped(value)), value)
             if isinstance(value, types.MethodType) and id(value.__self__) in twins:
@@ -98,6 +107,8 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 def _kept(value: Any) -> Any:
     if type(value) is not torch.Tensor:
         return copy.copy(value) if type(value) is set else value
+    if host_copies.is_large_on_gpu(value):
+        return _NotHeld(id(value), host_copies.without_values(value))
     if not host_copies.is_small(value):
         return value
     return value.clone() if value.is_cpu and not value.requires_grad else host_copies.copied(value)

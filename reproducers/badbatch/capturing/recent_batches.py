@@ -2,12 +2,15 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from badbatch.hooks import internals
+from badbatch.capturing import host_copies
+from badbatch.hooks import internals, operators
 from badbatch.hooks.loaders import LoadedBatch
+from badbatch.hooks.observer import unobserved
 
 LEAST_BATCHES, MAX_BATCHES = 2, 64
 MAX_DEPTH = 4
@@ -16,7 +19,7 @@ MAX_TENSORS = 192  # each tensor from a worker holds a file descriptor open
 
 
 class RecentBatches:
-    """Holds references, and copies nothing."""
+    """Holds references. Only a batch on the GPU is copied, since training needs that memory."""
 
     def __init__(self) -> None:
         self._kept: deque[tuple[LoadedBatch, int, int]] = deque()
@@ -28,8 +31,11 @@ class RecentBatches:
     def add(self, batch: LoadedBatch) -> None:
         tensors = list(_tensors(batch.value))
         size = sum(x.nbytes for x in tensors if internals.has_values(x))
-        if not tensors or any(x.is_cuda for x in tensors):
-            size = MAX_BYTES  # its size is unknown, or it takes the memory that training needs
+        if not tensors:
+            size = MAX_BYTES  # it is unknown
+        if any(x.is_cuda for x in tensors):
+            with operators.paused(), unobserved():
+                batch = replace(batch, value=host_copies.map_batch(host_copies.copied, batch.value))
         self._kept.append((batch, size, len(tensors)))
         self._bytes += size
         self._tensors += len(tensors)

@@ -17,10 +17,11 @@ from torch import nn
 
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.capturing import aborts, compiled_calls, host_copies, outside_calls
-from badbatch.capturing.model_state import ModelState, Weights, forward_is_wrapped
+from badbatch.capturing.model_state import ModelState, forward_is_wrapped
 from badbatch.capturing.outside_calls import OutsideCall
 from badbatch.capturing.recent_batches import RecentBatches
 from badbatch.capturing.step_names import StepNames
+from badbatch.capturing.weights_copy import Weights
 from badbatch.guards import faults
 from badbatch.guards.select import rules_for
 from badbatch.hooks import compiling, fastai_loaders, internals, loaders, module_calls, operators
@@ -66,15 +67,20 @@ class Recorder:
         """Follows `model`, or without one every module that no other module called."""
         self._parts = None if model is None else weakref.WeakSet(model.modules())
         self._on_step = on_step
-        self.steps: deque[RecordedStep] = deque(maxlen=RECENT_STEPS)
+        self._steps: deque[RecordedStep] = deque(maxlen=RECENT_STEPS)
         self.batches = RecentBatches()
         self.running: RecordedStep | None = None
         self.enclosing: RecordedStep | None = None  # the latest call of a step function
-        self.call: OutsideCall | None = None  # the latest since the model returned
+        self.call: OutsideCall | None = None  # that is running between steps, or has raised
         self.caller: tuple[CodeType, int] | None = None  # the instruction that made it
         self._owner: tuple[int, int] | None = None
         self.on_abort: Callable[[], None] | None = None  # of a compiled kernel, in `running`
         self._has_warned = self._has_compiled = False
+
+    @property
+    def steps(self) -> list[RecordedStep]:
+        """The latest steps, but for those of a model that the script has let go of."""
+        return [step for step in self._steps if step.state.is_alive]
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -118,7 +124,7 @@ class Recorder:
             yield
         except Exception as error:
             host_copies.wait_for_device()  # unless it was a kernel's error that surfaced here
-            self.steps.clear()  # or an older step would take the blame for this one
+            self._steps.clear()  # or an older step would take the blame for this one
             self.enclosing = self.call = self.caller = None
             if not self._has_warned:
                 self._has_warned = True
@@ -197,14 +203,14 @@ class Recorder:
         }
         states = {index: torch.cuda.get_rng_state(index) for index in internals.gpus_in_use()}
         with operators.paused(), unobserved():
-            history.weights = history.weights.refreshed(model, name)
+            history.weights.refresh(model, name)
             args, kwargs = host_copies.map_batch(host_copies.copied, (args, kwargs))
             return RecordedStep(
                 name, ModelState(model), history.weights, args, kwargs, keys, states
             )
 
     def _run(self, step: RecordedStep, forward: Callable[[], Any]) -> Any:
-        self.steps.append(step)
+        self._steps.append(step)
         self.running, self.call, self.caller = step, None, None
         try:
             with operators.not_listening(), self._rescuing():
@@ -227,10 +233,16 @@ class Recorder:
         self._has_compiled = True
         return compiled_calls.wrapped(original, compiled, self._call_compiled)
 
-    def _hear(self, call: Call) -> None:
+    def _hear(self, call: Call) -> Callable[[], None] | None:
         if self.is_between_steps() and all(map(_is_plain, call.args)):
             with self.stepping_aside():
                 self._note_call(call)
+            return self._forget_call
+        return None
+
+    def _forget_call(self) -> None:
+        """Lets go of the arguments of a call that has passed. The logits may be among them."""
+        self.call = self.caller = None
 
     def _note_call(self, call: Call) -> None:
         frames = list(stack())

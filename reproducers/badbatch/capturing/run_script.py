@@ -1,17 +1,20 @@
 """The process of `badbatch run`: the user's script as `__main__`, guarded and recorded."""
 
+import atexit
 import contextlib
+import functools
 import json
 import os
+import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-from badbatch import busy_ranks
-from badbatch.capturing import blame, ranks
+from badbatch.capturing import blame, host_copies, ranks
+from badbatch.capturing.destination import destination
 from badbatch.capturing.recorder import Recorder
 from badbatch.capturing.session import Session
 from badbatch.capturing.writing import Written, say, write
@@ -23,42 +26,94 @@ from badbatch.guards.watch import Watch
 from badbatch.hooks import loaders
 from badbatch.hooks.functions import FunctionCall
 from badbatch.hooks.operators import Call
+from badbatch.processes.succession import Beginning
+from badbatch.results import busy_ranks
+from badbatch.results.receipt import Captured, Receipt
 from badbatch.script import NoSuchModule, Script, print_traceback
 from badbatch.sites import stack
 from badbatch.trees import map_tensors, tensors_in
 
 
 def main() -> None:
-    """Takes OUT RECEIPT [-m] NAME [ARGS...]. RECEIPT learns of the bundle that is to be shrunk."""
-    out, receipt, script = Path(sys.argv[1]), Path(sys.argv[2]), Script.from_words(sys.argv[3:])
+    """Takes OUT SUCCESSOR [-m] NAME [ARGS...].
+
+    SUCCESSOR is a command, in JSON. After a failure it replaces this program, with a `Receipt`.
+    """
+    out, script = Path(sys.argv[1]), Script.from_words(sys.argv[3:])
+    ending = _Ending(out, json.loads(sys.argv[2]))
     session = Session.of_run = Session(None, out)
-    process, written = os.getpid(), None
+    destination(out).stays_claimed = True
+    status, written = 1, None
 
     def write_running_step() -> None:
         blamed, frames = blame.Blame(session.recorder.running), [frame for frame, _ in stack()]
-        if os.getpid() == process and (last := write(session.recorder, blamed, out, frames)):
-            _write_receipt(receipt, last, out)
+        if ending.is_ours and (last := write(session.recorder, blamed, out, frames)):
+            ending.arrange(-signal.SIGABRT, last, at_once=True)
 
     session.recorder.on_abort = write_running_step
     try:
         with watching(session, out):
             script.execute()
+        status = 0
     except NoSuchModule as error:
         say(str(error))
-        sys.exit(2)
+        sys.exit(status := 2)
+    except KeyboardInterrupt:
+        status = -signal.SIGINT
+        raise
     except Exception as error:
         print_traceback(error)
         if not (written := session.write_failure(error, out)):
             say(_why_not_captured(session.recorder, error))
         sys.exit(1)
     except SystemExit as leaving:
+        status = (
+            leaving.code % 256 if isinstance(leaving.code, int) else int(leaving.code is not None)
+        )
         # A launcher such as Hydra prints the script's error, and exits while it handles that.
         if leaving.code and isinstance(leaving.__context__, Exception):
             written = session.write_failure(leaving.__context__, out)
         raise
     finally:
-        if (written := written or session.first_bad.written) and os.getpid() == process:
-            _write_receipt(receipt, written, out)
+        if ending.is_ours:
+            ending.arrange(status, written or session.first_bad.written)
+
+
+class _Ending:
+    """Decides what follows the script in its process. Most often that is nothing."""
+
+    def __init__(self, out: Path, successor: list[str]) -> None:
+        self._out, self._successor = out, successor
+        self._beginning, self._process = Beginning(), os.getpid()
+        self._at_exit: Callable[[], None] = lambda: None
+        atexit.register(lambda: self.is_ours and self._at_exit())  # after the script's own
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether this is the script's first process, and no fork of it."""
+        return os.getpid() == self._process
+
+    def arrange(self, status: int, written: Written | None, at_once: bool = False) -> None:
+        claim, captured = destination(self._out).claim, None
+        if written and claim:
+            # The script may have narrowed the visible GPUs, and so counts them in its own way.
+            names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+            visible = {name: os.environ[name] for name in names if name in os.environ}
+            captured = Captured(written.path, written.device, claim, visible)
+            if claim.rank is not None:
+                busy_ranks.announce(self._out, claim.rank)
+        elif claim:
+            claim.release()
+        if not (captured or (status > 0 and ranks.rank() is not None)):
+            return
+        command = [*self._successor, Receipt(status, captured).to_json()]
+        kept = [captured.claim.lock.descriptor] if captured else []
+        if at_once:
+            self._beginning.succeed_now(command, kept)
+        elif host_copies.device_is_dead():  # freeing its tensors may abort the process
+            self._at_exit = functools.partial(self._beginning.succeed_now, command, kept)
+        else:
+            self._beginning.succeed_at_exit(command, kept)
 
 
 @contextlib.contextmanager
@@ -69,16 +124,6 @@ def watching(session: Session, out: Path) -> Iterator[None]:
     )
     with watch.active(), session.active():
         yield
-
-
-def _write_receipt(receipt: Path, written: Written, out: Path) -> None:
-    if written.rank is not None:
-        busy_ranks.announce(out, written.rank)
-    # The script may have narrowed the visible GPUs, and so counts them in its own way.
-    names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
-    visible = {name: os.environ[name] for name in names if name in os.environ}
-    fields = {"bundle": str(written.path), "device": written.device, "rank": written.rank}
-    receipt.write_text(json.dumps({**fields, "env": visible}))
 
 
 def _why_not_captured(recorder: Recorder, error: Exception) -> str:

@@ -11,6 +11,7 @@ from badbatch.axes.tree import Node, Place, parse
 from badbatch.bundle.record import RowSample, Samples
 from badbatch.capturing import tokens
 from badbatch.capturing.identifiers import Identifier, in_base, in_stream
+from badbatch.capturing.marks import Mark, mark_of
 from badbatch.capturing.row_order import is_concatenated, match_rows, row_places
 from badbatch.capturing.ties import Pairs, source_of
 from badbatch.hooks.loaders import LoadedBatch
@@ -47,7 +48,10 @@ def _loaded_again(loaded: LoadedBatch, pairs: Pairs, root: Node, identify: Ident
 
     def row_sample(number: int) -> RowSample:
         dataset, index = in_base(loaded.dataset, loaded.indices[number])
-        return RowSample(index, identify(dataset, index, samples[number]))
+        sample = samples[number]
+        return RowSample(
+            index, identify(dataset, index, sample), str(mark_of(dataset, index, sample))
+        )
 
     return Samples(tuple(None if n is None else row_sample(n) for n in order), places)
 
@@ -70,7 +74,8 @@ def _of_stream(loaded: LoadedBatch, pairs: Pairs, root: Node) -> Samples | None:
         sample = (
             loaded.samples[number] if loaded.samples else in_stream(loaded.value, number, count)
         )
-        return RowSample(loaded.indices[number], Identifier()(None, 0, sample))
+        mark = mark_of(None, 0, sample) if loaded.samples else Mark("", "")
+        return RowSample(loaded.indices[number], Identifier()(None, 0, sample), str(mark))
 
     return Samples(tuple(None if n is None else row_sample(n) for n in order), dict(places), True)
 

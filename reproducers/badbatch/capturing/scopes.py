@@ -1,8 +1,10 @@
 """Reads the variables of the script's running functions, and the objects that they can reach."""
 
+import functools
 import inspect
 import linecache
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType, FrameType, ModuleType
@@ -10,7 +12,9 @@ from typing import Any
 
 import torch
 
+from badbatch.capturing.host_copies import is_large_on_gpu
 from badbatch.sites import Frames, is_users
+from badbatch.trees import map_leaves
 
 MAX_PARTS = 64  # a longer list or dict is no batch, and no output of a model
 
@@ -30,10 +34,36 @@ class Scope:
     def source(self) -> str:
         return "".join(linecache.getlines(self.code.co_filename, dict(self.values)))
 
-    def without_activations(self) -> "Scope":
-        """Returns a scope that can be kept without holding on to a step's memory."""
-        kept = {name: value for name, value in self.values.items() if not _is_activation(value)}
-        return Scope(self.code, self.line, kept)
+    def for_later(self) -> Callable[[], "Scope"]:
+        """Returns a function that gives this scope back, and holds none of a step's memory.
+
+        Activations are left out. So is a large GPU tensor that the script has freed by then.
+        """
+        kept, lent = {}, {}
+        for name, value in self.values.items():
+            parts = parts_of(value) if isinstance(value, dict | list | tuple) else (value,)
+            tensors = [part for part in parts if isinstance(part, torch.Tensor)]
+            if not all(each.is_leaf for each in tensors):
+                continue
+            if not any(map(is_large_on_gpu, tensors)):
+                kept[name] = value
+            elif type(value) in (torch.Tensor, dict, list, tuple):
+                lent[name] = map_leaves(lambda x: _Lent(x) if is_large_on_gpu(x) else x, value, 1)
+            elif not isinstance(value, tuple):
+                lent[name] = _Lent(value)
+        return functools.partial(_with_lent, Scope(self.code, self.line, kept), lent)
+
+
+class _Lent(weakref.ref[Any]):
+    """A weak reference of ours, as opposed to one of the script's."""
+
+
+def _with_lent(scope: Scope, lent: Mapping[str, Any]) -> Scope:
+    values = dict(scope.values)
+    for name, value in lent.items():
+        if all(x() is not None for x in parts_of(value) if isinstance(x, _Lent)):
+            values[name] = map_leaves(lambda x: x() if isinstance(x, _Lent) else x, value, 1)
+    return Scope(scope.code, scope.line, values)
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
@@ -83,8 +113,3 @@ def parts_of(value: Any) -> Iterable[Any]:
     if isinstance(value, Mapping | list | tuple) and len(value) <= MAX_PARTS:
         return value.values() if isinstance(value, Mapping) else value
     return (value,)
-
-
-def _is_activation(value: Any) -> bool:
-    parts = parts_of(value) if isinstance(value, dict | list | tuple) else (value,)  # it is quicker
-    return any(isinstance(part, torch.Tensor) and not part.is_leaf for part in parts)

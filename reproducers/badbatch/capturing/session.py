@@ -2,7 +2,8 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -10,11 +11,18 @@ from typing import ClassVar
 from torch import nn
 
 from badbatch.capturing import choosing, host_copies, ranks
+from badbatch.capturing.destination import destination
 from badbatch.capturing.first_bad_step import FirstBadStep
 from badbatch.capturing.recorder import Recorder
 from badbatch.capturing.scopes import raised_through
-from badbatch.capturing.writing import Written, file_name, say, write
+from badbatch.capturing.writing import Written, say, write
+from badbatch.errors import BadInput
 from badbatch.hooks.finite import all_finite
+from badbatch.results.files import BUNDLE, of_rank
+
+# An error is known again by this attribute. Its id may be used anew, and to hold the error itself
+# would keep its step's memory.
+_MARK = "_badbatch_mark"
 
 
 class Session:
@@ -23,9 +31,9 @@ class Session:
     of_run: ClassVar["Session | None"] = None
 
     def __init__(self, model: nn.Module | None, folder: Path) -> None:
-        self.recorder = Recorder(model, on_step=lambda: self.first_bad.on_step())
+        self.recorder = Recorder(model, on_step=self._on_step)
         self.first_bad: FirstBadStep = FirstBadStep(self.recorder, folder)
-        self._latest: tuple[int, Written] | None = None  # with the id of its error
+        self._latest: tuple[str, Written] | None = None  # with the mark of its error
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -34,14 +42,13 @@ class Session:
 
     def write_failure(self, error: BaseException, folder: Path) -> Written | None:
         """Writes the step behind `error`. Returns None if there is none, or none can be written."""
-        if self._latest and self._latest[0] == id(error):
-            return _copied(self._latest[1], folder)
+        if self._latest and self._latest[0] == vars(error).get(_MARK):
+            return _as_bundle(self._latest[1], folder, shutil.copyfile)
         if ranks.only_lost_its_peer(error):
             return None
         if (first := self.first_bad.written) and not self._has_recovered():
             say(f"the weights were spoiled in {self.first_bad.step}, so that step is the bundle.")
-            written: Written | None = _copied(first, folder)
-            first.path.unlink()
+            written: Written | None = _as_bundle(first, folder, shutil.move)
             self.first_bad.written = None
         else:
             frames, notes = [frame for frame, _ in raised_through(error)], self._notes()
@@ -49,8 +56,13 @@ class Session:
             written = next(
                 filter(None, (write(self.recorder, x, folder, frames) for x in blames)), None
             )
-        self._latest = (id(error), written) if written else None
+        vars(error)[_MARK] = mark = uuid.uuid4().hex
+        self._latest = (mark, written) if written else None
         return written
+
+    def _on_step(self) -> None:
+        self._latest = None  # a script may raise one error object again and again
+        self.first_bad.on_step()
 
     def _has_recovered(self) -> bool:
         """Returns whether the script has put finite weights back, as from a checkpoint."""
@@ -71,9 +83,15 @@ class Session:
         )
 
 
-def _copied(written: Written, folder: Path) -> Written:
-    path = folder / file_name()
-    if path != written.path:
-        folder.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(written.path, path)
+def _as_bundle(written: Written, folder: Path, bring: Callable[[Path, Path], object]) -> Written:
+    """Makes a file that is written the bundle of `folder`. Where that fails, it stays as it is."""
+    target = destination(folder)
+    if written.path == target.folder / of_rank(BUNDLE, ranks.rank()):
+        return written
+    try:
+        with target.placing(BUNDLE) as path:
+            bring(written.path, path)
+    except (OSError, BadInput) as error:
+        say(f"could not write a bundle to {folder}: {error}")
+        return written
     return replace(written, path=path)

@@ -12,8 +12,9 @@ import torch
 from badbatch.bundle.load import assemble
 from badbatch.bundle.record import Capture, Samples
 from badbatch.bundle.saving import save_with
-from badbatch.capturing import host_copies, ranks
+from badbatch.capturing import host_copies
 from badbatch.capturing.blame import Blame, late_blame
+from badbatch.capturing.destination import destination
 from badbatch.capturing.draft import Draft, scratch_folder
 from badbatch.capturing.recorder import RecordedStep, Recorder
 from badbatch.capturing.rerun import same_draws_afterwards
@@ -22,6 +23,7 @@ from badbatch.guards import faults
 from badbatch.guards.block import guard
 from badbatch.guards.violation import Violation
 from badbatch.hooks.redirect import Redirect
+from badbatch.results.files import BUNDLE
 from badbatch.step import source
 from badbatch.step.placement import Placement, reachable_tensors
 from badbatch.step.step import BATCH_KEYS
@@ -31,7 +33,6 @@ from badbatch.step.step import BATCH_KEYS
 class Written:
     path: Path
     device: str  # where the step ran: "cpu" or "cuda:1"
-    rank: str | None
 
 
 def write(
@@ -39,7 +40,7 @@ def write(
     blame: Blame,
     folder: Path,
     frames: Sequence[FrameType],
-    name: str = "bundle",
+    name: str = BUNDLE,
 ) -> Written | None:
     """Writes the blamed call as a bundle. It never raises, which would hide the user's error.
 
@@ -55,16 +56,13 @@ def write(
             seen = Capture(_samples(recorder, keys, frames), blame.loss_growth)
             if gpu is not None:
                 keys |= _gpu_keys(keys, blame.step, gpu)
-            path = save_with(folder / file_name(name), keys, draft.notes, seen)
+            with destination(folder).placing(name) as path:
+                save_with(path, keys, draft.notes, seen)
     except Exception as error:
         say(f"could not write a bundle to {folder}: {error}")
         return None
     say(f"wrote {blame.step.name if blame.step else 'the call'} to {path}")
-    return Written(path, "cpu" if gpu is None else f"cuda:{gpu}", ranks.rank())
-
-
-def file_name(name: str = "bundle") -> str:
-    return f"{name}.pt" if (rank := ranks.rank()) is None else f"{name}-rank{rank}.pt"
+    return Written(path, "cpu" if gpu is None else f"cuda:{gpu}")
 
 
 def say(text: str) -> None:

@@ -2,24 +2,20 @@
 
 import argparse
 import json
-import os
-import shlex
-import signal
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
-from badbatch import busy_ranks
 from badbatch.cli.parser import Commands, add_command
 from badbatch.cli.script_arguments import add_script_arguments, script_of
-from badbatch.cli.shrink import add_option_flags, shrink_locally
-from badbatch.cli.verbose import add_verbose_flag, logging_to_stderr
-from badbatch.errors import BadbatchError
+from badbatch.cli.shrink import add_option_flags
+from badbatch.cli.verbose import add_verbose_flag
+from badbatch.errors import printable
 from badbatch.options import Options
+from badbatch.processes.succession import become
 from badbatch.request import DEFAULT_OUT
-from badbatch.script import Script
+from badbatch.results.folder import retire_if_free
+from badbatch.script import python_command
 
 _EXAMPLES = """\
 examples:
@@ -50,65 +46,12 @@ def add_commands(commands: Commands) -> None:
     add_script_arguments(parser)
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> NoReturn:
+    """Becomes the script. Should that fail, it becomes `cli.diagnose` in turn."""
     script, out = script_of(arguments, "run"), Path(arguments.out)
-    options = vars(Options.from_texts(vars(arguments)))  # a typing error must not wait for a crash
-    with tempfile.TemporaryDirectory() as folder:
-        receipt = Path(folder, "receipt.json")
-        # The script runs in its own process, so that its GPU memory is free for the search.
-        status = _wait(script.command("badbatch.capturing.run_script", out.absolute(), receipt))
-        captured = json.loads(receipt.read_text()) if receipt.exists() else None
-    if captured:
-        with busy_ranks.busy(out, captured["rank"]):
-            try:
-                summary = _diagnose(arguments, script, captured, options)
-                print(f"\n{summary}", flush=True)  # a progress bar may have left its line open
-            except (BadbatchError, KeyboardInterrupt) as error:
-                print(f"badbatch: {str(error) or 'Stopped.'}", file=sys.stderr)
-                print(f"badbatch: The bundle is kept: {captured['bundle']}", file=sys.stderr)
-    if status:
-        busy_ranks.wait_for_others(out)
-    return status if status >= 0 else 128 - status
-
-
-def _diagnose(
-    arguments: argparse.Namespace, script: Script, captured: dict[str, Any], options: dict[str, Any]
-) -> str:
-    """Shrinks the bundle, and returns the summary."""
-    from badbatch.emit.terminal import ending, table
-    from badbatch.scanning import regression
-
-    bundle, out = Path(arguments.out, Path(captured["bundle"]).name), Path(arguments.out)
-    if arguments.no_shrink:
-        return table([("Next", f"badbatch shrink {shlex.quote(str(bundle))}")])
-    if captured["rank"] is not None:
-        out /= f"rank{captured['rank']}"
-    if arguments.server:
-        from badbatch.remote.client import Client
-
-        report = Client(arguments.server).shrink(bundle, out=out, **options)
-    else:
-        os.environ.update(captured["env"])
-        device = options["device"] if arguments.device else captured["device"]
-        with logging_to_stderr(arguments.verbose):
-            report = shrink_locally(bundle, out, **options | {"device": device})
-    samples = [sample.index for sample in report.samples]
-    return ending(report, out, regression.next_commands(script, samples, out))
-
-
-def _wait(command: list[str]) -> int:
-    """Runs the script, and returns its exit status.
-
-    A scheduler's signals reach only this process, so they are forwarded. Ctrl-C is ignored here,
-    since the terminal sends it to the script too.
-    """
-    with subprocess.Popen(command, close_fds=False) as script:
-        names = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-        before = {signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)}
-        for number in (getattr(signal, name) for name in names if hasattr(signal, name)):
-            before[number] = signal.signal(number, lambda sent, _: script.send_signal(sent))
-        try:
-            return script.wait()
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    Options.from_texts(vars(arguments))  # a typing error must not wait for a crash
+    if earlier := retire_if_free(out):
+        print(printable(f"badbatch: the last run's results are now in {earlier}"), file=sys.stderr)
+    given = vars(arguments) | {"handler": None, "command": None, "words": script.words}
+    successor = python_command("badbatch.cli.diagnose", json.dumps(given))
+    become(script.command("badbatch.capturing.run_script", out.absolute(), json.dumps(successor)))

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from badbatch import local_job
 from badbatch.cli.parser import Commands, add_command
 from badbatch.cli.verbose import add_verbose_flag, logging_to_stderr
 from badbatch.options import BOOLEAN, OPTIONS, Options, describe
 from badbatch.request import DEFAULT_OUT, Request, StrPath
-from badbatch.supervisor import EngineProcess
+from badbatch.results.files import RESULT_FILES
+from badbatch.results.folder import claim
 
 if TYPE_CHECKING:
     from badbatch.emit.display import Report
@@ -51,11 +53,8 @@ def add_commands(commands: Commands) -> None:
 def shrink_locally(bundle: StrPath, out: StrPath, quiet: bool = False, **keywords: Any) -> "Report":
     """Runs a job on this machine. `keywords` are those of `Request.of`."""
     request = Request.of(bundle, out=out, **keywords)
-    with EngineProcess() as engine:
-        # Imported only now, so that pydantic loads while the engine imports torch.
-        from badbatch.library import run_interactively
-
-        return run_interactively(engine, request, Path(out), quiet)
+    with claim(Path(out), RESULT_FILES) as own, local_job.prepared(own, quiet) as run:
+        return run(request)
 
 
 def add_option_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:

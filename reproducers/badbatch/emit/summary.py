@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from badbatch.report import RESULT_FILES, TEST_FILE, KeptAxis, Offenders, Report, Sample
+from badbatch.report import KeptAxis, Offenders, Report, Sample
+from badbatch.results.files import RESULT_FILES, TEST_FILE
 
 MAX_LISTED = 8
 MAX_CELLS = 1000  # that a report lists

@@ -12,7 +12,8 @@ from typing import TextIO
 
 from badbatch.emit import summary
 from badbatch.errors import printable
-from badbatch.report import REPORT_MARKDOWN, Progress, Report
+from badbatch.report import Progress, Report
+from badbatch.results.files import REPORT_MARKDOWN
 
 LABEL_WIDTH = 16
 MAX_ROW_LENGTH = 400

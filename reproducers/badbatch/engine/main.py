@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from badbatch.engine.deadline import Deadline
 from badbatch.errors import BadbatchError, BadInput, stopped_error
+from badbatch.processes import guest
 from badbatch.replay.log_records import forward_to
 from badbatch.request import Request
 from badbatch.search.search import Stopped
@@ -81,6 +82,7 @@ def prepare_interpreter() -> None:
     del sys.argv[1:]  # a module of the user's may call `parse_args` as it is imported
     # Threads that spin after each small operator starve the processes that run beside them.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    guest.settle_in()
     gc.disable()  # importing torch makes millions of objects and no garbage
 
 

@@ -15,9 +15,10 @@ from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.load import Job
 from badbatch.engine.shareable import shareable
 from badbatch.errors import BadInput
-from badbatch.output_folder import writing_to
-from badbatch.report import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, RESULT_FILES, Report
+from badbatch.report import Report
 from badbatch.request import Request
+from badbatch.results.files import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, RESULT_FILES
+from badbatch.results.folder import writing_to
 from badbatch.step.placement import Placement, reachable_tensors
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

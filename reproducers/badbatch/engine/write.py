@@ -22,7 +22,8 @@ from badbatch.engine.result_files import write_minimal, write_reports
 from badbatch.engine.sanitizer import sanitized
 from badbatch.engine.tester import Results, Tester
 from badbatch.failure import Kind
-from badbatch.report import MINIMAL_BUNDLE, TEST_FILE, Report, masked_report
+from badbatch.report import Report, masked_report
+from badbatch.results.files import MINIMAL_BUNDLE, TEST_FILE
 from badbatch.search.search import Stopped
 from badbatch.secret_literals import masked_source
 from badbatch.secret_patterns import masked_fields

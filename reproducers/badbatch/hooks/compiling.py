@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from badbatch.hooks.redirect import replaced
-from badbatch.hooks.when_imported import ImportHooks
 from badbatch.sites import is_users
+from badbatch.when_imported import ImportHooks
 
 
 @contextlib.contextmanager

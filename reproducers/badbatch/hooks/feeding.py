@@ -4,16 +4,17 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from badbatch.hooks.redirect import replaced
 from badbatch.sites import is_users
 
 Loader = DataLoader[Any]
 
-own_batches = DataLoader.__iter__
+own_batches, own_length = DataLoader.__iter__, DataLoader.__len__
 
 
 @contextlib.contextmanager
@@ -27,7 +28,7 @@ def replacing_batches(
     A framework plans its epoch by the loader's length, so it is told `length`. The user's own code
     is told the real one.
     """
-    make, own_length = DataLoader.__init__, DataLoader.__len__
+    make = DataLoader.__init__
 
     @functools.wraps(make)  # Lightning reads its signature
     def made(loader: Loader, *args: Any, **kwargs: Any) -> None:
@@ -59,6 +60,28 @@ def load(loader: Loader, batches: Iterable[list[int]]) -> Iterator[Any]:
         order = {"batch_sampler": batches}
     vars(twin).update(vars(loader), **order, persistent_workers=False, in_order=True)
     return own_batches(twin)
+
+
+@contextlib.contextmanager
+def building_datasets_within(block: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Runs the constructor of each data set class that is defined from now on in such a block."""
+
+    def on_subclass(kind: type, **keywords: Any) -> None:
+        super(Dataset, kind).__init_subclass__(**keywords)  # type: ignore[misc]
+        if own := vars(kind).get("__init__"):
+
+            @functools.wraps(own)
+            def build(*args: Any, **kwargs: Any) -> None:
+                with block():
+                    own(*args, **kwargs)
+
+            kind.__init__ = build  # type: ignore[misc]
+
+    Dataset.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment, arg-type]
+    try:
+        yield
+    finally:
+        del Dataset.__init_subclass__
 
 
 class _SizedIterator:

@@ -1,12 +1,11 @@
 """Answers the questions about torch that have no public interface."""
 
-import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -144,21 +143,6 @@ def running_node() -> int | None:
     """Returns the number of the autograd node whose backward is running, if any."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
-
-
-def drop_saved_tensors(node: Any) -> None:
-    """Makes an autograd node let go of the tensors that it has saved for backward."""
-    for name in _saved_names(cast(Hashable, type(node))):
-        # One that has a hook already, as under checkpointing, or that is None, refuses.
-        with contextlib.suppress(RuntimeError):
-            saved = getattr(node, name)
-            for each in saved if isinstance(saved, tuple) else (saved,):
-                each.register_hooks(lambda _: None, _refuse_unpacking)
-
-
-@functools.cache
-def _saved_names(kind: Hashable) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def _refuse_unpacking(_: None) -> torch.Tensor:

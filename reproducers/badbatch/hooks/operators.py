@@ -67,7 +67,10 @@ def intercept_too(operators: Iterable[Operator]) -> None:
 
 
 def listening(operators: Iterable[Operator], listener: Handler) -> AbstractContextManager[None]:
-    """Tells `listener` of each call of these operators before it runs."""
+    """Tells `listener` of each call of these operators before it runs.
+
+    It may return a function, which is called if the operator returns.
+    """
     return _key(_LISTEN).subscribed(operators, listener)
 
 
@@ -139,10 +142,12 @@ def _intercept(key: _Key, call: Call) -> Any:
 
 def _listen(key: _Key, call: Call) -> Any:
     with paused():
-        for _, listener in key.subscribers:
-            listener(call)
+        endings = [listener(call) for _, listener in key.subscribers]
     with not_listening():  # a handler still gets this call, and those inside a composite
-        return call.run()
+        result = call.run()
+    for ending in filter(None, endings):
+        ending()
+    return result
 
 
 @functools.cache

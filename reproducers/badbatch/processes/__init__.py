@@ -1,1 +1,11 @@
-"""Starts child processes behind the limits that the kernel enforces."""
+"""Starts programs: in the place of this one, or behind limits that the kernel enforces.
+
+| Module | Job |
+|---|---|
+| `succession` | replaces this process's program, for `run` |
+| `shelter`, `guest` | run a user's code a second time: the parent's side, and the child's |
+| `barrier` | confines a process tree, and answers the system calls that it holds back |
+| `file_gate`, `network_gate`, `permit` | decide what it may write, and who may use the network |
+| `shadow_files`, `trackers` | redirect what the barrier would refuse, so that a script goes on |
+| `seccomp`, `notifications`, `syscalls`, `libc`, `host_memory` | the interfaces of the kernel |
+"""

@@ -1,6 +1,7 @@
 """`badbatch.Client`: submits jobs to a service, waits for them, and downloads their results."""
 
 import contextlib
+import functools
 import math
 import os
 import time
@@ -18,9 +19,10 @@ from badbatch.options import takes_options
 from badbatch.remote.asked_files import AskedFile, asked_file
 from badbatch.remote.connection import Connection
 from badbatch.remote.job import Job, report_of
-from badbatch.remote.results import check_writable, replace_results
 from badbatch.remote.upload import Upload
 from badbatch.request import DEFAULT_OUT, Request, StrPath
+from badbatch.results.files import RESULT_FILES
+from badbatch.results.folder import Claim, claim, writing_to
 
 JOBS = "/v1/jobs"
 MAX_ASKED_FILES = 10
@@ -49,7 +51,11 @@ class Client:
         `keywords` are the files `code`, `model`, `state` and `log`, as in `badbatch shrink`.
         """
         request = Request.of(bundle, out=out, **keywords)
-        check_writable(Path(out))
+        with claim(Path(out), RESULT_FILES) as own:
+            return self.run(request, own)
+
+    def run(self, request: Request, own: Claim) -> Report:
+        """Does what `shrink` does, for a caller that has claimed the folder already."""
         sent: list[AskedFile] = []
         while True:
             job = self._submit(request, sent)
@@ -59,7 +65,7 @@ class Client:
                 job = self.wait(self.cancel(job.id).id)
             asked = asked_file(job.error.message, request) if job.error else None
             if asked is None or asked in sent or len(sent) == MAX_ASKED_FILES:
-                return self._download(job, Path(out), request.bundle)
+                return self._download(job, own, Path(request.bundle))
             sent.append(asked)
             with self._line() as line:
                 line.keep(f"the code opens {asked.name}, so the job is sent again with that file")
@@ -98,7 +104,9 @@ class Client:
 
     def download(self, job_id: str, out: StrPath = DEFAULT_OUT) -> Report:
         """Writes an ended job's files to `out`. For a job that has none, raises the reason."""
-        return self._download(self.job(job_id), Path(out))
+        job = self.job(job_id)
+        with claim(Path(out), RESULT_FILES) as own:
+            return self._download(job, own)
 
     def _submit(self, request: Request, asked: Sequence[AskedFile] = ()) -> Job:
         service = self._service
@@ -120,7 +128,7 @@ class Client:
 
             return service.retry(send, line)
 
-    def _download(self, job: Job, out: Path, bundle: str | None = None) -> Report:
+    def _download(self, job: Job, own: Claim, bundle: Path | None = None) -> Report:
         report = report_of(job)
 
         def fetch(target: Path) -> None:
@@ -129,9 +137,10 @@ class Client:
             with self._service.request("GET", path) as answer, target.open("wb") as file:
                 file.writelines(answer.iter_bytes())
 
-        with self._line() as line:
-            self._service.retry(lambda: replace_results(out, job.files, fetch, bundle), line)
-        return shown(report, out)
+        with self._line() as line, own.staging() as staged, writing_to(staged.parent):
+            for target in (staged / name for name in RESULT_FILES if name in job.files):
+                self._service.retry(functools.partial(fetch, target), line)
+            return shown(report, own.publish(staged, bundle))
 
     def _request_job(self, line: ProgressLine, method: str, path: str) -> Job:
         service = self._service

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from badbatch.bundle.load import load
 from badbatch.bundle.needed_files import MARK
 from badbatch.hooks.redirect import Redirect
+from badbatch.processes import guest
 from badbatch.request import Request
 from badbatch.step import source
 from badbatch.step.constructors import constructors_of
@@ -19,6 +20,7 @@ def main() -> None:
     """Takes BUNDLE, and the folders that its code is imported from."""
     bundle, roots, out = sys.argv[1], sys.argv[2:], sys.stdout
     del sys.argv[1:]
+    guest.settle_in()
     keep_at_home(roots)
     opened_files.watch(lambda x: print(f"\n{MARK}{json.dumps(asdict(x))}", file=out, flush=True))
     step = load(Request.of(bundle)).step

@@ -24,6 +24,7 @@ from badbatch.bundle.input_files import FileChanged
 from badbatch.errors import BadbatchError
 from badbatch.failure import Failure, Kind
 from badbatch.guards.table import RULES
+from badbatch.processes import guest
 from badbatch.replay import log_records, own_errors
 from badbatch.replay.outcome import Outcome, TracedFailure, Trial
 from badbatch.replay.trial import LoadedStep
@@ -205,6 +206,7 @@ def _serve(
     faulthandler.enable(descriptor, all_threads=False)
     os.environ.setdefault("CUDA_LAUNCH_BLOCKING", "1")  # a traceback then names the guilty call
     sys.dont_write_bytecode = True  # a spawned process would litter the user's folders
+    guest.settle_in()
     records: list[log_records.Record] = []
     log_records.forward_to(records.append)
     try:

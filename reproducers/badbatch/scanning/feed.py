@@ -1,43 +1,54 @@
 """Loads the batches of a scan from a loader's data set, and hands them to the script."""
 
 import contextlib
+import copy
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import default_collate
 
 from badbatch.capturing.identifiers import Identifier, in_base
 from badbatch.hooks import feeding
 from badbatch.hooks.feeding import Loader
-from badbatch.scanning import plans
+from badbatch.scanning import plans, sampling, wanted
 from badbatch.scanning.handed import Handed, Pass
-from badbatch.scanning.ledger import DatasetKey, Fault, Finding, Source
-from badbatch.scanning.plans import Plan
+from badbatch.scanning.ledger import Fault, Finding, Source, State
+from badbatch.scanning.plans import Companions, Plan, Probes
 from badbatch.scanning.scanner import Scanner
 from badbatch.scanning.stream import Stream
 from badbatch.sites import stack
 
 Load = tuple[Plan, Callable[[], Any]]  # a batch, and the function that returns its value
+MAX_FAILED_FILLERS = 8
 
 
 class Feed:
     """One pass over a loader."""
 
     def __init__(self, scanner: Scanner, source: Source, loader: Loader) -> None:
+        """Raises `TypeError` or `IndexError` if the loader does not draw by position."""
         self._scanner, self._ledger = scanner, scanner.ledger
         self._source, self._loader = source, loader
         self._pass = Pass(source, self._finding, loader.collate_fn is default_collate)
-        self._held: dict[int, Any] = {}  # a stream's samples, until they are cleared or convicted
-        if not (source.is_stream or source.is_counted):
-            plans.count(source, loader, self._ledger.wanted)
+        self._stream = Stream(source, self._ledger, not loader.drop_last)
+        self._order: list[Any] = []
+        self.handed = 0
+        with scanner.loading():
+            self._count()
 
-    def batches(self, at_least: int) -> Iterator[Handed]:
-        """Yields what is left to check, and then fillers up to `at_least` batches."""
-        loads = self._of_stream(at_least) if self._source.is_stream else self._by_index(at_least)
+    def batches(
+        self, most: float = math.inf, wants_more: Callable[[], bool] = lambda: False
+    ) -> Iterator[Handed]:
+        """Yields what is left to check, and then fillers for as long as they are wanted.
+
+        It never yields more than `most`. What does not fit is left for the next pass.
+        """
+        loads = self._loads(wants_more)
         while True:
-            with self._loading():
-                if (load := next(loads, None)) is None:
+            with self._scanner.loading():
+                if (load := next(loads, None)) is None or self.handed >= most:
                     return
                 batch = Handed(self._pass, load[0], None)
                 try:
@@ -45,80 +56,93 @@ class Feed:
                 except Exception as error:
                     self._scanner.fail_to_load(batch, error)
                     continue
+            self.handed += 1
             self._scanner.hand_out(batch)
             yield batch
             self._source.is_looped = True
             self._scanner.come_back(self._pass)
 
-    @contextlib.contextmanager
-    def _loading(self) -> Iterator[None]:
-        before, self._scanner.is_loading = self._scanner.is_loading, True
-        try:
-            yield
-        finally:
-            self._scanner.is_loading = before
+    def _count(self) -> None:
+        source, loader, ledger = self._source, self._loader, self._ledger
+        if source.is_stream:
+            return
+        if ledger.wanted is not None and not source.is_counted:
+            wanted.select(sampling.own_order(loader, source), loader.dataset, source, ledger)
+        elif ledger.wanted is None and not (source.is_done and State.OUTSIDE not in source.states):
+            self._order = sampling.own_order(loader, source)
+            sampling.count(self._order, loader, source, ledger)
 
-    def _by_index(self, at_least: int) -> Iterator[Load]:
-        source, one_by_one = self._source, self._ledger.wanted is not None
-        tried, count = dict(source.suspects), 0
-        planned: Iterable[Plan] = itertools.chain(
-            plans.probes(source, dict(tried), not one_by_one),
-            plans.first_looks(source, self._loader, one_by_one),
+    def _loads(self, wants_more: Callable[[], bool]) -> Iterator[Load]:
+        source, has_checked = self._source, False
+        for load in self._of_stream() if source.is_stream else self._by_index():
+            has_checked = bool(load[0].subjects)
+            yield load
+        companions = self._stream.companions() if source.is_stream else Companions(source)
+        if companions and source.short_size and not self._pass.has_size(source.short_size):
+            yield from self._loading([companions.control(source.short_size)])
+        elif companions and has_checked and (self._pass.waiting or self._pass.reads_ahead):
+            # Only a later batch shows that the script passed over the last one, and is not still
+            # holding it. And a last suspect would be blamed for what follows the loop.
+            yield from self._loading([companions.control()])
+        failures = 0
+        fillers = self._loading(self._fillers(companions))
+        while failures < MAX_FAILED_FILLERS and wants_more() and (load_ := next(fillers, None)):
+            before = self.handed
+            yield load_
+            failures += self.handed == before
+
+    def _fillers(self, companions: Companions) -> Iterator[Plan]:
+        source, held = self._source, self._stream.held
+        untried = itertools.chain(
+            plans.having(source, State.PENDING), source.witnesses * self._ledger.may_fill
         )
-        while True:
-            for load in self._loads(planned):
-                count += 1
-                yield load
-            # A probe that failed again is the same suspicion at another step, and is no news.
-            new = {
-                x: why
-                for x, why in source.suspects.items()
-                if x not in tried or (tried[x] != why and tried[x].together > 1)
-            }
-            if not new:
-                break
-            tried |= new
-            planned = plans.probes(source, new, not one_by_one)
-        if count < at_least and (filler := plans.filler(source, self._ledger.may_fill)):
-            yield from self._loads([filler] * (at_least - count))
+        at_hand = (x for x in untried if x in held or not source.is_stream)
+        rows = [*itertools.islice(at_hand, source.batch_size)]
+        while companions or rows:
+            yield companions.control() if companions else Plan(companions.filled(rows))
 
-    def _loads(self, planned: Iterable[Plan]) -> Iterator[Load]:
+    def _by_index(self) -> Iterator[Load]:
+        source, probes = self._source, Probes(self._source)
+        lead = max(0, source.lead - source.attempt.handed)
+        leading = itertools.islice(self._fillers(Companions(source)), lead)
+        first = probes.plans(Companions(source))
+        yield from self._loading(itertools.chain(leading, first, self._first_looks()))
+        is_called = State.PENDING in (source.states[x] for x in source.witnesses)
+        if is_called and source.suspects:
+            yield from self._loading(self._first_looks())
+        while planned := probes.plans(Companions(source)):
+            yield from self._loading(planned)
+
+    def _first_looks(self) -> Iterator[Plan]:
+        if self._source.asked is not None:
+            return plans.looks_at_asked(self._source, self._ledger.goes_by_index)
+        return plans.first_looks(self._source, self._order)
+
+    def _of_stream(self) -> Iterator[Load]:
+        return self._loading(self._stream.plans(self._loader.dataset))  # type: ignore[arg-type]
+
+    def _loading(self, planned: Iterable[Plan]) -> Iterator[Load]:
         remaining = iter(planned)
-        if (first := next(remaining, None)) is None:
-            return  # without starting the workers
-        ours, theirs = itertools.tee(itertools.chain([first], remaining))
-        values = feeding.load(self._loader, ([*plan.rows] for plan in theirs))
-        yield from ((plan, values.__next__) for plan in ours)
+        if self._source.is_stream:
+            yield from ((plan, self._collating(plan)) for plan in remaining)
+        elif first := next(remaining, None):  # or the workers would start for nothing
+            ours, theirs = itertools.tee(itertools.chain([first], remaining))
+            values = feeding.load(self._loader, ([*plan.rows] for plan in theirs))
+            yield from ((plan, values.__next__) for plan in ours)
 
-    def _of_stream(self, at_least: int) -> Iterator[Load]:
-        stream, count = Stream(self._source, self._ledger.wanted, self._held), 0
-        for plan in stream.plans(self._loader.dataset):  # type: ignore[arg-type]
-            count += 1
-            yield plan, self._collating([self._held[row] for row in plan.rows])
-        for _ in range(at_least - count if stream.spare else 0):
-            yield Plan(()), self._collating(stream.spare * self._source.batch_size)
-
-    def _collating(self, samples: list[Any]) -> Callable[[], Any]:
-        loader = self._loader
-        given = samples[0] if loader.batch_sampler is None else list(map(_own_copy, samples))
-        return lambda: loader.collate_fn(given)
+    def _collating(self, plan: Plan) -> Callable[[], Any]:
+        # A collate function may take a dict's entries out.
+        held = (self._stream.held[row] for row in plan.rows)
+        samples = [copy.copy(each) if type(each) is dict else each for each in held]
+        given: Any = samples[0] if self._loader.batch_sampler is None else samples
+        return lambda: self._loader.collate_fn(given)
 
     def _finding(self, position: int, fault: Fault) -> Finding:
         if self._source.is_stream:
-            return Finding(position, fault, Identifier()(None, 0, self._held.get(position)))
+            return Finding(position, fault, Identifier()(None, 0, self._stream.held.get(position)))
         dataset, index = in_base(self._loader.dataset, position)
         identify = Identifier.among(frame for frame, _ in stack())
         sample = None
-        with self._loading(), contextlib.suppress(Exception):  # that may be its very fault
+        with self._scanner.loading(), contextlib.suppress(Exception):  # that may be its very fault
             sample = self._loader.dataset[position]
         return Finding(index, fault, identify(dataset, index, sample))
-
-
-def new_source(dataset_key: DatasetKey, loader: Loader) -> Source:
-    is_stream = isinstance(loader.dataset, IterableDataset)
-    return Source(dataset_key, is_stream, plans.batch_size(loader))
-
-
-def _own_copy(sample: Any) -> Any:
-    """Returns a dict anew, since a collate function may take its entries out."""
-    return dict(sample) if type(sample) is dict else sample

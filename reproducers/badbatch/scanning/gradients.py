@@ -1,41 +1,31 @@
-"""Stands in for a backward pass, which takes most of a step's time."""
+"""Checks the gradients of a backward pass, and then takes them back."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from badbatch.hooks import internals
-
-
-class Graph:
-    """What a backward pass from `roots` would go through."""
-
-    def __init__(self, roots: Iterable[torch.Tensor]) -> None:
-        self._nodes = [root.grad_fn for root in roots if root.grad_fn]
-        seen = set(self._nodes)
-        for node in self._nodes:
-            for earlier, _ in node.next_functions:
-                if earlier and earlier not in seen:
-                    seen.add(earlier)
-                    self._nodes.append(earlier)
-        self.leaves = [node.variable for node in self._nodes if hasattr(node, "variable")]
-
-    def free(self) -> None:
-        """Frees the activations as backward would, or a kept loss would hold on to all of them."""
-        for node in self._nodes:
-            internals.drop_saved_tensors(node)
+from badbatch.hooks.finite import all_finite
 
 
-class ZeroGradients:
-    """Gives zeros to the leaves of a graph, since a script may clip, scale or log its gradients."""
+def leaves_of(roots: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns the tensors that a backward pass from `roots` gives gradients to."""
+    nodes = [root.grad_fn for root in roots if root.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
-    def __init__(self) -> None:
-        self._zeros: Any = WeakIdKeyDictionary()
 
-    def give(self, leaves: Iterable[torch.Tensor]) -> None:
-        for leaf in leaves:
-            if (zeros := self._zeros.get(leaf)) is None:
-                zeros = self._zeros[leaf] = torch.zeros_like(leaf)
-            leaf.grad = zeros
+def were_finite(leaves: Iterable[torch.Tensor]) -> bool:
+    """Returns whether the gradients are finite, and leaves zeros in their place.
+
+    A script may then clip, scale or log them, and an update that it computes itself does nothing.
+    """
+    gradients = [*{id(x): x.grad for x in leaves if x.grad is not None}.values()]
+    is_finite = all_finite(gradients)
+    for gradient in gradients:
+        gradient.detach().zero_()
+    return is_finite

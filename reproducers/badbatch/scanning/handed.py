@@ -35,6 +35,11 @@ class Pass:
     stacks_rows: bool  # row n of each tensor is known to be sample n
     waiting: "deque[Handed]" = field(default_factory=lambda: deque(maxlen=MAX_READ_AHEAD))
     reads_ahead: bool = False
+    running: "Handed | None" = None
+
+    def has_size(self, size: int) -> bool:
+        """Returns whether a batch of this size is with the script, and not yet settled."""
+        return any(x and len(x.plan.rows) == size for x in (*self.waiting, self.running))
 
 
 @dataclass(eq=False)
@@ -44,7 +49,6 @@ class Handed:
     origin: Pass
     plan: Plan
     value: Any
-    step: int = 0
     row_faults: dict[int, Fault] = field(default_factory=dict)  # by position in the data set
     fault: Fault | None = None  # the first that no row is known to have caused
 

@@ -16,11 +16,14 @@ from badbatch.emit.terminal import ProgressLine
 from badbatch.errors import BadInput
 from badbatch.hooks.finite import all_finite
 from badbatch.request import StrPath
+from badbatch.results.files import SCAN_FILES
+from badbatch.results.folder import claim
 from badbatch.scanning import wording
-from badbatch.scanning.feed import Feed, new_source
+from badbatch.scanning.feed import Feed
 from badbatch.scanning.ledger import Ledger
 from badbatch.scanning.ledger_file import MIN_SECONDS
 from badbatch.scanning.result import ScanResult, progress, result_of
+from badbatch.scanning.sampling import new_source
 from badbatch.scanning.scanner import Scanner, can_come_from_a_sample
 from badbatch.trees import map_tensors
 
@@ -47,7 +50,7 @@ def scan(
         given = f"a {type(model).__name__} and a {type(loader).__name__}"
         remedy = "Call `badbatch.scan(model, DataLoader(dataset, batch_size=32))`."
         raise BadInput("bad_option", f"scan takes a module and a DataLoader, not {given}.", remedy)
-    wanted = None if samples is None else frozenset(map(int, samples))
+    wanted = None if samples is None else dict.fromkeys(map(int, samples), "")
     ledger, was_stopped = Ledger(wanted, may_fill=False), False
     source = new_source((type(loader.dataset).__name__, None, 0), loader)
     ledger.sources[None, True, source.dataset] = source
@@ -65,12 +68,14 @@ def scan(
                 scanner.restore_buffers()
     result = result_of(ledger, was_stopped, "train" if model.training else "validation")
     if out is not None:
-        result.save(Path(out))
+        with claim(Path(out), SCAN_FILES, kind="scan") as own:
+            own.retire(SCAN_FILES)
+            result.save(own.folder)
     return result
 
 
 def _run(scanner: Scanner, feed: Feed, step: Callable[[Any], Any]) -> None:
-    for batch in feed.batches(at_least=0):
+    for batch in feed.batches():
         scanner.begin(())
         try:
             loss = step(batch.value)
@@ -81,7 +86,9 @@ def _run(scanner: Scanner, feed: Feed, step: Callable[[Any], Any]) -> None:
                 raise
             scanner.charge(error, is_fatal=False)
         if scanner.is_spoiled:
-            scanner.ledger.error = "a batch of samples that had passed has failed"
+            scanner.ledger.gaps[
+                "A batch of samples that had passed has failed, which ended the scan."
+            ] = None
             return
 
 
@@ -99,16 +106,26 @@ def _usual_step(loss_fn: Callable[..., Any] | None, ledger: Ledger) -> Step:
         if loss_fn:
             return loss_fn(model(*parts[:-1]), parts[-1])
         if parts[1:]:
-            ledger.note("Only the first part of each batch was checked. Give `loss_fn` or `step`.")
+            ledger.gaps[
+                "Only the first part of each batch was checked. Give `loss_fn` or `step`."
+            ] = None
         model(parts[0])
         return None
 
-    return torch.no_grad()(step)
+    def with_backward(model: nn.Module, batch: Any) -> Any:
+        with torch.set_grad_enabled(model.training and torch.is_grad_enabled()):
+            loss = step(model, batch)
+        if torch.is_tensor(loss) and loss.numel() == 1 and loss.requires_grad:
+            loss.backward()
+        return loss
+
+    return with_backward
 
 
 @contextlib.contextmanager
 def _same_gradients(model: nn.Module) -> Iterator[None]:
     gradients = [(weight, weight.grad) for weight in model.parameters()]
+    model.zero_grad(set_to_none=True)
     try:
         yield
     finally:

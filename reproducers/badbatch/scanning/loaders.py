@@ -1,9 +1,10 @@
 """Takes over the script's loaders for one round of a scan."""
 
 import contextlib
+import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,15 +12,14 @@ import torch
 from badbatch.capturing.scopes import attributes_of
 from badbatch.hooks import feeding
 from badbatch.hooks.feeding import Loader
-from badbatch.scanning import plans
-from badbatch.scanning.feed import Feed, new_source
-from badbatch.scanning.ledger import DatasetKey, Source, State
+from badbatch.scanning import plans, sampling
+from badbatch.scanning.feed import Feed
+from badbatch.scanning.held import HeldData, kind_of
+from badbatch.scanning.ledger import DatasetKey, Kind, Source
+from badbatch.scanning.pace import PATIENT_SECONDS, Pace
 from badbatch.scanning.scanner import Scanner
 from badbatch.sites import line_of, stack
 
-# How long a script may go on with nothing to check, since a later part may read another loader.
-IDLE_SECONDS = 5.0
-IDLE_SECONDS_WITH_WORK_AHEAD = 60.0
 MIN_LENGTH = 8  # a framework may take a share of an epoch, or accumulate over several batches
 
 
@@ -30,22 +30,11 @@ class RoundOver(BaseException):
 class Loaders:
     def __init__(self, scanner: Scanner) -> None:
         self._scanner, self._ledger = scanner, scanner.ledger
+        self._pace, self._held = Pace(self._ledger), HeldData(self._ledger)
         self._keys: dict[object, tuple[DatasetKey, Any]] = {}  # the data set keeps its id in use
-        self._alike = Counter[tuple[str, int | None]]()
+        self._alike = Counter[Kind]()
         self._lengths: dict[DatasetKey, int] = {}  # as told to a framework
-        self._opened: set[Source] = set()
-        self._useful_at = time.monotonic()
-        self._handed: set[tuple[Source, int]] = set()  # only with `--samples`
-
-    @property
-    def has_begun(self) -> bool:
-        return bool(self._opened)
-
-    def clear_skipped(self) -> None:
-        """Clears the wanted samples that a script was handed, and got by without running."""
-        for source, position in self._handed:
-            if source.states[position] == State.PENDING:
-                source.clear(position)
+        scanner.on_first_step = self._on_first_step
 
     def active(self) -> contextlib.AbstractContextManager[None]:
         return feeding.replacing_batches(self._on_made, self._batches, self._length)
@@ -55,67 +44,84 @@ class Loaders:
         # A `Trainer` makes its Hugging Face data set anew for each evaluation.
         identity = attributes_of(dataset).get("_fingerprint") or id(dataset)
         if identity not in self._keys:
-            size = None
-            with contextlib.suppress(TypeError):  # a wrapper of a stream that has no length
-                size = len(dataset) if isinstance(dataset, Sized) else None
-            kind = type(dataset).__name__, size
+            kind = kind_of(dataset)
             self._keys[identity] = (*kind, self._alike[kind]), dataset
             self._alike[kind] += 1
         return self._keys[identity][0]
 
     def _on_made(self, loader: Loader) -> None:
-        if not self._ledger.of_dataset(key := self._key(loader.dataset)):
-            self._ledger.unopened.add(key)
+        if not self._scanner.is_loading:
+            self._key(loader.dataset)
+            self._held.note_made(loader)
+
+    def _on_first_step(self, source: Source) -> None:
+        self._held.look_around(next(x for key, x in self._keys.values() if key == source.dataset))
 
     def _length(self, loader: Loader, real: int) -> int:
-        key, wanted = self._key(loader.dataset), self._ledger.wanted
+        """Returns how many batches there are to check. It is never more than the real length."""
+        key, ledger = self._key(loader.dataset), self._ledger
         if key not in self._lengths:
-            known = [each for each in self._ledger.relevant() if each.dataset == key]
-            if isinstance(loader.dataset, torch.utils.data.IterableDataset):
-                needed = real + sum(each.left for each in known)
-            elif known:
-                needed = max(plans.length(each, wanted is not None) for each in known)
+            known = [each for each in ledger.relevant() if each.dataset == key]
+            if ledger.spare_seconds >= PATIENT_SECONDS:
+                needed = real
+            elif known and all(each.is_counted for each in known):
+                needed = max(map(plans.length, known))
             else:
-                needed = real + loader.drop_last if wanted is None else len(wanted)
-            self._lengths[key] = max(needed, min(real, MIN_LENGTH))
-        return self._lengths[key]
+                needed = real if ledger.wanted is None else plans.DRAWS * (len(ledger.wanted) + 1)
+            self._lengths[key] = max(needed, MIN_LENGTH)
+        ledger.round.was_shortened |= self._lengths[key] < real
+        return min(real, self._lengths[key])
 
     def _batches(self, loader: Loader) -> Iterator[Any]:
         if self._scanner.is_loading:  # a data set that is itself made of loaders
             return feeding.own_batches(loader)
         key, sources = self._key(loader.dataset), self._ledger.sources
-        self._ledger.unopened.discard(key)
+        self._held.note_opened(loader)
         # Two loops over one data set may do different things with it, such as compute no loss.
         line = line_of((frame.f_code.co_filename, number) for frame, number in stack())
         loop = line, torch.is_grad_enabled(), key
-        source = sources.get(loop) or new_source(key, loader)
+        source = sources.get(loop) or sampling.new_source(key, loader)
         try:
-            feed = Feed(self._scanner, source, loader)
+            feed, length = Feed(self._scanner, source, loader), sampling.own_length(loader, source)
         except (TypeError, IndexError):
-            self._ledger.has_gaps = True
-            self._ledger.note(f"The loader at {line} was left out: it does not draw by position.")
+            self._ledger.gaps[f"The loader at {line} does not draw by position."] = None
             return feeding.own_batches(loader)
-        sources[loop], is_first = source, source not in self._opened
-        self._opened.add(source)
-        return self._values(feed, source, self._lengths.get(key, 1) if is_first else 1)
+        sources[loop] = source
+        return self._values(feed, source, length)
 
-    def _values(self, feed: Feed, source: Source, at_least: int) -> Iterator[Any]:
+    def _values(self, feed: Feed, source: Source, length: float) -> Iterator[Any]:
+        ledger, told = self._ledger, self._lengths.get(source.dataset)
+        most = min(length, told or math.inf)
+        least = most if told and not source.attempt.handed else 1
+
+        def real_length() -> float:
+            is_known = source.is_stream and source.is_counted and math.isinf(length)
+            return -(-len(source.states) // source.batch_size) if is_known else length
+
+        def wants_more() -> bool:
+            if feed.handed < least or math.isinf(real_length()):  # a script counts on no end
+                return True
+            return feed.handed < real_length() and self._pace.has_spare_time()
+
+        ledger.round.passes += 1
         self._end_if_idle()
-        for batch in feed.batches(at_least):
+        began = time.monotonic()
+        for batch in feed.batches(most, wants_more):
             if self._scanner.is_spoiled:
-                self._ledger.was_cut_short = True
+                ledger.round.was_cut_short = True
                 raise RoundOver
+            is_useful = bool(batch.plan.subjects) or (least > 1 and feed.handed <= least)
+            self._pace.note(time.monotonic(), is_useful)  # it may be the only one that is taken
             yield batch.value
-            if batch.plan.subjects or at_least > 1:
-                self._useful_at = time.monotonic()
-            if self._ledger.wanted is not None:
-                self._handed.update((source, position) for position in batch.plan.subjects)
+            self._pace.note(began, is_useful)
+            if math.isinf(real_length()):
+                self._end_if_idle()
+            began = time.monotonic()
+        ledger.round.was_shortened |= feed.handed < real_length()
 
     def _end_if_idle(self) -> None:
-        if not self._opened or (idle := time.monotonic() - self._useful_at) < IDLE_SECONDS:
-            return
-        if not any(each.is_used for each in self._opened):  # the script is still setting up
-            return
-        has_work = self._ledger.unopened or self._ledger.unfinished()
-        if not has_work or idle > IDLE_SECONDS_WITH_WORK_AHEAD:
-            raise RoundOver
+        if self._pace.is_over():
+            self._held.look_around()
+            if self._pace.is_over():  # unless that has shown more to wait for
+                self._ledger.round.was_idle = True
+                raise RoundOver

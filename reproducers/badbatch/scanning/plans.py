@@ -1,25 +1,18 @@
 """Decides which samples go into each batch of a scan.
 
-A suspect is tried in a batch of the usual size, since a script may count on that. The other rows
+A batch has the usual size, since a script may count on that. The rows that are not being checked
 are samples that have passed, or else copies.
 """
 
 import itertools
-import operator
-from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from torch.utils import data
-
-from badbatch.capturing.identifiers import in_base
-from badbatch.hooks.feeding import Loader
 from badbatch.scanning.ledger import Source, State, Suspicion
 
 MAX_COMPANIONS = 4096
-
-# These draw from the whole data set, though one epoch on one rank may miss a part of it.
-_COVERING = (data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
+MAX_STRIKES = 8  # after which a sample that cannot be shown to be at fault is left unchecked
+DRAWS = 8  # of a wanted sample, whose augmentation may break it only now and then
 
 
 @dataclass(frozen=True)
@@ -31,47 +24,35 @@ class Plan:
     is_probe: bool = False  # a fault in it can only come from its subjects
     is_control: bool = False  # all of its rows have passed before
 
-
-def own_order(loader: Loader) -> Iterator[Sequence[int]]:
-    """Returns batches as the loader would make them, so that they mix their samples as usual.
-
-    Raises `TypeError` if its sampler yields anything but positions.
-    """
-    size = len(loader.dataset)  # type: ignore[arg-type]
-    batches, sampler = loader.batch_sampler, loader.sampler
-    if batches is not None and type(batches) is not data.BatchSampler:
-        return iter([[*map(operator.index, each)] for each in itertools.islice(batches, size)])
-    sampler = getattr(batches, "sampler", sampler)
-    drawn = array("q", map(operator.index, itertools.islice(sampler, size)))
-    if isinstance(sampler, _COVERING):
-        weights = getattr(sampler, "weights", None)
-        drawn.extend(range(size) if weights is None else weights.nonzero().flatten().tolist())
-    return chunks(_distinct(drawn, size), batch_size(loader))
+    @property
+    def is_natural(self) -> bool:
+        """Whether the script could meet such a batch. Copies may fail where samples do not."""
+        return len({*self.rows}) == len(self.rows) and bool(self.subjects or self.is_control)
 
 
-def batch_size(loader: Loader) -> int:
-    return int(loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1)
+class Companions:
+    """Samples that have passed. Each batch gets others, so that no two look alike."""
+
+    def __init__(self, source: Source, among: Iterable[int] | None = None) -> None:
+        passed = having(source, State.PASSED) if among is None else among
+        self._source, self._healthy = source, [*itertools.islice(passed, MAX_COMPANIONS)]
+        self._next = itertools.cycle(self._healthy)
+
+    def __bool__(self) -> bool:
+        return bool(self._healthy)
+
+    def filled(self, rows: Sequence[int], size: int = 0) -> list[int]:
+        others = self._next if self._healthy else itertools.cycle(rows)
+        missing = max(0, (size or self._source.batch_size) - len(rows))
+        return [*rows, *itertools.islice(others, missing)]
+
+    def control(self, size: int = 0) -> Plan:
+        return Plan(self.filled((), size), is_control=True)
 
 
-def count(source: Source, loader: Loader, wanted: frozenset[int] | None) -> None:
-    """Marks the samples that the loader draws as pending."""
-    states = bytearray(len(loader.dataset))  # type: ignore[arg-type]
-    for batch in own_order(loader):
-        source.batch_size = max(source.batch_size, len(batch))
-        for position in batch:
-            if wanted is None or in_base(loader.dataset, position)[1] in wanted:
-                states[position] = State.PENDING
-    source.states, source.is_counted = states, True
-
-
-def first_looks(source: Source, loader: Loader, one_by_one: bool) -> Iterator[Plan]:
+def first_looks(source: Source, own_order: Iterable[Sequence[int]]) -> Iterator[Plan]:
     """Yields batches for the samples that have not been tried yet."""
-    if State.PENDING not in source.states:
-        return
-    if one_by_one:
-        yield from (copies(source, x) for x in _having(source, State.PENDING))
-        return
-    is_fresh, is_planned = not (source.checked or source.suspects), bytearray(len(source.states))
+    is_planned, companions = bytearray(len(source.states)), Companions(source)
 
     def unplanned(positions: Iterable[int]) -> Iterator[int]:
         for position in positions:
@@ -79,55 +60,71 @@ def first_looks(source: Source, loader: Loader, one_by_one: bool) -> Iterator[Pl
                 is_planned[position] = True
                 yield position
 
-    # After the first pass, what is left of each batch is joined to full ones.
-    own = own_order(loader)
-    batches = own if is_fresh else chunks(unplanned(itertools.chain(*own)), source.batch_size)
-    for batch in batches:
-        if subjects := [*unplanned(batch)] if is_fresh else batch:
-            is_short = loader.drop_last or not is_fresh
-            yield Plan(_filled(source, batch) if is_short else batch, subjects)
-    for batch in chunks(unplanned(range(len(source.states))), source.batch_size):
-        yield Plan(_filled(source, batch), batch)
+    if source.has_own_sizes:
+        for batch in own_order:
+            if subjects := [*unplanned(batch)]:
+                yield Plan(companions.filled(subjects, len(batch)), subjects)
+    everything = itertools.chain(*own_order, range(len(source.states)))
+    for batch in chunks(unplanned(everything), source.batch_size):
+        is_whole = len(batch) in (source.batch_size, source.short_size)
+        yield Plan(batch if is_whole else Companions(source).filled(batch), batch)
 
 
-def probes(source: Source, suspects: dict[int, Suspicion], with_others: bool) -> Iterator[Plan]:
-    """Yields batches that tell the suspects apart. Those that may end the script come first."""
-    healthy = [*itertools.islice(_having(source, State.PASSED), MAX_COMPANIONS * with_others)]
-    companions = itertools.cycle(healthy)  # each batch gets others, so that no two look alike
-
-    def filled(subjects: Sequence[int]) -> list[int]:
-        others = companions if healthy else itertools.cycle(subjects)
-        return [*subjects, *itertools.islice(others, max(0, source.batch_size - len(subjects)))]
-
-    ordered = sorted(suspects, key=lambda position: not suspects[position].fault.is_fatal)
-    for suspicion, group in itertools.groupby(ordered, key=suspects.__getitem__):
-        for subjects in chunks(group, suspicion.together):
-            rows = filled(subjects)
-            if healthy and len(subjects) == 1 and not suspicion.fault.is_fatal:
-                # This fails too if the fault lies in another row, or in a state that steps hand on.
-                yield Plan([next(companions), *rows[1:]], is_control=True)
-            yield Plan(rows, subjects, is_probe=True)
-    if suspects and healthy:  # or the last suspect would be blamed for what follows the loop
-        yield Plan(filled(()))
+def looks_at_asked(source: Source, as_copies: bool) -> Iterator[Plan]:
+    """Yields batches for the wanted samples: each as its own copies, or among its witnesses."""
+    asked = [x for x in sorted(source.asked or ()) if source.states[x] == State.PENDING]
+    if as_copies:
+        yield from (Plan([x] * source.batch_size, [x], is_probe=True) for x in asked)
+    usable = (State.PENDING, State.PASSED)
+    witnesses = Companions(source, (x for x in source.witnesses if source.states[x] in usable))
+    for position in [] if as_copies else asked * DRAWS:
+        if source.states[position] in usable:
+            rows = witnesses.filled([position])
+            yield Plan(rows, [*dict.fromkeys(rows)])
+    pending = [x for x in source.witnesses if source.states[x] == State.PENDING]
+    for batch in chunks(pending, source.batch_size):
+        yield Plan(Companions(source).filled(batch), batch)
 
 
-def filler(source: Source, may_be_any: bool) -> Plan | None:
-    """Returns a batch that checks nothing, for a script that cannot do with an empty loader."""
-    for state in (State.PASSED, State.PENDING, *[State.OUTSIDE] * may_be_any):
-        if rows := [*itertools.islice(_having(source, state), source.batch_size)]:
-            return Plan(_filled(source, rows))
-    return None
+@dataclass
+class Probes:
+    """Tells the suspects of one pass apart. `verdicts` says what its batches must show."""
+
+    source: Source
+    _tried: dict[int, Suspicion] = field(default_factory=dict)
+
+    def plans(self, companions: Companions, at_hand: Container[int] | None = None) -> list[Plan]:
+        """Returns batches for each suspicion that is new. Those that may end the script lead."""
+        attempt = self.source.attempt
+        due = {
+            position: why
+            for position, why in self.source.suspects.items()
+            if self._tried.get(position) != why and (at_hand is None or position in at_hand)
+            if why.strikes < MAX_STRIKES and (companions or not why.strikes)
+        }
+        self._tried |= due
+        places = {x: why.failed_at for x, why in due.items() if why.failed_at is not None}
+        awaited = {x: at for x, at in places.items() if attempt.is_clean and at >= attempt.steps}
+        steps = max(awaited.values(), default=-1) + 1 - attempt.steps
+        plans = [companions.control(due[next(iter(awaited))].size) for _ in range(steps)]
+        others = sorted(
+            (x for x in due if x not in awaited),
+            key=lambda x: (x not in attempt.streak, not due[x].fault.is_fatal),
+        )
+        for why, group in itertools.groupby(others, key=due.__getitem__):
+            for subjects in chunks(group, why.together):
+                tries = max(0, 2 - attempt.streak.count(subjects[0])) if why.strikes else 1
+                rows = (companions.filled(subjects, why.size) for _ in range(tries))
+                plans += [Plan(each, subjects, is_probe=True) for each in rows]
+                plans += [companions.control(why.size)] if why.strikes else []
+        return plans
 
 
-def copies(source: Source, position: int) -> Plan:
-    return Plan([position] * source.batch_size, [position], is_probe=True)
-
-
-def length(source: Source, one_by_one: bool) -> int:
+def length(source: Source) -> int:
     """Returns how many batches a pass needs to finish the source, if no new fault turns up."""
     pending = source.states.count(State.PENDING)
-    looks = pending if one_by_one else -(-pending // source.batch_size)
-    return looks + sum(1 for _ in probes(source, source.suspects, not one_by_one))
+    looks = -(-pending // source.batch_size) + DRAWS * source.left * (source.asked is not None)
+    return source.lead + len(Probes(source).plans(Companions(source))) + looks + 2
 
 
 def chunks(items: Iterable[int], size: int) -> Iterator[Sequence[int]]:
@@ -135,19 +132,7 @@ def chunks(items: Iterable[int], size: int) -> Iterator[Sequence[int]]:
     return iter(lambda: [*itertools.islice(remaining, size)], [])
 
 
-def _filled(source: Source, rows: Sequence[int]) -> list[int]:
-    return [*itertools.islice(itertools.cycle(rows), max(len(rows), source.batch_size))]
-
-
-def _having(source: Source, state: State) -> Iterator[int]:
+def having(source: Source, state: State) -> Iterator[int]:
     position = -1
     while (position := source.states.find(state, position + 1)) >= 0:
         yield position
-
-
-def _distinct(positions: Iterable[int], size: int) -> Iterator[int]:
-    is_seen = bytearray(size)
-    for position in positions:
-        if not is_seen[position]:
-            is_seen[position] = True
-            yield position

@@ -2,72 +2,86 @@
 
 import os
 import shlex
-import tempfile
+import zipfile
 from pathlib import Path
 
-from badbatch.emit.terminal import ProgressLine
-from badbatch.report import REGRESSION_FILE
-from badbatch.scanning.result import result_of
-from badbatch.scanning.rounds import scan_script
+from badbatch.bundle.record import record_in
+from badbatch.report import Report
 from badbatch.script import Script
+from badbatch.secret_patterns import secret_arguments
 
 MAX_SAMPLES = 16
-CHECK_SECONDS = 120.0
 
 _TEST = '''\
-"""Fails until the samples that crashed the run pass, wherever the fix lies.
+"""Fails until the samples that crashed the run pass or are gone, wherever the fix lies.
 
-It runs the script as it is now, on these samples alone. Nothing is trained or saved.
+It runs the script as it is now, on these samples. Nothing is trained or saved. Each is known by
+digests of its keys and its content, so it may move. If one is not found, all the data is scanned.
 """
 
 import json
+import os
+import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 SAMPLES = {samples!r}
-SCRIPT = {script!r}
-FOLDER = Path(__file__).parent / {folder!r}
+OPTIONS = []  # of `badbatch scan`, such as "--unprotected"
+# A later run moves this file to earlier/TIME, and the script stays where it is.
+FOLDER = Path(re.sub(r"/earlier/[\\dT-]+", "", str(Path(__file__).parent)), {folder!r})
+{secret}
 
-
-def test_the_samples_that_crashed_the_run_pass(tmp_path):
+def test_the_samples_that_crashed_the_run_pass():
     __tracebackhide__ = True
-    options = ["--out", str(tmp_path), "--samples", ",".join(map(str, SAMPLES))]
-    command = [sys.executable, "-m", "badbatch", "scan", *options, *SCRIPT]
-    done = subprocess.run(command, cwd=FOLDER, capture_output=True, text=True)
-    file = tmp_path / "scan.json"
-    scan = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {{}}
-    if scan.get("samples") or not scan.get("complete"):
+    script = [{script}]
+    samples = ",".join(f"{{index}}:{{mark}}" for index, mark in SAMPLES.items())
+    with tempfile.TemporaryDirectory() as out:
+        options = ["--out", out, "--samples", samples, *OPTIONS]
+        command = [sys.executable, "-m", "badbatch", "scan", *options, *script]
+        done = subprocess.run(command, cwd=os.path.normpath(FOLDER), capture_output=True, text=True)
+        file = Path(out, "scan.json")
+        scan = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {{}}
+    if not scan.get("complete") or scan["samples"] or scan["faults"]:
         raise AssertionError("\\n" + (done.stdout or done.stderr))
 '''
 
+_SECRET = """
 
-def next_commands(script: Script, samples: list[int], out: Path) -> list[tuple[str, str]]:
+def secret(name):
+    __tracebackhide__ = True
+    if name not in os.environ:
+        raise AssertionError(f"The script takes a secret. Set {name} in the environment.")
+    return os.environ[name]
+"""
+
+
+def next_commands(
+    script: Script, report: Report, bundle: Path, test: Path
+) -> list[tuple[str, str]]:
     """Writes the test, and returns the last lines of `run`'s summary."""
-    test = out / REGRESSION_FILE
-    test.unlink(missing_ok=True)  # one of an earlier run is about other samples
-    if not samples:
+    with zipfile.ZipFile(bundle) as archive:
+        record = record_in(archive)
+    captured = record and record.capture.samples
+    if not (report.samples and captured):
         return []
-    samples = sorted(set(samples))[:MAX_SAMPLES]
-    scan = "Find more", f"badbatch scan {script}"
-    if (fails := _fails_now(script, samples)) is False:
-        why = f"A scan of only these samples does not fail, so there is no {REGRESSION_FILE}."
-        return [("Note", why), scan]
-    folder = Path(os.path.relpath(Path.cwd().resolve(), out.resolve())).as_posix()
-    text = _TEST.format(samples=samples, script=script.words, folder=folder)
+    rows = (captured.rows[each.row] for each in report.samples[:MAX_SAMPLES])
+    secrets = secret_arguments(script.words)
+    in_python, in_shell = [*map(repr, script.words)], [*map(shlex.quote, script.words)]
+    for at, (prefix, name) in secrets.items():
+        in_python[at] = f"{prefix!r} + " * bool(prefix) + f"secret({name!r})"
+        in_shell[at] = shlex.quote(prefix) * bool(prefix) + f'"${name}"'
+    text = _TEST.format(
+        samples={each.index: each.mark for each in rows if each},
+        folder=Path(os.path.relpath(Path.cwd().resolve(), test.parent.resolve())).as_posix(),
+        secret=_SECRET * bool(secrets),
+        script=", ".join(in_python),
+    )
     test.write_text(text, encoding="utf-8")
-    remark = "" if fails else "  # not tried yet"
-    return [scan, ("Prove a fix", f"pytest {shlex.quote(str(test))}{remark}")]
-
-
-def _fails_now(script: Script, samples: list[int]) -> bool | None:
-    """Returns None if there was no time to find out."""
-    with tempfile.TemporaryDirectory() as folder, ProgressLine.on_stderr(quiet=False) as line:
-        ledger, was_stopped = scan_script(
-            script,
-            frozenset(samples),
-            Path(folder, "log"),
-            lambda _: line.say(f"checking {REGRESSION_FILE}"),
-            CHECK_SECONDS,
-        )
-    return bool(result_of(ledger, was_stopped).samples) or (None if was_stopped else False)
+    # A scan has the weights that the script starts with, and a computed value may need later ones.
+    remark = "  # see it fail first" * bool(report.chain and not report.test_builds)
+    return [
+        ("Find more", f"badbatch scan {' '.join(in_shell)}"),
+        ("Prove a fix", f"pytest {shlex.quote(str(test))}{remark}"),
+    ]

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -22,26 +21,31 @@ from badbatch.guards.watch import Watch
 from badbatch.hooks import compiling, internals, module_calls, operators, updates
 from badbatch.hooks.finite import all_finite
 from badbatch.hooks.operators import Call
+from badbatch.processes import guest
+from badbatch.processes.permit import Board
 from badbatch.scanning import handed, verdicts, wording
-from badbatch.scanning.gradients import Graph, ZeroGradients
+from badbatch.scanning.gradients import leaves_of, were_finite
 from badbatch.scanning.handed import Handed, Pass
-from badbatch.scanning.ledger import Fault, Ledger, Source
+from badbatch.scanning.ledger import SKIPPED, Fault, Ledger, Source
 from badbatch.sites import stack
 
 MAX_PASSES = 8  # whose batches the script may still run
 
 
 class Scanner:
-    def __init__(self, ledger: Ledger, on_change: Callable[[], None]) -> None:
-        self.ledger, self._on_change = ledger, on_change
+    def __init__(
+        self, ledger: Ledger, on_change: Callable[[], None], board: Board | None = None
+    ) -> None:
+        """`board` tells the barrier, if there is one, who may use the network."""
+        self.ledger, self._on_change, self._board = ledger, on_change, board
+        self.on_first_step: Callable[[Source], None] = lambda _: None
         self.is_loading = False  # what runs now is the data set's code, and no step
         self.is_spoiled = False  # a batch that passed before has failed
         self._passes: list[Pass] = []  # the one that handed out the latest batch is last
         self._running: list[Handed] = []
         self._is_new_step = False  # a batch has been handed out since the last one began
-        self._steps = Counter[Source]()
+        self._started: set[Source] = set()
         self._buffers: dict[nn.Module, list[tuple[nn.Module, str, torch.Tensor]]] = {}
-        self._zeros = ZeroGradients()
         self._owner, self._is_in_module = (os.getpid(), threading.get_ident()), False
 
     @contextlib.contextmanager
@@ -55,7 +59,18 @@ class Scanner:
         ):
             yield
 
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        before, self.is_loading = self.is_loading, True
+        try:
+            with self._board.loading() if self._board else contextlib.nullcontext():
+                yield
+        finally:
+            self.is_loading = before
+
     def hand_out(self, batch: Handed) -> None:
+        self._end_setup()
+        batch.origin.source.attempt.handed += 1
         others = (each for each in self._passes if each is not batch.origin and each.waiting)
         self._passes = [*others, batch.origin][-MAX_PASSES:]
         batch.origin.waiting.append(batch)
@@ -78,7 +93,9 @@ class Scanner:
             batch.fault = batch.fault if batch.fault and not fault.is_fatal else fault
 
     def fail_to_load(self, batch: Handed, error: Exception) -> None:
-        batch.fault = wording.of_error(error, is_fatal=False, doing="loading it")
+        if guest.refusal_behind(error):
+            raise error
+        batch.fault = wording.of_error(error, is_of_loading=True)
         batch.origin.source.is_used = True
         verdicts.settle(batch, self.ledger)
         self._on_change()
@@ -92,7 +109,9 @@ class Scanner:
         if not host_copies.device_is_dead():
             self.begin((), [frame for frame, _ in raised_through(error)])
         self.fail(wording.of_error(error, is_fatal))
-        return any(batch.plan.subjects for batch in self._running)
+        return any(
+            x.plan.subjects or len(x.plan.rows) == x.origin.source.short_size for x in self._running
+        )
 
     def finish(self) -> None:
         self._settle(self._running)
@@ -104,6 +123,10 @@ class Scanner:
                 now = getattr(module, name, None)
                 if torch.is_tensor(now) and (now.shape, now.dtype) == (before.shape, before.dtype):
                     now.copy_(before)
+
+    def _end_setup(self) -> None:
+        if self._board:
+            self._board.is_setting_up = False
 
     def _batch_in(self, origin: Pass, arguments: Any, frames: Iterable[FrameType]) -> Handed | None:
         is_latest = origin is self._passes[-1]
@@ -124,17 +147,21 @@ class Scanner:
         # Batches of two loaders share a step if both were handed out before it began.
         self._settle(x for x in self._running if self._is_new_step or x.origin is origin)
         while (skipped := origin.waiting.popleft()) is not batch:
-            verdicts.settle(skipped, self.ledger)  # the script leaves it out, so it does no harm
-        batch.step, self._is_new_step = self._steps[origin.source], False
-        self._steps[origin.source] += 1
+            skipped.fault = SKIPPED
+            verdicts.settle(skipped, self.ledger)
         self._running.append(batch)
-        origin.source.is_used = True
+        origin.running, origin.source.is_used, self._is_new_step = batch, True, False
+        if origin.source not in self._started:
+            self._started.add(origin.source)
+            self.on_first_step(origin.source)
 
     def _settle(self, batches: Iterable[Handed]) -> None:
         for batch in list(batches):
             self._running.remove(batch)
+            batch.origin.running = None
+            is_whole = len(batch.plan.rows) != batch.origin.source.short_size
             verdicts.settle(batch, self.ledger)
-            self.is_spoiled |= batch.plan.is_control and batch.fault is not None
+            self.is_spoiled |= batch.plan.is_control and is_whole and batch.fault is not None
             if (batch.fault or batch.row_faults) and not host_copies.device_is_dead():
                 self.restore_buffers()
             self._on_change()
@@ -176,7 +203,8 @@ class Scanner:
         if not self._is_in_module:
             self.begin(call.args)
         if violation.kind.is_limit or not self._running:
-            self.ledger.note(f"No sample is to blame for this: {str(violation).splitlines()[0]}")
+            text = f"No sample is to blame for this: {str(violation).splitlines()[0]}"
+            self.ledger.faults[text] = None
         else:
             with operators.paused():
                 self._locate(violation, found)
@@ -207,21 +235,19 @@ class Scanner:
         self.begin(())
         for batch in self._running:
             batch.origin.source.trains = True
-        graph = Graph(roots)
+        self._end_setup()
         if not all_finite(roots):
             self.fail(wording.of_non_finite("the loss is"))
-        elif self.ledger.wanted is not None:  # a few samples can afford the real pass
-            for leaf in graph.leaves:
-                leaf.grad = None
-            run()
-            if not (all_finite(leaf.grad for leaf in graph.leaves) or _scales_its_loss()):
-                self.fail(wording.of_non_finite("the gradients are"))
-        if self.ledger.wanted is None:
-            graph.free()
-        self._zeros.give(graph.leaves)
+        # A reentrant checkpoint hides its weights from the graph.
+        leaves = [*leaves_of(roots), *(x for model in self._buffers for x in model.parameters())]
+        run()
+        if not (were_finite(leaves) or _scales_its_loss()):
+            self.fail(wording.of_non_finite("the gradients are"))
 
 
 def can_come_from_a_sample(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError) or guest.refusal_behind(error):
+        return False
     return comes_from_tensors(error) or isinstance(error, LookupError | TypeError | AttributeError)
 
 

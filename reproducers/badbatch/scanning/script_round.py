@@ -3,35 +3,37 @@
 import os
 import random
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from badbatch.hooks.when_imported import ImportHooks
-from badbatch.scanning import trackers, wording
+from badbatch.hooks import feeding
+from badbatch.processes import guest
+from badbatch.processes.permit import Board
+from badbatch.scanning import wording
 from badbatch.scanning.ledger_file import LedgerFile
 from badbatch.scanning.loaders import Loaders, RoundOver
 from badbatch.scanning.scanner import Scanner
-from badbatch.scanning.shadow_files import ShadowFiles
 from badbatch.script import Script, print_traceback
+from badbatch.when_imported import ImportHooks
 
 
 def main() -> None:
     """Takes SCRATCH [-m] NAME [ARGS...]. SCRATCH holds the ledger, and all that is written."""
     scratch, script = Path(sys.argv[1]), Script.from_words(sys.argv[2:])
-    file = LedgerFile(scratch)
+    file, board = LedgerFile(scratch), Board(scratch)
     ledger, process = file.read(), os.getpid()
-    scanner = Scanner(ledger, lambda: file.write_if_due(ledger))
-    loaders, hooks = Loaders(scanner), ImportHooks()
-    ShadowFiles(scratch).install(hooks)
-    # Reading a data set may take a POST. Once batches flow, one is a log entry or an upload.
-    trackers.switch_off(hooks, scratch, lambda: scanner.is_loading or not loaders.has_begun)
+    board.is_setting_up = True
+    scanner = Scanner(ledger, lambda: file.write_if_due(ledger), board)
+    ImportHooks().wrap("datasets:load_dataset", board.loading())
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)  # each round must split the data in the same way
     error = None
     try:
-        with scanner.active(), loaders.active():
+        datasets = feeding.building_datasets_within(board.loading)
+        with scanner.active(), Loaders(scanner).active(), datasets:
             script.execute()
     except RoundOver:
         pass
@@ -42,18 +44,23 @@ def main() -> None:
         error = raised
     if os.getpid() != process:
         os._exit(error is not None)
-    ledger.error = None
-    if error is None:
-        scanner.finish()
-        loaders.clear_skipped()
-    else:
+    ledger.round.error = None
+    if error is not None:
         print_traceback(error)
-        if scanner.charge(error, is_fatal=True):
-            ledger.was_cut_short = True
-        else:
-            ledger.error = f"{type(error).__name__}: {wording.message(error)}"
-        scanner.finish()
+        _account_for(error, scanner)
+    scanner.finish()
     file.write(ledger)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # before the script's exit handlers, which may upload or wait for threads
+
+
+def _account_for(error: BaseException, scanner: Scanner) -> None:
+    ending = scanner.ledger.round
+    if scanner.charge(error, is_fatal=True):
+        ending.was_cut_short = True
+    elif refusal := guest.refusal_behind(error):
+        ending.refusal = str(refusal)
+    else:
+        detail = f"{type(error).__name__}: {wording.message(error)}"
+        ending.error = replace(wording.of_error(error), detail=detail)

@@ -5,60 +5,98 @@ The stream is read in this process, so that its samples have an order and can be
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
-from badbatch.scanning import plans
-from badbatch.scanning.ledger import Source, State
-from badbatch.scanning.plans import Plan
+from badbatch.scanning import plans, wanted
+from badbatch.scanning.ledger import Ledger, Source, State
+from badbatch.scanning.plans import Companions, Plan, Probes
+
+SEARCHED_BEYOND = 10_000  # samples, past twice the index at which a marked one was
 
 
-@dataclass
 class Stream:
     """One pass over the stream."""
 
-    source: Source
-    wanted: frozenset[int] | None
-    held: dict[int, Any]  # samples by position, until they are cleared or convicted
-    spare: list[Any] = field(default_factory=list)  # one sample that is not bad, for fillers
-    _waiting: list[int] = field(default_factory=list)  # for their batch to fill
-    _probed: set[int] = field(default_factory=set)
+    def __init__(self, source: Source, ledger: Ledger, keeps_last: bool) -> None:
+        self.held: dict[int, Any] = {}  # by position: the open samples, and some companions
+        self._source, self._ledger, self._keeps_last = source, ledger, keeps_last
+        self._waiting: list[int] = []  # for their batch to fill
+        self._probes = Probes(source)
+        if ledger.wanted is not None and source.asked is None:
+            source.asked = set()
 
     def plans(self, samples: Iterable[Any]) -> Iterator[Plan]:
         """Yields each batch to run. Its samples are in `held` until the next one is asked for."""
-        source, last = self.source, max(self.wanted) + 1 if self.wanted else None
-        for position, sample in itertools.islice(enumerate(samples), last):
+        source = self._source
+        for position, sample in enumerate(samples):
             self._take(position, sample)
-            if source.is_counted and not source.left and self.spare:
+            if len(self._waiting) == source.batch_size or position % source.batch_size == 0:
+                yield from self._due(is_last=False)
+            if self._has_all(position):
                 break
-            if len(self._waiting) in (0, source.batch_size):
-                yield from self._due()
+        if self._keeps_last and not source.is_counted and source.asked is None:
+            source.short_size = len(source.states) % source.batch_size
         source.is_counted = True
-        yield from self._due()
+        yield from self._due(is_last=True)
+
+    def companions(self) -> Companions:
+        states = self._source.states
+        return Companions(self._source, (x for x in self.held if states[x] == State.PASSED))
+
+    def _has_all(self, position: int) -> bool:
+        source, sought = self._source, self._ledger.wanted
+        if position + 1 < 2 * source.batch_size:  # as companions
+            return False
+        if source.is_counted:
+            is_open = (source.states.find(x, position + 1) >= 0 for x in _OPEN)
+            return position % source.batch_size == 0 and not any(is_open)
+        if sought is None:
+            return False
+        if self._ledger.goes_by_index:
+            return position >= max(sought, default=0)
+        is_found = self._ledger.recognised >= sought.keys()
+        return is_found or position > 2 * max(sought) + SEARCHED_BEYOND
 
     def _take(self, position: int, sample: Any) -> None:
-        states = self.source.states
-        if position == len(states):
-            is_wanted = self.wanted is None or position in self.wanted
-            states.append(State.PENDING if is_wanted else State.OUTSIDE)
-        if self.source.is_open(position):
+        source = self._source
+        if position == len(source.states):
+            source.states.append(State.PENDING)
+            if source.asked is not None:
+                self._select(position, sample, source.asked)
+        if source.states[position] != State.OUTSIDE or position in source.witnesses:
             self.held[position] = sample
-            if self.wanted is None and states[position] == State.PENDING:
-                self._waiting.append(position)
-        elif states[position] != State.BAD:
-            self.spare = [sample]
+        if source.states[position] == State.PENDING and source.asked is None:
+            self._waiting.append(position)
 
-    def _due(self) -> Iterator[Plan]:
-        """Yields the waiting batch and a probe of each suspect, and lets go of what is settled."""
-        source, size = self.source, self.source.batch_size
-        if rows := self._waiting:
+    def _select(self, position: int, sample: Any, asked: set[int]) -> None:
+        source = self._source
+        if wanted.in_stream(position, sample, self._ledger):
+            asked.add(position)
+            return
+        source.states[position] = State.OUTSIDE
+        if len(source.witnesses) < 2 * source.batch_size:
+            source.witnesses.append(position)
+            if not self._ledger.goes_by_index:
+                source.call_witnesses()
+
+    def _due(self, is_last: bool) -> Iterator[Plan]:
+        """Yields the waiting batch and the probes, and lets go of what is settled."""
+        source = self._source
+        for _ in range(source.lead - source.attempt.handed if self.held else 0):
+            yield Plan(self.companions().filled([*itertools.islice(self.held, 1)]))
+        if (rows := self._waiting) and (is_last or len(rows) == source.batch_size):
             self._waiting = []
-            yield Plan((rows * size)[:size], rows)
-        for position in list(self.held):
-            is_due = self.wanted is not None or source.states[position] == State.SUSPECT
-            if source.is_open(position) and is_due and position not in self._probed:
-                self._probed.add(position)
-                yield plans.copies(source, position)
-            if not source.is_open(position):
-                sample = self.held.pop(position)
-                self.spare = [sample] if source.states[position] == State.PASSED else self.spare
+            is_short = len(rows) == source.short_size
+            yield Plan(rows if is_short else self.companions().filled(rows), rows)
+        if is_last and source.asked is not None:
+            looks = plans.looks_at_asked(source, self._ledger.goes_by_index)
+            yield from (each for each in looks if self.held.keys() >= {*each.rows})
+        while probes := self._probes.plans(self.companions(), self.held):
+            yield from probes
+        settled = [x for x in self.held if not (source.is_open(x) or x in source.witnesses)]
+        passed = [x for x in settled if source.states[x] == State.PASSED]
+        for position in {*settled} - {*passed[-2 * source.batch_size :]}:
+            del self.held[position]
+
+
+_OPEN = (State.PENDING, State.SUSPECT)

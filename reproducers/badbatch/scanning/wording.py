@@ -37,10 +37,11 @@ def of_non_finite(what: str) -> Fault:
     return Fault(f"{what} not finite{_at(line)}")
 
 
-def of_error(error: BaseException, is_fatal: bool, doing: str = "the step") -> Fault:
+def of_error(error: BaseException, is_fatal: bool = False, is_of_loading: bool = False) -> Fault:
     line = line_of((frame.f_code.co_filename, number) for frame, number in raised_through(error))
+    doing = "loading it" if is_of_loading else "the step"
     rule = f"{doing} raises {type(error).__name__}{_at(line)}"
-    return Fault(rule, message(error), is_error=True, is_fatal=is_fatal)
+    return Fault(rule, message(error), is_fatal, is_of_loading)
 
 
 def message(error: BaseException) -> str:

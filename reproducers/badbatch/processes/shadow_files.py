@@ -1,6 +1,7 @@
 """Sends what a script writes to a scratch folder, from where it can read it back.
 
-Refusing the writes would not do: scripts make folders, list them, and load their best checkpoint.
+This lets a script go on behind the barrier: it makes folders, lists them, and loads its best
+checkpoint. It protects nothing. A write that goes past these functions meets the barrier.
 """
 
 import contextlib
@@ -8,13 +9,14 @@ import functools
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from badbatch.hooks.when_imported import ImportHooks
+from badbatch.when_imported import ImportHooks
 
-_CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
+MAX_DATABASE_COPY = 256 << 20  # a larger database is a data set, and is opened read-only
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 # Functions that take a path, with its position and its keyword. Those of libraries are listed
@@ -25,6 +27,8 @@ _READERS = {
     "os:access": (0, "path"),
     "os:readlink": (0, "path"),
     "os:listxattr": (0, "path"),
+    "torch.export:load": (0, "f"),
+    "pyarrow.parquet:read_table": (0, "source"),
     "torch:load": (0, "f"),
     "torch.jit:load": (0, "f"),
     "safetensors.torch:load_file": (0, "filename"),
@@ -37,6 +41,9 @@ _WRITERS = {
     "os:symlink": (1, "dst"),
     "torch:save": (1, "f"),
     "torch.jit:ScriptModule.save": (1, "f"),
+    "torch.jit:RecursiveScriptModule.save": (1, "f"),
+    "torch.export:save": (1, "f"),
+    "pyarrow.parquet:write_table": (1, "where"),
     "safetensors.torch:save_file": (1, "filename"),
     "tokenizers:Tokenizer.save": (1, "path"),
     "cv2:imwrite": (0, "filename"),
@@ -45,26 +52,20 @@ _CHANGERS = {
     "os:chmod": (0, "path"),
     "os:utime": (0, "path"),
     "os:truncate": (0, "path"),
-    "sqlite3:connect": (0, "database"),
-    "sqlite3.dbapi2:connect": (0, "database"),
 }
 
 _stat, _lstat, _mkdir, _listdir = os.stat, os.lstat, os.mkdir, os.listdir
-_rmtree, _open = shutil.rmtree, open
+_rmtree, _open, _getcwd = shutil.rmtree, open, os.getcwd
 
 
 class ShadowFiles:
-    """A layer over the real files. Only devices, download caches and `scratch` are written to."""
+    """A layer over the real files, but for the devices and the folders that are `writable`."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, writable: Sequence[Path]) -> None:
         self._root = str(scratch / "files")
-        caches = [*filter(None, map(os.environ.get, _CACHES))]
-        caches += map(os.path.expanduser, ("~/.cache", "~/.triton"))
-        here = os.path.join(os.getcwd(), "")
-        folders = (
-            os.path.join(os.path.abspath(x), "") for x in (str(scratch), "/dev", "/proc", *caches)
+        self._direct = tuple(
+            os.path.join(each, "") for each in map(str, (scratch, *writable, "/dev", "/proc"))
         )
-        self._direct = tuple(each for each in folders if not here.startswith(each))
         self._removed: set[str] = set()
 
     def install(self, hooks: ImportHooks) -> None:
@@ -81,6 +82,10 @@ class ShadowFiles:
             "io:open": self._open,
             "os:open": self._open_descriptor,
             "h5py:File.__init__": self._open_hdf5,
+            "numpy:memmap.__new__": self._map,
+            **dict.fromkeys(("sqlite3:connect", "sqlite3.dbapi2:connect"), self._connect),
+            "os:chdir": self._enter,
+            "os:getcwd": lambda own: self._outside(own()),
             "os:mkdir": self._make_folder,
             "os:listdir": self._list,
             "os:scandir": self._scan,
@@ -90,13 +95,19 @@ class ShadowFiles:
         }
         for path, method in own.items():
             hooks.wrap(path, functools.partial(_around, method))
+        _rebind()
 
     def _real(self, path: Any) -> str | None:
         """Returns the absolute path, or None for what is not shadowed, such as a descriptor."""
         if not isinstance(path, str | bytes | os.PathLike) or path in ("", ":memory:"):
             return None
-        real = os.path.abspath(os.fsdecode(path))
-        return None if os.path.join(real, "").startswith(self._direct) else real
+        real = self._outside(os.path.abspath(os.fsdecode(path)))
+        is_direct = os.path.join(real, "").startswith(self._direct)
+        return None if is_direct and not real.startswith("/dev/shm/") else real
+
+    def _outside(self, path: str) -> str:
+        """Returns the path that the script knows a file of the layer by."""
+        return path.removeprefix(self._root) if path.startswith(self._root + os.sep) else path
 
     def _is_removed(self, real: str) -> bool:
         return bool(self._removed) and any(
@@ -110,7 +121,9 @@ class ShadowFiles:
         if self._is_removed(real):
             return shadow
         is_written = _exists(shadow) and not (_is_folder(shadow) and _exists(real))
-        return shadow if is_written else path
+        if is_written:
+            return shadow
+        return real if _getcwd().startswith(self._root) else path
 
     def _to_write(self, path: Any) -> Any:
         if (real := self._real(path)) is None:
@@ -147,6 +160,31 @@ class ShadowFiles:
         if kwargs.get("dir_fd") is None:
             path = (self._to_change if flags & _WRITING_FLAGS else self._to_read)(path)
         return own(path, flags, *args, **kwargs)
+
+    def _map(
+        self,
+        own: Any,
+        kind: Any,
+        filename: Any,
+        dtype: Any = "uint8",
+        mode: str = "r+",
+        *a: Any,
+        **k: Any,
+    ) -> Any:
+        """Maps a real file copy-on-write. By default NumPy opens even a corpus for writing."""
+        is_real = (real := self._real(filename)) is not None and not _exists(self._root + real)
+        return own(kind, filename, dtype, "c" if is_real and mode == "r+" else mode, *a, **k)
+
+    def _connect(self, own: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("uri"):
+            return own(database, *args, **kwargs)
+        real = self._real(database)
+        if real and _exists(real) and _stat(real).st_size > MAX_DATABASE_COPY:
+            return own(f"{Path(real).as_uri()}?mode=ro", *args, **kwargs | {"uri": True})
+        return own(self._to_change(database), *args, **kwargs)
+
+    def _enter(self, own: Any, path: Any) -> None:
+        own(self._to_read(path))
 
     def _make_folder(self, own: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         existing = self._to_read(path)
@@ -238,7 +276,7 @@ def _around(method: Callable[..., Any], own: Any) -> Any:
 def _redirected(place: Callable[[Any], Any], position: int, keyword: str, own: Any) -> Any:
     @functools.wraps(own, updated=())
     def redirected(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("dir_fd") is not None or kwargs.get("uri"):
+        if kwargs.get("dir_fd") is not None:
             return own(*args, **kwargs)
         if keyword in kwargs:
             kwargs[keyword] = place(kwargs[keyword])
@@ -247,6 +285,19 @@ def _redirected(place: Callable[[Any], Any], position: int, keyword: str, own: A
         return own(*args, **kwargs)
 
     return redirected
+
+
+def _rebind() -> None:
+    """Gives the new functions to the standard modules that took the old ones as they loaded."""
+    functions: list[Any] = [open, *vars(os).values()]
+    new = {id(each.__wrapped__): each for each in functions if hasattr(each, "__wrapped__")}
+    for name in ("tarfile", "bz2"):
+        scope = vars(sys.modules[name]) if name in sys.modules else {}
+        scope.update({key: new[id(value)] for key, value in scope.items() if id(value) in new})
+    if accessor := getattr(sys.modules["pathlib"], "_NormalAccessor", None):  # Python 3.10
+        for key, value in list(vars(accessor).items()):
+            if id(value) in new:
+                setattr(accessor, key, staticmethod(new[id(value)]))
 
 
 def _exists(path: Any) -> bool:

@@ -1,0 +1,103 @@
+"""Runs the user's code a second time, where it can change nothing: for a scan, or for a replay.
+
+The barrier refuses what it must not do. The rest of this keeps it from needing to.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from badbatch.processes import barrier, trackers
+from badbatch.processes.download_caches import download_caches
+from badbatch.processes.guest import SCRATCH_VARIABLE, WRITABLE_FILE
+
+MAX_LINKED = 10_000  # entries of the user's temporary folder
+_COMPILER_CACHES = (
+    *("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR"),
+    *("CUDA_CACHE_PATH", "NUMBA_CACHE_DIR"),
+)
+
+
+@contextlib.contextmanager
+def sheltered(
+    command: Sequence[str],
+    scratch: Path,
+    environment: Mapping[str, str],
+    *,
+    writable: Sequence[Path] = (),
+    is_protected: bool = True,
+    gates_network: bool = True,
+    **options: Any,
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Starts the command in a session of its own, and kills its process group afterwards.
+
+    Its Python calls `guest.settle_in` first. `options` are those of `Popen`.
+    """
+    scratch = scratch.resolve()
+    with contextlib.ExitStack() as stack:
+        writable = [*(x.resolve() for x in writable), *stack.enter_context(download_caches())]
+        (scratch / WRITABLE_FILE).write_text(json.dumps([*map(str, writable)]))
+        options |= {"env": {**environment, **_settings(scratch)}, "start_new_session": True}
+        if is_protected:
+            confined = barrier.started(command, scratch, writable, gates_network, **options)
+            process = stack.enter_context(confined)
+        else:
+            process = subprocess.Popen(command, **options)
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def for_replay(
+    command: Sequence[str],
+    scratch: Path,
+    environment: Mapping[str, str],
+    writable: Sequence[Path] = (),
+    **options: Any,
+) -> contextlib.AbstractContextManager["subprocess.Popen[bytes]"]:
+    """Shelters a process that runs only a bundle's step, as far as this host allows.
+
+    It keeps the network, since a model's code may download its weights at any time.
+    """
+    if os.name != "posix":
+        return _plain(command, env=environment, **options)
+    options |= {"is_protected": barrier.why_unavailable() is None, "gates_network": False}
+    return sheltered(command, scratch, environment, writable=writable, **options)
+
+
+@contextlib.contextmanager
+def _plain(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _settings(scratch: Path) -> dict[str, str]:
+    return {
+        SCRATCH_VARIABLE: str(scratch),
+        "TMPDIR": str(_temporary_folder(scratch)),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        **{name: str(scratch / name.lower()) for name in _COMPILER_CACHES},
+        **trackers.environment(scratch),
+    }
+
+
+def _temporary_folder(scratch: Path) -> Path:
+    """Makes one that shows what the user's holds, since a cluster's job stages its data there."""
+    folder, users = scratch / "tmp", Path(tempfile.gettempdir()).resolve()
+    folder.mkdir()
+    for entry in itertools.islice(users.iterdir() if "TMPDIR" in os.environ else (), MAX_LINKED):
+        (folder / entry.name).symlink_to(entry)
+    return folder

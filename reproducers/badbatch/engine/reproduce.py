@@ -12,7 +12,7 @@ from badbatch.engine.setup_errors import setup_error
 from badbatch.engine.target import Target
 from badbatch.engine.trials import Conditions, Trials
 from badbatch.errors import BadbatchError
-from badbatch.failure import Kind
+from badbatch.failure import Failure, Kind
 from badbatch.replay.outcome import Outcome
 
 log = logging.getLogger(__name__)

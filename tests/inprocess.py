@@ -31,13 +31,17 @@ class InProcessRunner:
         pass
 
 
-def reduced(model, inputs, *, axis=(), runner=InProcessRunner, deadline=None, **keys):
-    """Returns the report's fields, with the smallest `inputs` and `targets`, also `redacted`."""
+def analysed(model, inputs, *, axis=(), runner=InProcessRunner, deadline=None, **keys):
     step = assemble({"model": model, "inputs": inputs, **keys})
     bundle, layout = Bundle(step, {}, (), None, None, False), Layout.of(step.batch_tree())
     job = Job(Request.of("unused", axis=axis), bundle, layout, None, cpu())
-    analysis = analyse(job, runner, deadline or Deadline(), lambda _: None)
-    report, diagnosis = report_of(analysis), analysis.result
+    return analyse(job, runner, deadline or Deadline(), lambda _: None)
+
+
+def reduced(model, inputs, **keys):
+    """Returns the report's fields, with the smallest `inputs` and `targets`, also `redacted`."""
+    analysis = analysed(model, inputs, **keys)
+    report, diagnosis, layout = report_of(analysis), analysis.result, analysis.job.layout
     assert report.outcome == "shrunk", report.cause
     return SimpleNamespace(
         **dict(report),

@@ -22,6 +22,16 @@ class BadInput(BadbatchError):
     """An error in the user's input, so trying again would not help."""
 
 
+class FileChanged(BadInput):
+    """A bundle or checkpoint was overwritten while its job depended on it."""
+
+    @classmethod
+    def of(cls, name: str) -> "FileChanged":
+        message = f"{name} was overwritten while the job was reading it."
+        remedy = "Copy it to a place that nothing writes to, and give the copy."
+        return cls("changed_file", message, remedy)
+
+
 def printable(text: str) -> str:
     """Blanks control characters but newlines, so that a user's text cannot steer a terminal."""
     return "".join(char if char.isprintable() or char == "\n" else " " for char in text)

@@ -22,7 +22,8 @@ from badbatch.secret_patterns import (
 )
 
 _COMMENT = re.compile(r"#[^\r\n]*")
-_KEYWORD = re.compile(r"\b(def|class|import|lambda)\b")
+_FIELD = re.compile(r"""(\{[^{}'"]*\})""")  # of an f-string, if it holds no text itself
+_STATEMENT = re.compile(r"^[ \t]*(def|class|import|from) ", re.MULTILINE)
 
 
 def secrets_in_source(source: str) -> set[str]:
@@ -65,17 +66,14 @@ def masked_file(data: bytes, known: Collection[str] = ()) -> bytes:
 
 def masked_string(value: str, known: Collection[str] = ()) -> str:
     """Masks a string of a program's. One that holds code, as for `exec`, is masked as code."""
-    return masked_source(value, known) if _KEYWORD.search(value) else masked(value, known)
+    return masked_source(value, known) if _STATEMENT.search(value) else masked(value, known)
 
 
 def _masked_literal(
     node: ast.Constant | ast.JoinedStr, written: str, is_named: bool, known: Collection[str]
 ) -> str:
     if isinstance(node, ast.JoinedStr):
-        fixed = "".join(_text_of(x) if isinstance(x, ast.Constant) else "{}" for x in node.values)
-        for secret in secrets_in(fixed) | {x for x in known if masked(fixed, [x]) != masked(fixed)}:
-            written = written.replace(secret, MASK * len(secret))
-        return written
+        return _masked_f_string(node, written, known)
     old, new = node.value, None
     if isinstance(old, bytes):
         new = MASK.encode() * len(old) if is_named else masked_bytes(old, known)
@@ -87,6 +85,15 @@ def _masked_literal(
         return written.replace(old, new)
     line_ends = "\n" * written.count("\n")
     return f"({new!r}{line_ends})" if line_ends else repr(new)
+
+
+def _masked_f_string(node: ast.JoinedStr, written: str, known: Collection[str]) -> str:
+    fixed = "".join(_text_of(x) if isinstance(x, ast.Constant) else "{}" for x in node.values)
+    secrets = secrets_in(fixed) | {x for x in known if masked(x, [x]) != x}
+    pieces = _FIELD.split(written)
+    for secret in secrets:
+        pieces[::2] = (each.replace(secret, MASK * len(secret)) for each in pieces[::2])
+    return "".join(pieces)
 
 
 def _literals(tree: ast.AST) -> Iterator[ast.Constant | ast.JoinedStr]:
@@ -141,7 +148,10 @@ def _alternatives(value: ast.expr | None) -> Iterator[ast.Constant]:
     match value:
         case ast.Constant(str() | bytes()):
             yield value
-        case ast.BoolOp(values=parts) | ast.List(parts) | ast.Tuple(parts):
+        case ast.List(parts):  # of keys, and not of names
+            literals = (literal for part in parts for literal in _alternatives(part))
+            yield from (each for each in literals if re.search(r"\d", _text_of(each)))
+        case ast.BoolOp(values=parts) | ast.Tuple(parts):
             yield from (literal for part in parts for literal in _alternatives(part))
         case ast.IfExp(_, first, second):
             yield from (*_alternatives(first), *_alternatives(second))

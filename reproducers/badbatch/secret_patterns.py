@@ -24,7 +24,9 @@ _TOKEN_NAME = re.compile(
     r"|(^|_)(access|api|auth|bearer|bot|github|gitlab|hf|hub|oauth|refresh|sas|session)_?token$"
 )
 _DOUBTFUL_NAME = re.compile(r"(^|_)(tokens?|keys?|pass|pat|sig|signature|dsn|secrets|passwords)$")
-_ID_NAME = re.compile(r"(^|(cache|data|file|image|object|primary|record|row|s|sample)_)keys?$")
+_ID_NAME = re.compile(  # "s" is what remains of "s3"
+    r"^keys?$|(^|_)(cache|data|file|image|object|primary|record|row|s|sample|scene)_(key|token)s?$"
+)
 _VARIABLE_NAME = re.compile(r"TOKEN|SECRET|PASSW|_KEY$|^BADBATCH_\w+_URL$")
 _FILE_NAME = re.compile(
     r"^\.|secret|credential|passw|netrc|kaggle|service.?account|id_(rsa|dsa|ecdsa|ed25519)"
@@ -40,7 +42,10 @@ _PLACEHOLDER = re.compile(
 _RANDOM = re.compile(
     r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}"
     r"|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    r"|^(?=.*[a-z][A-Z])(?=.*\d[A-Za-z])[\w-]{32,}$"
 )
+_OPAQUE = re.compile(r"[\w.~+/=:-]{10,}", re.ASCII)
+_READABLE = re.compile(r"[A-Za-z]{1,19}([_-][A-Za-z]{1,19})*[_-]?\d{,4}|[-+.,e\d]+")  # "extra_id_0"
 # Group 1 of each is the secret. What precedes it stays, and tells the reader what was there.
 _SHAPES = tuple(
     re.compile(pattern, re.ASCII)
@@ -49,7 +54,7 @@ _SHAPES = tuple(
         r"\b(?:github_pat_|wandb_v1_|glpat-|pypi-AgE|xox[abprs]-|AIza|ya29\.)([\w-]{16,})",
         r"(?<![\w-])sk-((?=[\w-]*[A-Z\d])[\w-]{20,})",
         r"\bA[KS]IA([A-Z\d]{16})\b",
-        r"\beyJ([\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*)",  # a JSON web token
+        r"(?<![\w-])eyJ([\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*)",  # a JSON web token
         r"\b(?:Bearer|Basic) ((?=[A-Za-z]*\d)[\w.~+/=-]{16,})",
         r"://[^\s/:@'\"]*:([^\s/'\"{}$%\\][^\s/'\"{}\\]*)@",  # a URL's password
         r"://([\w-]{20,})@",
@@ -61,33 +66,44 @@ _SHAPES = tuple(
 _NAMED_VALUE = re.compile(
     r"""(?<![\w.-])(?=(?:([\w.-]{3,64})\\?["']?[ \t]*[:=][ \t]*|(--[\w.-]{3,64}) (?!-))"""
     r"""(?:"([^"\\\n]+)"|'([^'\\\n]+)'"""
-    r"""|(?:\\?["'])?([^\s"'\\,;&(){}\[\]]{4,4096})(?![^\s"'\\,;&)}\]])))"""
+    r"""|(?:\\?["'])?([^\s"'`\\,;&(){}\[\]]{4,4096})(?![^\s"'`\\,;&)}\]])))"""
 )
+_MAY_SHOW_ONE = re.compile(r"[:=\s]|.{19}")
+# A token's id in a vocabulary, or the start of a sentence: "bad password: must be longer".
+_ORDINARY = re.compile(r"\d{1,6}\b|[A-Z]?[a-z]+ [A-Za-z]+\b(?![=:_])")
 
 
 def is_secret(name: str, value: str) -> bool:
     """Returns whether a setting, attribute or variable of this name and value is a secret."""
-    words = _words(name)
-    if _PASSWORD_NAME.search(words):
-        is_suspect = bool(value.strip())
-    elif _TOKEN_NAME.search(words):
-        is_suspect = len(value) >= 8
-    elif words == "token":  # it may be a piece of a text
-        is_suspect = len(value) >= 10 and any(map(str.isdigit, value))
-    else:
-        is_suspect = is_secret_name(name) and bool(_RANDOM.search(value))
-    names_a_variable = value.isupper() and value.replace("_", "").isalpha() and "_" in value
-    return is_suspect and not (names_a_variable or _PLACEHOLDER.fullmatch(value))
+    if not is_secret_name(name) or _is_placeholder(name, value):
+        return False
+    if _PASSWORD_NAME.search(words := _words(name)):
+        return bool(value.strip())
+    if _TOKEN_NAME.search(words) or name.rstrip("=") == "--token":
+        return len(value) >= 8
+    if words == "token":  # it may be a piece of a text, or its id
+        return bool(_OPAQUE.fullmatch(value) and not _READABLE.fullmatch(value))
+    return bool(_RANDOM.search(value))
 
 
 @functools.lru_cache(maxsize=4096)
-def is_secret_name(name: str) -> bool:
-    """Returns whether any value could be a secret under this name."""
+def is_secret_name(name: str, in_batch: bool = False) -> bool:
+    """Returns whether any value could be a secret under this name.
+
+    In a batch, a random text under a name such as `token` is the id of a sample.
+    """
     words = _words(name)
     if _PASSWORD_NAME.search(words) or _TOKEN_NAME.search(words):
         return True
-    is_id = _ID_NAME.search(words) and name.rstrip("=") != "--key"
+    is_id = in_batch or (_ID_NAME.search(words) and name.rstrip("=") != "--key")
     return bool(_DOUBTFUL_NAME.search(words)) and not is_id
+
+
+def was_masked(name: str, value: object) -> bool:
+    """Returns whether a variable holds the stars that took a secret's place."""
+    if not (isinstance(value, str) and MASK * 3 in value):
+        return False
+    return is_secret_name(name) or bool(secrets_in(value.replace(MASK, "A1")))
 
 
 def may_be_secret_variable(name: str) -> bool:
@@ -185,14 +201,27 @@ def masked_fields(value: Any, known: Collection[str] = ()) -> Any:
 
 
 def _spans(text: str) -> Iterator[tuple[int, int]]:
-    for shape in _SHAPES:
-        yield from (x.span(1) for x in shape.finditer(text) if x[1].strip(MASK))
+    if not _MAY_SHOW_ONE.search(text):  # spares a vocabulary the other patterns
+        return
+    yield from _shaped(text)
     for named in _NAMED_VALUE.finditer(text):
         assert named.lastindex
         name, value = named[1] or named[2], named[named.lastindex]
-        is_token_id = named[5] and value.isdigit() and len(value) < 7  # as in a vocabulary
-        if is_secret(name, value) and not (is_token_id or secrets_in(value)):
+        is_ordinary = named[5] and _ORDINARY.match(text, named.start(5))
+        if is_secret(name, value) and not (is_ordinary or any(_shaped(value))):
             yield named.span(named.lastindex)
+
+
+def _shaped(text: str) -> Iterator[tuple[int, int]]:
+    return (x.span(1) for shape in _SHAPES for x in shape.finditer(text) if x[1].strip(MASK))
+
+
+def _is_placeholder(name: str, value: str) -> bool:
+    """Returns whether the value only stands for a secret, or is a label such as "B-PASSWORD"."""
+    names_a_variable = value.isupper() and value.replace("_", "").isalpha() and "_" in value
+    repeats_name = len(value) <= len(name) + 2 and not any(map(str.isdigit, value))
+    repeats_name = repeats_name and _words(value).endswith(_words(name).rpartition("_")[2])
+    return names_a_variable or repeats_name or bool(_PLACEHOLDER.fullmatch(value))
 
 
 def _is_distinctive(secret: str) -> bool:

@@ -145,3 +145,16 @@ class WarnsThenAborts(nn.Module):
 class ShopLookup(Lookup):
     def forward(self, frame):
         return self.table(torch.tensor(frame["shop"].tolist()))
+
+
+class WaitsForAFile(nn.Embedding):
+    """Holds up the search until the file exists, and then reads all of its weights."""
+
+    def __init__(self, file, width):
+        super().__init__(10, width)
+        self.file = str(file)
+
+    def forward(self, ids):
+        while len(ids) == 1 and not os.path.exists(self.file):
+            time.sleep(0.01)
+        return self.weight.sum() + super().forward(ids)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import threading
 import zipfile
 from email import message_from_bytes
@@ -70,6 +71,19 @@ def test_only_python_source_is_sent(service, bundle, tmp_path, code, names):
     service.answers = [NO_JOBS, QUEUED]
     service.client.submit(bundle, code=tmp_path / code)
     assert zipfile.ZipFile(io.BytesIO(parts(*service.seen[1])["code"])).namelist() == names
+
+
+@pytest.mark.parametrize("code", ["app/net.py", "app", "app.zip"])
+def test_source_is_sent_without_its_secrets(service, bundle, tmp_path, code):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/net.py").write_text("API_KEY = 'hunter2'\nPAD_TOKEN = '<pad>'\n")
+    shutil.make_archive(tmp_path / "app", "zip", tmp_path, "app")
+    service.answers = [NO_JOBS, QUEUED]
+    service.client.submit(bundle, code=tmp_path / code)
+    sent = parts(*service.seen[1])["code"]
+    if not code.endswith(".py"):
+        sent = zipfile.ZipFile(io.BytesIO(sent)).read("app/net.py")
+    assert sent == b"API_KEY = '*******'\nPAD_TOKEN = '<pad>'\n"
 
 
 def test_only_known_names_are_written_and_a_dropped_download_is_repeated(service, tmp_path):

@@ -10,7 +10,7 @@ import torch
 import misbehaving
 from badbatch.report import RESULT_FILES
 from jobs import run_pytest, shrink, shrink_case
-from misbehaving import Lookup, NeedsItsWeights, RaisesText
+from misbehaving import Lookup, NeedsItsWeights, RaisesText, WarnsThenAborts
 
 SOURCE = Path(inspect.getfile(misbehaving)).read_text()
 BAD_IDS = torch.tensor([[1, 2, 3], [4, 10, 6]])
@@ -87,6 +87,14 @@ def test_weights_that_matter_and_do_not_fit_are_read_from_minimal(tmp_path):
     assert "1 passed, 1 skipped" in alone(result, tmp_path / "alone")
     shutil.copy(inspect.getfile(misbehaving), result.out)
     assert "2 passed" in run_pytest(result.out).stdout
+
+
+def test_the_test_file_leaves_no_temporary_folder_even_after_a_crash(tmp_path, monkeypatch):
+    result = shrink({"model": WarnsThenAborts(), "inputs": torch.tensor([1, 7])}, tmp_path)
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    assert "mkdtemp" in result.test_file and "Written by badbatch" in result.test_file
+    assert "1 passed" in run_pytest(result.out).stdout and not list(temporary.iterdir())
 
 
 def test_users_text_stays_text(tmp_path):

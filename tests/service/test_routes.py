@@ -203,6 +203,21 @@ def test_a_user_sees_only_their_own_jobs_until_revoked(api, token):
     assert refusal(ada.get("/v1/jobs")) == (401, "unauthorized")
 
 
+def test_revoking_a_token_ends_the_links_of_its_owner_alone(api, token):
+    def link(user):
+        job_id = user.post("/v1/jobs", files={"bundle": b"x"}).json()["id"]
+        with closing(connect(api.url, WORKER_TOKEN)) as client:
+            Claim.take(client, job_id).end(REPORT)
+        return user.post(f"/v1/jobs/{job_id}/share").json()["url"]
+
+    links = [link(api.client(token("create", "bob")[1])), link(api.user)]
+    assert [api.client().get(each).status_code for each in links] == [200, 200]
+    token("revoke", "bob")
+    jobs = api.client(token("create", "bob")[1]).get("/v1/jobs").json()["jobs"]
+    assert [api.client().get(each).status_code for each in links] == [404, 200]
+    assert [job["share"] for job in jobs] == [None]
+
+
 def test_a_workers_token_does_only_a_workers_work(api, token):
     worker = api.client(token("create", "gpu-host", "--worker")[1])
     assert worker.get("/internal/hello").status_code == 204

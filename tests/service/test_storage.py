@@ -102,6 +102,17 @@ def test_a_link_opens_nothing_of_the_upload(server, ada, test, status):
     assert server.user.post(route).json()["url"] != url
 
 
+def test_a_link_and_a_jobs_command_show_no_secret(server):
+    builds = "Net(rows=10, api_key='LEAK')"  # as an earlier release wrote it
+    files = {"report_md": builds.encode(), "test_reproducer_py": f"model = {builds}".encode()}
+    job_id = ended(server, REPORT.model_copy(update={"test_builds": builds}), **files)
+    url = server.user.post(f"/v1/jobs/{job_id}/share").json()["url"]
+    for path in ("", "/files/report.json", "/files/report.md", "/files/test_reproducer.py"):
+        assert "Net(rows=10, api_key='****')" in server.client().get(url + path).text
+    job_id = server.submit(BUNDLE, model="nets:build", model_kwargs='{"api_key": "LEAK"}')
+    assert '{"api_key": "****"}' in server.job(job_id)["command"]
+
+
 def test_the_client_learns_the_limit_before_it_sends(server, tmp_path):
     (tmp_path / "bundle.pt").write_bytes(bytes(5 << 20))
     with pytest.raises(badbatch.BadInput, match="the server takes 4,194,304"):

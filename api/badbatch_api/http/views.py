@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from badbatch.options import Options
 from badbatch.remote.problem import Problem
 from badbatch.report import Report
+from badbatch.secret_patterns import masked
 from badbatch_api.protocol import Message, Submission
 from badbatch_api.store.archive import ARCHIVE
 from badbatch_api.store.job import Job, Status
@@ -127,7 +128,7 @@ def _command(given: Submission) -> str:
     flags += [("model", given.factory)] if given.factory else []
     options = replace(given.options, device="auto", redact=False)  # a GPU is not everywhere
     flags += (each for each in options.to_texts() if each not in _DEFAULTS)
-    words = [f"--{flag.replace('_', '-')}={x}" for flag, x in flags]
+    words = [f"--{flag.replace('_', '-')}={masked(x)}" for flag, x in flags]
     words += ["--redact"] * given.options.redact
     bundle = given.name or name(given.bundle)
     return shlex.join(["badbatch", "shrink", "./" * bundle.startswith("-") + bundle, *words])

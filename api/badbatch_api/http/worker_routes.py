@@ -106,6 +106,7 @@ async def upload_file(job: LeasedJob, name: str, request: Request, service: Curr
 @router.post("/jobs/{job_id}/end", status_code=204)
 def end(job: LeasedJob, lease: Lease, body: JobResult, service: CurrentService) -> None:
     files = [name for name in RESULT_FILES if (service.folders.results(job) / name).exists()]
+    service.folders.keep_results(job, files)
     service.publish(_held(service.store.end(job.id, lease, body.result, files)))
 
 

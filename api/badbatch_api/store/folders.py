@@ -12,7 +12,7 @@ import os
 import secrets
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from badbatch_api.store.job import Job
@@ -68,6 +68,13 @@ class Folders:
                     _link_both_ways(part, known / digest)
         for folder in {*(x.parent for x in parts.rglob("*")), parts.parent, self._jobs}:
             _flush(folder)
+
+    def keep_results(self, job: Job, names: Iterable[str]) -> None:
+        """Makes result files durable, before the database says that the job has them."""
+        results = self.results(job)
+        with contextlib.suppress(FileNotFoundError):  # the job was deleted meanwhile
+            for each in (*(results / name for name in names), results, results.parent):
+                _flush(each)
 
     def remove(self, job_id: str) -> None:
         shutil.rmtree(self._jobs / job_id, ignore_errors=True)

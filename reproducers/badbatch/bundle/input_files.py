@@ -12,14 +12,10 @@ from pathlib import Path
 
 from badbatch.bundle.mapping import LEAST_BYTES
 from badbatch.checkpoint_files import files_of
-from badbatch.errors import BadInput
+from badbatch.errors import BadInput, FileChanged
 from badbatch.request import Request
 
 Stamp = tuple[int, int, int]  # a file's inode, size and time of change
-
-
-class FileChanged(BadInput):
-    """A file was overwritten while the job depended on it."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +61,7 @@ def _unchanged(files: list[tuple[InputFile, Path | int]]) -> Iterator[None]:
     finally:
         for file, found_at in files:
             if not os.path.exists(found_at) or _stamp(found_at) != file.stamp:
-                raise FileChanged(
-                    "changed_file",
-                    f"{file.path.name} was overwritten while the job was reading it.",
-                    "Copy it to a place that nothing writes to, and give the copy.",
-                )
+                raise FileChanged.of(file.path.name)
 
 
 def _stamp(file: Path | int) -> Stamp:

@@ -59,8 +59,8 @@ def load(request: Request, redirect: Redirect | None = None) -> Bundle:
     notes = [*record.notes, *version_notes(record.versions), *reader.main.notes]
     if unused:
         notes.append(f"The replay does not use these keys of the bundle: {comma_list(unused)}.")
-    gaps = {**record.gaps, **reader.main.gaps}
-    gaps = {name: why for name, why in gaps.items() if name not in (stored.get("globals") or ())}
+    given = stored.get("globals") or ()
+    gaps = {name: why for name, why in reader.main.gaps.items() if name not in given}
     notes += (f"`{name}` may differ from your run's: {why}." for name, why in gaps.items())
     script = reader.main.source
     return Bundle(step, unused, tuple(notes), script, reader.record, redirect.used, gaps)

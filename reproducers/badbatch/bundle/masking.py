@@ -1,7 +1,6 @@
 """Finds the secrets that a bundle holds, and makes the copy without them that results are of."""
 
-import ast
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,16 +11,16 @@ from badbatch.errors import BadInput
 from badbatch.secret_literals import masked_source, secrets_in_source
 from badbatch.secret_patterns import masked
 from badbatch.user_code.inline_values import inline_values, with_inline_values
-from badbatch.user_code.parsed_script import names_bound_by
 from badbatch.user_code.sources import Source
 
 
 def secrets_of(bundle: Bundle) -> set[str]:
     """Returns those among its objects and in its script, and those that its writer knew of."""
     script = bundle.script.text if bundle.script else ""
-    objects = [bundle.step.stored, bundle.unused, inline_values(script)]
+    objects = [bundle.step.without_batch(), bundle.unused, inline_values(script)]
     recorded = bundle.record.secrets if bundle.record else ()
-    return {*recorded, *secrets_in_objects(objects), *secrets_in_source(script)}
+    in_batch = secrets_in_objects(bundle.step.batch, in_batch=True)
+    return {*recorded, *secrets_in_objects(objects), *in_batch, *secrets_in_source(script)}
 
 
 def masked_bundle(
@@ -31,9 +30,9 @@ def masked_bundle(
     step, script, record = bundle.step, bundle.script, bundle.record
     inline = inline_values(script.text) if script else {}
     try:
-        stored, unused, new_batch, new_inline = masked_objects(
-            [step.without_batch(), dict(bundle.unused), dict(batch), inline], known
-        )
+        parts = [step.without_batch(), dict(bundle.unused), inline]
+        stored, unused, new_inline = masked_objects(parts, known)
+        new_batch = masked_objects(dict(batch), known, in_batch=True)
     except Exception as error:  # copying runs the user's `__setstate__`
         message = f"The bundle holds a secret, and cannot be copied without it: {error!r}."
         remedy = "Take the secret out of the model before saving, or read it from the environment."
@@ -55,17 +54,12 @@ def masked_record(record: Record, known: Collection[str]) -> Record:
     """Returns the record with its code and notes masked, and with what that hid in `secrets`."""
     code = [x for x in (*record.sources, record.script) if x and x.is_code]
     known = set(known).union(*(secrets_in_source(each.text) for each in code))
-    gaps = dict(record.gaps)
-    for old, new in zip(code, masked_sources(code, known), strict=True):
-        reason = f"a secret in {old.file} was masked when the bundle was saved"
-        gaps |= dict.fromkeys(_changed_globals(old.text, new.text), reason)
     return replace(
         record,
         sources=masked_sources(record.sources, known),
         script=record.script and masked_sources([record.script], known)[0],
         notes=tuple(masked(note, known) for note in record.notes),
         secrets=tuple(sorted(known)),
-        gaps=gaps,
     )
 
 
@@ -74,12 +68,3 @@ def masked_sources(sources: Iterable[Source], known: Collection[str]) -> tuple[S
         Source(each.file, (masked_source if each.is_code else masked)(each.text, known))
         for each in sources
     )
-
-
-def _changed_globals(old: str, new: str) -> Iterator[str]:
-    if old != new:
-        for before, after in zip(ast.parse(old).body, ast.parse(new).body, strict=True):
-            if isinstance(before, ast.Assign | ast.AnnAssign) and ast.dump(before) != ast.dump(
-                after
-            ):
-                yield from names_bound_by(before)

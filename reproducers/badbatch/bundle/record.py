@@ -56,10 +56,7 @@ class Record:
     has_bytecode: bool = False  # the pickle holds bytecode, so it needs the same Python
     capture: Capture = Capture()
     rules: tuple[tuple[str, str], ...] = ()  # each target, and its check as "module:name"
-    secrets: tuple[
-        str, ...
-    ] = ()  # that the pickle holds, as the environment or the code named them
-    gaps: Mapping[str, str] = field(default_factory=dict)  # as for a `Bundle`
+    secrets: tuple[str, ...] = ()  # in the pickle, and known only by a name outside it
 
     def append_to(self, path: Path) -> None:
         add_entry(path, _NAME, json.dumps({"format": FORMAT, **asdict(self)}))
@@ -111,7 +108,6 @@ def _parsed(stream: IO[bytes]) -> Record:
         _capture(fields.get("capture") or {}),
         tuple((str(target), str(check)) for target, check in fields.get("rules", ())),
         tuple(map(str, fields.get("secrets", ()))),
-        {name: str(reason) for name, reason in fields.get("gaps", {}).items()},
     )
 
 

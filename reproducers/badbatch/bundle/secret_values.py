@@ -31,14 +31,14 @@ _WRAPPED = ("", "_val", "value", "_value", "_secret_value")
 Place = tuple[Any, Slot]  # an object, and one of its parts
 
 
-def secrets_in_objects(root: Any) -> set[str]:
+def secrets_in_objects(root: Any, in_batch: bool = False) -> set[str]:
     """Returns the values under `root` that are secrets by their names."""
     graph = ObjectGraph(root)
-    found = {_text_of(graph.parts(holder)[slot]) for holder, slot in _secret_places(graph)}
+    found = {_text_of(graph.parts(x)[slot]) for x, slot in _secret_places(graph, in_batch)}
     return found.union(*(_secrets_in_code(x.__code__) for x in _functions_by_value(graph)))
 
 
-def masked_objects(root: Any, known: Collection[str]) -> Any:
+def masked_objects(root: Any, known: Collection[str], in_batch: bool = False) -> Any:
     """Returns `root` with stars over its secrets. It shares all objects that hold none."""
     graph = ObjectGraph(root)
     changes: dict[int, Parts] = defaultdict(dict)
@@ -48,7 +48,7 @@ def masked_objects(root: Any, known: Collection[str]) -> Any:
                 changes[id(holder)][slot] = new
             if slot.kind == "entry" and (key := _masked_constant(slot.key, known)) is not slot.key:
                 changes[id(holder)] |= {slot: DELETED, Slot("entry", key): new}
-    for holder, slot in _secret_places(graph):
+    for holder, slot in _secret_places(graph, in_batch):
         part = graph.parts(holder)[slot]
         stars = masked_secret(part) if isinstance(part, str) else MASK.encode() * len(part)
         changes[id(holder)][slot] = stars
@@ -77,10 +77,10 @@ def _masked_constant(value: Any, known: Collection[str]) -> Any:
     return value if new == value else new
 
 
-def _secret_places(graph: ObjectGraph) -> Iterator[Place]:
+def _secret_places(graph: ObjectGraph, in_batch: bool) -> Iterator[Place]:
     for holder in graph.objects.values():
         for name, place in _named_places(graph, holder):
-            if is_secret_name(name):
+            if is_secret_name(name, in_batch):
                 texts = _texts_at(graph, place, set())
                 yield from (at for at, text in texts if is_secret(name, text))
         if type(holder) is list and all(type(word) is str for word in holder):

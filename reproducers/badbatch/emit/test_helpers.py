@@ -114,10 +114,15 @@ def import_from(sources: dict[str, str]) -> None:
 
 
 def remove_at_exit(folder: Path) -> None:
-    """Removes the folder when this process ends. A helper does it if the failure kills this one."""
+    """Has another process remove the folder when this one ends, since a crash skips `atexit`."""
     waits = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], True)"
-    helper = subprocess.Popen([sys.executable, "-IS", "-c", waits, folder], stdin=subprocess.PIPE)
-    atexit.register(lambda: (shutil.rmtree(folder, True), helper.kill(), helper.communicate()))
+    remover = subprocess.Popen([sys.executable, "-IS", "-c", waits, folder], stdin=subprocess.PIPE)
+
+    @atexit.register
+    def remove() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        remover.kill()  # a fork of this process may still hold its pipe
+        remover.communicate()
 
 
 @contextlib.contextmanager

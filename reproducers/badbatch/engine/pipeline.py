@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from badbatch.axes.cut import Plan
 from badbatch.engine import flakiness, runners
 from badbatch.engine.confirm import Confirmation, Refuted, confirm
 from badbatch.engine.deadline import Deadline
@@ -32,6 +33,7 @@ from badbatch.engine.target import Target
 from badbatch.engine.tester import Tester
 from badbatch.engine.trials import Conditions, Replays, Runner, Trials
 from badbatch.engine.write import write
+from badbatch.failure import Kind
 from badbatch.replay import device as devices
 from badbatch.replay.process import CannotStart
 from badbatch.report import Progress, Report
@@ -129,11 +131,22 @@ def _stages(
     confirmation: Confirmation = confirm(shrunk, confirming)
     if second := _second_search(job, shrunk, confirmation, searching, progress):
         shrunk, confirmation = second, confirm(second, confirming)
+    if isinstance(confirmation, Refuted) and _is_only_slowed(shrunk, confirming):
+        return NotReproduced(1, shrunk.target.failure)
 
     progress.show("diagnosing", shrunk.layout, shrunk.best)
     diagnosis = diagnose(job, shrunk, confirmation, replays, deadline)
     progress.show("testing", shrunk.layout, shrunk.best)
     return diagnosis
+
+
+def _is_only_slowed(shrunk: Shrunk, trials: Trials) -> bool:
+    """Returns whether the failure is a timeout, and the whole batch passes without our checks."""
+    if not (shrunk.target.failure.kind == Kind.HANG and shrunk.conditions.guard):
+        return False
+    with contextlib.suppress(Stopped):
+        return not trials.under(guard=False, seed=shrunk.conditions.seed).run(Plan()).failures
+    return False
 
 
 def _second_search(

@@ -63,10 +63,12 @@ def report_of(analysis: Analysis) -> Report:
         text += " It passed eagerly too." * job.bundle.step.runs_compiled
         notes = list(_what_to_try(job))
         if own := result.own_error:
-            notes[:0] = [
-                f"badbatch's own checks made the step raise {own.kind}: {own.message[:300]}. They "
-                "were left off, so no rule was tested. Please report this."
-            ]
+            text = f"The step passes on {job.device.name}, but not under badbatch's own checks."
+            notes.insert(
+                0,
+                f"With the checks it ends in {own.kind}: {own.message[:300].rstrip('.')}. So no "
+                "rule was tested. If that is a timeout, raise the budget; or else report it.",
+            )
     elements = job.layout.elements(())
     return Report(
         outcome="too_flaky" if isinstance(result, TooFlaky) else "not_reproduced",

@@ -18,6 +18,7 @@ from badbatch.replay.outcome import Outcome
 log = logging.getLogger(__name__)
 
 UNGUARDED_EVERY = 8  # attempts: the guard waits for the device at each check, which can hide a race
+FAILURES_IN_A_ROW = 3
 _NOT_FINITE = re.compile(r"\b(nans?|infs?|infinit\w+|finite|constraint)\b", re.IGNORECASE)
 
 
@@ -31,7 +32,7 @@ class Reproduction:
 @dataclass(frozen=True)
 class NotReproduced:
     runs: int
-    own_error: Failure | None = None  # the step raised it, but only under badbatch's checks
+    own_error: Failure | None = None  # the step ends in it, but only under badbatch's checks
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,9 @@ def reproduce(
         found = _again(found, ATTEMPTS, ATTEMPT_SECONDS, trace_nan=True)
     if found.trials.conditions.guard and _may_be_of_checks(found.outcome):
         plain = _until_it_fails(found.trials.under(guard=False, trace_nan=False))
-        if not plain.outcome.raised:
+        if not plain.outcome.raised and _always_fails(found.trials):
             return NotReproduced(plain.passes + 1, found.outcome.failures[0])
-        if not _is_same_error(found.outcome, plain.outcome):
+        if plain.outcome.raised and not _is_same_error(found.outcome, plain.outcome):
             log.debug("only badbatch's checks give %s", found.outcome.failures[0])
             found = plain
     outcome, raised = found.outcome, found.outcome.raised
@@ -121,10 +122,15 @@ def _again(found: _Attempt, most: int, seconds: float, **conditions: bool) -> _A
 def _may_be_of_checks(outcome: Outcome) -> bool:
     """Returns whether the guard or the trace may have caused the first failure.
 
-    They launch no bad kernel. Whether they made the step slow shows on the smallest batch.
+    They launch no bad kernel. A hang would take long to see again, so it waits for `confirm`.
     """
     first = outcome.failures[0]
     return not (outcome.violations or first.kills_context or first.kind == Kind.HANG)
+
+
+def _always_fails(trials: Trials) -> bool:
+    """Tells an error of the checks from a rare one of the user's."""
+    return all(trials.run(Plan()).failures for _ in range(FAILURES_IN_A_ROW))
 
 
 def _is_same_error(guarded: Outcome, plain: Outcome) -> bool:

@@ -18,7 +18,7 @@ from badbatch.emit.wrapping import WIDTH
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.expectation import expectation
 from badbatch.engine.reporting import Analysis
-from badbatch.engine.shareable import shareable
+from badbatch.engine.shareable import Shareable
 from badbatch.engine.zeroing import embedded
 from badbatch.report import Report
 from badbatch.secret_literals import masked_source
@@ -44,16 +44,19 @@ class Candidate:
     replay: str | None = None  # the source that it expects inside minimal.pt
 
 
-def candidates(analysis: Analysis, diagnosis: Diagnosis, report: Report) -> Iterator[Candidate]:
-    for each in _candidates(analysis, diagnosis, report):
+def candidates(
+    analysis: Analysis, diagnosis: Diagnosis, shared: Shareable, report: Report
+) -> Iterator[Candidate]:
+    for each in _candidates(analysis, diagnosis, shared, report):
         secrets = analysis.job.secrets  # the lines that were written for it may quote one too
         replay = each.replay and masked_source(each.replay, secrets)
         yield replace(each, text=masked_source(each.text, secrets), replay=replay)
 
 
-def _candidates(analysis: Analysis, diagnosis: Diagnosis, report: Report) -> Iterator[Candidate]:
+def _candidates(
+    analysis: Analysis, diagnosis: Diagnosis, shared: Shareable, report: Report
+) -> Iterator[Candidate]:
     job, replays = analysis.job, analysis.replays
-    shared = shareable(job, diagnosis, diagnosis.zeroed)
     sources = diagnosis.described.sources or imported_sources()  # a process that died sent none
     base = Reproducer(
         _heading(report),

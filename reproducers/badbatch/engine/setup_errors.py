@@ -62,15 +62,19 @@ def _own_error(bundle: Bundle, raised: TracedFailure) -> BadbatchError | None:
     if raised.own_place:
         message = f"badbatch itself failed at {raised.own_place}, as it replayed the step: {said}"
         return BadbatchError("internal", message, "Please report this. It is no bug of your model.")
-    is_of_device = cuda_errors.kind_of(raised.failure.message)
-    if not is_of_device and (names := sorted(raised.globals_read & bundle.gaps.keys())):
-        return BadInput(
-            "missing_global",
-            f"The replay raised {said}. That may be no bug of yours: the code there reads "
-            f"`{names[0]}`, and {bundle.gaps[names[0]]}.",
-            "Save the bundle with `badbatch.save`, which keeps the values that the script "
-            "computed, and have your modules read secrets from the environment.",
-        )
+    if cuda_errors.kind_of(raised.failure.message):
+        return None
+    doubt = (
+        f"The replay raised {said.rstrip('.')}. That may be no bug of yours: the code there reads"
+    )
+    if name := raised.masked_read:
+        message = f"{doubt} `{name}`, a secret that was masked when it was saved or sent."
+        remedy = "Read it from the environment, or replay here with the original given as `--code`."
+        return BadInput("needs_secret", message, remedy)
+    if names := sorted(raised.globals_read & bundle.gaps.keys()):
+        message = f"{doubt} `{names[0]}`, and {bundle.gaps[names[0]]}."
+        remedy = "Save the bundle with `badbatch.save`, which keeps what the script has computed."
+        return BadInput("missing_global", message, remedy)
     return None
 
 

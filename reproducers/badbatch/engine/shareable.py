@@ -1,6 +1,8 @@
 """Decides what the result files hold: the smallest batch, redacted if asked, and no secret."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from badbatch.axes.cut import Plan, cut
 from badbatch.axes.tree import Node, parse
@@ -14,6 +16,7 @@ from badbatch.engine.load import Job
 class Shareable:
     bundle: Bundle  # its step still has the whole batch, which is never written
     batch: Node
+    is_masked: bool  # whether the step or the batch held a secret
 
 
 def shareable(job: Job, diagnosis: Diagnosis, plan: Plan) -> Shareable:
@@ -21,7 +24,11 @@ def shareable(job: Job, diagnosis: Diagnosis, plan: Plan) -> Shareable:
     redaction = diagnosis.redaction
     batch = redaction.batch if redaction else cut(diagnosis.shrunk.layout.root, plan)
     bundle = redaction.bundle if redaction else job.bundle
-    bundle, values = masked_bundle(bundle, batch.value, job.secrets)
-    if any(value is not batch.value[key] for key, value in values.items()):
+    masked, values = masked_bundle(bundle, batch.value, job.secrets)
+    if in_batch := _differ(values, batch.value):
         batch = parse(values, bundle.step.calling == "args")
-    return Shareable(bundle, batch)
+    return Shareable(masked, batch, in_batch or _differ(masked.step.stored, bundle.step.stored))
+
+
+def _differ(copy: Mapping[str, Any], original: Mapping[str, Any]) -> bool:
+    return any(value is not original[key] for key, value in copy.items())

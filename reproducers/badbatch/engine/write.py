@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from badbatch.bundle import mapping
-from badbatch.bundle.input_files import FileChanged
 from badbatch.bundle.record import add_entry
 from badbatch.emit.expectation import MODEL_TEST, OPERATOR_TEST
 from badbatch.emit.model_test import REPLAY
@@ -20,7 +19,9 @@ from badbatch.engine.reporting import Analysis, report_of
 from badbatch.engine.reproducers import Candidate, candidates
 from badbatch.engine.result_files import write_minimal, write_reports
 from badbatch.engine.sanitizer import sanitized
+from badbatch.engine.shareable import shareable
 from badbatch.engine.tester import Results, Tester
+from badbatch.errors import FileChanged
 from badbatch.failure import Kind
 from badbatch.report import MINIMAL_BUNDLE, TEST_FILE, Report, masked_report
 from badbatch.search.search import Stopped
@@ -29,6 +30,7 @@ from badbatch.secret_patterns import masked_fields
 from badbatch.user_code.sources import write_sources
 
 LARGE_BYTES = 512 << 20
+_MASKED = "The bundle holds what looks like a secret. The result files have stars in its place."
 
 
 def write(
@@ -42,7 +44,8 @@ def write(
         trying = _Trying(job, diagnosis, tester, scratch, deadline)
         try:
             with job.files.being_mapped():
-                chosen, problem = trying.first_good(candidates(analysis, diagnosis, report))
+                shared = shareable(job, diagnosis, diagnosis.zeroed)
+                chosen, problem = trying.first_good(candidates(analysis, diagnosis, shared, report))
         except FileChanged:
             if trying.has_minimal:  # it may hold a mixture of two checkpoints
                 (out / MINIMAL_BUNDLE).unlink()
@@ -53,7 +56,7 @@ def write(
             "sanitizer": trying.sanitized() if _may_be_illegal(diagnosis, job) else None,
             "test_builds": chosen.builds and masked_source(chosen.builds.shown, job.secrets),
             "operators": [*chosen.listing.lines] if chosen.listing else [],
-            "notes": [*report.notes, *filter(None, [problem])],
+            "notes": [*report.notes, *filter(None, [shared.is_masked and _MASKED, problem])],
         }
         report = report.model_copy(update=masked_fields(tested, job.secrets))
     report = report.model_copy(update={"seconds": round(time.monotonic() - started, 3)})

@@ -102,6 +102,7 @@ class TracedFailure:
     call: str | None = None  # with its arguments' shapes and ranges, if the trial asked for it
     own_place: str | None = None  # in badbatch, if the error is ours and so not the user's bug
     globals_read: frozenset[str] = frozenset()  # by the user's functions that it ended
+    masked_read: str | None = None  # a variable of theirs in which we have masked a secret
 
 
 @dataclass(frozen=True)

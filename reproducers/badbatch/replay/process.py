@@ -20,8 +20,7 @@ from typing import Any
 import torch
 
 from badbatch import cuda_errors
-from badbatch.bundle.input_files import FileChanged
-from badbatch.errors import BadbatchError
+from badbatch.errors import BadbatchError, FileChanged
 from badbatch.failure import Failure, Kind
 from badbatch.guards.table import RULES
 from badbatch.replay import log_records, own_errors
@@ -107,11 +106,9 @@ class ProcessRunner:
             self.close()
             if stopped():  # it was ended at a limit
                 raise Stopped
-            raise (
-                ready
-                if isinstance(ready, FileChanged)
-                else CannotStart(ready or "its process died")
-            )
+            if isinstance(ready, FileChanged):
+                raise ready
+            raise CannotStart(ready or "its process died")
         return process, ours
 
     def _next_outcome(

@@ -317,6 +317,7 @@ class _Run:
             *(failure, name, by_torch, nan_origin, in_backward, by_compiler, by_system, call),
             own_place=own_errors.place_of_own(error) if may_be_ours else None,
             globals_read=own_errors.globals_behind(error),
+            masked_read=own_errors.masked_behind(error),
         )
 
     def _is_refused_size(self, error: BaseException) -> bool:

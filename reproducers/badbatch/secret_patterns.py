@@ -58,6 +58,7 @@ _SHAPES = tuple(
         r"\b(?:Bearer|Basic) ((?=[A-Za-z]*\d)[\w.~+/=-]{16,})",
         r"://[^\s/:@'\"]*:([^\s/'\"{}$%\\][^\s/'\"{}\\]*)@",  # a URL's password
         r"://([\w-]{20,})@",
+        r"[?&](?:token|sig|(?:X-Amz-|X-Goog-)?Signature)=([\w.%~+/=-]{8,})",
         r"hooks\.slack\.com/services/([\w/]{16,})",
         r"PRIVATE KEY-----((?:[\w+/=:,\s]|\\n|-(?!-)){16,})",
     )

@@ -4,7 +4,6 @@ import os
 
 import pytest
 import torch
-from forks import run_script
 from torch import nn
 
 import badbatch as package
@@ -13,6 +12,7 @@ from badbatch.errors import BadbatchError
 from badbatch.failure import Failure, Kind
 from badbatch.replay.outcome import Outcome, TracedFailure
 from badbatch.user_code.sources import without_badbatch
+from files.forks import run_script
 from inprocess import InProcessRunner, analysed, reduced
 from jobs import badbatch, run_pytest, shrink
 
@@ -166,6 +166,6 @@ badbatch.save("bundle.pt", model, torch.ones(2))
 def test_an_error_that_our_edit_of_the_script_may_explain_is_not_shrunk(script, said, tmp_path):
     (tmp_path / "train.py").write_text(script)
     run_script(tmp_path / "train.py")
-    done = badbatch("shrink", "bundle.pt", cwd=tmp_path)
+    done = badbatch("shrink", "bundle.pt", "--code", "train.py", cwd=tmp_path)
     assert done.returncode == 2 and "no bug of yours" in done.stderr and said in done.stderr
     assert not (tmp_path / "badbatch-out/report.json").exists()

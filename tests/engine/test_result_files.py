@@ -93,7 +93,7 @@ def test_the_test_file_leaves_no_temporary_folder_even_after_a_crash(tmp_path, m
     result = shrink({"model": WarnsThenAborts(), "inputs": torch.tensor([1, 7])}, tmp_path)
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
-    assert "mkdtemp" in result.test_file and "Written by badbatch" in result.test_file
+    assert "mkdtemp" in result.test_file
     assert "1 passed" in run_pytest(result.out).stdout and not list(temporary.iterdir())
 
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from forks import replayed, run_script
 
 from badbatch.bundle.secret_values import masked_objects, secrets_in_objects
 from badbatch.user_code.pickling import Pickler
+from files.forks import replayed, run_script
 from jobs import badbatch, run_pytest
 
 HEX = "0123456789abcdef" * 2

@@ -93,6 +93,7 @@ def _secret_places(graph: ObjectGraph, in_batch: bool) -> Iterator[Place]:
 def _named_places(graph: ObjectGraph, holder: Any) -> Iterator[tuple[str, Place]]:
     parts = graph.parts(holder)
     yield from ((slot.key, (holder, slot)) for slot in parts if isinstance(slot.key, str))
+    yield from _state_by_position(graph, holder)
     names: list[str] = []
     if isinstance(holder, types.FunctionType) and parts and (values := holder.__defaults__):
         code = holder.__code__
@@ -101,6 +102,19 @@ def _named_places(graph: ObjectGraph, holder: Any) -> Iterator[tuple[str, Place]
         with contextlib.suppress(ValueError, TypeError):  # a builtin may have no signature
             names = [*inspect.signature(holder.func).parameters][: len(values)]
     yield from ((name, (values, Slot("item", at))) for at, name in enumerate(names))
+
+
+def _state_by_position(graph: ObjectGraph, holder: Any) -> Iterator[tuple[str, Place]]:
+    """Names the parts of a state that is a list, as a frozen dataclass with slots writes it."""
+    places = [(holder, slot) for slot in graph.parts(holder) if slot.kind == "state"]
+    if not places:
+        return
+    state = graph.parts(holder).get(Slot("state"))
+    places += ((state, slot) for slot in graph.parts(state) if slot.kind == "item")
+    declared = (x for kind in type(holder).__mro__ for x in vars(kind).get("__slots__", ()))
+    for name in filter(is_secret_name, (*getattr(holder, "__dict__", ()), *declared)):
+        value = getattr(holder, name, None)
+        yield from ((name, (x, slot)) for x, slot in places if graph.parts(x)[slot] is value)
 
 
 def _texts_at(graph: ObjectGraph, place: Place, seen: set[int]) -> Iterator[tuple[Place, str]]:

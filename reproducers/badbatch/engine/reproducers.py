@@ -30,6 +30,7 @@ from badbatch.user_code.sources import Source, imported_sources
 
 MAX_FILE_BYTES = 3 << 20  # a megabyte each of weights, values and code
 MAX_CAUSE = 5 * WIDTH
+SIGNATURE = "Written by badbatch"  # tells the file from one of the user's that has its name
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,8 @@ def _short(
     for model in filter(None, _model_tests(base, listing, diagnosis, code)):
         file = ShortReproducer(base.heading, base.expectation, listing, flags, model)
         if (text := file.render()).count("\n") > MAX_LINES:
-            text = replace(file, heading=base.heading.partition("\n\n")[0]).render()
+            cause = base.heading.partition("\n\n")[0]
+            text = replace(file, heading=f"{cause}\n{SIGNATURE}.").render()
         if model.needs_replay:
             yield Candidate(text, listing, None, True, replay=base.replay())
         elif text.count("\n") <= MAX_LINES:
@@ -169,7 +171,7 @@ def _heading(report: Report) -> str:
         textwrap.shorten(report.cause, MAX_CAUSE, placeholder=" ..."),
         summary.likely_fix(report),
         f"{meaning} {summary.evidence(report)} Weights and values that make no difference are "
-        f"zeros. Written by badbatch, under torch {torch.__version__}.",
+        f"zeros. {SIGNATURE}, under torch {torch.__version__}.",
     ]
     filled = (textwrap.fill(each, WIDTH - 3, break_long_words=False) for each in paragraphs if each)
     return "\n\n".join(filled)

@@ -69,7 +69,7 @@ def _own_error(bundle: Bundle, raised: TracedFailure) -> BadbatchError | None:
     )
     if name := raised.masked_read:
         message = f"{doubt} `{name}`, a secret that was masked when it was saved or sent."
-        remedy = "Read it from the environment, or replay here with the original given as `--code`."
+        remedy = "Have the code read it from the environment, and set it where the replay runs."
         return BadInput("needs_secret", message, remedy)
     if names := sorted(raised.globals_read & bundle.gaps.keys()):
         message = f"{doubt} `{names[0]}`, and {bundle.gaps[names[0]]}."

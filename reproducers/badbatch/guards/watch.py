@@ -45,6 +45,7 @@ class Watch:
     modules: Mapping[int, str] | None = None  # None: name them from the outermost one running
     patch: Callable[[Call], Call] | None = None  # changes each call before it is checked
     places_backward: bool = True  # give a violation in backward the site of its forward operator
+    overrules: bool = False  # a watch that starts within this one checks nothing
     _nodes: OrderedDict[int, Site] = field(default_factory=OrderedDict)
     _has_warned: bool = False
 
@@ -56,6 +57,9 @@ class Watch:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        if any(each.overrules for each in _active):
+            yield
+            return
         ours = [each for each in self._rules if isinstance(each, Operator)]
         _active.append(self)
         try:

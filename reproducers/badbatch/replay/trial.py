@@ -178,7 +178,10 @@ class _Run:
     def outcome(self) -> Outcome:
         trial, step, device = self.trial, self.step, self.loaded.device
         self.modules = step.modules()
-        watch = Watch(self.loaded.rules, self._on_violation, self.modules, self._patched)
+        # A `badbatch.guard()` in the model would raise before the value could be traced.
+        watch = Watch(
+            self.loaded.rules, self._on_violation, self.modules, self._patched, overrules=True
+        )
         backward = step.backward or step.has("step")
         self.trace = Trace(trial, watch, _weights(step.model), backward, self.loaded.needs_compiler)
         self.trace.reach.bytes_left = self.loaded.weights_that_fit

@@ -74,7 +74,8 @@ def _masked_literal(
 ) -> str:
     if isinstance(node, ast.JoinedStr):
         return _masked_f_string(node, written, known)
-    old, new = node.value, None
+    old = node.value
+    new: str | bytes | None = None
     if isinstance(old, bytes):
         new = MASK.encode() * len(old) if is_named else masked_bytes(old, known)
     elif isinstance(old, str):

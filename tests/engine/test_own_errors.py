@@ -128,7 +128,7 @@ def test_a_model_that_guards_itself_gets_its_cause_and_its_test(tmp_path):
     (tmp_path / "train.py").write_text(GUARDED)
     run_script(tmp_path / "train.py")
     assert "inputs[1] is 7" in badbatch("shrink", "bundle.pt", cwd=tmp_path).stdout
-    assert "2 passed" in run_pytest(tmp_path / "badbatch-out").stdout
+    assert "1 passed" in run_pytest(tmp_path / "badbatch-out").stdout
 
 
 SET_IN_A_LOOP = """\

@@ -120,7 +120,7 @@ def _state_by_position(graph: ObjectGraph, holder: Any) -> Iterator[tuple[str, P
 def _texts_at(graph: ObjectGraph, place: Place, seen: set[int]) -> Iterator[tuple[Place, str]]:
     """Yields the text at a place, or else those in the list or the wrapper that is there."""
     holder, slot = place
-    part = graph.parts(holder).get(slot)
+    part: Any = graph.parts(holder).get(slot)
     if type(part) in (str, bytes):
         yield place, _text_of(part)
     elif id(part) not in seen:
@@ -137,7 +137,8 @@ def _functions_by_value(graph: ObjectGraph) -> Iterator[types.FunctionType]:
 
 def _secrets_in_code(code: types.CodeType) -> set[str]:
     """Returns the constants that bytecode assigns to a secret's name."""
-    found, constant = set(), None
+    found: set[str] = set()
+    constant: Any = None
     for each in dis.get_instructions(code):
         if each.opname.startswith("STORE_") and type(constant) is str:
             found |= {constant} if is_secret(str(each.argval), constant) else set()

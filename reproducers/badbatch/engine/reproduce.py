@@ -1,5 +1,6 @@
 """Stage 2: replays the whole batch until it fails, and keeps the conditions under which it did."""
 
+import contextlib
 import logging
 import re
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from badbatch.engine.trials import Conditions, Trials
 from badbatch.errors import BadbatchError
 from badbatch.failure import Failure, Kind
 from badbatch.replay.outcome import Outcome
+from badbatch.search.search import Stopped
 
 log = logging.getLogger(__name__)
 
@@ -67,12 +69,10 @@ def reproduce(
     if found.trials.conditions.guard and _may_be_nan(found.outcome):
         found = _again(found, ATTEMPTS, ATTEMPT_SECONDS, trace_nan=True)
     if found.trials.conditions.guard and _may_be_of_checks(found.outcome):
-        plain = _until_it_fails(found.trials.under(guard=False, trace_nan=False))
-        if not plain.outcome.raised and _always_fails(found.trials):
-            return NotReproduced(plain.passes + 1, found.outcome.failures[0])
-        if plain.outcome.raised and not _is_same_error(found.outcome, plain.outcome):
-            log.debug("only badbatch's checks give %s", found.outcome.failures[0])
-            found = plain
+        checked = _without_checks(found)
+        if isinstance(checked, NotReproduced):
+            return checked
+        found = checked
     outcome, raised = found.outcome, found.outcome.raised
     if raised and not trials.replays.on_cpu and cuda_errors.mixes_devices(raised.failure.message):
         return MixesDevices(raised.failure.line)
@@ -128,9 +128,18 @@ def _may_be_of_checks(outcome: Outcome) -> bool:
     return not (outcome.violations or first.kills_context or first.kind == Kind.HANG)
 
 
-def _always_fails(trials: Trials) -> bool:
-    """Tells an error of the checks from a rare one of the user's."""
-    return all(trials.run(Plan()).failures for _ in range(FAILURES_IN_A_ROW))
+def _without_checks(found: _Attempt) -> _Attempt | NotReproduced:
+    """Returns the attempt that shows the user's own error, or says that there is none."""
+    with contextlib.suppress(Stopped):  # the report then says that nothing was confirmed
+        plain = _until_it_fails(found.trials.under(guard=False, trace_nan=False))
+        if plain.outcome.raised and not _is_same_error(found.outcome, plain.outcome):
+            log.debug("only badbatch's checks give %s", found.outcome.failures[0])
+            return plain
+        # A rare error of the user's passes without the checks too, but not only without them.
+        again = (found.trials.run(Plan()).failures for _ in range(FAILURES_IN_A_ROW))
+        if not plain.outcome.raised and all(again):
+            return NotReproduced(plain.passes + 1, found.outcome.failures[0])
+    return found
 
 
 def _is_same_error(guarded: Outcome, plain: Outcome) -> bool:

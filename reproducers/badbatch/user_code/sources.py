@@ -122,7 +122,7 @@ def without_badbatch(text: str) -> str:
 
 def _our_aliases(node: ast.AST) -> list[ast.alias]:
     """Returns what the node imports of badbatch, if it is an import."""
-    if not isinstance(node, Import) or getattr(node, "level", 0):
+    if not isinstance(node, Import) or (isinstance(node, ast.ImportFrom) and node.level):
         return []
     home = getattr(node, "module", None)
     return [x for x in node.names if (home or x.name).partition(".")[0] == "badbatch"]

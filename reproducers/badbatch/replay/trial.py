@@ -178,7 +178,10 @@ class _Run:
     def outcome(self) -> Outcome:
         trial, step, device = self.trial, self.step, self.loaded.device
         self.modules = step.modules()
-        watch = Watch(self.loaded.rules, self._on_violation, self.modules, self._patched)
+        # A `badbatch.guard()` in the model would raise before the value could be traced.
+        watch = Watch(
+            self.loaded.rules, self._on_violation, self.modules, self._patched, overrules=True
+        )
         backward = step.backward or step.has("step")
         self.trace = Trace(trial, watch, _weights(step.model), backward, self.loaded.needs_compiler)
         self.trace.reach.bytes_left = self.loaded.weights_that_fit
@@ -317,6 +320,7 @@ class _Run:
             *(failure, name, by_torch, nan_origin, in_backward, by_compiler, by_system, call),
             own_place=own_errors.place_of_own(error) if may_be_ours else None,
             globals_read=own_errors.globals_behind(error),
+            masked_read=own_errors.masked_behind(error),
         )
 
     def _is_refused_size(self, error: BaseException) -> bool:

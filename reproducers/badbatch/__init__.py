@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from badbatch.remote.client import Client
     from badbatch.scanning.library import scan
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BadInput",
     "BadbatchError",

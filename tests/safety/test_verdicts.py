@@ -64,7 +64,7 @@ for n, (x, y) in enumerate(loader):
 """
 HAS_A_COUNTER = """
 table, calls = nn.Embedding(6, 4), torch.zeros((), dtype=torch.long)
-for x, y in DataLoader(data(), 4):
+for x, y in DataLoader(data(n=400), 4):
     step(x + table(calls), y)
     calls += 1
 """
@@ -83,7 +83,7 @@ for epoch in range(20):
         pytest.param(LAST_BATCH_OF_ONE, 1, [], "more than 1 value", id="last_batch_of_one"),
         pytest.param(DIES_BETWEEN_LOADERS, 2, [], "no_such_vocabulary", id="dies_between_loaders"),
         pytest.param(COUNTS_ON_THE_LENGTH, 1, [30], "", id="counts_on_the_length"),
-        pytest.param(HAS_A_COUNTER, 1, [], "embedding takes 0 to 5", id="has_a_counter"),
+        pytest.param(HAS_A_COUNTER, 1, [], "Step 7 fails whatever its batch", id="has_a_counter"),
         pytest.param(HEALTHY, 0, [], "", id="healthy"),
     ],
 )

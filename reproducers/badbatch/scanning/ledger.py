@@ -145,7 +145,7 @@ class Round:
     was_shortened: bool = False  # one of them had fewer batches than under `python`
     was_idle: bool = False  # the scan ended the script, which had nothing more to show
     was_cut_short: bool = False  # a batch ended it
-    is_stuck: bool = False  # it ends at a certain step, whatever the batch
+    is_stuck: bool = False  # it fails at a certain step, whatever the batch
     error: Fault | None = None  # that ended it, and that no batch is to blame for
     refusal: str | None = None  # of the barrier's, that ended it: "change out/best.pt"
 

@@ -40,7 +40,7 @@ class Rounds:
         """Checks the wanted samples. If one of them is not found by its mark, it checks all."""
         ledger = self._scan(Ledger(wanted))
         marked = {index for index, mark in (wanted or {}).items() if mark}
-        has_found = ledger.batch_faults or _has_bad(ledger)
+        has_found = ledger.batch_faults or ledger.faults or _has_bad(ledger)
         if marked <= ledger.recognised or has_found or self.was_stopped or not ledger.sources:
             return ledger
         note = "A sample has changed or gone, so all the data was scanned in its place."
@@ -54,7 +54,7 @@ class Rounds:
             ledger = self._round(ledger)
             ending, is_patient = ledger.round, ledger.spare_seconds == PATIENT_SECONDS
             _settle_doubt(ledger)
-            if self.was_stopped:
+            if self.was_stopped or ending.is_stuck:
                 return ledger
             if not (ledger.sources or self._settings) and _needs_a_launcher(ledger):
                 self._settings = _world_of_one()
@@ -110,7 +110,7 @@ def _has_found(ledger: Ledger) -> bool:
 
 def _is_worth_another(ledger: Ledger, left_before: int) -> bool:
     unfinished = ledger.unfinished()
-    if ledger.round.is_stuck or any(each.is_hopeless for each in unfinished):
+    if any(each.is_hopeless for each in unfinished):
         return False
     if ledger.wanted is not None:
         return bool(unfinished) or (ledger.round.was_cut_short and not _has_bad(ledger))

@@ -14,7 +14,7 @@ import math
 from dataclasses import replace
 
 from badbatch.scanning.handed import Handed
-from badbatch.scanning.ledger import SKIPPED, Fault, Ledger, State, Suspicion
+from badbatch.scanning.ledger import SKIPPED, Fault, Ledger, Source, State, Suspicion
 
 PARTS = 16  # that a failing batch is split into, to find the sample at fault
 STREAK = 2
@@ -65,8 +65,8 @@ def _after_a_failure(batch: Handed, subjects: list[int], fault: Fault, ledger: L
     is_its_own = plan.subjects or not fault.is_fatal or len(plan.rows) == source.short_size
     if is_its_own and plan.is_natural and fault != SKIPPED and not batch.row_faults:
         ledger.batch_faults.setdefault(fault.rule, fault)
-    if plan.is_control:
-        _acquit_those_at(attempt.steps, batch, ledger)
+    if plan.is_control and attempt.is_clean:
+        _blame_the_step(source, fault, ledger)
     size = len(plan.rows) if source.has_own_sizes else source.batch_size
     is_alone = plan.is_probe and len(plan.subjects) == 1 and bool(subjects)
     if not fault.is_of_loading:
@@ -96,13 +96,14 @@ def _strike(batch: Handed, position: int, suspicion: Suspicion) -> None:
     source.suspect(position, replace(suspicion, strikes=before.strikes + 1, failed_at=failed_at))
 
 
-def _acquit_those_at(step: int, control: Handed, ledger: Ledger) -> None:
-    """Forgets the failures at a step at which good samples fail too."""
-    source = control.origin.source
-    for position, suspicion in source.suspects.items():
-        if suspicion.failed_at == step:
-            source.suspects[position] = replace(suspicion, failed_at=None)
-            ledger.round.is_stuck = suspicion.fault.is_fatal
+def _blame_the_step(source: Source, fault: Fault, ledger: Ledger) -> None:
+    """Ends the scan if good samples fail at the very step at which a suspect has."""
+    step = source.attempt.steps
+    if any(each.failed_at == step for each in source.suspects.values()):
+        ledger.round.is_stuck = True
+        ledger.batch_faults.pop(fault.rule, None)
+        why = "whatever its batch, so look at what one step hands on to the next"
+        ledger.faults[f"Step {step + 1} fails {why}: {fault.cause}."] = None
 
 
 def _convict(batch: Handed, position: int, fault: Fault) -> None:

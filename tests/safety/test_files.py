@@ -112,6 +112,20 @@ def test_a_replay_does_not_write_what_the_model_does(tmp_path):
     assert (tmp_path / "seen.txt").read_text() == "python\nshell\n"
 
 
+def test_a_write_that_a_replay_is_refused_is_not_the_users_bug(tmp_path):
+    script = """
+        import subprocess
+        class Logs(nn.Embedding):
+            def forward(self, ids):
+                subprocess.run(["cp", "train.py", "copy.txt"], check=True)
+                return super().forward(ids)
+        Logs(5, 2)(torch.arange(8))
+    """
+    write_script(tmp_path, script)
+    done = badbatch("run", "train.py", cwd=tmp_path)
+    assert f"tries to change {tmp_path / 'copy.txt'}" in done.stderr and not done.stdout
+
+
 def test_a_refused_write_that_ends_the_script_is_named(tmp_path):
     script = """
         import subprocess

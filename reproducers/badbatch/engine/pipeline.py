@@ -27,7 +27,7 @@ from badbatch.engine.reproduce import (
     Reproduction,
     reproduce,
 )
-from badbatch.engine.result_files import blaming_a_full_disk, clear_output
+from badbatch.engine.result_files import blaming_a_full_disk
 from badbatch.engine.shrink import Shrunk, shrink
 from badbatch.engine.target import Target
 from badbatch.engine.tester import Tester
@@ -61,12 +61,12 @@ def run_job(request: Request, ready: Resources, send: Callable[[Progress], None]
     send(Progress(phase="loading"))
     with ready.tester.importing_along():
         job = load(request, ready.scratch)
-    clear_output(request)
+    Path(request.out).mkdir(exist_ok=True)
     ready.deadline.start(request.options.budget)
     start = functools.partial(runners.process_runner, threads=ready.threads, scratch=ready.scratch)
     with job.files.being_mapped():
         analysis = analyse(job, start, ready.deadline, send)
-    with blaming_a_full_disk(Path(request.out)):
+    with blaming_a_full_disk():
         return write(analysis, ready.tester, ready.scratch, ready.deadline, started)
 
 

@@ -16,28 +16,14 @@ from badbatch.engine.load import Job
 from badbatch.engine.shareable import shareable
 from badbatch.errors import BadInput
 from badbatch.report import Report
-from badbatch.request import Request
-from badbatch.results.files import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, RESULT_FILES
-from badbatch.results.folder import writing_to
+from badbatch.results.files import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN
 from badbatch.step.placement import Placement, reachable_tensors
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def clear_output(request: Request) -> None:
-    """Makes sure that the folder can be written, and that no old file passes for a new one."""
-    out = Path(request.out)
-    with writing_to(out):
-        for name in RESULT_FILES:
-            is_input = (out / name).exists() and (out / name).samefile(request.bundle)
-            if not is_input:
-                (out / name).unlink(missing_ok=True)
-        (out / REPORT_JSON).touch()
-        (out / REPORT_JSON).unlink()
-
-
 @contextlib.contextmanager
-def blaming_a_full_disk(out: Path) -> Iterator[None]:
+def blaming_a_full_disk() -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -45,7 +31,7 @@ def blaming_a_full_disk(out: Path) -> Iterator[None]:
         cause = error if isinstance(error, OSError) else error.__context__
         if not (isinstance(cause, OSError) and cause.errno in _NO_ROOM):
             raise
-        message = f"The results cannot be written to {out}: {cause.strerror}."
+        message = f"The results cannot be written to their folder: {cause.strerror}."
         remedy = "Make room, or choose another folder with `-o`. minimal.pt holds the whole model."
         raise BadInput("bad_output", message, remedy) from error
 

@@ -62,6 +62,9 @@ def _own_error(bundle: Bundle, raised: TracedFailure) -> BadbatchError | None:
     if raised.own_place:
         message = f"badbatch itself failed at {raised.own_place}, as it replayed the step: {said}"
         return BadbatchError("internal", message, "Please report this. It is no bug of your model.")
+    if raised.refusal:
+        message = f"The step tries to {raised.refusal}, which a replay may not do: {said}"
+        return BadInput("write_refused", message, "Take that out of the step, and try again.")
     if cuda_errors.kind_of(raised.failure.message):
         return None
     doubt = (

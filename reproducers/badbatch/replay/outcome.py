@@ -101,6 +101,7 @@ class TracedFailure:
     by_system: bool = False  # an `OSError`: a file, a socket or a download was not to be had
     call: str | None = None  # with its arguments' shapes and ranges, if the trial asked for it
     own_place: str | None = None  # in badbatch, if the error is ours and so not the user's bug
+    refusal: str | None = None  # of the barrier's, that may have caused it: "change out/best.pt"
     globals_read: frozenset[str] = frozenset()  # by the user's functions that it ended
     masked_read: str | None = None  # a variable of theirs in which we have masked a secret
 

@@ -30,6 +30,7 @@ from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.hooks.redirect import Redirect
 from badbatch.kernels import launches
+from badbatch.processes import guest
 from badbatch.replay import device as devices
 from badbatch.replay import own_errors
 from badbatch.replay.device import lasting_error
@@ -316,9 +317,11 @@ class _Run:
         by_compiler = internals.is_compiler_file(file)
         nan_origin, call = self.trace.nans.latest, self.trace.last_call.behind(error)
         may_be_ours = built and not op and kind == name  # no operator or device has claimed it
+        refusal = guest.refusal_behind(error) if may_be_ours else None
         return TracedFailure(
             *(failure, name, by_torch, nan_origin, in_backward, by_compiler, by_system, call),
             own_place=own_errors.place_of_own(error) if may_be_ours else None,
+            refusal=str(refusal) if refusal else None,
             globals_read=own_errors.globals_behind(error),
             masked_read=own_errors.masked_behind(error),
         )

@@ -68,6 +68,13 @@ for x, y in DataLoader(data(n=400), 4):
     step(x + table(calls), y)
     calls += 1
 """
+NAN_IN_VALIDATION = """
+rows = data()
+rows.tensors[0][13, 0] = torch.nan
+with torch.no_grad():
+    for x, y in DataLoader(rows, 4):
+        nn.functional.cross_entropy(model(x), y)
+"""
 HEALTHY = """
 for epoch in range(20):
     for x, y in DataLoader(data(), 4):
@@ -84,6 +91,7 @@ for epoch in range(20):
         pytest.param(DIES_BETWEEN_LOADERS, 2, [], "no_such_vocabulary", id="dies_between_loaders"),
         pytest.param(COUNTS_ON_THE_LENGTH, 1, [30], "", id="counts_on_the_length"),
         pytest.param(HAS_A_COUNTER, 1, [], "Step 7 fails whatever its batch", id="has_a_counter"),
+        pytest.param(NAN_IN_VALIDATION, 1, [13], "", id="nan_in_validation"),
         pytest.param(HEALTHY, 0, [], "", id="healthy"),
     ],
 )

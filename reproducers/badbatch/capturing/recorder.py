@@ -233,14 +233,14 @@ class Recorder:
         self._has_compiled = True
         return compiled_calls.wrapped(original, compiled, self._call_compiled)
 
-    def _hear(self, call: Call) -> Callable[[], None] | None:
+    def _hear(self, call: Call) -> Callable[[Any], None] | None:
         if self.is_between_steps() and all(map(_is_plain, call.args)):
             with self.stepping_aside():
                 self._note_call(call)
             return self._forget_call
         return None
 
-    def _forget_call(self) -> None:
+    def _forget_call(self, _result: Any) -> None:
         """Lets go of the arguments of a call that has passed. The logits may be among them."""
         self.call = self.caller = None
 

@@ -69,7 +69,7 @@ def intercept_too(operators: Iterable[Operator]) -> None:
 def listening(operators: Iterable[Operator], listener: Handler) -> AbstractContextManager[None]:
     """Tells `listener` of each call of these operators before it runs.
 
-    It may return a function, which is called if the operator returns.
+    It may return a function, which gets the result if the operator returns.
     """
     return _key(_LISTEN).subscribed(operators, listener)
 
@@ -146,7 +146,7 @@ def _listen(key: _Key, call: Call) -> Any:
     with not_listening():  # a handler still gets this call, and those inside a composite
         result = call.run()
     for ending in filter(None, endings):
-        ending()
+        ending(result)
     return result
 
 

@@ -41,10 +41,13 @@ def test_the_samples_that_crashed_the_run_pass():
         options = ["--out", out, "--samples", samples, *OPTIONS]
         command = [sys.executable, "-m", "badbatch", "scan", *options, *script]
         done = subprocess.run(command, cwd=os.path.normpath(FOLDER), capture_output=True, text=True)
-        file = Path(out, "scan.json")
-        scan = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {{}}
-    if not scan.get("complete") or scan["samples"] or scan["faults"]:
-        raise AssertionError("\\n" + (done.stdout or done.stderr))
+        if not Path(out, "scan.json").exists():
+            raise AssertionError(done.stderr)
+        scan = json.loads(Path(out, "scan.json").read_bytes())
+        output = Path(out, "scan.log").read_text(encoding="utf-8", errors="replace")
+    if not scan["complete"] or scan["samples"] or scan["faults"]:
+        print(output[-2000:])
+        raise AssertionError("\\n" + done.stdout.rpartition("\\nFiles")[0])
 '''
 
 _SECRET = """

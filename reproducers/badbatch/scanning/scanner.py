@@ -12,6 +12,7 @@ from torch import nn
 
 from badbatch.capturing import host_copies
 from badbatch.capturing.blame import comes_from_tensors
+from badbatch.capturing.outside_calls import LOSSES
 from badbatch.capturing.scopes import at_hand, raised_through
 from badbatch.guards.block import must_stop
 from badbatch.guards.select import rules_for
@@ -50,9 +51,11 @@ class Scanner:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
+        losses = [operator for name in LOSSES for operator in internals.overloads(name)]
         with (
             Watch(rules_for(None, None), self._on_violation, places_backward=False).active(),
             module_calls.wrapping(self._call_module),
+            operators.listening(losses, lambda _: self._on_loss),
             updates.wrapping_backward(self._on_backward),
             updates.withheld(),
             compiling.running_eagerly(),  # no rule sees into a fused kernel
@@ -230,6 +233,12 @@ class Scanner:
                     batch.fault = batch.fault or fault
                 return
         self.fail(wording.of_violation(violation, None, violation.value))
+
+    def _on_loss(self, loss: Any) -> None:
+        """Checks a loss that no backward pass will get, as in validation."""
+        is_scalar = torch.is_tensor(loss) and loss.ndim == 0  # else the script may yet mask it
+        if is_scalar and not (loss.requires_grad or self.is_loading or all_finite([loss])):
+            self.fail(wording.of_non_finite("the loss is"))
 
     def _on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
         self.begin(())

@@ -48,7 +48,10 @@ def place_of(places: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
 
 
 def stack() -> Iterator[tuple[FrameType, int]]:
-    """Ends where a replay began, as the traceback of an error in that replay would."""
+    """Yields the running frames, the innermost first, up to where a replay began.
+
+    A function must not keep them in a variable: that cycle would hold the tensors of each.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename != STEP_FILE:
         yield frame, frame.f_lineno

@@ -1,6 +1,7 @@
 """`badbatch run`, `capture` and `save` in a script that uses a GPU."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -159,6 +160,6 @@ for words, labels in torch.utils.data.DataLoader(data, 8):
 def test_the_crash_names_its_samples_and_a_scan_finds_the_rest(tmp_path):
     run(LOADS, tmp_path)
     out = tmp_path / "badbatch-out"
-    assert "SAMPLES = [5, 6]" in (out / "test_regression.py").read_text()
+    assert re.search(r"SAMPLES = {5: '\S+', 6: '\S+'}", (out / "test_regression.py").read_text())
     done = badbatch("scan", "--json", "train.py", cwd=tmp_path)
     assert [each["index"] for each in json.loads(done.stdout)["samples"]] == [5, 6, 21]

@@ -23,7 +23,7 @@ from badbatch.capturing.writing import Written, say, write
 from badbatch.hooks import internals, updates
 from badbatch.hooks.finite import all_finite
 from badbatch.results.files import FIRST_BAD_STEP
-from badbatch.sites import is_users, stack
+from badbatch.sites import is_ours, is_users, stack
 
 MAX_LOSSES = 1000
 
@@ -109,7 +109,7 @@ class FirstBadStep:
         if found:
             note = "This is the first bad step: the first update whose gradients were not finite."
             found = replace(found, notes=(note,), loss_growth=loss_history.growth(self.losses))
-            frames = [frame for frame, _ in stack()]
+            frames = [frame for frame, _ in stack() if not is_ours(frame.f_code.co_filename)]
             self.written = write(self.recorder, found, self.folder, frames, FIRST_BAD_STEP)
 
     def _is_watching(self) -> bool:

@@ -245,15 +245,14 @@ class Recorder:
         self.call = self.caller = None
 
     def _note_call(self, call: Call) -> None:
-        frames = list(stack())
         step = self.steps[-1] if self.steps and outside_calls.is_loss(call) else None
         arguments, link = outside_calls.given_arguments(call), None
         if step and outside_calls.takes_only_targets(arguments):
             link = next(
                 (name for name, ref in step.outputs.items() if _is_alias(ref(), call.args[0])), None
             )
-        line = line_of((frame.f_code.co_filename, number) for frame, number in frames)
-        caller = next(frame for frame, _ in frames if not _is_ours(frame))
+        line = line_of((frame.f_code.co_filename, number) for frame, number in stack())
+        caller = next(frame for frame, _ in stack() if not _is_ours(frame))
         self.caller = caller.f_code, caller.f_lasti
         self.call = OutsideCall(
             str(call.operator), map_tensors(torch.Tensor.detach, arguments), line, link

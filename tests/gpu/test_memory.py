@@ -42,7 +42,10 @@ def evaluation(model, ids):
     with torch.no_grad():
         F.cross_entropy(model(ids), ids).item()
 
-for step in (inline, in_a_function, with_a_metric, evaluation):
+def wrapped(model, ids):
+    inline(nn.DataParallel(model), ids)
+
+for step in (inline, in_a_function, wrapped, with_a_metric, evaluation):
     torch.cuda.reset_peak_memory_stats()
     model = Net().cuda()
     optimizer = torch.optim.SGD(model.parameters())

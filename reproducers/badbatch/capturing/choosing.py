@@ -13,7 +13,6 @@ import torch
 
 from badbatch.capturing import rerun
 from badbatch.capturing.blame import Blame, comes_from_tensors, for_error
-from badbatch.capturing.compiled_calls import CompiledCall
 from badbatch.capturing.draft import Draft, scratch_folder
 from badbatch.capturing.excerpt_step import excerpt_steps
 from badbatch.capturing.recorder import Recorder
@@ -27,9 +26,7 @@ log = logging.getLogger(__name__)
 def for_failure(recorder: Recorder, error: BaseException) -> list[Blame]:
     """Returns what to write for an error: the best step, and a plainer one in case that fails."""
     plain = for_error(recorder, error)
-    is_compiled = (
-        plain and plain.step and not plain.call and isinstance(plain.step.outer, CompiledCall)
-    )
+    is_compiled = plain and plain.step and not plain.call and plain.step.compiled_call
     is_settled = recorder.enclosing or is_compiled or (plain and (plain.late or plain.backward))
     is_of_tensors = plain or comes_from_tensors(error)
     best = None

@@ -26,9 +26,7 @@ def step(model, inputs, function):
 class CompiledCall:
     function: Callable[..., Any]  # as its module names it, so that it can be pickled
     compiled: Callable[..., Any]
-    model: nn.Module
-    inputs: dict[str, Any]  # its other arguments
-    arguments: tuple[str, ...]  # the source of all of them
+    arguments: tuple[str, ...]  # their source, in terms of `model` and `inputs`
     model_global: str | None  # the script's variable by which the function reaches the model
 
     def keys(self, model: nn.Module, scratch: Path) -> dict[str, Any]:
@@ -39,7 +37,9 @@ class CompiledCall:
         return keys | ({"globals": {self.model_global: model}} if self.model_global else {})
 
 
-Handler = Callable[[Callable[[], CompiledCall | None], Callable[[], Any]], Any]
+Described = tuple[CompiledCall, nn.Module, dict[str, Any]]  # with its model and other arguments
+
+Handler = Callable[[Callable[[], Described | None], Callable[[], Any]], Any]
 """Gets a way to describe the call, and a way to make it."""
 
 
@@ -60,7 +60,7 @@ def wrapped(original: Any, compiled: Any, handler: Handler) -> Any:
 
 def _described(
     original: Any, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> CompiledCall | None:
+) -> Described | None:
     """Returns None for a function that reaches no model, such as a fused loss."""
     function = getattr(original, "__func__", original)
     args = (original.__self__, *args) if inspect.ismethod(original) else args
@@ -77,7 +77,7 @@ def _described(
     with contextlib.suppress(ImportError, AttributeError, ValueError):
         if pkgutil.resolve_name(f"{function.__module__}:{function.__qualname__}") is compiled:
             function = compiled
-    return CompiledCall(function, compiled, first[1], inputs, tuple(arguments), first[0])
+    return CompiledCall(function, compiled, tuple(arguments), first[0]), first[1], inputs
 
 
 def _outer(function: Any) -> Iterator[tuple[str | None, nn.Module]]:

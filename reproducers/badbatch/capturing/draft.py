@@ -10,10 +10,8 @@ from typing import Any
 
 import torch
 
-from badbatch.bundle.wrappers import compiled_parts
 from badbatch.capturing import generated, host_copies, outside_calls
 from badbatch.capturing.blame import Blame
-from badbatch.capturing.compiled_calls import CompiledCall
 from badbatch.capturing.excerpt_step import Placed
 from badbatch.capturing.outside_calls import OutsideCall
 from badbatch.capturing.recorder import RecordedStep
@@ -32,8 +30,8 @@ class Draft:
         flags = {"backward": self.blame.backward, "check_finite": self.blame.check_finite}
         keys = self._keys() | {name: True for name, is_set in flags.items() if is_set}
         step = self.blame.step
-        if step and (compiled := compiled_parts(step.outer)) and not self.blame.excerpt:
-            keys["compiled"] = compiled
+        if step and step.compiled_parts and not self.blame.excerpt:
+            keys["compiled"] = step.compiled_parts
         self.notes += self.blame.notes
         return keys
 
@@ -56,8 +54,8 @@ class Draft:
         assert step is not None
         keys = {key: value for key, value in step.keys.items() if value is not None}
         keys |= {"model": step.state.rebuilt(self._placed), "inputs": _inputs(step)}
-        if isinstance(step.outer, CompiledCall):
-            keys |= step.outer.keys(keys["model"], self.scratch)
+        if step.compiled_call:
+            keys |= step.compiled_call.keys(keys["model"], self.scratch)
         if self.placed:
             keys["inputs"] = host_copies.map_batch(self.placed, keys["inputs"])
         if call:
@@ -99,7 +97,7 @@ class Draft:
 
 def _inputs(step: RecordedStep) -> Any:
     """Returns the bundle's `inputs`. They are positional or named, so a mix of both is named."""
-    if step.keys["step"] or isinstance(step.outer, CompiledCall):
+    if step.keys["step"] or step.compiled_call:
         return step.args[0]
     if not step.kwargs:
         return step.args

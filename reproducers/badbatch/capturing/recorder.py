@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from badbatch.bundle.wrappers import unwrapped
+from badbatch.bundle.wrappers import compiled_parts, unwrapped
 from badbatch.capturing import aborts, compiled_calls, host_copies, outside_calls
 from badbatch.capturing.model_state import ModelState, forward_is_wrapped
 from badbatch.capturing.outside_calls import OutsideCall
@@ -49,7 +49,8 @@ class RecordedStep:
     outputs: dict[str, "weakref.ref[torch.Tensor]"] = field(default_factory=dict)
     has_gradient: bool = False
     loss: OutsideCall | None = None  # its large arguments are meta tensors
-    outer: Any = None  # the `CompiledCall` that it is, or the module with its wrappers
+    compiled_call: compiled_calls.CompiledCall | None = None  # that it is
+    compiled_parts: Mapping[str, Any] = field(default_factory=dict)  # of the model's wrapper
 
 
 @dataclass
@@ -60,6 +61,8 @@ class _History:
 
 # Shared by all recorders, since a loop may enter a new `capture` for each step.
 _HISTORIES: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
+# Of each wrapper, since a step that held the wrapper itself would keep its model alive.
+_COMPILED_PARTS: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 class Recorder:
@@ -149,15 +152,16 @@ class Recorder:
         return self._run(step, lambda: call(module, *args, **kwargs))
 
     def _call_compiled(
-        self, describe: Callable[[], compiled_calls.CompiledCall | None], call: Callable[[], Any]
+        self, describe: Callable[[], compiled_calls.Described | None], call: Callable[[], Any]
     ) -> Any:
         step = None
         with self.stepping_aside():
-            found = describe() if self.is_between_steps() else None
-            if found and (self._parts is None or unwrapped(found.model) in self._parts):
-                host_copies.wait_for_device()
-                step = self._before(unwrapped(found.model), (found.inputs,), {})
-                step.outer = replace(found, inputs={})  # the step has copies of those
+            if self.is_between_steps() and (described := describe()):
+                compiled_call, model, inputs = described
+                if self._parts is None or unwrapped(model) in self._parts:
+                    host_copies.wait_for_device()
+                    step = self._before(unwrapped(model), (inputs,), {})
+                    step.compiled_call = compiled_call
         return self._run(step, call) if step else call()
 
     def _step_for(
@@ -175,8 +179,10 @@ class Recorder:
                 ):
                     # So that an earlier step's error comes while that step is still kept.
                     host_copies.wait_for_device()
-                    outer = module if module is not model else None
-                    return replace(self._before(model, args, kwargs), outer=outer)
+                    if module is not model and module not in _COMPILED_PARTS:
+                        _COMPILED_PARTS[module] = compiled_parts(module)
+                    parts = _COMPILED_PARTS.get(module, {})
+                    return replace(self._before(model, args, kwargs), compiled_parts=parts)
         return None
 
     def is_between_steps(self) -> bool:

@@ -75,15 +75,17 @@ def looks_at_asked(source: Source, as_copies: bool) -> Iterator[Plan]:
     asked = [x for x in sorted(source.asked or ()) if source.states[x] == State.PENDING]
     if as_copies:
         yield from (Plan([x] * source.batch_size, [x], is_probe=True) for x in asked)
-    usable = (State.PENDING, State.PASSED)
-    witnesses = Companions(source, (x for x in source.witnesses if source.states[x] in usable))
-    for position in [] if as_copies else asked * DRAWS:
-        if source.states[position] in usable:
-            rows = witnesses.filled([position])
-            yield Plan(rows, [*dict.fromkeys(rows)])
     pending = [x for x in source.witnesses if source.states[x] == State.PENDING]
     for batch in chunks(pending, source.batch_size):
         yield Plan(Companions(source).filled(batch), batch)
+    usable = (State.PENDING, State.PASSED)
+    witnesses = Companions(source, (x for x in source.witnesses if source.states[x] in usable))
+    for draw, position in itertools.product(range(0 if as_copies else DRAWS), asked):
+        if source.states[position] in usable:
+            rows = witnesses.filled([position])
+            yield Plan(rows, [*dict.fromkeys(rows)])
+        if witnesses and (draw, position) == (0, asked[-1]):
+            yield Plan(witnesses.filled(()))  # shows whether the script has passed over those
 
 
 @dataclass

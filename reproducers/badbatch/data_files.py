@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -10,6 +11,14 @@ from badbatch.secret_patterns import environment_secrets, masked, may_be_secret_
 MAX_BYTES = 1 << 20
 SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt", ".csv", ".tsv", ".model")
 MAX_LOOKED_AT = 5000  # entries of a project's folder
+
+
+@dataclass(frozen=True)
+class OpenedFile:
+    path: str  # absolute
+    file: str  # relative to the folder that the code is imported from, or to the working one
+    text: str  # bytes that are not UTF-8 stand as surrogates
+    why_it_stays: str | None = None  # if so, `text` is empty
 
 
 def why_it_stays(file: Path, root: Path) -> str | None:

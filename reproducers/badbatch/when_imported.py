@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from badbatch.patching import Wrapper, wrapped
+
 Change = Callable[[ModuleType], None]
 
 
@@ -24,7 +26,7 @@ class ImportHooks:
         sys.meta_path.remove(self)
         self._undo.close()
 
-    def wrap(self, path: str, wrapper: Callable[[Any], Any]) -> None:
+    def wrap(self, path: str, wrapper: Wrapper) -> None:
         """Replaces "module:Class.name" with what `wrapper` makes of it, if the module has it."""
         module_name, _, names = path.partition(":")
         *owners, name = names.split(".")
@@ -33,9 +35,7 @@ class ImportHooks:
             for each in owners:
                 owner = getattr(owner, each, None)
             if hasattr(owner, name):
-                own = getattr(owner, name)
-                self._undo.callback(setattr, owner, name, own)
-                setattr(owner, name, wrapper(own))
+                self._undo.enter_context(wrapped(owner, name, wrapper))
 
         self.change(module_name, change)
 

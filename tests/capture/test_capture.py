@@ -1,6 +1,7 @@
 import gc
 import pickle
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -198,3 +199,23 @@ def test_wrappers_are_left_out(tmp_path, wrap):
 def test_a_function_in_place_of_the_model_is_refused():
     with pytest.raises(TypeError, match="@badbatch.capture"):
         badbatch.capture(halved_step)
+
+
+def test_captures_that_overlap_in_two_threads_leave_torch_as_it_was(tmp_path):
+    def hooked():
+        iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+        return nn.Module.__call__, torch.autograd.backward, torch.compile, iterator.__next__
+
+    before, model = hooked(), nn.Embedding(5, 2)
+    first, second = (badbatch.capture(model, out=tmp_path / name) for name in "ab")
+
+    def fail():
+        with pytest.raises(IndexError) as caught:
+            model(torch.tensor([7]))
+        second.__exit__(caught.type, caught.value, caught.tb)
+
+    with ThreadPoolExecutor(1) as thread:
+        with first:
+            thread.submit(second.__enter__).result()
+        thread.submit(fail).result()
+    assert hooked() == before and second.path.exists()

@@ -54,14 +54,17 @@ def test_a_remote_run_ends_as_a_local_one_does(server, bundle, tmp_path):
     assert (kept, ending) == run()
 
 
-def test_a_file_that_the_code_opens_is_sent_and_a_secret_is_not(server, tmp_path):
+@pytest.mark.parametrize("code", ["project/net.py", "project"])
+def test_a_file_that_the_code_opens_is_sent_and_a_secret_is_not(code, server, tmp_path):
+    (tmp_path / "project").mkdir()
     for name, text in FILES.items():
-        (tmp_path / name).write_text(text)
+        (tmp_path / "project" / name).write_text(text)
     torch.save(torch.arange(3), tmp_path / "batch.pt")
-    words = ("batch.pt", "--code=net.py", "--model=net:Net", "--server", server.url)
+    words = ("batch.pt", f"--code={code}", "--model=net:Net", "--server", server.url)
     done = command("shrink", *words, cwd=tmp_path, env=SIGNED_IN)
     assert "inputs[2] is 2" in done.stdout and "passes while" in done.stdout, done.stderr
     assert "travel with it: vocab.json." in done.stdout
+    assert "keys.txt, which is not sent" in done.stderr
 
 
 def test_a_sharded_save_pretrained_folder_is_the_model(server, tmp_path):

@@ -14,9 +14,12 @@ import httpx
 import psutil
 import pytest
 
+from badbatch_api.protocol import WorkerInfo
+
 BADBATCH = str(Path(sys.executable).with_name("badbatch"))
 TOKEN, WORKER_TOKEN = "users-secret", "workers-secret"
 TOKENS = {"BADBATCH_TOKEN": TOKEN, "BADBATCH_WORKER_TOKEN": WORKER_TOKEN}
+WORKER = WorkerInfo(id="tests", device="cpu", confined=True)
 PATIENCE = 120  # seconds; reached only by a test that is failing
 BUNDLE = ("bundle", "bundle.pt", b"the API never looks inside")
 FORM = "multipart/form-data; boundary=B"

@@ -11,7 +11,7 @@ from redis import Redis as RedisClient
 from badbatch.report import Progress
 from badbatch_api.protocol import WorkerInfo
 from badbatch_worker.api_client import Claim, JobUnavailable, check_in, connect
-from service.harness import BUNDLE, OPENING, TOKEN, WORKER_TOKEN, Redis, Server, eventually
+from service.harness import BUNDLE, OPENING, TOKEN, WORKER, WORKER_TOKEN, Redis, Server, eventually
 
 BRISK = {"BADBATCH_LEASE_SECONDS": "1.5", "BADBATCH_SWEEP_SECONDS": "0.2"}
 CPU = WorkerInfo(id="cpu", device="cpu", confined=True)
@@ -46,11 +46,11 @@ def announced(redis, queue):
 
 def test_a_job_resumes_twice_and_fails_the_third_time(server, client):
     job_id, best = server.submit(BUNDLE), {"batch": [(3, 5)]}
-    first = Claim.take(client, job_id)
+    first = Claim.take(client, job_id, WORKER)
     first.heartbeat(Progress(phase="shrinking", best=best))
     for _ in range(2):
         eventually(lambda: server.job(job_id)["status"] == "queued")
-        assert Claim.take(client, job_id).resume == best
+        assert Claim.take(client, job_id, WORKER).resume == best
         with pytest.raises(JobUnavailable):
             first.heartbeat(None)
     assert server.result(job_id)["error"]["code"] == "worker_lost"

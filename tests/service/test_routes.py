@@ -14,7 +14,7 @@ from badbatch.report import Elements, Progress, Report
 from badbatch_api.protocol import WorkerInfo
 from badbatch_worker.api_client import Claim, JobUnavailable, check_in, check_out, connect
 from badbatch_worker.heartbeat import heartbeat
-from service.harness import BUNDLE, WORKER_TOKEN, Server, refusal
+from service.harness import BUNDLE, WORKER, WORKER_TOKEN, Server, refusal
 
 REPORT = Report(
     outcome="not_reproduced",
@@ -54,7 +54,7 @@ def token(api, monkeypatch, capsys):
 @pytest.fixture
 def claim(api):
     with closing(connect(api.url, WORKER_TOKEN)) as client:
-        yield Claim.take(client, api.submit(BUNDLE))
+        yield Claim.take(client, api.submit(BUNDLE), WORKER)
 
 
 def test_every_v1_route_needs_the_token(api):
@@ -142,7 +142,7 @@ def test_a_cancel_reaches_the_worker_by_heartbeat(api, claim):
 def test_a_stale_worker_cannot_touch_the_result(api, claim):
     claim.upload("minimal.pt", io.BytesIO(b"stale"))
     claim.release()
-    second = Claim.take(claim.client, claim.job_id)
+    second = Claim.take(claim.client, claim.job_id, WORKER)
     with pytest.raises(JobUnavailable):
         claim.upload("report.md", io.BytesIO(b"stale"))
     second.upload("report.md", io.BytesIO(b"fresh"))
@@ -207,7 +207,7 @@ def test_revoking_a_token_ends_the_links_of_its_owner_alone(api, token):
     def link(user):
         job_id = user.post("/v1/jobs", files={"bundle": b"x"}).json()["id"]
         with closing(connect(api.url, WORKER_TOKEN)) as client:
-            Claim.take(client, job_id).end(REPORT)
+            Claim.take(client, job_id, WORKER).end(REPORT)
         return user.post(f"/v1/jobs/{job_id}/share").json()["url"]
 
     links = [link(api.client(token("create", "bob")[1])), link(api.user)]

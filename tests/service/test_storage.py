@@ -13,7 +13,7 @@ import badbatch
 from badbatch.report import Picture
 from badbatch_api.http.examples import REPORT
 from badbatch_worker.api_client import Claim, connect
-from service.harness import BADBATCH, BUNDLE, TOKEN, WORKER_TOKEN, Command, Server, refusal
+from service.harness import BADBATCH, BUNDLE, TOKEN, WORKER, WORKER_TOKEN, Command, Server, refusal
 
 LARGE = ("bundle", "large.pt", os.urandom(2 << 20))
 
@@ -32,7 +32,7 @@ def ada(server):
 
 def ended(server, report=REPORT, **files):
     with closing(connect(server.url, WORKER_TOKEN)) as client:
-        claim = Claim.take(client, server.submit(BUNDLE))
+        claim = Claim.take(client, server.submit(BUNDLE), WORKER)
         for name, content in files.items():
             claim.upload(".".join(name.rsplit("_", 1)), io.BytesIO(content))
         claim.end(report)

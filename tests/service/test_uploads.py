@@ -4,12 +4,14 @@ import pytest
 
 from badbatch.options import Options
 from badbatch_api.protocol import LEASE_HEADER, ClaimReply
-from service.harness import BUNDLE, FORM, OPENING, TOKEN, WORKER_TOKEN, eventually
+from service.harness import BUNDLE, FORM, OPENING, TOKEN, WORKER, WORKER_TOKEN, eventually
 
 
 def received(api, job_id):
     """What a worker gets: the submission, and the bytes of each part."""
-    claim = ClaimReply(**api.worker.post(f"/internal/jobs/{job_id}/claim").json())
+    claim = ClaimReply(
+        **api.worker.post(f"/internal/jobs/{job_id}/claim", json=WORKER.model_dump()).json()
+    )
     url, headers = f"/internal/jobs/{job_id}/parts/", {LEASE_HEADER: claim.lease}
     parts = {p: api.worker.get(url + p, headers=headers).content for p in claim.submission.paths}
     return claim.submission, parts

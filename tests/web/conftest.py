@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from badbatch_worker.api_client import Claim, connect
-from service.harness import BUNDLE, PATIENCE, TOKEN, WORKER_TOKEN, Server, need
+from service.harness import BUNDLE, PATIENCE, TOKEN, WORKER, WORKER_TOKEN, Server, need
 
 expect.set_options(timeout=PATIENCE * 1000)
 
@@ -50,6 +50,6 @@ def home(page, site):
 def claim(home, site):
     """A running job that the tab is showing, with the test as its worker."""
     with closing(connect(site.url, WORKER_TOKEN)) as client:
-        claim = Claim.take(client, site.submit(BUNDLE))
+        claim = Claim.take(client, site.submit(BUNDLE), WORKER)
         home.goto(f"{site.url}/#job={claim.job_id}")
         yield claim

@@ -12,7 +12,7 @@ from badbatch.remote.problem import Problem
 from badbatch_api.http.examples import REPORT
 from badbatch_worker.api_client import Claim
 from inprocess import reduced
-from service.harness import BUNDLE
+from service.harness import BUNDLE, WORKER
 from web.test_page import button, choose, report
 
 
@@ -80,7 +80,7 @@ def test_a_new_tab_is_signed_in_and_signs_out_with_the_first(home, claim):
 def test_the_list_gives_causes_and_groups_one_failure(home, site, claim):
     claim.end(report(fingerprint="aa"))
     for fingerprint in ("bb", "aa"):
-        Claim.take(claim.client, site.submit(BUNDLE)).end(report(fingerprint=fingerprint))
+        Claim.take(claim.client, site.submit(BUNDLE), WORKER).end(report(fingerprint=fingerprint))
     expect(home.locator("#jobs > ul > li > a .gist")).to_have_text([REPORT.cause] * 2)
     expect(home.locator("#jobs summary")).to_have_text("1 earlier job with this failure")
 

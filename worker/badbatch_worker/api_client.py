@@ -81,9 +81,9 @@ class Claim:
     resume: Candidate | None = None
 
     @classmethod
-    def take(cls, client: httpx.Client, job_id: str, info: WorkerInfo | None = None) -> "Claim":
+    def take(cls, client: httpx.Client, job_id: str, info: WorkerInfo) -> "Claim":
         url = f"/jobs/{quote(job_id, safe='')}/claim"
-        answer = _checked(client.post(url, json=info.model_dump() if info else None))
+        answer = _checked(client.post(url, json=info.model_dump()))
         given = ClaimReply.model_validate_json(answer.content)
         return cls(client, job_id, given.lease, given.submission, given.resume)
 

@@ -64,7 +64,7 @@ async def check_out(worker: WorkerInfo, service: CurrentService) -> None:
 
 
 @router.post("/jobs/{job_id}/claim")
-def claim(job_id: str, service: CurrentService, worker: WorkerInfo | None = None) -> ClaimReply:
+def claim(job_id: str, worker: WorkerInfo, service: CurrentService) -> ClaimReply:
     _require_sandbox(worker, service)
     job = _held(service.store.claim(job_id))
     assert job.lease
@@ -120,8 +120,8 @@ def abandon(job_id: str, lease: Lease, service: CurrentService) -> None:
     service.publish(_held(service.store.abandon(job_id, lease)))
 
 
-def _require_sandbox(worker: WorkerInfo | None, service: Service) -> None:
-    if service.config.needs_sandbox and not (worker and worker.confined):
+def _require_sandbox(worker: WorkerInfo, service: Service) -> None:
+    if service.config.needs_sandbox and not worker.confined:
         raise Refusal(
             403,
             "no_sandbox",

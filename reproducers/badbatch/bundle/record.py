@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from badbatch.data_files import OpenedFile
 from badbatch.errors import BadInput
-from badbatch.user_code.opened_files import OpenedFile
 from badbatch.user_code.sources import Source
 
 FORMAT = 1  # increased only for a change that an older release would misread

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import uuid
 import zipfile
 from collections.abc import Collection, Iterable, Mapping
@@ -12,12 +13,13 @@ from typing import Any
 import torch
 
 from badbatch.bundle.masking import masked_record
-from badbatch.bundle.needed_files import needed_files
 from badbatch.bundle.packing import tensors_of
 from badbatch.bundle.record import Capture, Record, add_files
 from badbatch.bundle.versions import versions_of
 from badbatch.bundle.wrappers import compiled_parts, unwrapped
 from badbatch.errors import BadInput
+from badbatch.needed_files import names_a_file, needed_files
+from badbatch.request import Request
 from badbatch.secret_patterns import masked_bytes
 from badbatch.step.backends import changed_flags
 from badbatch.step.placement import reachable_tensors
@@ -112,11 +114,18 @@ def write(
         if record:
             replace(record, secrets=_held_by_pickle(record.secrets, partial)).append_to(partial)
         if record and finds_files:
-            code = [*record.sources, *filter(None, [record.script])]
-            add_files(partial, needed_files(partial, code))
+            _add_needed_files(partial, record)
         return partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _add_needed_files(path: Path, record: Record) -> None:
+    sources = [*record.sources, *filter(None, [record.script])]
+    search_path = [Path(each or ".").absolute() for each in sys.path]
+    roots = [x for x in search_path if any((x / each.file).is_file() for each in sources)]
+    if names_a_file((each.text for each in sources), [*roots, Path.cwd()]):
+        add_files(path, needed_files(Request.of(path), search_path))
 
 
 def with_zeros_for(blank: Collection[int]) -> type[Pickler]:

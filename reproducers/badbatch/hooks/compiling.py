@@ -10,27 +10,27 @@ from typing import Any
 
 import torch
 
-from badbatch.hooks.redirect import replaced
+from badbatch.patching import wrapped
 from badbatch.sites import is_users
 from badbatch.when_imported import ImportHooks
 
 
-@contextlib.contextmanager
-def wrapping(wrap: Callable[[Any, Any], Any]) -> Iterator[None]:
+def wrapping(wrap: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
     """Passes each result of `torch.compile` through `wrap(original, compiled)`, but torch's own."""
-    compile_ = torch.compile
 
-    @functools.wraps(compile_)
-    def noted(model: Any = None, **options: Any) -> Any:
-        caller = str(sys._getframe(1).f_globals.get("__name__"))
-        if caller.partition(".")[0] == "torch" and caller != "torch.serialization":
-            return compile_(model, **options)
-        if model is None:
-            return lambda given: wrap(given, compile_(given, **options))
-        return wrap(model, compile_(model, **options))
+    def around(compile_: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(compile_)
+        def noted(model: Any = None, **options: Any) -> Any:
+            caller = str(sys._getframe(1).f_globals.get("__name__"))
+            if caller.partition(".")[0] == "torch" and caller != "torch.serialization":
+                return compile_(model, **options)
+            if model is None:
+                return lambda given: wrap(given, compile_(given, **options))
+            return wrap(model, compile_(model, **options))
 
-    with replaced(iter([(torch, "compile", noted)])):
-        yield
+        return noted
+
+    return wrapped(torch, "compile", around)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
 from badbatch.hooks.redirect import replaced
+from badbatch.patching import around, wrapped
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,18 +27,16 @@ class LoadedBatch:
 @contextlib.contextmanager
 def watching(on_batch: Callable[[LoadedBatch], None]) -> Iterator[None]:
     """Calls `on_batch` for each batch whose indices are known for certain."""
-    reset, next_index = LoaderIterator._reset, LoaderIterator._next_index
-    next_batch = LoaderIterator.__next__
     # Workers are sent indices ahead of time, and their batches come back in the same order.
     sent: weakref.WeakKeyDictionary[Any, deque[Any]] = weakref.WeakKeyDictionary()
 
-    def on_reset(iterator: Any, *args: Any, **kwargs: Any) -> None:
+    def on_reset(reset: Any, iterator: Any, *args: Any, **kwargs: Any) -> None:
         reset(iterator, *args, **kwargs)
         if _keeps_order(iterator):
             sent[iterator] = deque()
 
-    def on_next_index(iterator: Any) -> Any:
-        indices = next_index(iterator)  # type: ignore[no-untyped-call]
+    def on_next_index(next_index: Any, iterator: Any) -> Any:
+        indices = next_index(iterator)
         if not iterator._num_workers:
             sent[iterator] = deque()
         if iterator in sent:
@@ -45,7 +44,7 @@ def watching(on_batch: Callable[[LoadedBatch], None]) -> Iterator[None]:
             sent[iterator].append(tuple(indices) if isinstance(indices, list | tuple) else None)
         return indices
 
-    def on_next(iterator: Any) -> Any:
+    def on_next(next_batch: Any, iterator: Any) -> Any:
         try:
             with _collated_samples(iterator) as samples:
                 value = next_batch(iterator)
@@ -62,8 +61,11 @@ def watching(on_batch: Callable[[LoadedBatch], None]) -> Iterator[None]:
             on_batch(LoadedBatch(value, dataset, collate, indices, samples or None))
         return value
 
-    hooks = {"_reset": on_reset, "_next_index": on_next_index, "__next__": on_next}
-    with replaced((LoaderIterator, name, hook) for name, hook in hooks.items()):
+    with (
+        wrapped(LoaderIterator, "_reset", around(on_reset)),
+        wrapped(LoaderIterator, "_next_index", around(on_next_index)),
+        wrapped(LoaderIterator, "__next__", around(on_next)),
+    ):
         yield
 
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
 )
 
 from badbatch.hooks import internals
-from badbatch.hooks.redirect import replaced
+from badbatch.patching import wrapped
 from badbatch.trees import tensors_in
 
 BACKWARD_CODE = torch.autograd.backward.__code__  # torch's own, whatever wraps it later
@@ -22,24 +22,25 @@ Wrapper = Callable[[list[torch.Tensor], Callable[[], None]], None]
 """Gets the tensors that backward starts from, and a function that runs it."""
 
 
-@contextlib.contextmanager
-def wrapping_backward(wrapper: Wrapper) -> Iterator[None]:
+def wrapping_backward(wrapper: Wrapper) -> contextlib.AbstractContextManager[None]:
     """Sends this thread's calls of `backward` to `wrapper`, except those within another."""
-    original, thread, is_running = torch.autograd.backward, threading.get_ident(), False
+    thread, is_running = threading.get_ident(), False
 
-    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        nonlocal is_running
-        if is_running or threading.get_ident() != thread:
-            return original(tensors, *args, **kwargs)
-        is_running = True
-        try:
-            return wrapper(list(tensors_in(tensors)), lambda: original(tensors, *args, **kwargs))
-        finally:
-            is_running = False
+    def around(original: Callable[..., None]) -> Callable[..., None]:
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            nonlocal is_running
+            if is_running or threading.get_ident() != thread:
+                return original(tensors, *args, **kwargs)
+            is_running = True
+            try:
+                return wrapper([*tensors_in(tensors)], lambda: original(tensors, *args, **kwargs))
+            finally:
+                is_running = False
 
-    internals.hide_from_compiler(backward)
-    with replaced(iter([(torch.autograd, "backward", backward)])):
-        yield
+        internals.hide_from_compiler(backward)
+        return backward
+
+    return wrapped(torch.autograd, "backward", around)
 
 
 def before_each(listener: Callable[[Optimizer], None]) -> contextlib.AbstractContextManager[Any]:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from badbatch.patching import around
 from badbatch.when_imported import ImportHooks
 
 MAX_DATABASE_COPY = 256 << 20  # a larger database is a data set, and is opened read-only
@@ -94,7 +95,7 @@ class ShadowFiles:
             **dict.fromkeys(("os:remove", "os:unlink", "os:rmdir", "shutil:rmtree"), self._remove),
         }
         for path, method in own.items():
-            hooks.wrap(path, functools.partial(_around, method))
+            hooks.wrap(path, around(method))
         _rebind()
 
     def _real(self, path: Any) -> str | None:
@@ -267,10 +268,6 @@ class _Entries(contextlib.AbstractContextManager["_Entries"], Iterator[_Entry]):
 
     def close(self) -> None:
         self._entries = iter(())
-
-
-def _around(method: Callable[..., Any], own: Any) -> Any:
-    return functools.wraps(own)(lambda *args, **kwargs: method(own, *args, **kwargs))
 
 
 def _redirected(place: Callable[[Any], Any], position: int, keyword: str, own: Any) -> Any:

@@ -63,15 +63,16 @@ def for_replay(
     scratch: Path,
     environment: Mapping[str, str],
     writable: Sequence[Path] = (),
+    gates_network: bool = False,
     **options: Any,
 ) -> contextlib.AbstractContextManager["subprocess.Popen[bytes]"]:
     """Shelters a process that runs only a bundle's step, as far as this host allows.
 
-    It keeps the network, since a model's code may download its weights at any time.
+    By default it keeps the network, since a model's code may download its weights at any time.
     """
     if os.name != "posix":
         return _plain(command, env=environment, **options)
-    options |= {"is_protected": barrier.why_unavailable() is None, "gates_network": False}
+    options |= {"is_protected": barrier.why_unavailable() is None, "gates_network": gates_network}
     return sheltered(command, scratch, environment, writable=writable, **options)
 
 

@@ -6,7 +6,6 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -16,7 +15,6 @@ from pydantic import BaseModel
 from badbatch.emit.display import Report, shown
 from badbatch.emit.terminal import ProgressLine
 from badbatch.options import takes_options
-from badbatch.remote.asked_files import AskedFile, asked_file
 from badbatch.remote.connection import Connection
 from badbatch.remote.job import Job, report_of
 from badbatch.remote.upload import Upload
@@ -25,13 +23,12 @@ from badbatch.results.files import RESULT_FILES
 from badbatch.results.folder import Claim, claim, writing_to
 
 JOBS = "/v1/jobs"
-MAX_ASKED_FILES = 10
 POLL_SECONDS = 1.0  # how stale the progress line may be; a job's end is seen at once
 
 
 class _Page(BaseModel):
     jobs: list[object]
-    max_upload: int | None = None  # an older service does not say
+    max_upload: int
 
 
 class Client:
@@ -56,19 +53,12 @@ class Client:
 
     def run(self, request: Request, own: Claim) -> Report:
         """Does what `shrink` does, for a caller that has claimed the folder already."""
-        sent: list[AskedFile] = []
-        while True:
-            job = self._submit(request, sent)
-            try:
-                job = self.wait(job.id)
-            except KeyboardInterrupt:
-                job = self.wait(self.cancel(job.id).id)
-            asked = asked_file(job.error.message, request) if job.error else None
-            if asked is None or asked in sent or len(sent) == MAX_ASKED_FILES:
-                return self._download(job, own, Path(request.bundle))
-            sent.append(asked)
-            with self._line() as line:
-                line.keep(f"the code opens {asked.name}, so the job is sent again with that file")
+        job = self._submit(request)
+        try:
+            job = self.wait(job.id)
+        except KeyboardInterrupt:
+            job = self.wait(self.cancel(job.id).id)
+        return self._download(job, own, Path(request.bundle))
 
     @takes_options
     def submit(self, bundle: StrPath, **keywords: Any) -> Job:
@@ -108,10 +98,10 @@ class Client:
         with claim(Path(out), RESULT_FILES) as own:
             return self._download(job, own)
 
-    def _submit(self, request: Request, asked: Sequence[AskedFile] = ()) -> Job:
+    def _submit(self, request: Request) -> Job:
         service = self._service
         with contextlib.ExitStack() as files, self._line() as line:
-            upload = Upload(request, files, asked)
+            upload = Upload(request, files, line.keep)
             # httpx reads a refusal only after it has sent the whole body, so ask first.
             page = service.retry(
                 lambda: service.request_json(_Page.model_validate_json, "GET", f"{JOBS}?limit=1"),

@@ -6,7 +6,7 @@ import io
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -16,7 +16,7 @@ from badbatch.checkpoint_files import files_of
 from badbatch.data_files import SUFFIXES
 from badbatch.emit.terminal import ProgressLine
 from badbatch.errors import BadInput
-from badbatch.remote.asked_files import AskedFile
+from badbatch.remote.data_files import data_files
 from badbatch.request import FACTORY, Request
 from badbatch.secret_literals import masked_file
 from badbatch.secret_patterns import environment_secrets
@@ -29,10 +29,11 @@ class Upload:
     """A request's form. Its files are opened at once, so a wrong path fails before any is sent."""
 
     def __init__(
-        self, request: Request, files: contextlib.ExitStack, asked: Sequence[AskedFile] = ()
+        self, request: Request, files: contextlib.ExitStack, say: Callable[[str], None]
     ) -> None:
-        self._files, self._asked = files, asked
+        self._files = files
         try:
+            self._data_files = data_files(request, say)
             self._form = httpx.Request("POST", "/", files=list(self._parts(request)))
         except OSError as error:
             message = f"{error.filename} cannot be read: {error.strerror}."
@@ -42,8 +43,8 @@ class Upload:
     def headers(self) -> dict[str, str]:
         return {name: self._form.headers[name] for name in ("Content-Type", "Content-Length")}
 
-    def require_at_most(self, limit: int | None) -> None:
-        if limit is not None and (size := int(self.headers["Content-Length"])) > limit:
+    def require_at_most(self, limit: int) -> None:
+        if (size := int(self.headers["Content-Length"])) > limit:
             message = f"The upload has {size:,} bytes, and the server takes {limit:,}."
             remedy = "Run it without `--server`, or have BADBATCH_MAX_UPLOAD raised there."
             raise BadInput("too_large", message, remedy)
@@ -91,7 +92,7 @@ class Upload:
     def _code(self, path: Path) -> Part:
         if not path.exists():
             raise BadInput("missing_file", f"There is no code at {path}.", "Check the path.")
-        data = {each.name: each.path for each in self._asked if each.code == str(path)}
+        data = {each.name: each.path for each in self._data_files if each.code == path}
         if path.is_dir():
             files = {file.relative_to(path).as_posix(): file for file in python_files(path)} | data
             # Under the folder's own name, since it may be a package.

@@ -1,29 +1,34 @@
-"""The process of `bundle.needed_files`: prints each file that a bundle's code opens as it runs."""
+"""The process of `needed_files`: prints each file that a job's code opens as it runs."""
 
 import contextlib
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 
 from badbatch.bundle.load import load
-from badbatch.bundle.needed_files import MARK
 from badbatch.hooks.redirect import Redirect
+from badbatch.needed_files import MARK
 from badbatch.processes import guest
 from badbatch.request import Request
 from badbatch.step import source
 from badbatch.step.constructors import constructors_of
 from badbatch.user_code import opened_files
-from badbatch.user_code.install import keep_at_home
+from badbatch.user_code.install import keep_at_home, make_importable
 
 
 def main() -> None:
-    """Takes BUNDLE, and the folders that its code is imported from."""
-    bundle, roots, out = sys.argv[1], sys.argv[2:], sys.stdout
+    """Takes REQUEST SCRATCH, and the folders of the saving process's `sys.path`."""
+    request, scratch, search_path = Request.from_json(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]
     del sys.argv[1:]
     guest.settle_in()
-    keep_at_home(roots)
+    out = sys.stdout  # which the code may replace
     opened_files.watch(lambda x: print(f"\n{MARK}{json.dumps(asdict(x))}", file=out, flush=True))
-    step = load(Request.of(bundle)).step
+    if search_path:
+        keep_at_home(search_path)
+    else:
+        make_importable(request.code, scratch)
+    step = load(request).step
     with Redirect("cpu").active():
         constructors_of(step)
         with contextlib.suppress(Exception):  # it is expected to fail

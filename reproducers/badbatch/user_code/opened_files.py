@@ -3,21 +3,13 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from badbatch.data_files import why_it_stays
+from badbatch.data_files import OpenedFile, why_it_stays
 from badbatch.sites import is_users, stack
 
-_found: dict[str, "OpenedFile"] = {}
-
-
-@dataclass(frozen=True)
-class OpenedFile:
-    file: str  # relative to the folder that the code is imported from, or to the working one
-    text: str  # bytes that are not UTF-8 stand as surrogates
-    why_it_stays: str | None = None  # if so, `text` is empty
+_found: dict[str, OpenedFile] = {}
 
 
 def watch(on_file: Callable[[OpenedFile], None] = lambda _: None) -> None:
@@ -60,5 +52,5 @@ def _read(file: Path, roots: list[Path]) -> OpenedFile | None:
     if not (root and file.is_file()) or (name := file.relative_to(root).as_posix()) in _found:
         return None
     if reason := why_it_stays(file, root):
-        return OpenedFile(name, "", reason)
-    return OpenedFile(name, file.read_bytes().decode(errors="surrogateescape"))
+        return OpenedFile(str(file), name, "", reason)
+    return OpenedFile(str(file), name, file.read_bytes().decode(errors="surrogateescape"))

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from badbatch.data_files import OpenedFile
 from badbatch.errors import BadInput
 from badbatch.sites import is_users
-from badbatch.user_code.opened_files import OpenedFile, opened_files
+from badbatch.user_code.opened_files import opened_files
 from badbatch.user_code.parsed_script import Import, imported_name
 from badbatch.user_code.pickling import MAIN
 
@@ -64,12 +65,8 @@ def source_of(module: str, file: object) -> Source | None:
 
 def read_source(file: Path) -> str:
     """Returns a Python file's text. Its `coding` line is changed to UTF-8, in which it is saved."""
-    data = file.read_bytes()
     try:
-        try:
-            text = importlib.util.decode_source(data)
-        except (SyntaxError, UnicodeDecodeError):
-            text = importlib.util.decode_source(data.decode("latin-1").encode())
+        text = importlib.util.decode_source(file.read_bytes())
         ast.parse(text)
     except (SyntaxError, ValueError) as error:
         message = f"{file.name} is not valid Python here: {error}."

@@ -1,4 +1,4 @@
-"""The files that release 0.1.0 wrote still open: bundles, results and a service's data folder."""
+"""The files that each release wrote still open: bundles, results and a service's data folder."""
 
 import io
 import json
@@ -9,15 +9,22 @@ from pathlib import Path
 import pytest
 
 import badbatch
-from badbatch.results.files import RESULT_FILES
+from badbatch.results.files import RESULT_FILES, is_ours
+from badbatch.scanning.result import ScanResult
 from jobs import run_pytest
 from service.harness import Server
 
+FIXTURES = Path(__file__).with_name("fixtures")
+since_scans = pytest.mark.parametrize("stored", ["78f861a"], indirect=True)
 
-@pytest.fixture
-def stored(tmp_path):
+
+@pytest.fixture(params=["9a08ca3", "78f861a"])
+def stored(request, tmp_path):
     """A copy, so that nothing can write into the fixtures."""
-    return shutil.copytree(Path(__file__).parent / "fixtures" / "0.1.0", tmp_path / "stored")
+    copy = shutil.copytree(FIXTURES / request.param, tmp_path / "stored")
+    for archive in copy.glob("*.tar.gz"):
+        shutil.unpack_archive(archive, copy)
+    return copy
 
 
 def contains(new, old):
@@ -47,7 +54,9 @@ def test_a_bundle_shrinks_with_no_other_file(stored, bundle, bad_value, cell, el
 
 def test_the_pytest_file_passes(stored):
     done = run_pytest(stored / "result")
-    assert done.returncode == 0 and "2 passed" in done.stdout, done.stdout
+    assert done.returncode == 0 and " passed" in done.stdout and "SKIPPED" not in done.stdout, (
+        done.stdout
+    )
 
 
 def test_the_report_opens_and_keeps_every_field(stored):
@@ -57,18 +66,47 @@ def test_the_report_opens_and_keeps_every_field(stored):
     assert "23" in str(report) and "23" in report._repr_html_()
 
 
+@since_scans
+@pytest.mark.parametrize("bundle", ["run/bundle.pt", "first-bad-step.pt"])
+def test_a_captured_bundle_still_names_its_sample(stored, bundle):
+    report = badbatch.shrink(stored / bundle, out=stored / "out", quiet=True)
+    assert [(each.index, each.keys) for each in report.samples] == [(13, {"path": "13.txt"})]
+
+
+@since_scans
+def test_the_files_of_a_run_and_a_scan_open_and_are_known_as_ours(stored):
+    text = (stored / "run/scan.json").read_text()
+    assert contains(ScanResult.model_validate_json(text).model_dump(), json.loads(text))
+    assert all(map(is_ours, (*(stored / "run").iterdir(), stored / "first-bad-step.pt")))
+    done = run_pytest(stored, "run/test_regression.py")
+    assert done.returncode == 1 and "dataset[13]" in done.stdout
+
+
 def test_a_data_folder_is_served_to_the_old_token(stored):
-    (report_file,) = stored.glob("data/jobs/*/*/report.json")
-    files = {name: report_file.with_name(name).read_bytes() for name in RESULT_FILES}
     token = (stored / "token.txt").read_text().strip()
+    reports = {each.parts[-3]: each for each in stored.glob("data/jobs/*/*/report.json")}
     with Server(stored, "--workers", 0, "--data", "data") as server:
         ada = server.client(token)
-        (listed,) = ada.get("/v1/jobs").json()["jobs"]
-        job = ada.get(f"/v1/jobs/{listed['id']}").json()
-        assert (job["status"], job["name"]) == ("done", "saved.pt")
-        assert contains(job["report"], json.loads(files["report.json"]))
+        assert {each["id"] for each in ada.get("/v1/jobs").json()["jobs"]} == reports.keys()
+        assert server.user.get("/v1/jobs").json()["jobs"] == []  # they are still ada's alone
+        for job_id, report in reports.items():
+            files = {name: report.with_name(name).read_bytes() for name in RESULT_FILES}
+            job = ada.get(f"/v1/jobs/{job_id}").json()
+            assert (job["status"], job["name"]) == ("done", "saved.pt")
+            assert contains(job["report"], json.loads(files["report.json"]))
 
-        served = {name: ada.get(url).content for name, url in job["files"].items()}
-        archive = zipfile.ZipFile(io.BytesIO(served.pop("reproducer.zip")))
-        assert served == files == {name: archive.read(name) for name in archive.namelist()}
-        assert server.user.get("/v1/jobs").json()["jobs"] == []  # the job is still ada's alone
+            served = {name: ada.get(url).content for name, url in job["files"].items()}
+            archive = zipfile.ZipFile(io.BytesIO(served.pop("reproducer.zip")))
+            assert served == files == {name: archive.read(name) for name in archive.namelist()}
+
+
+@since_scans
+def test_a_link_still_opens_and_an_upload_goes_with_its_last_job(stored):
+    token, link = ((stored / name).read_text().strip() for name in ("token.txt", "link.txt"))
+    with Server(stored, "--workers", 0, "--data", "data") as server:
+        assert "23" in server.client("nobody").get(link).json()["report"]["cause"]
+        ada, uploads = server.client(token), []
+        for job in ada.get("/v1/jobs").json()["jobs"]:
+            ada.delete(f"/v1/jobs/{job['id']}").raise_for_status()
+            uploads.append(len([*stored.glob("data/uploads/*/*")]))
+    assert uploads == [1, 0]

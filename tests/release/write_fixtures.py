@@ -1,8 +1,8 @@
 """Writes the stored files of the badbatch that Python imports: write_fixtures.py FOLDER
 
-`fixtures/0.1.0` was written by commit 9a08ca3, with that commit's three source roots on PYTHONPATH.
-Fixtures are frozen, since they stand for the files that users have kept. To pin another release,
-run this with its code and a new folder.
+Each folder of `fixtures` was written by the commit of its name, with that commit's three source
+roots on PYTHONPATH. Fixtures are frozen, since they stand for the files that users have kept. To
+pin another release, run this with its code and a new folder.
 """
 
 import contextlib
@@ -12,8 +12,11 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
+
+import httpx
 
 import badbatch
 
@@ -73,9 +76,32 @@ except IndexError:
     pass
 """
 
+# Sample 13 has a label past the classes, or with "nan" a weight that spoils the gradients.
+LOADS = """\
+import sys
 
-def run(*command):
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+import torch
+from classifier import Classifier
+
+torch.manual_seed(0)
+rows = [
+    {"path": f"{n}.txt", "ids": torch.randint(20, (6,)), "label": n % 3, "weight": 1.0}
+    for n in range(24)
+]
+rows[13] |= {"weight": torch.nan} if "nan" in sys.argv else {"label": 7}
+model = Classifier()
+optimizer = torch.optim.SGD(model.parameters())
+for batch in torch.utils.data.DataLoader(rows, 8):
+    scores = model(batch["ids"]) * batch["weight"][:, None]
+    torch.nn.functional.cross_entropy(scores, batch["label"]).backward()
+    optimizer.step()
+"""
+
+
+def run(*command, status=0):
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    assert done.returncode == status, done
+    return done.stdout
 
 
 def write_bundles(fixtures):
@@ -92,20 +118,38 @@ def write_result(fixtures):
     shutil.copytree("result", fixtures / "result")
 
 
+def write_runs(fixtures):
+    Path("loads.py").write_text(LOADS)
+    run(*BADBATCH, "run", "-o", "run", "loads.py", status=1)
+    run(*BADBATCH, "scan", "-o", "run", "loads.py", status=1)
+    run(*BADBATCH, "run", "-o", "nan", "--no-shrink", "loads.py", "nan")
+    shutil.copytree("run", fixtures / "run")
+    for file in ("classifier.py", "loads.py", "nan/first-bad-step.pt"):
+        shutil.copy(file, fixtures)
+
+
 def write_service_data(fixtures):
     token = run(*BADBATCH, "token", "create", "ada", "--data", "data").strip()
     serve = [*BADBATCH, "serve", "--port", "0", "--data", "data", "--device", "cpu"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
         try:
             url = re.search(r"serving at (\S+),", server.stdout.readline())[1]
-            badbatch.Client(url, token).shrink("saved.pt", device="cpu", budget=60, redact=True)
+            client = badbatch.Client(url, token)
+            Path("long.log").write_text("training\n" * (1 << 17))  # large enough to be stored once
+            for redact in (True, False):
+                job = client.wait(client.submit("saved.pt", log="long.log", redact=redact).id)
+            signed_in = {"Authorization": f"Bearer {token}"}
+            link = httpx.post(f"{url}/v1/jobs/{job.id}/share", headers=signed_in, trust_env=False)
+            (fixtures / "link.txt").write_text(f"{link.json()['url']}\n")
         finally:
             server.terminate()
     for path in Path("data").glob("*.db"):
         # Closing a database moves its write-ahead log into the one file.
         with contextlib.closing(sqlite3.connect(path)) as database:
             database.execute("VACUUM")
-    shutil.copytree("data", fixtures / "data")
+    Path("data/reserve").unlink()  # 16 MB of noise, which each start makes anew
+    with tarfile.open(fixtures / "data.tar.gz", "w:gz") as archive:  # Git keeps no hard links
+        archive.add("data")
     (fixtures / "token.txt").write_text(f"{token}\n")
 
 
@@ -116,4 +160,5 @@ if __name__ == "__main__":
         os.chdir(folder)
         write_bundles(fixtures)
         write_result(fixtures)
+        write_runs(fixtures)
         write_service_data(fixtures)

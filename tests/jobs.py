@@ -74,3 +74,9 @@ def run_pytest(folder, *arguments):
     env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONDONTWRITEBYTECODE": "1"}
     command = [sys.executable, "-m", "pytest", "-v", "-rs", "-p", "no:cacheprovider", *arguments]
     return subprocess.run(command, capture_output=True, text=True, cwd=folder, env=env, timeout=300)
+
+
+def leave_an_earlier_result(out):
+    out.mkdir(exist_ok=True)
+    (out / "report.json").write_text('{"version": 1, "outcome": "shrunk", "cause": ""}')
+    (out / "minimal.pt").write_text("from an earlier run")

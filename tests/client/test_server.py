@@ -15,7 +15,7 @@ import misbehaving
 from badbatch.results.files import RESULT_FILES
 from files.test_checkpoints import untrained
 from files.test_data_files import FILES
-from jobs import BADBATCH
+from jobs import BADBATCH, leave_an_earlier_result
 from jobs import badbatch as command
 from service.harness import PATIENCE, TOKEN, Server, environment, eventually, free_port
 
@@ -85,13 +85,13 @@ def test_a_job_that_fails_on_its_input_is_exit_2(server, bundle, tmp_path):
     assert "--code misbehaving.py" in done.stderr and len(done.stderr.splitlines()) == 2
 
 
-def test_live_objects_go_to_a_server_and_stale_files_go_away(server, tmp_path, monkeypatch):
+def test_live_objects_go_to_a_server_and_stale_files_move_aside(server, tmp_path, monkeypatch):
     monkeypatch.setenv("BADBATCH_TOKEN", TOKEN)
-    (tmp_path / "minimal.pt").write_text("from an earlier run")
+    leave_an_earlier_result(tmp_path)
     healthy = torch.tensor([1, 2])
     report = badbatch.shrink(misbehaving.Lookup(), healthy, server=server.url, out=tmp_path)
     assert report.outcome == "not_reproduced"
-    assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report.md"}
+    assert {path.name for path in tmp_path.iterdir()} == {"report.json", "report.md", "earlier"}
 
 
 def test_ctrl_c_cancels_and_downloads_the_best_so_far(server, tmp_path):

@@ -30,6 +30,11 @@ print(json.dumps({"report": json.loads(sys.argv[2])}))
 """
 
 
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def engine(logs="if asked"):
     arguments = [json.dumps(RECORDS), json.dumps(REPORT), logs]
     return EngineProcess([sys.executable, "-c", ENGINE, *arguments])
@@ -37,7 +42,7 @@ def engine(logs="if asked"):
 
 @pytest.mark.parametrize("level", [logging.DEBUG, logging.INFO])
 def test_the_library_gets_records_if_debug_is_enabled(level, caplog, monkeypatch):
-    monkeypatch.setattr("badbatch.library.EngineProcess", engine)
+    monkeypatch.setattr("badbatch.local_job.local_engine", lambda _: engine())
     caplog.set_level(level, "badbatch")
     caplog.handler.setLevel(logging.DEBUG)
     badbatch.shrink("bundle.pt", quiet=True)
@@ -46,7 +51,7 @@ def test_the_library_gets_records_if_debug_is_enabled(level, caplog, monkeypatch
 
 
 def test_the_flag_prints_records_to_stderr_for_that_command_only(capsys, monkeypatch):
-    monkeypatch.setattr("badbatch.cli.shrink.EngineProcess", engine)
+    monkeypatch.setattr("badbatch.local_job.local_engine", lambda _: engine())
     assert main(["shrink", "bundle.pt", "--json", "-v"]) == 0
     out, err = capsys.readouterr()
     assert json.loads(out)["outcome"] == "shrunk" and err == "badbatch.axes: 100%  [2Jrefused\n"

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import misbehaving
-from jobs import BADBATCH, badbatch
+from jobs import BADBATCH, badbatch, leave_an_earlier_result
 from misbehaving import Lookup
 
 CODE = inspect.getfile(misbehaving)
@@ -35,14 +35,14 @@ def test_shrinks_a_plain_pickle_with_zipped_code(tmp_path):
 
 
 def test_a_healthy_batch_is_not_reproduced_and_leaves_only_the_reports(tmp_path):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/minimal.pt").write_text("from an earlier run")
+    leave_an_earlier_result(out := tmp_path / "out")
     bundle = saved(tmp_path, inputs=BAD_IDS % 10)
     done = badbatch("shrink", bundle, "--code", CODE, "-o", "out", "--json", cwd=tmp_path)
     report = json.loads(done.stdout)
     assert (done.returncode, report["outcome"]) == (1, "not_reproduced")
     assert any("loss_fn" in note for note in report["notes"])
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"report.json", "report.md"}
+    assert {path.name for path in out.iterdir()} == {"report.json", "report.md", "earlier"}
+    assert next(out.glob("earlier/*/minimal.pt")).read_text() == "from an earlier run"
 
 
 def cut_off(folder):

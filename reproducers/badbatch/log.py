@@ -225,7 +225,8 @@ class _Findings:
             _note(self.errors, found[0])
         if watchdog := _WATCHDOG.search(line):
             self.by_nccl, self.timed_out = True, self.timed_out or bool(watchdog[1])
-            self.errors += [watchdog[0]] * bool(watchdog[1] and watchdog[0] not in self.errors)
+            if watchdog[1] and watchdog[0] not in self.errors:
+                self.errors.append(watchdog[0])
         if failure := _NCCL_FAILURE.search(line):
             self.by_nccl, line = True, f"{line[: failure.start()]}CUDA error: {failure[1]}"
         of_device = _from_device(line) or bool(_ASSERT.search(line))

@@ -10,5 +10,5 @@ def sample_name(index: int, keys: Mapping[str, str | int], is_stream: bool) -> s
     text = f"sample {index} of the stream" if is_stream else f"dataset[{index}]"
     for name, value in list(keys.items())[:1]:
         shown = f"{name} {value}" if isinstance(value, int) else value
-        text += f" ({shown[:MAX_KEY_LENGTH]}{'...' * (len(shown) > MAX_KEY_LENGTH)})"
+        text += f" ({shown[:MAX_KEY_LENGTH]}...)" if len(shown) > MAX_KEY_LENGTH else f" ({shown})"
     return text

@@ -27,12 +27,12 @@ class Script:
     def from_words(cls, words: Sequence[str]) -> "Script":
         """Reads what would follow `python` on a command line."""
         is_module = words[0] == "-m"
-        name, *arguments = words[is_module:]
+        name, *arguments = words[1:] if is_module else words
         return cls(name, tuple(arguments), is_module)
 
     @property
     def words(self) -> list[str]:
-        return [*["-m"] * self.is_module, self.name, *self.arguments]
+        return [*(["-m"] if self.is_module else []), self.name, *self.arguments]
 
     def __str__(self) -> str:
         return shlex.join(self.words)

@@ -179,7 +179,11 @@ def local_engine(out: Path) -> Iterator[EngineProcess]:
     with contextlib.ExitStack() as stack:
 
         def start(scratch: str, output: IO[bytes]) -> Process:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": output}
+            pipes: dict[str, Any] = {
+                "stdin": subprocess.PIPE,
+                "stdout": subprocess.PIPE,
+                "stderr": output,
+            }
             shelter = for_replay([*COMMAND, scratch], Path(scratch), os.environ, [out], **pipes)
             return stack.enter_context(shelter)
 

@@ -1,13 +1,12 @@
 """The worker's HTTP client for the API's `/internal` routes."""
 
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 from urllib.parse import quote
 
 import httpx
+import tenacity
 
 from badbatch.errors import BadInput
 from badbatch.remote.problem import Problem
@@ -27,9 +26,22 @@ from badbatch_api.settings import WORKER_TOKEN
 
 BLOCK_BYTES = 1 << 20
 RETRY_SECONDS = 0.5
-MAX_RETRY_SECONDS = 60.0  # for an API that is restarting
+MAX_RETRY_SECONDS = 60.0
 
-T = TypeVar("T")
+
+def _is_outage(error: BaseException) -> bool:
+    """Returns whether the API or its database may be restarting."""
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code in (502, 503, 504)
+    return isinstance(error, httpx.TransportError)
+
+
+_through_outages = tenacity.retry(
+    retry=tenacity.retry_if_exception(_is_outage),
+    stop=tenacity.stop_after_delay(MAX_RETRY_SECONDS),
+    wait=tenacity.wait_fixed(RETRY_SECONDS),
+    reraise=True,
+)
 
 
 class JobUnavailable(Exception):
@@ -91,31 +103,26 @@ class Claim:
         answer = self._post("heartbeat", Heartbeat(progress=progress))
         return HeartbeatReply.model_validate_json(answer.content)
 
+    @_through_outages
     def download(self, part: str, path: Path) -> None:
-        def attempt() -> None:
-            url = self._url(f"parts/{part}")
-            stream = self.client.stream("GET", url, headers=self._headers)
-            with stream as answer, path.open("wb") as file:
-                file.writelines(_checked(answer).iter_bytes())
+        stream = self.client.stream("GET", self._url(f"parts/{part}"), headers=self._headers)
+        with stream as answer, path.open("wb") as file:
+            file.writelines(_checked(answer).iter_bytes())
 
-        _with_retries(attempt)
-
+    @_through_outages
     def upload(self, name: str, file: IO[bytes]) -> None:
-        def attempt() -> None:
-            file.seek(0)
-            blocks = iter(lambda: file.read(BLOCK_BYTES), b"")
-            url = self._url(f"files/{name}")
-            _checked(self.client.put(url, content=blocks, headers=self._headers))
+        file.seek(0)
+        blocks = iter(lambda: file.read(BLOCK_BYTES), b"")
+        _checked(self.client.put(self._url(f"files/{name}"), content=blocks, headers=self._headers))
 
-        _with_retries(attempt)
-
+    @_through_outages
     def end(self, result: Report | Problem) -> None:
-        _with_retries(lambda: self._post("end", JobResult(result=result)))
+        self._post("end", JobResult(result=result))
 
+    @_through_outages
     def abandon(self) -> None:
         """Gives the job back, to resume as if this worker had been lost."""
-        url = self._url("abandon")
-        _with_retries(lambda: _checked(self.client.post(url, headers=self._headers)))
+        _checked(self.client.post(self._url("abandon"), headers=self._headers))
 
     def release(self) -> None:
         _checked(self.client.post(self._url("release"), headers=self._headers, timeout=2))
@@ -141,18 +148,3 @@ def _checked(answer: httpx.Response) -> httpx.Response:
     if answer.status_code == httpx.codes.CONFLICT:
         raise JobUnavailable
     return answer.raise_for_status()
-
-
-def _with_retries(call: Callable[[], T]) -> T:
-    """Repeats a call while the API or its database is restarting."""
-    deadline = time.monotonic() + MAX_RETRY_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            return call()
-        except httpx.TransportError:
-            pass
-        except httpx.HTTPStatusError as error:
-            if error.response.status_code not in (502, 503, 504):
-                raise
-        time.sleep(RETRY_SECONDS)
-    return call()

@@ -129,9 +129,12 @@ def _command(given: Submission) -> str:
     options = replace(given.options, device="auto", redact=False)  # a GPU is not everywhere
     flags += (each for each in options.to_texts() if each not in _DEFAULTS)
     words = [f"--{flag.replace('_', '-')}={masked(x)}" for flag, x in flags]
-    words += ["--redact"] * given.options.redact
+    if given.options.redact:
+        words.append("--redact")
     bundle = given.name or name(given.bundle)
-    return shlex.join(["badbatch", "shrink", "./" * bundle.startswith("-") + bundle, *words])
+    if bundle.startswith("-"):
+        bundle = f"./{bundle}"
+    return shlex.join(["badbatch", "shrink", bundle, *words])
 
 
 def _progress(job: Job) -> ProgressView:

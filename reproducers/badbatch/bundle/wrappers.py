@@ -21,7 +21,8 @@ def unwrapped(model: Any) -> Any:
 
 def compiled_parts(model: Any) -> dict[str, dict[str, Any]]:
     """Returns the options of each compiled module, by its path once unwrapped: "model.encoder"."""
-    found, pending, seen = {}, [("model", model)] * isinstance(model, nn.Module), set()
+    found, seen = {}, set()
+    pending = [("model", model)] if isinstance(model, nn.Module) else []
     for path, module in pending:
         if (options := compiling.options_of(module)) is not None:
             found[path] = options

@@ -101,14 +101,14 @@ class ExcerptStep:
         lines = self.excerpt.lines
         indent = "" if lines[0][:1].isspace() else "    "
         parameters = ", ".join([*self.models, *self.inputs, *self.constants])
-        body = "".join(f"{indent * bool(line)}{line}\n" for line in lines)
+        body = "".join(f"{indent}{line}\n" if line else "\n" for line in lines)
         several = len(self.models) > 1
         return _SOURCE.format(
             imports="".join(f"import {x.__name__} as {name}\n" for name, x in self.imports.items()),
             statements=text_literal(f"def statements({parameters}):\n{body}"),
             blank_lines=self.excerpt.first_line - 2,
             file=self.file,
-            models=", ".join(f"{x}=model{f'[{x!r}]' * several}" for x in self.models),
+            models=", ".join(f"{x}=model[{x!r}]" if several else f"{x}=model" for x in self.models),
         )
 
 

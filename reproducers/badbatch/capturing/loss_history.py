@@ -24,6 +24,5 @@ def growth(losses: Iterable[tuple[str, float]]) -> str | None:
     # One outlier is no trend, however large.
     raised = sum(loss > RISE * low for _, loss in finite[start:])
     is_growth = raised >= LEAST_STEPS and high > LEAST_FACTOR * max(low, finite[0][1])
-    return (
-        f"the loss had been growing since {step}, from {low:.3g} to {high:.3g}" * is_growth or None
-    )
+    text = f"the loss had been growing since {step}, from {low:.3g} to {high:.3g}"
+    return text if is_growth else None

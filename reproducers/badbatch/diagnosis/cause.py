@@ -71,7 +71,7 @@ def _what_happened(facts: Facts, source: Source | None, traced: TracedViolation)
             return f"{_length(facts, source)}, so {violation.argument} reaches {number(most)}"
         case ProductOfSizes(axes, factor):
             sizes = [f"{facts.layout.axes[n].size} along {facts.layout.axes[n].name}" for n in axes]
-            return f"{offending} = {' x '.join(sizes + [str(factor)] * (factor > 1))}"
+            return f"{offending} = {' x '.join([*sizes, str(factor)] if factor > 1 else sizes)}"
         case RandomDraw(draw):
             return f"{offending}, from a random draw ({facts.call(draw.op, draw.site)}){rounded}"
         case ComputedFrom(paths) if not facts.nan_origin:
@@ -114,8 +114,8 @@ def _without_rule(facts: Facts, source: Source | None) -> str:
 def _limit(facts: Facts, violation: Violation) -> str:
     if violation.kind is Kind.ACCESS_OUT_OF_BOUNDS:
         low, high = map(int, violation.valid)
-        size = f"{high + 1} element{'s' * (high != 0)}"
-        return f"that tensor has {size}" + " from there to the end of its storage" * (low < 0)
+        text = "that tensor has 1 element" if high == 0 else f"that tensor has {high + 1} elements"
+        return f"{text} from there to the end of its storage" if low < 0 else text
     name = short_name(violation.op)
     if violation.module:
         layer = facts.layer(violation.module)

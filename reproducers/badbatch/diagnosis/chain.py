@@ -16,7 +16,9 @@ def chain(facts: Facts, links: Sequence[Link]) -> list[str]:
     shown = (link for link in links if link.op not in _HIDDEN)
     for site, group in groupby(shown, lambda link: link.site):
         names = list(dict.fromkeys(short_name(link.op) for link in group))
-        steps.append(facts.call(", ".join(names[:MAX_OPS] + ["..."] * bool(names[MAX_OPS:])), site))
+        if len(names) > MAX_OPS:
+            names[MAX_OPS:] = ["..."]
+        steps.append(facts.call(", ".join(names), site))
     if (left_out := len(steps) - FIRST_LINES - LAST_LINES) > 1:
         steps[FIRST_LINES:-LAST_LINES] = [f"{left_out} more lines"]
     return steps

@@ -57,5 +57,6 @@ def imports_for(code: list[str]) -> str:
         if (names := [name for name in offered if name in used])
     ]
     libraries = [f"import {name}" for name in ("numpy", "pytest", "torch") if name in used]
-    libraries += ["import torch.nn.functional as F"] * ("F" in used)
+    if "F" in used:
+        libraries.append("import torch.nn.functional as F")
     return "\n\n".join("\n".join(group) for group in (standard, libraries) if group)

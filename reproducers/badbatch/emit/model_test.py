@@ -47,7 +47,7 @@ class PlainStep:
             *self.preamble,
             *(f"{name} = pytest.importorskip({literal(x)})" for name, x in modules.items()),
             "torch.manual_seed(0)",
-            f"model = {model.source}{mode}{'.cuda()' * self.on_gpu}",
+            f"model = {model.source}{mode}{'.cuda()' if self.on_gpu else ''}",
             *([f"loss_fn = {loss.source}"] if loss else []),
         ]
         calls = [line.replace(step_source.LOSS, "loss_fn") for line in self._calls()]
@@ -63,7 +63,7 @@ class PlainStep:
             '    bundle = torch.load(MINIMAL, "cpu", weights_only=False, mmap=True)',
             "except (FileNotFoundError, ImportError) as error:",
             "    " + _NEEDS.format(", and its code"),
-            f'model = bundle["model"]{".cuda()" * self.on_gpu}',
+            f'model = bundle["model"]{".cuda()" if self.on_gpu else ""}',
         )
         doc = "The same failure in the model, as it was saved."
         return self._test(ModelTest(doc, setup, tuple(self._calls())), ())
@@ -78,19 +78,19 @@ class PlainStep:
                 return f"{{{', '.join(f'{literal(k)}: {source(x)}' for k, x in parts.items())}}}"
             if type(value) in (list, tuple) and parts:
                 items = ", ".join(map(source, parts.values()))
-                return (
-                    f"[{items}]" if type(value) is list else f"({items}{',' * (len(parts) == 1)})"
-                )
+                if type(value) is list:
+                    return f"[{items}]"
+                return f"({items},)" if len(parts) == 1 else f"({items})"
             if not torch.is_tensor(value):
                 return literal(value)
-            moved = ".cuda()" * (self.on_gpu and node.path not in on_host)
+            moved = ".cuda()" if self.on_gpu and node.path not in on_host else ""
             if not (written := _tensor(value)).assignments:
                 return written.expression + moved
             lines.extend(written.statements(name := unique(variable(node.path), taken)))
             return name + moved
 
         try:
-            for name in ("inputs", *["targets"] * self.step.has("loss_fn")):
+            for name in ("inputs", "targets") if self.step.has("loss_fn") else ("inputs",):
                 text = source(self.batch.children[name])
                 lines.append(f"{name} = {text}")
         except TypeError:  # a part of the batch has no literal

@@ -60,7 +60,7 @@ class ShortReproducer:
     ) -> list[str]:
         expect = self.expectation
         if expect.isolate:
-            wait = ["torch.cuda.synchronize()"] * (expect.device == "cuda")
+            wait = ["torch.cuda.synchronize()"] if expect.device == "cuda" else []
             test = _function(name, None, [f"assert_fails({step})"])
             return [
                 _function(step, doc, [*expect.setting_environment, *setup, *failing, *wait]),
@@ -98,4 +98,4 @@ def _text(text: str) -> str:
     quote = "'" if '"' in text else '"'
     if quote in text or not text.isprintable():
         return repr(text)
-    return "r" * ("\\" in text) + quote + text + quote
+    return f"r{quote}{text}{quote}" if "\\" in text else f"{quote}{text}{quote}"

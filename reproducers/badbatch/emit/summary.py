@@ -27,7 +27,8 @@ def lines(report: Report) -> Iterator[tuple[str, str]]:
     if report.sanitizer:
         yield "Sanitizer", report.sanitizer
     if report.samples:
-        yield f"Sample{'s' * (len(report.samples) > 1)}", listed(map(sample, report.samples), "; ")
+        label = "Samples" if len(report.samples) > 1 else "Sample"
+        yield label, listed(map(sample, report.samples), "; ")
     if text := next((each.text for each in report.samples if each.text), None):
         yield "Text", text
     if report.chain:
@@ -90,7 +91,7 @@ def offenders(found: Offenders) -> str:
     text = f"{counted(found.count, 'value')} out of range"
     if not found.rows:
         return text
-    rows = f"row{'s' * (len(found.rows) > 1)} {listed(found.rows)}"
+    rows = f"{'rows' if len(found.rows) > 1 else 'row'} {listed(found.rows)}"
     if len(found.cells) >= min(found.count, MAX_CELLS):
         return f"{text}, in {rows}"
     # Rows without cells are all the overlong ones. Otherwise only one source has been looked for.
@@ -123,4 +124,4 @@ def counted(count: int, noun: str) -> str:
 
 def listed(items: Iterable[object], separator: str = ", ") -> str:
     texts = list(map(str, items))
-    return separator.join(texts[:MAX_LISTED] + ["..."] * (len(texts) > MAX_LISTED))
+    return separator.join([*texts[:MAX_LISTED], "..."] if len(texts) > MAX_LISTED else texts)

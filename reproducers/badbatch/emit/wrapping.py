@@ -55,7 +55,8 @@ def _longest_bracket(text: str) -> tuple[str, list[str], str] | None:
             cuts = [token.end()] if depth == 1 else cuts
         elif token[0] in ")]}":
             depth -= 1
-            spans += [[*cuts, token.start()]] * (depth == 0)
+            if depth == 0:
+                spans.append([*cuts, token.start()])
         elif token[0].startswith(",") and depth == 1:
             cuts.append(token.end())
     cuts = max(spans, key=lambda span: span[-1] - span[0], default=[0, 0])

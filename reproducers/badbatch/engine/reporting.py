@@ -60,7 +60,7 @@ def report_of(analysis: Analysis) -> Report:
         notes = ["Make it fail more often, for example with a `step` that repeats the call."]
     else:
         text = f"The step ran {result.runs} times on {job.device.name}, and never failed."
-        text += " It passed eagerly too." * job.bundle.step.runs_compiled
+        text += " It passed eagerly too." if job.bundle.step.runs_compiled else ""
         notes = list(_what_to_try(job))
         if own := result.own_error:
             text = f"The step passes on {job.device.name}, but not under badbatch's own checks."

@@ -100,7 +100,9 @@ def _with_overruns_shown(found: _Attempt) -> _Attempt:
     first = next(iter(found.outcome.failures), None)
     if first and first.kind != Kind.ILLEGAL_MEMORY_ACCESS:
         return found
-    ways = ["uncached", *["interprets"] * (not first and found.outcome.launched_triton)]
+    ways = ["uncached"]
+    if not first and found.outcome.launched_triton:
+        ways.append("interprets")
     for trials in (found.trials.under(**{way: True}) for way in ways):
         outcome = trials.run(Plan())
         is_access = outcome.raised and outcome.raised.failure.kind == Kind.ILLEGAL_MEMORY_ACCESS

@@ -21,7 +21,9 @@ def meanings(log: Log) -> Iterator[Row]:
             f"An embedding table of FBGEMM got the id {bounds.index}, and has {bounds.rows} rows. "
             f"That is table {bounds.table}, in row {bounds.row} of the batch."
         )
-        yield "Meaning", text + " It looked up id 0 instead, and went on." * bounds.goes_on
+        if bounds.goes_on:
+            text += " It looked up id 0 instead, and went on."
+        yield "Meaning", text
     for each in log.asserts[:MAX_ASSERTS]:
         yield "Assert", (each.text or "(no text)") + (f", in {each.file}" if each.file else "")
         # A file is no reason to drop a rule: an operator takes other kernels by size and release.
@@ -113,8 +115,9 @@ def _unknown_assert(found: Assert) -> list[Row]:
     if limit := _INDUCTOR.match(found.text):
         size = f"0 to {int(limit[1]) - 1}" if limit[1].isdecimal() else "a size that varies"
         text = f"A kernel of torch.compile got an index outside {size}, as in a lookup or a gather."
-        more = f" Look for a table or a dimension of {limit[1]}." * limit[1].isdecimal()
-        return [("Meaning", text + more)]
+        if limit[1].isdecimal():
+            text += f" Look for a table or a dimension of {limit[1]}."
+        return [("Meaning", text)]
     if in_file := [rule for rule in known_rules() if found.file in rule.files]:
         return [("Meaning", "This text is not known, but its file is."), *_listed(in_file)]
     return [("Meaning", "No rule knows this assert, so its cause is not known.")]

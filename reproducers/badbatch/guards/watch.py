@@ -78,7 +78,8 @@ class Watch:
         for rule in waiting:
             is_torchs = ":" not in rule.operators[0]
             found = _operators_of_torch(rule) if is_torchs else _operators(rule)
-            self._waiting += [rule] * (not found and not is_torchs)
+            if not (found or is_torchs):
+                self._waiting.append(rule)
             for operator, parameters in found:
                 self._rules.setdefault(operator, []).append((rule, parameters))
         if self in _active:

@@ -48,7 +48,8 @@ def _library_calls(function: Any) -> list[tuple[Any, str, Any]]:
     holder = type("Globals", (), {})()
     holder.__dict__ = scope
     modules = [x for x in map(scope.get, names) if isinstance(x, types.ModuleType)]
-    modules += [tl.extra.libdevice] * ("libdevice" in names)
+    if "libdevice" in names:
+        modules.append(tl.extra.libdevice)
     named = (
         (x, name, vars(x).get(name)) for x in dict.fromkeys([holder, *modules]) for name in names
     )

@@ -228,7 +228,8 @@ class ShadowFiles:
         is_real = _exists(real) and not self._is_removed(real)
         if _exists(self._root + real) or not is_real:
             own(self._root + real, *args, **kwargs)
-        self._removed.update([real] * is_real)
+        if is_real:
+            self._removed.add(real)
 
 
 class _Entry(os.PathLike[str]):

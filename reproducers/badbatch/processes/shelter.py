@@ -63,6 +63,7 @@ def for_replay(
     scratch: Path,
     environment: Mapping[str, str],
     writable: Sequence[Path] = (),
+    *,
     gates_network: bool = False,
     **options: Any,
 ) -> contextlib.AbstractContextManager["subprocess.Popen[bytes]"]:

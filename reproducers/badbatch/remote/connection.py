@@ -1,11 +1,11 @@
 """Sends HTTP requests to a service, raises its errors, and retries while it restarts."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import httpx
+import tenacity
 
 from badbatch.emit.terminal import ProgressLine
 from badbatch.errors import BadbatchError, BadInput
@@ -61,22 +61,25 @@ class Connection:
 
     def retry(self, attempt: Callable[[], T], line: ProgressLine) -> T:
         """Repeats `attempt` while the service is down. If it never answered, the URL is wrong."""
-        deadline = None
-        while True:
-            try:
-                return attempt()
-            except httpx.RequestError as error:
-                reason = str(error).rstrip(".") or type(error).__name__
-                if not self._has_answered:
-                    message = f"Cannot reach {self.url}: {reason}."
-                    raise BadInput("no_server", message, _CHECK_URL) from None
-                deadline = deadline or time.monotonic() + MAX_RETRY_SECONDS
-                if time.monotonic() >= deadline:
-                    message = f"{self.url} has stopped answering: {reason}."
-                    remedy = "It keeps its jobs. When it is back, find yours on its web page."
-                    raise BadbatchError("server_lost", message, remedy) from None
-            line.say("waiting for the service to come back")
-            time.sleep(RETRY_SECONDS)
+        try:
+            return attempt()  # outside the time limit, since an upload may fail after an hour
+        except httpx.RequestError as error:
+            if not self._has_answered:
+                message = f"Cannot reach {self.url}: {_reason(error)}."
+                raise BadInput("no_server", message, _CHECK_URL) from None
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(httpx.RequestError),
+            stop=tenacity.stop_after_delay(MAX_RETRY_SECONDS),
+            wait=tenacity.wait_fixed(RETRY_SECONDS),
+            before=lambda _: line.say("waiting for the service to come back"),
+            reraise=True,
+        )
+        try:
+            return retrying(attempt)
+        except httpx.RequestError as error:
+            message = f"{self.url} has stopped answering: {_reason(error)}."
+            remedy = "It keeps its jobs. When it is back, find yours on its web page."
+            raise BadbatchError("server_lost", message, remedy) from None
 
     def _refusal(self, answer: httpx.Response) -> BadbatchError:
         answer.read()
@@ -96,6 +99,10 @@ class Connection:
             return BadInput("too_large", message, "Have its limit raised, or shrink locally.")
         message = f"{self.url} does not answer as a badbatch service (status {answer.status_code})."
         return BadInput("no_server", message, _CHECK_URL)
+
+
+def _reason(error: httpx.RequestError) -> str:
+    return str(error).rstrip(".") or type(error).__name__
 
 
 def _parsed(url: str) -> httpx.URL:

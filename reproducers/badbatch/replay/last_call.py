@@ -67,7 +67,9 @@ def described(name: str, arguments: Mapping[str, Any]) -> str:
         for key, value in arguments.items()
         if torch.is_tensor(value) or type(value) is int
     ]
-    return f"{name}({', '.join(shown[:MAX_ARGUMENTS] + ['...'] * (len(shown) > MAX_ARGUMENTS))})"
+    if len(shown) > MAX_ARGUMENTS:
+        shown[MAX_ARGUMENTS:] = ["..."]
+    return f"{name}({', '.join(shown)})"
 
 
 def _tensor(tensor: torch.Tensor) -> str:

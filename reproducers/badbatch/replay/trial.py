@@ -274,7 +274,8 @@ class _Run:
         return len(met) < MAX_VIOLATIONS or violation.failure not in met
 
     def _note(self, traced: TracedViolation) -> None:
-        self.violations += [traced] * self._has_room_for(traced.violation)
+        if self._has_room_for(traced.violation):
+            self.violations.append(traced)
         if self.trial.is_hasty and len(self.violations) == 1:
             self.loaded.tell_early(Outcome(tuple(self.violations), is_early=True))
             if self.loaded.device == "cpu":

@@ -93,9 +93,8 @@ class Feed:
 
     def _fillers(self, companions: Companions) -> Iterator[Plan]:
         source, held = self._source, self._stream.held
-        untried = itertools.chain(
-            plans.having(source, State.PENDING), source.witnesses * self._ledger.may_fill
-        )
+        witnesses = source.witnesses if self._ledger.may_fill else []
+        untried = itertools.chain(plans.having(source, State.PENDING), witnesses)
         at_hand = (x for x in untried if x in held or not source.is_stream)
         rows = [*itertools.islice(at_hand, source.batch_size)]
         while companions or rows:

@@ -125,7 +125,9 @@ class Probes:
 def length(source: Source) -> int:
     """Returns how many batches a pass needs to finish the source, if no new fault turns up."""
     pending = source.states.count(State.PENDING)
-    looks = -(-pending // source.batch_size) + DRAWS * source.left * (source.asked is not None)
+    looks = -(-pending // source.batch_size)
+    if source.asked is not None:
+        looks += DRAWS * source.left
     return source.lead + len(Probes(source).plans(Companions(source))) + looks + 2
 
 

@@ -73,17 +73,17 @@ def next_commands(
     secrets = secret_arguments(script.words)
     in_python, in_shell = [*map(repr, script.words)], [*map(shlex.quote, script.words)]
     for at, (prefix, name) in secrets.items():
-        in_python[at] = f"{prefix!r} + " * bool(prefix) + f"secret({name!r})"
-        in_shell[at] = shlex.quote(prefix) * bool(prefix) + f'"${name}"'
+        in_python[at] = f"{prefix!r} + secret({name!r})" if prefix else f"secret({name!r})"
+        in_shell[at] = f'{shlex.quote(prefix)}"${name}"' if prefix else f'"${name}"'
     text = _TEST.format(
         samples={each.index: each.mark for each in rows if each},
         folder=Path(os.path.relpath(Path.cwd().resolve(), test.parent.resolve())).as_posix(),
-        secret=_SECRET * bool(secrets),
+        secret=_SECRET if secrets else "",
         script=", ".join(in_python),
     )
     test.write_text(text, encoding="utf-8")
     # A scan has the weights that the script starts with, and a computed value may need later ones.
-    remark = "  # see it fail first" * bool(report.chain and not report.test_builds)
+    remark = "  # see it fail first" if report.chain and not report.test_builds else ""
     return [
         ("Find more", f"badbatch scan {' '.join(in_shell)}"),
         ("Prove a fix", f"pytest {shlex.quote(str(test))}{remark}"),

@@ -81,9 +81,11 @@ def _ending(ledger: Ledger) -> Iterator[str]:
             "sample is at fault. scan.log has its last output."
         )
     elif ending.error:
-        doubt = " The scan had cut its epochs short, which may be the cause." * ending.was_shortened
         said = ending.error.detail
-        yield f"The script ended with an error that no sample is to blame for: {said}.{doubt}"
+        text = f"The script ended with an error that no sample is to blame for: {said}."
+        if ending.was_shortened:
+            text += " The scan had cut its epochs short, which may be the cause."
+        yield text
     elif not ledger.relevant():
         yield (
             "No batch of a torch DataLoader reached an nn.Module in the script's own process. "

@@ -63,7 +63,7 @@ class Rounds:
             ):
                 ledger.may_fill = True  # the script may have tripped over an empty loader
             elif ledger.progress() != before and _is_worth_another(ledger, left):
-                ledger.spare_seconds *= is_patient
+                ledger.spare_seconds = PATIENT_SECONDS if is_patient else 0.0
             elif not is_patient and _may_be_our_doing(ledger):
                 ledger.spare_seconds = PATIENT_SECONDS
                 ledger.doubted = ending if ending.error else None

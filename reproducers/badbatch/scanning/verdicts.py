@@ -70,8 +70,8 @@ def _after_a_failure(batch: Handed, subjects: list[int], fault: Fault, ledger: L
     size = len(plan.rows) if source.has_own_sizes else source.batch_size
     is_alone = plan.is_probe and len(plan.subjects) == 1 and bool(subjects)
     if not fault.is_of_loading:
-        is_same = is_alone and attempt.streak[:1] == subjects
-        attempt.streak = attempt.streak * is_same + subjects * is_alone
+        before = attempt.streak if attempt.streak[:1] == subjects else []
+        attempt.streak = [*before, *subjects] if is_alone else []
     if is_alone:
         _strike(batch, subjects[0], Suspicion(fault, 1, size))
     else:

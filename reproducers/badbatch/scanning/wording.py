@@ -13,8 +13,9 @@ MAX_MESSAGE = 200
 
 def of_violation(violation: Violation, name: str | None, value: float) -> Fault:
     """`name` is that of the offending value in the loader's batch, if it is there."""
-    module = violation.module or ""
-    place = f", in {'layer ' * module.isdigit()}{module}" * bool(module) + _at(violation.line)
+    place = _at(violation.line)
+    if module := violation.module:
+        place = f", in layer {module}{place}" if module.isdigit() else f", in {module}{place}"
     rule = f"{short_name(violation.op)} takes {violation.limit}{place}"
     return Fault(rule, f"{name or violation.argument} is {number(value)}")
 

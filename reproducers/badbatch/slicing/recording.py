@@ -96,7 +96,8 @@ class Recording:
 
     def _set(self, tensor: Tensor, value: Value, is_write: bool = False) -> None:
         storage = self._storage(tensor)
-        storage.writes += [value] * is_write
+        if is_write:
+            storage.writes.append(value)
         storage.views[_view(tensor)] = value, len(storage.writes)
 
     def _storage(self, tensor: Tensor) -> _Storage:

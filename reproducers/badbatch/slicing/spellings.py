@@ -64,7 +64,7 @@ def spellings(operation: Operation, names: Mapping[Value, str], output: int) -> 
     parameters, defaults = internals.signature(operation.operator)
     named = {**defaults, **dict(zip(parameters, args, strict=False)), **kwargs}
     listed = [*map(literal, args), *(f"{name}={literal(x)}" for name, x in kwargs.items())]
-    name, which = operation.name, f"[{output}]" * operation.returns_several
+    name, which = operation.name, f"[{output}]" if operation.returns_several else ""
     if operation.operator.namespace == "aten":
         if not output:
             yield from _idioms(name, named, listed)

@@ -98,7 +98,9 @@ class _Writer:
             return str(value)
         if type(value) in (list, tuple):
             items = ", ".join(map(self.of, value))
-            return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
+            if type(value) is list:
+                return f"[{items}]"
+            return f"({items},)" if len(value) == 1 else f"({items})"
         if type(value) is dict:
             return f"{{{', '.join(f'{self.of(k)}: {self.of(x)}' for k, x in value.items())}}}"
         if hasattr(value, "to_diff_dict") and not isinstance(value, type):

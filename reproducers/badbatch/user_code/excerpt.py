@@ -155,8 +155,9 @@ def _writes(node: ast.stmt, fixed: Collection[str]) -> set[str]:
     changed: list[ast.expr] = [
         x for x in ast.walk(node) if isinstance(x, ast.Subscript | ast.Attribute) and _is_store(x)
     ]
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        changed += [node.value.func] * isinstance(node.value.func, ast.Attribute)
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute() as method)):
+            changed.append(method)
     return {*names_bound_by(node), *filter(None, map(root_name, changed))} - {*fixed}
 
 

@@ -19,7 +19,7 @@ def disk_exceeds(folder: Path, pids: Iterable[int], limit: int) -> bool:
         for status in _files(folder, pids):
             is_new = (status.st_dev, status.st_ino) not in seen
             seen.add((status.st_dev, status.st_ino))
-            used += max(status.st_blocks * 512 * is_new, LEAST_ENTRY_BYTES)
+            used += max(status.st_blocks * 512 if is_new else 0, LEAST_ENTRY_BYTES)
             if used > limit:
                 return True
     except OSError:

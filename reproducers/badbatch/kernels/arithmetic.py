@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime.interpreter import TensorHandle
 
 _COMPUTES = re.compile(r"create_(f(add|sub|mul|div|rem|cmp\w+|abs|ma)|dot|m(ax|in)\w+f)")
@@ -48,7 +49,7 @@ def _library_calls(function: Any) -> list[tuple[Any, str, Any]]:
     holder = type("Globals", (), {})()
     holder.__dict__ = scope
     modules = [x for x in map(scope.get, names) if isinstance(x, types.ModuleType)]
-    modules += [tl.extra.libdevice] * ("libdevice" in names)
+    modules += [libdevice] * ("libdevice" in names)
     named = (
         (x, name, vars(x).get(name)) for x in dict.fromkeys([holder, *modules]) for name in names
     )

@@ -5,6 +5,7 @@ Nothing here outlasts the launch, so the same process can also compile kernels f
 
 import contextlib
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -98,14 +99,30 @@ def _language(memory: Memory) -> Iterator[None]:
         stand_ins.append((builder, name, functools.partial(_build, name, method, memory)))
     stand_ins.append((builder, "create_assume", lambda _: None))  # a hint, which no GPU checks
     stand_ins.append((builder, "get_bf16", arithmetic.bfloat16))
+    with _interpreters_builtins(), replaced(iter(stand_ins)):
+        yield
+
+
+@contextlib.contextmanager
+def _interpreters_builtins() -> Iterator[None]:
+    """Lets the interpreter patch `triton.language`, and undoes that, as its older releases cannot."""
+    classes = [each for each in vars(tl.core).values() if isinstance(each, type)]
+    before = {owner: dict(vars(owner)) for owner in (tl, tl.core, tl.math, *classes)}
     sees_both = eval("lambda: None", {"tl": tl, "core": tl.core})  # it patches what this sees
-    scope = interpreter._patch_lang(sees_both)
     try:
-        with replaced(iter(stand_ins)):
-            yield
+        interpreter._patch_lang(sees_both)
+        yield
     finally:
-        if scope:  # older releases cannot undo it
-            scope.restore()
+        for owner, members in before.items():
+            _restore(owner, members)
+
+
+def _restore(owner: Any, members: dict[str, Any]) -> None:
+    for name, value in [*vars(owner).items()]:
+        if name in members and value is not members[name]:
+            setattr(owner, name, members[name])
+        elif name not in members and not inspect.ismodule(value):  # an import must stay
+            delattr(owner, name)
 
 
 def _as_method(kernel: Any) -> Callable[..., Any]:

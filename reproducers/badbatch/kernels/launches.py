@@ -38,7 +38,8 @@ def handled_by(handler: Callable[[Launch], Any], on_host: bool) -> Iterator[None
         return
     from triton.runtime import autotuner, interpreter, jit
 
-    kinds = (jit.JITFunction, interpreter.InterpretedFunction)
+    # Before Triton 3.6, what `TRITON_INTERPRET=1` makes of a kernel has no such method.
+    kinds = [x for x in (jit.JITFunction, interpreter.InterpretedFunction) if "run" in vars(x)]
     stand_ins: list[Any] = [(kind, "run", _launching(kind.run, handler)) for kind in kinds]
     if on_host:
         stand_ins.append((autotuner.Autotuner, "run", _tuning_untimed(autotuner.Autotuner.run)))

@@ -181,7 +181,8 @@ def _check_sandbox(try_sandbox: TrySandbox, device: str, deadline: float) -> San
         layers = try_sandbox(device, _left(deadline))
     except BadbatchError as error:
         return SandboxCheck(problem=anonymous(str(error)))
-    problem = anonymous(str(layers.gpu_error)) if layers.gpu_error else None
+    gpu_problem = anonymous(str(layers.gpu_error)) if layers.gpu_error else None
+    problem = " ".join(filter(None, [layers.advice, gpu_problem])) or None
     return SandboxCheck(layers.confined, layers.holding, layers.missing, problem)
 
 

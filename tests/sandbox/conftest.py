@@ -1,5 +1,8 @@
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -28,7 +31,34 @@ def canary(tmp_path):
 
 
 @pytest.fixture
-def confined(need, tmp_path):
+def old_kernel(need, tmp_path, monkeypatch):
+    """Call it as `old_kernel.pretend`. It applies to each Python that the test then starts."""
+
+    def pretend(version, **terms):
+        need(version)
+        (site := tmp_path / "site").mkdir()
+        shutil.copy(Path(__file__).with_name("old_kernel.py"), site)
+        call = f"import old_kernel; old_kernel.pretend({version}, **{terms})"
+        (site / "sitecustomize.py").write_text(call)
+        monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+
+    return pretend
+
+
+@pytest.fixture(params=[1, 2, 3, 4, 5, 6, None], ids=lambda each: f"abi{each or ''}")
+def abi(request, need, old_kernel):
+    """Each version of Landlock that the sandbox tells apart, and then the kernel's own."""
+    old_kernel(request.param) if request.param else need()
+    return request.param or landlock.abi()
+
+
+@pytest.fixture
+def confined(abi, confined_here):
+    return confined_here
+
+
+@pytest.fixture
+def confined_here(need, tmp_path):
     """Runs a script in a confined interpreter without torch, and returns what it prints."""
     need()
     home = tmp_path / "job"

@@ -1,11 +1,12 @@
 """What a confined interpreter can and cannot do, to a canary and a listener of the test's own."""
 
+import errno
 import shutil
 import socket
 
 import pytest
 
-from badbatch_worker.sandbox.selftest import Layers, selftest
+from badbatch_worker.sandbox.selftest import selftest
 
 
 def allowed(*attempts):
@@ -36,11 +37,13 @@ def test_a_job_can_compile_and_load_a_kernel(confined):
     assert confined(COMPILES) == "7"
 
 
-def test_the_selftest_finds_every_layer(need):
-    need(abi=6)
+def test_the_selftest_finds_every_layer_that_the_kernel_has(abi):
     layers = selftest("cpu")
-    assert layers == Layers(("privileges", "files", "network", "syscalls", "signals"), ())
-    assert layers.confined
+    assert layers.holding[:4] == ("privileges", "files", "network", "syscalls")
+    assert (layers.holding[4:], layers.missing) == (
+        (("signals",), ()) if abi >= 6 else ((), ("signals",))
+    )
+    assert layers.confined and not layers.advice
 
 
 def test_the_selftest_notices_no_sandbox(monkeypatch):
@@ -69,14 +72,18 @@ def test_files_outside_are_out_of_reach(confined, canary):
     assert canary.stat() == before
 
 
-def test_its_own_folder_works_as_usual(confined):
+def test_its_own_folder_works_as_usual(confined, abi):
     script = """
 import pathlib, shutil, tempfile
 pathlib.Path("a").touch()
 shutil.copy2("a", pathlib.Path.home() / "b")
-print(pathlib.Path("b").rename(pathlib.Path(tempfile.mkdtemp(), "c")).exists())
+shutil.move(pathlib.Path("b").rename("c"), tempfile.mkdtemp())
+try:
+    print(pathlib.Path("a").rename(pathlib.Path(tempfile.mkdtemp(), "d")).exists())
+except OSError as error:
+    print(error.strerror)
 """
-    assert confined(script) == "True"
+    assert confined(script) == ("True" if abi > 1 else "Invalid cross-device link")
 
 
 def test_the_operator_can_make_a_path_readable(confined, canary):
@@ -88,7 +95,7 @@ def test_a_project_on_the_path_shows_only_its_code(confined, tmp_path, monkeypat
     for name in ("team/__init__.py", "badbatch-data/jobs.db", ".env"):
         (tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "project" / name).touch()
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "project"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "project"), prepend=":")
     data = ("open('../project/badbatch-data/jobs.db')", "open('../project/.env')")
     assert confined(allowed("__import__('team')", *data)) == "__import__('team')"
 
@@ -102,13 +109,15 @@ def test_no_listener_can_be_reached(confined, tmp_path, monkeypatch, gpu):
         script = allowed(
             f"socket.create_connection({tcp.getsockname()})",
             f"socket.socket(type=socket.SOCK_DGRAM).sendto(b'', {tcp.getsockname()})",
-            "socket.socket(socket.AF_UNIX).connect('../listener')",
             "socket.socketpair(type=socket.SOCK_DGRAM)",
             "socket.socketpair()",
             "socket.socket(socket.AF_UNIX).bind('')",
         )
         for_cuda = ["socket.socket(socket.AF_UNIX).bind('')"] if gpu else []
         assert confined(script, gpu=gpu).splitlines() == ["socket.socketpair()", *for_cuda]
+        # NVIDIA's driver takes a missing socket to mean that no daemon of MPS runs.
+        connects = "import socket; print(socket.socketpair()[0].connect_ex('../listener'))"
+        assert int(confined(connects, gpu=gpu)) == (errno.ENOENT if gpu else errno.EPERM)
 
 
 def test_it_cannot_leave_its_group_or_change_its_parent(confined):
@@ -126,7 +135,8 @@ def test_secrets_are_not_inherited(confined, monkeypatch):
     assert confined(script) == "BADBATCH_MAX_DEPTH"
 
 
-def test_seccomp_guards_truncation_where_landlock_is_too_old(confined):
-    script = "from badbatch_worker.sandbox import seccomp; seccomp.restrict(False, landlock_abi=2)"
-    script += allowed("open('a', 'w')", "os.truncate('a', 0)", "os.open('a', os.O_TRUNC)")
-    assert confined(script) == "open('a', 'w')"
+def test_a_file_that_may_be_read_cannot_be_truncated(confined, canary):
+    name = repr(str(canary))
+    script = allowed("open('a', 'w')", f"os.truncate({name}, 0)", f"os.open({name}, os.O_TRUNC)")
+    assert confined(script, readable=[str(canary)]) == "open('a', 'w')"
+    assert canary.read_text() == "secret"

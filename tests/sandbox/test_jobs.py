@@ -38,7 +38,7 @@ def job(need, preloader):
     """Runs a model's source on ids with one bad value. Returns the result and its files."""
     need()
 
-    def run(source):
+    def run(source, preloader=preloader):
         files, results = {}, []
         ids = torch.arange(64).remainder(10).index_fill(0, torch.tensor(41), 10)
 
@@ -69,6 +69,14 @@ def test_the_engine_spawned_trials_and_the_pytest_file_are_confined(job, canary)
     report, _ = job(TABLE.format(f"{trespass}; {threaded}", f"{trespass}; {threads}"))
     assert (report.elements.after, report.test_verified) == (1, True), report.notes
     assert canary.read_text() == "secret"
+
+
+def test_a_job_runs_on_the_oldest_landlock(job, old_kernel):
+    old_kernel(1)
+    is_oldest = "import os; assert 'TRITON_CACHE_MANAGER' in os.environ"
+    with contextlib.closing(Preloader([], gpu=False)) as own:
+        report, _ = job(TABLE.format("", is_oldest), own)
+    assert (report.elements.after, report.test_verified) == (1, True), report.notes
 
 
 def test_a_job_finds_nothing_of_the_one_before_or_of_their_parent(job):

@@ -2,12 +2,15 @@
 #define _GNU_SOURCE
 #include "device.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #define LARGE_BYTES (30 << 20) /* an allocation above this is logged */
@@ -82,6 +85,19 @@ static bool may_name_threads(void) {
   return file >= 0 && close(file) == 0;
 }
 
+/* The driver calls /tmp/nvidia-mps/control, and goes on if it is not there. Nothing can listen at
+ * the path here, so a host's real daemon is left alone. */
+static bool finds_no_mps_daemon(void) {
+  struct sockaddr_un control = {AF_UNIX, "/proc/self/nvidia-mps/control"};
+  int client = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0), on = 1;
+  if (client < 0)
+    return false;
+  bool is_absent = setsockopt(client, SOL_SOCKET, SO_PASSCRED, &on, sizeof on) == 0 &&
+                   connect(client, (struct sockaddr *)&control, sizeof control) && errno == ENOENT;
+  close(client);
+  return is_absent;
+}
+
 cudaError_t start_driver(void) {
   if (started_by)
     return started_by == getpid() ? cudaSuccess : cudaErrorInitializationError;
@@ -90,7 +106,7 @@ cudaError_t start_driver(void) {
   read_visible_devices();
   if (!visible)
     return cudaErrorNoDevice;
-  if (!may_name_threads())
+  if (!may_name_threads() || !finds_no_mps_daemon())
     return cudaErrorOperatingSystem;
   blocking = setting("CUDA_LAUNCH_BLOCKING", 0);
   started_by = getpid();

@@ -14,7 +14,7 @@ int visible_devices(void);
 int driver_version(void);
 
 /* What cuInit does. It fails with an old driver, in a fork of a process that has called it, and
- * where the process may not name its threads under /proc. */
+ * where the process may not name its threads under /proc, or look for the daemon of MPS. */
 cudaError_t start_driver(void);
 
 /* Makes the device's context if there is none, and returns the error that has killed it, if any. */

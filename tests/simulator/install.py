@@ -4,6 +4,7 @@ The environment needs the CUDA 13 wheel of torch, and is of no use with a real G
 docs/gpu.md says what the simulator shows and what it cannot.
 """
 
+import os
 import re
 import shutil
 import subprocess
@@ -15,10 +16,19 @@ from pathlib import Path
 HERE = Path(__file__).parent
 SITE = Path(sysconfig.get_path("purelib"))
 LIBRARIES = SITE / "nvidia/cu13/lib"
+# Where this folder is hidden, the loader looks for the driver in ld.so.cache, as it does on a host.
+DRIVER_FOLDER = LIBRARIES / "driver"
 # The runtime's wheel lacks the folder `crt` that its headers include, and Triton's has it.
 HEADERS = [SITE / "nvidia/cu13/include", SITE / "triton/backends/nvidia/include"]
-DEVICE, DRIVER, NVML = "libsimulated_gpu.so", "libcuda.so.1", "libnvidia-ml.so.1"
-RUNTIME = "libcudart.so.13"
+DEVICE, DRIVER = DRIVER_FOLDER / "libsimulated_gpu.so", DRIVER_FOLDER / "libcuda.so.1"
+NVML, RUNTIME = DRIVER_FOLDER / "libnvidia-ml.so.1", LIBRARIES / "libcudart.so.13"
+
+
+def put(path, content):
+    """Writes a new file, so that a running process, or another link, keeps the old one."""
+    path.parent.mkdir(exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.write_bytes(content)
 
 
 def symbols(which, *files):
@@ -27,24 +37,24 @@ def symbols(which, *files):
     return {line.partition("@")[0] for line in listed.splitlines()}
 
 
-def build(name, source, needs=(), exports=()):
+def build(library, source, needs=(), exports=()):
     """Compiles one library. Each of `exports` that `source` lacks becomes a call that succeeds."""
     defined = set(re.findall(r"^\w[^(]*?(\w+)\(", (HERE / source).read_text(), re.MULTILINE))
     with tempfile.TemporaryDirectory() as scratch:
-        stubs, built = Path(scratch, "stubs.c"), Path(scratch, name)
+        stubs, built = Path(scratch, "stubs.c"), Path(scratch, library.name)
         stubs.write_text("".join(f"int {x}(void) {{ return 0; }}\n" for x in {*exports} - defined))
         command = ["gcc", "-shared", "-fPIC", "-O1", "-Wall", "-Werror", HERE / source, stubs]
         command += [f"-isystem{folder}" for folder in HEADERS]
-        command += [f"-Wl,-soname,{name},-rpath,$ORIGIN,--default-symver,--no-as-needed"]
-        subprocess.run([*command, *(LIBRARIES / each for each in needs), "-o", built], check=True)
-        (LIBRARIES / name).unlink(missing_ok=True)  # a running process keeps the old file
-        shutil.copy(built, LIBRARIES / name)
+        command += [f"-Wl,-soname,{library.name},--default-symver,--no-as-needed"]
+        command += [f"-Wl,-rpath,$ORIGIN/{os.path.relpath(DRIVER_FOLDER, library.parent)}"]
+        subprocess.run([*command, *needs, "-o", built], check=True)
+        put(library, built.read_bytes())
 
 
 def install_libraries():
     real = LIBRARIES / "real-runtime"
     if not real.exists():
-        shutil.copy(LIBRARIES / RUNTIME, real)
+        shutil.copy(RUNTIME, real)
     wanted = symbols("--undefined-only", *SITE.glob("torch/lib/*.so"))
     build(DEVICE, "device.c")
     build(NVML, "nvml.c", [DEVICE])
@@ -56,17 +66,16 @@ def install_libraries():
 
 def install_kernels():
     """Registers them as a device backend, which torch loads when it is imported."""
-    shutil.copy(HERE / "kernels.py", SITE / "torch/_simulated_kernels.py")
-    shutil.copy(HERE / "simulated_gpu.py", SITE)
+    put(SITE / "torch/_simulated_kernels.py", (HERE / "kernels.py").read_bytes())
+    put(SITE / "simulated_gpu.py", (HERE / "simulated_gpu.py").read_bytes())
     record = SITE / "simulated_gpu-1.dist-info"
-    record.mkdir(exist_ok=True)
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: simulated-gpu\nVersion: 1\n")
-    entry = "[torch.backends]\nsimulated_gpu = torch._simulated_kernels:register\n"
-    (record / "entry_points.txt").write_text(entry)
+    put(record / "METADATA", b"Metadata-Version: 2.1\nName: simulated-gpu\nVersion: 1\n")
+    entry = b"[torch.backends]\nsimulated_gpu = torch._simulated_kernels:register\n"
+    put(record / "entry_points.txt", entry)
 
 
 if __name__ == "__main__":
-    if sys.prefix == sys.base_prefix or not (LIBRARIES / RUNTIME).exists():
+    if sys.prefix == sys.base_prefix or not RUNTIME.exists():
         sys.exit("This needs a virtual environment with torch for CUDA 13: make test-simulated-gpu")
     install_libraries()
     install_kernels()

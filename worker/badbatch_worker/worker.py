@@ -142,6 +142,8 @@ def _worker_info(reservation: Reservation) -> WorkerInfo:
         ", ".join(layers.holding) or "none",
         ", ".join(layers.missing) or "none",
     )
+    if layers.advice:
+        log.warning("%s", layers.advice)
     return WorkerInfo(
         id=f"{os.getpid()}-{secrets.token_hex(4)}",
         device=reservation.device,

@@ -34,6 +34,8 @@ def confine(policy: Policy) -> None:
             if policy.gpu:
                 procfs.protect_settings()
             landlock.restrict(policy)
+            if abi == 1:  # it refuses every rename across folders
+                os.environ["TRITON_CACHE_MANAGER"] = "badbatch.processes.triton_cache:FlatCache"
         _drop_privileges()
         if has_seccomp():
             seccomp.restrict(policy.gpu, abi)

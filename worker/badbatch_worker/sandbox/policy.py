@@ -15,7 +15,10 @@ _INHERITED = (
     *("LANG", "LC_*", "TZ", "BADBATCH_DEBUG", "BADBATCH_MAX_DEPTH"),
     *("CUDA_*", "CUBLAS_*", "CUDNN_*", "NVIDIA_*", "PYTORCH_*", "TORCH_*"),
     *("OMP_*", "KMP_*", "MKL_*", "OPENBLAS_*"),
+    *("TORCHINDUCTOR_*", "TRITON_*_PATH", "CC", "CXX"),
 )
+# A job can reach no cache but the one in its own folder.
+_WITHHELD = ("TORCHINDUCTOR_*_DIR", "TORCHINDUCTOR_*REMOTE*", "TORCHINDUCTOR_REDIS_*")
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,8 @@ def environment(home: Path) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if _matches(name, _INHERITED) and not may_be_secret_variable(name)
+        if _matches(name, _INHERITED)
+        and not (_matches(name, _WITHHELD) or may_be_secret_variable(name))
     }
     if paths := inherited.get("PYTHONPATH"):  # the job has another working folder
         inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
@@ -44,6 +48,7 @@ def environment(home: Path) -> dict[str, str]:
         "HOME": str(home),
         "TMPDIR": str(home),
         "USER": "badbatch",  # torch asks, and a container's uid may have no name
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # with more, it starts a pool that needs /dev/shm
         "HF_HUB_OFFLINE": "1",  # fails at once, where it would retry for minutes
     }
 

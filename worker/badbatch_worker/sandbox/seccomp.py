@@ -19,7 +19,11 @@ def restrict(gpu: bool, landlock_abi: int) -> None:
 def _denied_calls(gpu: bool, landlock_abi: int) -> Iterator[Deny]:
     # The network. A datagram socket, even one of a pair, can send to any address.
     connected = Argument(1, (socket.SOCK_STREAM, socket.SOCK_SEQPACKET), _SOCKET_TYPE)
-    yield Deny("connect io_uring_setup" if gpu else "connect io_uring_setup socket listen")
+    if gpu:  # the driver looks for the daemon of MPS, and goes on if there is no such socket
+        yield Deny("connect", error=errno.ENOENT)
+    else:
+        yield Deny("connect socket listen")
+    yield Deny("io_uring_setup")
     yield Deny("socket socketpair", unless=Argument(0, (socket.AF_UNIX,)))  # CUDA binds one
     yield Deny("socket socketpair", unless=connected)
 

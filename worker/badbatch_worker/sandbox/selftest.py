@@ -12,6 +12,8 @@ from typing import Any
 
 from badbatch.errors import BadbatchError, BadInput
 from badbatch.gpus import cause_and_remedy
+from badbatch.processes import seccomp
+from badbatch_worker.sandbox import landlock
 from badbatch_worker.sandbox.limits import JobLimits
 from badbatch_worker.sandbox.policy import Policy, environment
 
@@ -35,6 +37,20 @@ class Layers:
     @property
     def confined(self) -> bool:
         return set(ESSENTIAL) <= set(self.holding)
+
+    @property
+    def advice(self) -> str | None:
+        """Says what a job can do because this host lacks a layer, why, and what to do about it."""
+        said = []
+        if "files" in self.missing and (reason := landlock.why_missing()):
+            said.append(f"A job can read and write the files of the worker's user. {reason}")
+        if "network" in self.missing and not seccomp.available():
+            said.append(
+                "A job can use the network. To stop that takes seccomp, on x86-64 or ARM64."
+            )
+        return (
+            " ".join([*said, "Until then, take jobs only from those you trust."]) if said else None
+        )
 
 
 def selftest(device: str, timeout: float = TIMEOUT_SECONDS) -> Layers:

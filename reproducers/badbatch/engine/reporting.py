@@ -203,7 +203,7 @@ def _caveats(job: Job, diagnosis: Diagnosis, left_whole: list[str]) -> Iterator[
     if shrunk.target.failure.kind == Kind.HANG:
         yield "A replay may take a quarter of the budget. If the step is only slow, raise it."
     if shrunk.target.traced and shrunk.target.traced.violation.doubtful:
-        yield "This rule is in doubt: some releases of PyTorch may accept the call."
+        yield "This rule is in doubt: some GPUs or releases of PyTorch may accept the call."
     if job.bundle.step.runs_compiled:
         yield (
             "The failure needs `torch.compile`: the whole batch passes eagerly. To shrink the "

@@ -24,7 +24,9 @@ def sanitized(test_file: Path, visible_gpu: str) -> str | None:
     if not (program := shutil.which("compute-sanitizer")):
         return None
     code = f"import runpy; runpy.run_path({test_file.name!r})['run_model']()"
-    command = [program, "--tool", "memcheck", "--print-limit", "1", sys.executable, "-Bc", code]
+    # A harmless error of the API would use up the one report.
+    options = ["--tool", "memcheck", "--print-limit", "1", "--report-api-errors", "no"]
+    command = [program, *options, sys.executable, "-Bc", code]
     # Inside one of the allocator's large blocks, the sanitizer would see nothing wrong.
     env = os.environ | {
         NO_CACHING: "1",

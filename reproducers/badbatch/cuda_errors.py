@@ -17,6 +17,7 @@ DEVICE_ASSERT = CudaError(710, "device-side assert triggered", Kind.DEVICE_ASSER
 ILLEGAL_ACCESS = CudaError(
     700, "an illegal memory access was encountered", Kind.ILLEGAL_MEMORY_ACCESS
 )
+MISALIGNED = CudaError(716, "misaligned address", Kind.ILLEGAL_MEMORY_ACCESS)
 BAD_MEMORY = CudaError(214, "uncorrectable ECC error", Kind.LAUNCH_FAILURE)
 BAD_CONFIGURATION = CudaError(9, "invalid configuration argument", Kind.LAUNCH_LIMIT)
 BAD_ARGUMENT = CudaError(1, "invalid argument", Kind.LAUNCH_LIMIT)  # CUDA 13's word for a bad grid
@@ -26,7 +27,7 @@ ERRORS = (
     DEVICE_ASSERT,
     ILLEGAL_ACCESS,
     CudaError(715, "an illegal instruction was encountered", Kind.ILLEGAL_MEMORY_ACCESS),
-    CudaError(716, "misaligned address", Kind.ILLEGAL_MEMORY_ACCESS),
+    MISALIGNED,
     CudaError(717, "not supported on global/shared address space", Kind.ILLEGAL_MEMORY_ACCESS),
     CudaError(719, "unspecified launch failure", Kind.LAUNCH_FAILURE),
     CudaError(702, "the launch timed out", Kind.LAUNCH_FAILURE),

@@ -23,6 +23,7 @@ class Kind(str, Enum):
     # A size that CUDA rejects and a CPU accepts.
     LAUNCH_LIMIT = "launch_limit"
     SIZE_LIMIT = "size_limit"
+    ALIGNMENT_LIMIT = "alignment_limit"
     # An error that the device reports.
     DEVICE_ASSERT = "device_assert"
     ILLEGAL_MEMORY_ACCESS = "illegal_memory_access"
@@ -40,7 +41,7 @@ class Kind(str, Enum):
 
     @property
     def is_limit(self) -> bool:
-        return self in (Kind.LAUNCH_LIMIT, Kind.SIZE_LIMIT)
+        return self in (Kind.LAUNCH_LIMIT, Kind.SIZE_LIMIT, Kind.ALIGNMENT_LIMIT)
 
     @property
     def kills_context(self) -> bool:

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from badbatch.explaining.known_rules import FILE, KnownRule
 from badbatch.guards import rules
@@ -66,7 +67,9 @@ def test_a_rule_explains_itself_and_fits_its_operators(rule):
     assert rule.precondition
     assert rule.reached_by
     for name in (each for each in rule.operators if "::" not in each):
-        signatures = map(internals.signature, internals.overloads(name))
+        signatures = [*map(internals.signature, internals.overloads(name))]
+        if not signatures and torch.__version__ < "2.13":
+            continue  # the operator is newer
         assert any({*rule.parameters} <= {*names} for names, _ in signatures), name
 
 

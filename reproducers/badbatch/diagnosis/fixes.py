@@ -108,6 +108,13 @@ def _grid_limit(facts: Facts, _: Source | None, violation: Violation) -> Iterato
         yield Proposal(f"{text}{number(violation.valid[1])}.", None)
 
 
+def _alignment(facts: Facts, _: Source | None, violation: Violation) -> Iterator[Proposal]:
+    if violation.kind is Kind.ALIGNMENT_LIMIT:
+        yield Proposal("Pass a `.clone()` of each view, which starts at an aligned address.", None)
+    elif violation.multiple_of:
+        yield Proposal(f"Pad each group to a multiple of {violation.multiple_of}.", None)
+
+
 def _marker(facts: Facts, source: Source | None, violation: Violation) -> Iterator[Proposal]:
     if (values := _refused_leaf(facts, source)) is None:
         return
@@ -230,6 +237,7 @@ _PROPOSERS: tuple[Proposer, ...] = (
     _empty_mask,
     _half_precision,
     _grid_limit,
+    _alignment,
     _marker,
     _counted_from_one,
     _new_tokens,

@@ -29,6 +29,9 @@ def meanings(log: Log) -> Iterator[Row]:
         yield from _listed(asserting) or _unknown_assert(each)
     if log.asserts or log.bounds:
         return
+    if log.shows(cuda_errors.MISALIGNED.text):
+        yield from _misaligned(log)
+        return
     if Kind.ILLEGAL_MEMORY_ACCESS in log.kinds:
         yield from _illegal_access(log)
         return
@@ -70,6 +73,16 @@ def _meaning(log: Log) -> str | None:
     if log.timed_out:
         return "A collective timed out, because some rank never reached it."
     return None
+
+
+def _misaligned(log: Log) -> Iterator[Row]:
+    yield (
+        "Meaning",
+        "A kernel read or wrote several values at once, at an address that is no multiple of their "
+        "size. A view that starts at an odd offset does that, and its `.clone()` does not.",
+    )
+    aligned = [x for x in known_rules() if cuda_errors.MISALIGNED.text in x.cuda_texts]
+    yield from _in_library(log) or _listed(_in_traceback(log, aligned))
 
 
 def _illegal_access(log: Log) -> Iterator[Row]:

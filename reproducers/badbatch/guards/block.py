@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 
 from badbatch.guards.select import rules_for
-from badbatch.guards.table import ILLEGAL_ACCESS, BadArgument
+from badbatch.guards.table import ILLEGAL_ACCESS, MISALIGNED, BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Watch
 from badbatch.hooks.operators import Call
@@ -41,11 +41,11 @@ def guard(*, strict: bool = False) -> Iterator[None]:
 def must_stop(violation: Violation, call: Call) -> bool:
     """Returns whether the call runs on CUDA and is certain to fail there beyond recovery.
 
-    That holds for a value that CUDA asserts on, and for a size that causes an illegal access. CUDA
-    survives its refusal of any other size.
+    That holds for a value that CUDA asserts on, and for a size or an address that causes an illegal
+    access. CUDA survives its refusal of any other size.
     """
     if violation.doubtful or not any(tensor.is_cuda for tensor in tensors_in(call.args)):
         return False
     if violation.kind.is_limit:
-        return violation.cuda_text == ILLEGAL_ACCESS
+        return violation.cuda_text in (ILLEGAL_ACCESS, MISALIGNED)
     return bool(violation.cuda_text)

@@ -21,6 +21,7 @@ BAD_LAUNCH = (cuda_errors.BAD_CONFIGURATION.text, f"CUDA error: {cuda_errors.BAD
 BAD_THC_LAUNCH = f"cuda runtime error (9) : {cuda_errors.BAD_CONFIGURATION.text}"
 EMPTY_ASSERT = "Assertion `` failed"
 ILLEGAL_ACCESS = cuda_errors.ILLEGAL_ACCESS.text
+MISALIGNED = cuda_errors.MISALIGNED.text
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class BadArgument:
     value: float = 0  # and how large
     cuda_text: str = ""  # where it is not the rule's first text
     doubtful: bool = False  # where the rule is certain, but not for these arguments
+    multiple_of: int = 0  # where that is the fault; `valid` then holds the multiple below
 
 
 Check = TypeVar("Check", bound=Callable[..., BadArgument | None])
@@ -51,6 +53,7 @@ class Rule:
     reached_by: tuple[str, ...] = ()  # the layers and functions that a user would know
     needs_log: bool = False  # too costly or too bold to apply unless a log shows its text
     doubtful: bool = False  # some releases that it applies to may accept the call
+    takes_sparse: bool = False  # the check is also given a sparse COO tensor
 
     @property
     def name(self) -> str:
@@ -77,11 +80,14 @@ def rule(
     until: Version | None = None,
     needs_log: bool = False,
     doubtful: bool = False,
+    takes_sparse: bool = False,
 ) -> Callable[[Check], Check]:
     """Adds a check to the table. It names the arguments that it needs as the schema does."""
 
     def register(check: Check) -> Check:
-        RULES.append(Rule(operators, check, cuda, until, files, via, needs_log, doubtful))
+        RULES.append(
+            Rule(operators, check, cuda, until, files, via, needs_log, doubtful, takes_sparse)
+        )
         return check
 
     return register
@@ -128,6 +134,20 @@ def ascending(offsets: Tensor, most: int) -> BadArgument | None:
     )
 
 
+def multiples(offsets: Tensor, step: int, but_last: bool = False) -> BadArgument | None:
+    """Checks that each offset is a multiple of `step`."""
+    excess = offsets % step
+    if but_last:
+        excess[-1:] = 0
+    if not (bad := excess != 0).any():
+        return None
+    below = offsets - excess
+    first = int(below[bad][0])
+    return BadArgument(
+        Kind.OFFSET_OUT_OF_RANGE, (first, first), offsets, bad, below, multiple_of=step
+    )
+
+
 def size_in(name: str, size: int, low: int, high: float, kind: Kind) -> BadArgument | None:
     return None if low <= size <= high else BadArgument(kind, (low, high), name=name, value=size)
 
@@ -149,6 +169,11 @@ def planes_fit_grid(tensor: Tensor, spatial: int) -> BadArgument | None:
 def saying(text: str, found: BadArgument | None) -> BadArgument | None:
     """Sets the text that CUDA prints, for a call whose kernel has another than the rule's first."""
     return found and replace(found, cuda_text=text)
+
+
+def doubting(found: BadArgument | None, doubtful: bool) -> BadArgument | None:
+    """Puts a finding in doubt, where only some of the operator's kernels would refuse the call."""
+    return found and replace(found, doubtful=doubtful)
 
 
 def _distinct(tensor: Tensor) -> Tensor:

@@ -30,9 +30,12 @@ class Violation(RuntimeError, IndexError):
     cuda_text: str  # what CUDA would print; empty where it checks nothing
     until: tuple[int, int] | None = None  # the first release of torch without this limit
     doubtful: bool = False  # CUDA may accept the call after all, so it is no reason to stop a run
+    multiple_of: int = 0  # where that is the fault; `valid` then holds the multiple below
 
     @property
     def limit(self) -> str:
+        if self.multiple_of:
+            return f"a multiple of {self.multiple_of}"
         low, high = map(number, self.valid)
         if self.valid[0] > self.valid[1]:
             return "no value at all"
@@ -59,7 +62,7 @@ class Violation(RuntimeError, IndexError):
         if self.cuda_text:
             lines.append(f"CUDA would print: {self.cuda_text}")
         if self.doubtful:
-            lines.append("This rule is in doubt: your release of PyTorch may accept the call.")
+            lines.append("This rule is in doubt: your GPU or your PyTorch may accept the call.")
         return "\n".join(lines)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -179,6 +179,7 @@ class Watch:
             text,
             rule.until,
             rule.doubtful or found.doubtful,
+            found.multiple_of,
         )
 
 
@@ -194,7 +195,7 @@ def watch_everywhere(rule: Rule) -> None:
 def _bad_argument(rule: Rule, parameters: tuple[str, ...], call: Call) -> BadArgument | None:
     named = call.named()
     arguments = [named[name] for name in parameters]
-    if not all(map(_readable, tensors_in(arguments))):
+    if not all(_readable(x) or (rule.takes_sparse and x.is_sparse) for x in tensors_in(arguments)):
         return None
     with unobserved(), internals.untransformed(), operators.paused():
         return rule.check(*arguments)

@@ -106,6 +106,11 @@ def has_values(tensor: torch.Tensor) -> bool:
     )
 
 
+def has_entries(sparse: torch.Tensor) -> bool:
+    """Returns whether a sparse tensor stores any value. It need not be coalesced."""
+    return sparse._values().numel() > 0
+
+
 def gpus_in_use() -> list[int]:
     """Returns the GPUs on which this process has a context. Waiting for another would make one."""
     if not torch.cuda.is_initialized():

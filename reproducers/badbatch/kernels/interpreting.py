@@ -105,7 +105,7 @@ def _language(memory: Memory) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _interpreters_builtins() -> Iterator[None]:
-    """Lets the interpreter patch `triton.language`, and undoes that, as its older releases cannot."""
+    """Lets the interpreter patch `triton.language`, and undoes that, which before 3.6 it cannot."""
     classes = [each for each in vars(tl.core).values() if isinstance(each, type)]
     before = {owner: dict(vars(owner)) for owner in (tl, tl.core, tl.math, *classes)}
     sees_both = eval("lambda: None", {"tl": tl, "core": tl.core})  # it patches what this sees

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from badbatch.failure import Kind
 from badbatch.guards.table import (
     BAD_LAUNCH,
     ILLEGAL_ACCESS,
+    MISALIGNED,
     BadArgument,
     fits_grid,
     fits_int32,
@@ -15,6 +17,7 @@ from badbatch.guards.table import (
 from badbatch.hooks import internals
 
 FLASH_MAX_WIDTH = 256
+LOAD_BYTES = 16  # what a thread of memory-efficient attention reads at once
 _HALVES = (torch.float16, torch.bfloat16)
 _FUSED = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 _CALLERS = ("F.scaled_dot_product_attention", "nn.MultiheadAttention", "nn.Transformer")
@@ -61,6 +64,32 @@ def efficient_attention_dropout(
     return _efficient_rows(query, key, value, attn_mask, dropout_p) if dropout_p else None
 
 
+@rule(_ATTENTION, cuda=(MISALIGNED, "_ptr is not correctly aligned"), via=_CALLERS, until=(2, 13))
+def efficient_attention_address(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float
+) -> BadArgument | None:
+    """For memory-efficient attention on compute capability 8.0 or more, queries, keys and values
+    each start a multiple of 16 bytes into their storage.
+    """
+    for name, tensor in {"query": query, "key": key, "value": value}.items():
+        offset = int(tensor.storage_offset()) * tensor.element_size()
+        # A cast by autocast makes a new tensor.
+        if offset % LOAD_BYTES and tensor.dtype is _computed_in(tensor) and tensor.stride(-1) == 1:
+            if query.is_cuda and torch.cuda.get_device_capability(query.device) < (8, 0):
+                return None
+            if _backend(query, key, value, attn_mask, dropout_p) != SDPBackend.EFFICIENT_ATTENTION:
+                return None
+            below, what = offset - offset % LOAD_BYTES, f"the byte offset of {name} in its storage"
+            return BadArgument(
+                Kind.ALIGNMENT_LIMIT,
+                (below, below),
+                name=what,
+                value=offset,
+                multiple_of=LOAD_BYTES,
+            )
+    return None
+
+
 # FlashAttention fixed this overflow in February 2026. Which torch first has the fix is not known.
 @rule(
     "_scaled_dot_product_flash_attention_backward",
@@ -103,9 +132,7 @@ def _backend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float
 ) -> SDPBackend:
     """The kernel that CUDA chooses; on another device, the one that it likely would."""
-    device, dtype = query.device.type, query.dtype
-    if dtype is not torch.float64 and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)  # the guard runs before the cast
+    dtype = _computed_in(query)
     if query.is_cuda:
         cast = (each.to(dtype) for each in (query, key, value))
         return internals.attention_backend(*cast, mask, dropout)
@@ -117,6 +144,13 @@ def _backend(
     if aligned and torch.backends.cuda.mem_efficient_sdp_enabled():
         return SDPBackend.EFFICIENT_ATTENTION
     return SDPBackend.MATH
+
+
+def _computed_in(tensor: Tensor) -> torch.dtype:
+    """The guard runs before autocast has cast the arguments."""
+    device = tensor.device.type
+    is_cast = tensor.dtype is not torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
 
 
 def _suits_flash(query: Tensor, dtype: torch.dtype, mask: Tensor | None) -> bool:

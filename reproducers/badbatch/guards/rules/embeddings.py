@@ -25,6 +25,7 @@ def embedding(weight: Tensor, indices: Tensor) -> BadArgument | None:
     cuda=(
         'index >= -num_weights && index < num_weights && "embedding_renorm_: index out of bounds"',
         'index >= 0 && index < num_weights && "embedding_renorm_: index out of bounds"',
+        *(SELECT, GATHER, GATHER_ROWS),  # up to 2.11 at least, only the lookup after it asserts
     ),
     files=("Embedding.cu",),
     via=("nn.Embedding with max_norm", "nn.EmbeddingBag with max_norm"),

@@ -12,11 +12,15 @@ from badbatch.guards.table import (
     BadArgument,
     fits_grid,
     fits_int32,
+    indices_in,
     planes_fit_grid,
     rule,
+    saying,
 )
 
 ROWS_PER_BLOCK = 8  # of the output, in the 3-D kernels
+_NEGATIVE = "index >= 0"
+_PAST_THE_INPUT = {2: "inputH < gradInput.size(2)", 3: "inputT < gradInput.size(2)"}
 
 
 @rule(
@@ -102,6 +106,22 @@ def max_pool3d(
 def fractional_max_pool(self: Tensor, output_size: list[int]) -> BadArgument | None:
     """The batch size and the channel count are each at most 65535."""
     return planes_fit_grid(self, len(output_size))
+
+
+@rule(
+    "fractional_max_pool2d_backward",
+    "fractional_max_pool3d_backward",
+    cuda=(*_PAST_THE_INPUT.values(), _NEGATIVE),
+    files=("FractionalMaxPool2d.cu", "FractionalMaxPool3d.cu"),
+    via=("the backward of nn.FractionalMaxPool2d and 3d",),
+)
+def fractional_max_pool_backward(
+    self: Tensor, output_size: list[int], indices: Tensor
+) -> BadArgument | None:
+    """Each index is at least 0 and less than the area or the volume of the input."""
+    dims = len(output_size)
+    found = indices_in(indices, math.prod(self.shape[-dims:]))
+    return found and saying(_NEGATIVE if indices.min() < 0 else _PAST_THE_INPUT[dims], found)
 
 
 def is_channels_last(tensor: Tensor) -> bool:

@@ -74,7 +74,7 @@ def nearest3d(self: Tensor, output_size: list[int]) -> BadArgument | None:
     cuda=(_TOO_MANY,),
     files=("UpSampleBilinear2d.cu",),
     via=("nn.Upsample", "F.interpolate"),
-    until=(2, 7),
+    until=(2, 12),
 )
 def bilinear2d(self: Tensor, output_size: list[int]) -> BadArgument | None:
     """For a channels-last input, the output's number of elements fits in 32 bits."""

@@ -1,4 +1,4 @@
-"""Operators on flat data that offsets or lengths divide: packed attention, experts and segments."""
+"""Operators on flat data that offsets or lengths divide: packed attention and segments."""
 
 import math
 from dataclasses import replace
@@ -6,11 +6,10 @@ from dataclasses import replace
 from torch import Tensor
 
 from badbatch.failure import Kind
-from badbatch.guards.table import BadArgument, ascending, rule, saying, size_in, values_in
+from badbatch.guards.table import BadArgument, ascending, doubting, rule, saying, size_in, values_in
 
 _PACKED = "packed (varlen) attention"
-_DESCENDS = "expected gemm dimension to be greater or equal 0"
-_TOO_FAR = "expected offset to be less than tensor size"
+_NEGATIVE, _NEGATIVE_IN_MEAN = "lengths_data[lengths_idx] >= 0", "lengths_data[index] >= 0"
 
 
 @rule(
@@ -51,40 +50,51 @@ def native_lengths(
 
 
 @rule(
-    "_grouped_mm",
-    "_scaled_grouped_mm",
-    cuda=(_TOO_FAR, _DESCENDS),
-    files=("GroupMMCommon.cuh",),
-    via=("F.grouped_mm", "a mixture of experts"),
+    "segment_reduce",
+    cuda=(_NEGATIVE, _NEGATIVE_IN_MEAN),
+    files=("SegmentReduce.cu",),
+    via=("torch.segment_reduce with offsets, or with lengths and unsafe=True",),
 )
-def group_offsets(self: Tensor, mat2: Tensor, offs: Tensor | None) -> BadArgument | None:
-    """The offsets ascend, and none is past the size that they divide."""
-    if offs is None or offs.ndim != 1:
-        return None
-    size = {(2, 3): self.shape[0], (3, 2): mat2.shape[-1]}.get((self.ndim, mat2.ndim))
-    size = self.shape[-1] if size is None else size
-    return saying(_TOO_FAR if (offs > size).any() else _DESCENDS, ascending(offs, size))
+def segment_order(
+    data: Tensor,
+    reduce: str,
+    lengths: Tensor | None,
+    offsets: Tensor | None,
+    axis: int,
+    unsafe: bool,
+) -> BadArgument | None:
+    """No segment has a negative length. The rule is in doubt for data of one dimension, where only
+    a mean is checked.
+    """
+    found = None
+    if offsets is not None and (offsets.diff() < 0).any():
+        found = ascending(offsets, data.shape[axis])
+    elif lengths is not None and unsafe:
+        found = values_in(lengths, 0, math.inf, Kind.COUNT_OUT_OF_RANGE)
+    if data.ndim > 1:
+        return found
+    return doubting(saying(_NEGATIVE_IN_MEAN, found), reduce != "mean")
 
 
 @rule("segment_reduce", via=("torch.segment_reduce with offsets",))
 def segment_offsets(data: Tensor, offsets: Tensor | None, axis: int) -> BadArgument | None:
-    """The offsets ascend, and none is past the data. Nothing checks them, even if not `unsafe`."""
-    return None if offsets is None else ascending(offsets, data.shape[axis])
+    """Each offset lies within the data. Nothing checks that, even if not `unsafe`."""
+    if offsets is None or not values_in(offsets, 0, data.shape[axis], Kind.OFFSET_OUT_OF_RANGE):
+        return None
+    return ascending(offsets, data.shape[axis])
 
 
 @rule("segment_reduce", via=("torch.segment_reduce with lengths and unsafe=True",))
 def segment_lengths(
     data: Tensor, lengths: Tensor | None, axis: int, unsafe: bool
 ) -> BadArgument | None:
-    """No length is negative, and they add up to no more than the data."""
+    """Each running sum of the lengths lies within the data."""
     if lengths is None or not unsafe or not lengths.numel():
         return None
-    if found := values_in(lengths, 0, math.inf, Kind.COUNT_OUT_OF_RANGE):
-        return found
-    size, total = data.shape[axis], int(lengths.sum(-1).max())
+    size, ends = data.shape[axis], lengths.cumsum(-1)
+    total = int(ends.min() if ends.min() < 0 else ends.max())
     found = size_in("the sum of lengths", total, 0, size, Kind.SUM_OUT_OF_RANGE)
-    ends = lengths.cumsum(-1).clamp(max=size)
-    repaired = ends.diff(prepend=0 * ends[..., :1]).to(lengths.dtype)
+    repaired = ends.clamp(0, size).diff(prepend=0 * ends[..., :1]).to(lengths.dtype)
     return found and replace(found, tensor=lengths, repaired=repaired)
 
 

@@ -1,5 +1,6 @@
 """A dispatch mode that shows every operator of a replay to Python."""
 
+import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,6 +21,8 @@ class Observer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._lets_compile = lets_compile
         internals.hide_from_compiler(Observer.__torch_dispatch__)
+        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+            _register_with_higher_order_operators(type(self))
 
     def observe(self, call: Call) -> Any:
         raise NotImplementedError
@@ -45,6 +48,16 @@ class Observer(TorchDispatchMode):
 def unobserved() -> AbstractContextManager[Any]:
     """Hides our own tensor operations from every `Observer`."""
     return torch._C._DisableTorchDispatch()
+
+
+def _register_with_higher_order_operators(kind: type[Observer]) -> None:
+    """In older releases, each such operator refuses a mode that has not registered with it."""
+
+    def dispatch(operator: Any, mode: Observer, /, *args: Any, **kwargs: Any) -> Any:
+        return mode.__torch_dispatch__(operator, (), args, kwargs)
+
+    for operator in torch._ops._higher_order_ops.values():
+        operator.python_key_table[kind] = functools.partial(dispatch, operator)
 
 
 def _is_composite(operator: Any, args: tuple[Any, ...]) -> bool:

@@ -9,10 +9,14 @@ READY := .venv/.ready
 
 SIMULATOR := .venv-simulated-gpu
 
-.PHONY: bytecode demo test test-gpu test-simulated-gpu lint bench install
+.PHONY: bytecode demo up test test-containers test-gpu test-simulated-gpu lint bench install
 
 demo: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
+
+# The services of docker-compose.yml. It needs only Docker.
+up:
+	scripts/up.sh
 
 # An engine writes no bytecode, so each of hundreds would compile the whole package again.
 bytecode: $(READY)
@@ -26,6 +30,9 @@ test-gpu: $(READY)
 
 test-simulated-gpu: bytecode $(SIMULATOR)/.simulates
 	$(SIMULATOR)/bin/pytest -m gpu -n 2 --dist loadgroup tests/gpu
+
+test-containers: $(READY)
+	$(BIN)/pytest -m containers -v --durations 5 tests/containers
 
 lint: $(READY)
 	$(BIN)/ruff check .

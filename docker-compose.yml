@@ -1,5 +1,5 @@
 # The API, PostgreSQL, Redis and a CPU worker. The profile `gpu` adds a GPU worker.
-# See docs/compose.md.
+# `make up` makes their secrets and starts them. See docs/compose.md.
 name: badbatch
 
 x-queue: &queue
@@ -7,8 +7,12 @@ x-queue: &queue
   BADBATCH_BROKER_URL: redis://:${BADBATCH_REDIS_PASSWORD:?set it in .env}@redis:6379/0
   BADBATCH_LOG_FORMAT: json
 
+x-versions: &versions
+  PYTHON: ${PYTHON:-3.11}
+  TORCH: ${TORCH:-torch==2.13.0}
+  TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
+
 x-badbatch: &badbatch
-  build: {context: ., dockerfile: Dockerfile}
   init: true
   restart: unless-stopped
   read_only: true
@@ -34,13 +38,14 @@ x-worker: &worker
 services:
   api:
     <<: *badbatch
+    build: {context: ., dockerfile: Dockerfile, target: api, args: *versions}
     command: [serve, --host, 0.0.0.0, --data, /data, --workers, "0"]
     environment:
       <<: *queue
       BADBATCH_TOKEN: ${BADBATCH_TOKEN:?set it in .env}
       BADBATCH_DATABASE_URL: postgresql://badbatch:${BADBATCH_POSTGRES_PASSWORD:?set it in .env}@postgres:5432/badbatch
       BADBATCH_ALLOW_UNSANDBOXED: ${BADBATCH_ALLOW_UNSANDBOXED:-0}
-    ports: ["${BADBATCH_PUBLISH:-127.0.0.1}:8000:8000"]
+    ports: ["${BADBATCH_PUBLISH:-127.0.0.1}:${BADBATCH_PORT:-8000}:8000"]
     volumes: ["data:/data"]
     tmpfs: [/tmp]
     networks: [outside, jobs, store]
@@ -80,13 +85,19 @@ services:
 
   worker:
     <<: *worker
+    build: {context: ., dockerfile: Dockerfile, target: worker, args: *versions}
     command: [worker, --server, "http://api:8000", --device, cpu]
 
   gpu-worker:
     <<: *worker
     profiles: [gpu]
     restart: "on-failure:5"  # no restart cures an old driver, or a GPU that torch does not serve
-    build: {context: ., dockerfile: Dockerfile.gpu}
+    build:
+      context: .
+      dockerfile: Dockerfile.gpu
+      args:
+        <<: *versions
+        TORCH_INDEX_URL: ${GPU_TORCH_INDEX_URL-${TORCH_INDEX_URL:-}}
     command: [worker, --server, "http://api:8000", --device, "cuda:0"]
     deploy:
       resources:

@@ -6,7 +6,7 @@ import re
 import shutil
 import socket
 import subprocess
-import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -14,7 +14,9 @@ import httpx
 import psutil
 import pytest
 
-BADBATCH = str(Path(sys.executable).with_name("badbatch"))
+# pip puts a command beside the interpreter only in a virtual environment.
+PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+BADBATCH = shutil.which("badbatch", path=PATH) or "badbatch"
 TOKEN, WORKER_TOKEN = "users-secret", "workers-secret"
 TOKENS = {"BADBATCH_TOKEN": TOKEN, "BADBATCH_WORKER_TOKEN": WORKER_TOKEN}
 PATIENCE = 120  # seconds; reached only by a test that is failing
@@ -36,17 +38,23 @@ def need(program):
     return shutil.which(program) or pytest.skip(f"needs {program}")
 
 
+def compose_command():
+    plugin = ["docker", "compose"]
+    if shutil.which("docker") and not subprocess.run([*plugin, "version"], capture_output=True).returncode:
+        return plugin
+    return [need("docker-compose")]
+
+
 def environment(**settings):
     return {k: v for k, v in os.environ.items() if not k.startswith("BADBATCH_")} | settings
 
 
 def run_demo(folder, **settings):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     need("curl")
     return subprocess.run(
         ["bash", Path(__file__).parents[2] / "examples/demo.sh"],
         cwd=folder,
-        env=environment(PATH=path, **settings),
+        env=environment(PATH=PATH, **settings),
         capture_output=True,
         text=True,
         timeout=PATIENCE,

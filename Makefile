@@ -32,7 +32,7 @@ test-simulated-gpu: bytecode $(SIMULATOR)/.simulates
 	$(SIMULATOR)/bin/pytest -m gpu -n 2 --dist loadgroup tests/gpu
 
 test-containers: $(READY)
-	$(BIN)/pytest -m containers -v --durations 5 tests/containers
+	$(BIN)/pytest -m containers -v --durations 5 tests/containers $(FLAGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -18,12 +18,13 @@ DEBIAN = "badbatch-test-debian"
 
 
 class BaseImages:
-    def __init__(self, engine, announce):
-        self._engine, self._announce, self._made = engine, announce, []
+    def __init__(self, engine, announce, may_pull):
+        self._engine, self._announce, self._may_pull = engine, announce, may_pull
+        self._made = []
 
     def get(self, image):
         if not (self._engine.can("image", "inspect", image) or self._pull(image)):
-            self._announce(f"{image} cannot be pulled, so a stand-in takes its place")
+            self._announce(f"{image} was not pulled, so a stand-in takes its place")
             self._make_stand_in(image)
 
     def remove_stand_ins(self):
@@ -32,7 +33,7 @@ class BaseImages:
             self._engine.can("rmi", "--force", image)
 
     def _pull(self, image):
-        return self._engine.can("pull", f"docker.io/library/{image}")
+        return self._may_pull and self._engine.can("pull", f"docker.io/library/{image}")
 
     def _make_stand_in(self, image):
         if missing := [each for each in ("mmdebstrap", "micromamba") if not shutil.which(each)]:

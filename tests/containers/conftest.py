@@ -12,6 +12,11 @@ from service.harness import free_port
 SIMULATED_TORCH = "torch==2.14.1"  # the simulator's, which the Makefile names too
 
 
+def pytest_addoption(parser):
+    parser.addoption("--podman", action="store_true", help="use podman, and do not look for Docker")
+    parser.addoption("--no-pull", action="store_true", help="ask no registry for a base image")
+
+
 @pytest.fixture(scope="session")
 def announce(pytestconfig):
     """Says something in the summary of the run, whether or not it passes."""
@@ -26,16 +31,17 @@ def announce(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def engine(announce):
+def engine(announce, pytestconfig):
+    try_docker = not pytestconfig.getoption("podman")
     # Not in pytest's own folder, which is too deep for a socket.
-    with tempfile.TemporaryDirectory() as folder, running_engine(Path(folder)) as engine:
+    with tempfile.TemporaryDirectory() as folder, running_engine(Path(folder), try_docker) as engine:
         announce(f"The containers ran on {engine.program}")
         yield engine
 
 
 @pytest.fixture(scope="session")
-def base_images(engine, announce):
-    images = BaseImages(engine, announce)
+def base_images(engine, announce, pytestconfig):
+    images = BaseImages(engine, announce, may_pull=not pytestconfig.getoption("no_pull"))
     yield images
     images.remove_stand_ins()
 

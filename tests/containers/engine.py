@@ -68,9 +68,9 @@ class Engine:
 
 
 @contextlib.contextmanager
-def running_engine(folder):
+def running_engine(folder, try_docker):
     env = {name: value for name, value in environment().items() if not name.startswith(OVERRIDING)}
-    if shutil.which("docker") and (docker := Engine("docker", env)).can("info"):
+    if try_docker and shutil.which("docker") and (docker := Engine("docker", env)).can("info"):
         yield docker
     elif shutil.which("podman") and os.geteuid() == 0:
         with _podman(folder, env) as podman:

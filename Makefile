@@ -9,7 +9,12 @@ READY := .venv/.ready
 
 SIMULATOR := .venv-simulated-gpu
 
-.PHONY: bytecode demo up test test-containers test-gpu test-simulated-gpu lint bench install
+KIT := .gpu-kit
+KIT_PYTHONS ?= 3.11 3.12 3.13
+GPU_RESULTS ?= gpu-results.jsonl
+
+.PHONY: bytecode demo up test test-oldest test-containers test-gpu test-simulated-gpu \
+	gpu-kit test-gpu-here test-gpu-kit lint bench install
 
 demo: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
@@ -30,6 +35,20 @@ test-gpu: $(READY)
 
 test-simulated-gpu: bytecode $(SIMULATOR)/.simulates
 	$(SIMULATOR)/bin/pytest -m gpu -n 2 --dist loadgroup tests/gpu
+
+# The core tests, on the oldest Python and PyTorch that badbatch supports.
+test-oldest:
+	tests/oldest/run.sh
+
+# For a GPU host with no network: make the kit elsewhere, and copy it there with the checkout.
+gpu-kit: $(READY)
+	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/gpu-kit.sh $(KIT) $(KIT_PYTHONS)
+
+test-gpu-here:
+	scripts/test-gpu-here.sh $(PYTHON) $(KIT) $(GPU_RESULTS)
+
+test-gpu-kit: gpu-kit $(SIMULATOR)/.simulates
+	scripts/test-gpu-kit.sh $(SIMULATOR)
 
 test-containers: $(READY)
 	$(BIN)/pytest -m containers -v --durations 5 tests/containers $(FLAGS)

@@ -34,7 +34,10 @@ def announce(pytestconfig):
 def engine(announce, pytestconfig):
     try_docker = not pytestconfig.getoption("podman")
     # Not in pytest's own folder, which is too deep for a socket.
-    with tempfile.TemporaryDirectory() as folder, running_engine(Path(folder), try_docker) as engine:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_engine(Path(folder), try_docker) as engine,
+    ):
         announce(f"The containers ran on {engine.program}")
         yield engine
 

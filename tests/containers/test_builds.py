@@ -42,7 +42,11 @@ def test_env_chooses_python_torch_and_its_index(
     service, gpu_index, path, checkout_with, base_images, empty_index
 ):
     base_images.get("python:3.12-slim-bookworm")
-    settings = {"PYTHON": 3.12, "TORCH": "torch==2.11.0", "TORCH_INDEX_URL": f"{empty_index.url}/any"}
+    settings = {
+        "PYTHON": 3.12,
+        "TORCH": "torch==2.11.0",
+        "TORCH_INDEX_URL": f"{empty_index.url}/any",
+    }
     if gpu_index:
         settings["GPU_TORCH_INDEX_URL"] = f"{empty_index.url}/gpu"
     built = checkout_with(**settings).attempt("build", service)

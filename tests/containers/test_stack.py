@@ -97,7 +97,9 @@ def assert_confined_as_a_worker(stack, service):
     assert_locked_down(stack, service)
     limit = "cat /sys/fs/cgroup/pids.max 2>/dev/null || cat /sys/fs/cgroup/pids/pids.max"
     assert stack.execute(service, "sh", "-c", limit) == "2048\n"
-    routes = [line.split() for line in stack.execute(service, "cat", "/proc/net/route").splitlines()]
+    routes = [
+        line.split() for line in stack.execute(service, "cat", "/proc/net/route").splitlines()
+    ]
     assert "00000000" not in [destination for _, destination, *_ in routes]  # no default route
     assert list(stack.inspect(service)["NetworkSettings"]["Networks"]) == [f"{stack.project}_jobs"]
 

@@ -1,5 +1,23 @@
 import pytest
 
+from gpu.checks import add_line
+
+
+def pytest_addoption(parser):
+    parser.addoption("--results", metavar="FILE", help="add a line of JSON for each test to FILE")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if (file := item.config.getoption("results")) and (report.when == "call" or not report.passed):
+        found = dict(report.user_properties)
+        if not report.passed:
+            found |= {"why": report.longreprtext, "output": report.capstdout + report.capstderr}
+        seconds = round(report.duration, 1)
+        add_line(file, test=report.nodeid, outcome=report.outcome, seconds=seconds, **found)
+    return report
+
 
 @pytest.fixture
 def contexts(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Failures that no rule covers, which only the device itself can show."""
 
 import re
+import shutil
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 
 import custom_kernels
 import jobs
+from gpu.checks import IS_SIMULATED
 
 pytestmark = pytest.mark.gpu
 
@@ -28,18 +30,22 @@ def test_an_assert_is_read_from_the_device_and_told_from_another_on_its_line(tmp
     assert "bin < size" in result.test_file
 
 
-def test_an_illegal_access_is_shrunk(tmp_path):
+def test_an_illegal_access_is_shrunk(tmp_path, record_property):
     result = shrink(custom_kernels.Scatter(), torch.tensor([1, 2, 1 << 50, 3]), tmp_path)
+    record_property("report", result.report.model_dump(mode="json"))
+    record_property("compute-sanitizer", shutil.which("compute-sanitizer"))
     assert result.report.failure.kind == "illegal_memory_access"
     assert result.minimal["inputs"].tolist() == [1 << 50]
     assert (result.report.evidence, result.report.test_verified) == ("observed", True)
     assert f"offsets: int64 [1] of {1 << 50}" in result.report.call
     assert 'os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"' in result.test_file
+    if shutil.which("compute-sanitizer") and not IS_SIMULATED:
+        assert "Invalid __global__ write of size 8 bytes in store_at" in result.report.sanitizer
 
 
 SANITIZER = """\
 #!/bin/sh
-shift 4
+while test "${1#--}" != "$1"; do shift 2; done  # its options
 test "$PYTORCH_NO_CUDA_MEMORY_CACHING" = 1 && "$@" 2>&1 | grep -q "illegal memory access" || exit 0
 echo "========= Invalid __global__ write of size 8 bytes
 =========     at store_at+0x70

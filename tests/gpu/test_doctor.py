@@ -12,8 +12,9 @@ from jobs import badbatch
 pytestmark = pytest.mark.gpu
 
 
-def test_a_job_runs_on_every_device(tmp_path):
+def test_a_job_runs_on_every_device(tmp_path, record_property):
     done = badbatch("doctor", "--json", cwd=tmp_path)
+    record_property("doctor", done.stdout)
     assert (done.returncode, done.stderr) == (0, "")
     found = json.loads(done.stdout)
     devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]

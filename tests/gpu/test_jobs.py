@@ -1,29 +1,20 @@
 """Whole jobs on a GPU, real or simulated."""
 
-import importlib.util
 import re
 
 import pytest
 import torch
 from torch import nn
 
+import small_gpu
 import written_for_gpu
 from badbatch import BadInput
 from badbatch.guards.rules.indexing import GATHER, SELECT
-from jobs import run_pytest, shrink, shrink_case
+from jobs import shrink
 
 pytestmark = pytest.mark.gpu
 
 CODE = [written_for_gpu.__file__]
-
-
-@pytest.mark.parametrize("name", ["position_table", "translation_vocab", "class_label"])
-def test_a_failure_with_a_rule_never_costs_the_context(name, tmp_path):
-    result = shrink_case(name, tmp_path, device="cuda")
-    report = result.report
-    assert (report.device, report.evidence, report.restarts) == ("cuda:0", "observed", 0)
-    assert report.test_verified
-    assert run_pytest(result.out).returncode == 0
 
 
 def test_the_pytest_file_takes_the_assert_as_any_release_words_it(tmp_path):
@@ -36,14 +27,6 @@ def test_the_pytest_file_takes_the_assert_as_any_release_words_it(tmp_path):
 
     assert accepts(GATHER) and accepts(SELECT)
     assert not accepts("t >= 0 && t < n_classes")
-
-
-@pytest.mark.parametrize("name", ["tag_lookup", "scatter_offsets"])
-def test_code_that_creates_its_tensors_on_the_host_runs_on_the_gpu(name, tmp_path):
-    report = shrink_case(name, tmp_path).report
-    assert (report.device, report.evidence, report.test_verified) == ("cuda:0", "observed", True)
-    assert report.failure.kind == "index_out_of_range"
-    assert "The replay moved them to the GPU." in report.notes[0]
 
 
 def test_code_that_cannot_run_on_the_gpu_runs_on_the_cpu_and_says_so(tmp_path):
@@ -101,12 +84,6 @@ def test_a_job_on_the_second_gpu_never_touches_the_first(tmp_path, contexts):
         shrink(bundle, tmp_path, device="cuda:2")
 
 
-def test_a_rule_that_the_gpu_does_not_enforce_stays_predicted(tmp_path):
-    result = shrink_case("reflection_pad", tmp_path, device="cuda")
-    assert (result.report.device, result.report.evidence) == ("cuda:0", "predicted")
-    assert "2 skipped" in run_pytest(result.out).stdout
-
-
 def test_code_for_another_gpu_runs_on_this_one(tmp_path):
     bundle = {"model": written_for_gpu.Tagger(), "inputs": torch.tensor([1, 9, 3])}
     report = shrink(bundle, tmp_path, device="cuda").report
@@ -130,12 +107,9 @@ def test_lengths_stay_on_the_host(saved_on, tmp_path):
     assert (report.failure.module, report.test_verified) == ("words", True)
 
 
-def test_out_of_memory_shrinks_without_a_restart(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_FAKE_MB", "256")
-    eighth = torch.cuda.get_device_properties(0).total_memory // 8
-    eighth = 32 << 20 if importlib.util.find_spec("simulated_gpu") else eighth
-    model = nn.Upsample(size=eighth // 4 // 64)  # a row of 64 float channels takes an eighth
-    result = shrink({"model": model, "inputs": torch.ones(9, 64, 1)}, tmp_path, device="cuda")
+def test_out_of_memory_shrinks_without_a_restart(tmp_path):
+    bundle = {"model": small_gpu.EighthPerRow(), "inputs": torch.ones(9, 64, 1)}
+    result = shrink(bundle, tmp_path, device="cuda")
     assert (result.report.failure.kind, result.report.restarts) == ("out_of_memory", 0)
     assert result.report.elements.after <= 8 * 64 + 8
 

@@ -8,12 +8,16 @@ import sys
 import pytest
 import torch
 
-from badbatch_worker.devices import reserve
-from badbatch_worker.sandbox import procfs
 from jobs import run_pytest
 from service.harness import BADBATCH, PATIENCE, Command, Server, run_demo
 
 pytestmark = pytest.mark.gpu
+
+for module in ("celery", "fastapi", "py_landlock", "pydantic_settings"):
+    pytest.importorskip(module, reason='needs the service: pip install ".[server]"')
+
+from badbatch_worker.devices import reserve  # noqa: E402
+from badbatch_worker.sandbox import procfs  # noqa: E402
 
 OLD_DRIVER = {"CUDA_FAKE_OLD_DRIVER": "1"}
 

@@ -40,7 +40,10 @@ def need(program):
 
 def compose_command():
     plugin = ["docker", "compose"]
-    if shutil.which("docker") and not subprocess.run([*plugin, "version"], capture_output=True).returncode:
+    if (
+        shutil.which("docker")
+        and not subprocess.run([*plugin, "version"], capture_output=True).returncode
+    ):
         return plugin
     return [need("docker-compose")]
 

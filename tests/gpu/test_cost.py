@@ -1,0 +1,59 @@
+"""What `badbatch run` costs a healthy job on a GPU. The times are recorded, and never judged."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from gpu.checks import IS_SIMULATED
+from jobs import BADBATCH
+
+pytestmark = pytest.mark.gpu
+
+# Layers, width, rows and tokens. A GPU waits for Python in the first, and Python for it in the last.
+SIZES = {"small": (2, 128, 8, 32), "large": (12, 768, 8, 512)}
+if IS_SIMULATED:
+    del SIZES["large"]
+
+SCRIPT = f"""\
+import json, statistics, time
+import torch
+from torch import nn
+
+def train(layers, width, rows, tokens):
+    torch.manual_seed(0)
+    block = nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0, batch_first=True)
+    blocks = nn.TransformerEncoder(block, layers)
+    model = nn.Sequential(nn.Embedding(8000, width), blocks, nn.Linear(width, 8000)).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    texts = torch.utils.data.TensorDataset(torch.randint(8000, (25 * rows, tokens)))
+    torch.cuda.reset_peak_memory_stats()
+    ends = []
+    for (ids,) in torch.utils.data.DataLoader(texts, rows):
+        ids = ids.cuda()
+        loss = nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss = loss.item()
+        ends.append(time.perf_counter())
+    step = statistics.median(b - a for a, b in zip(ends[4:], ends[5:]))
+    return dict(loss=loss, step_ms=step * 1000, peak_bytes=torch.cuda.max_memory_allocated())
+
+print(json.dumps({{name: train(*size) for name, size in {SIZES}.items()}}))
+"""
+
+
+def test_a_job_learns_the_same_under_run(tmp_path, record_property):
+    (tmp_path / "train.py").write_text(SCRIPT)
+
+    def figures(label, *launcher):
+        found = json.loads(subprocess.check_output([*launcher, "train.py"], cwd=tmp_path))
+        record_property(label, found)
+        return found
+
+    alone, watched = figures("alone", sys.executable), figures("run", *BADBATCH, "run")
+    for name in SIZES:
+        # Atomic additions land in any order, so two runs differ in the last bits.
+        assert watched[name]["loss"] == pytest.approx(alone[name]["loss"], rel=1e-3)

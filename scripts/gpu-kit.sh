@@ -16,7 +16,7 @@ platforms=(--platform=manylinux{2014,_2_17,_2_24,_2_28}_x86_64)
 mkdir -p "$kit"
 rm -f "$kit"/*.whl
 for version in "$@"; do
-    python -m pip download --quiet --dest "$kit" --only-binary :all: "${platforms[@]}" \
+    python -m pip download -qq --dest "$kit" --only-binary :all: "${platforms[@]}" \
         --python-version "$version" --requirement <(echo "$requirements") "${tools[@]}"
 done
 echo "$kit holds $(du -m --apparent-size "$kit" | cut -f1) MB of wheels, for Python $*."

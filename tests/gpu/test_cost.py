@@ -11,7 +11,7 @@ from jobs import BADBATCH
 
 pytestmark = pytest.mark.gpu
 
-# Layers, width, rows and tokens. A GPU waits for Python in the first, and Python for it in the last.
+# Layers, width, rows and tokens. Python sets the pace of the first, and the GPU that of the last.
 SIZES = {"small": (2, 128, 8, 32), "large": (12, 768, 8, 512)}
 if IS_SIMULATED:
     del SIZES["large"]

@@ -14,7 +14,8 @@ import traceback
 import torch
 
 import badbatch
-from badbatch.guards.select import cuda_texts_of
+from badbatch.guards.select import cuda_texts_of, rules_of
+from badbatch.guards.table import EMPTY_ASSERT
 from guards.test_values import CALLS
 
 
@@ -34,7 +35,7 @@ def _try(call, values):
         with badbatch.guard():
             _call_each(call, values)
     except badbatch.Violation as violation:
-        verdict["guard"] = {"texts": cuda_texts_of(violation), "doubtful": violation.doubtful}
+        verdict["guard"] = {"texts": _texts(violation), "doubtful": violation.doubtful}
     except (IndexError, RuntimeError) as error:  # the context may be dead by now
         return verdict | {"error": str(error)}
     try:
@@ -42,6 +43,12 @@ def _try(call, values):
     except (IndexError, RuntimeError) as error:
         verdict["error"] = str(error)
     return verdict
+
+
+def _texts(violation):
+    """Returns what the kernel may print: nothing, if the rule says that CUDA checks nothing."""
+    is_checked = violation.cuda_text or rules_of(violation)
+    return [text or EMPTY_ASSERT for text in cuda_texts_of(violation)] if is_checked else []
 
 
 def _call_each(call, values):

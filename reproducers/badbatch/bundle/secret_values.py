@@ -31,14 +31,14 @@ _WRAPPED = ("", "_val", "value", "_value", "_secret_value")
 Place = tuple[Any, Slot]  # an object, and one of its parts
 
 
-def secrets_in_objects(root: Any) -> set[str]:
+def secrets_in_objects(root: Any, in_batch: bool = False) -> set[str]:
     """Returns the values under `root` that are secrets by their names."""
     graph = ObjectGraph(root)
-    found = {_text_of(graph.parts(holder)[slot]) for holder, slot in _secret_places(graph)}
+    found = {_text_of(graph.parts(x)[slot]) for x, slot in _secret_places(graph, in_batch)}
     return found.union(*(_secrets_in_code(x.__code__) for x in _functions_by_value(graph)))
 
 
-def masked_objects(root: Any, known: Collection[str]) -> Any:
+def masked_objects(root: Any, known: Collection[str], in_batch: bool = False) -> Any:
     """Returns `root` with stars over its secrets. It shares all objects that hold none."""
     graph = ObjectGraph(root)
     changes: dict[int, Parts] = defaultdict(dict)
@@ -48,7 +48,7 @@ def masked_objects(root: Any, known: Collection[str]) -> Any:
                 changes[id(holder)][slot] = new
             if slot.kind == "entry" and (key := _masked_constant(slot.key, known)) is not slot.key:
                 changes[id(holder)] |= {slot: DELETED, Slot("entry", key): new}
-    for holder, slot in _secret_places(graph):
+    for holder, slot in _secret_places(graph, in_batch):
         part = graph.parts(holder)[slot]
         stars = masked_secret(part) if isinstance(part, str) else MASK.encode() * len(part)
         changes[id(holder)][slot] = stars
@@ -77,10 +77,10 @@ def _masked_constant(value: Any, known: Collection[str]) -> Any:
     return value if new == value else new
 
 
-def _secret_places(graph: ObjectGraph) -> Iterator[Place]:
+def _secret_places(graph: ObjectGraph, in_batch: bool) -> Iterator[Place]:
     for holder in graph.objects.values():
         for name, place in _named_places(graph, holder):
-            if is_secret_name(name):
+            if is_secret_name(name, in_batch):
                 texts = _texts_at(graph, place, set())
                 yield from (at for at, text in texts if is_secret(name, text))
         if type(holder) is list and all(type(word) is str for word in holder):
@@ -93,6 +93,7 @@ def _secret_places(graph: ObjectGraph) -> Iterator[Place]:
 def _named_places(graph: ObjectGraph, holder: Any) -> Iterator[tuple[str, Place]]:
     parts = graph.parts(holder)
     yield from ((slot.key, (holder, slot)) for slot in parts if isinstance(slot.key, str))
+    yield from _state_by_position(graph, holder)
     names: list[str] = []
     if isinstance(holder, types.FunctionType) and parts and (values := holder.__defaults__):
         code = holder.__code__
@@ -103,10 +104,23 @@ def _named_places(graph: ObjectGraph, holder: Any) -> Iterator[tuple[str, Place]
     yield from ((name, (values, Slot("item", at))) for at, name in enumerate(names))
 
 
+def _state_by_position(graph: ObjectGraph, holder: Any) -> Iterator[tuple[str, Place]]:
+    """Names the parts of a state that is a list, as a frozen dataclass with slots writes it."""
+    places = [(holder, slot) for slot in graph.parts(holder) if slot.kind == "state"]
+    if not places:
+        return
+    state = graph.parts(holder).get(Slot("state"))
+    places += ((state, slot) for slot in graph.parts(state) if slot.kind == "item")
+    declared = (x for kind in type(holder).__mro__ for x in vars(kind).get("__slots__", ()))
+    for name in filter(is_secret_name, (*getattr(holder, "__dict__", ()), *declared)):
+        value = getattr(holder, name, None)
+        yield from ((name, (x, slot)) for x, slot in places if graph.parts(x)[slot] is value)
+
+
 def _texts_at(graph: ObjectGraph, place: Place, seen: set[int]) -> Iterator[tuple[Place, str]]:
     """Yields the text at a place, or else those in the list or the wrapper that is there."""
     holder, slot = place
-    part = graph.parts(holder).get(slot)
+    part: Any = graph.parts(holder).get(slot)
     if type(part) in (str, bytes):
         yield place, _text_of(part)
     elif id(part) not in seen:
@@ -123,7 +137,8 @@ def _functions_by_value(graph: ObjectGraph) -> Iterator[types.FunctionType]:
 
 def _secrets_in_code(code: types.CodeType) -> set[str]:
     """Returns the constants that bytecode assigns to a secret's name."""
-    found, constant = set(), None
+    found: set[str] = set()
+    constant: Any = None
     for each in dis.get_instructions(code):
         if each.opname.startswith("STORE_") and type(constant) is str:
             found |= {constant} if is_secret(str(each.argval), constant) else set()

@@ -4,9 +4,11 @@ import importlib
 import re
 
 import pytest
+import torch
 
 from badbatch.axes.cut import Plan, count_elements
 from badbatch.axes.tree import parse
+from guards.test_kernel_choice import violation_of
 from inprocess import reduced
 from jobs import run_pytest, shrink_case
 
@@ -56,6 +58,15 @@ def test_the_pytest_file_rebuilds_each_container_alone(name, tmp_path):
     assert result.report.test_verified
     assert "def test_operator" in result.test_file
     assert "load_minimal" not in result.test_file
+
+
+def test_the_operators_of_a_misaligned_view_make_that_view(tmp_path):
+    case, report = importlib.import_module("odd_offset"), shrink_case("odd_offset", tmp_path).report
+    assert_smallest(case, report)
+    assert_words(case, report)
+    scope = {"torch": torch, "F": torch.nn.functional}
+    found = violation_of(lambda: exec("\n".join(report.operators), scope), "2.11.0")
+    assert (found.kind, found.value) == ("alignment_limit", 20)
 
 
 @pytest.mark.parametrize("name", ["reflection_pad", "empty_chunk"])

@@ -72,6 +72,15 @@ def test_finds_the_least_multiple(size, stride):
     assert bad in search.best[0]
 
 
+@pytest.mark.parametrize(("header", "record"), [(5, 96), (3, 1000), (13, 50)])
+def test_finds_one_record_behind_a_header(header, record):
+    def valid(xs):
+        return len(xs) % record == header
+
+    search = minimised(lambda xs: len(xs) > header, header + 64 * record, valid=valid)
+    assert lengths(search) == [header + record]
+
+
 def test_finds_a_failure_that_comes_and_goes():
     search = minimised(lambda steps: len(steps) in (100, 37, 11), 100)
     assert lengths(search) == [11]

@@ -261,7 +261,7 @@ class _Run:
                 self._note(self.trace.traced(violation, found, call))
                 if recording := self.trace.recording:
                     in_backward = internals.running_node() is not None
-                    self._keep(call, recording.reading(call), found.tensor, in_backward)
+                    self._keep(call, recording.reading(call), found, in_backward)
         # The device has the last word on a size, unless the call would kill it.
         may_run = violation.kind.is_limit and not must_stop(violation, call)
         if found.repaired is None and not may_run:
@@ -331,14 +331,17 @@ class _Run:
         return latest.kind.is_limit and any(text in message for text in cuda_texts_of(latest))
 
     def _keep(
-        self, call: Call, operation: Operation | None, bad: torch.Tensor | None, in_backward: bool
+        self, call: Call, operation: Operation | None, found: BadArgument | None, in_backward: bool
     ) -> None:
         """Takes the first failing call from the recording, which has then done its work."""
         recording, self.trace.recording = self.trace.recording, None
         if recording and operation:
+            bad = found.tensor if found else None
             offender = None if bad is None else recording.value_of(bad)
             on_gpu = any(each.is_cuda for each in tensors_in((call.args, call.kwargs)))
-            self.failing = FailingCall(recording.program(operation), offender, on_gpu, in_backward)
+            needs_views = found is not None and found.kind is Kind.ALIGNMENT_LIMIT
+            program = recording.program(operation)
+            self.failing = FailingCall(program, offender, on_gpu, in_backward, needs_views)
 
 
 def _weights(model: Any) -> dict[int, str]:

@@ -12,6 +12,7 @@ from badbatch.search.search import Search, Verdict
 
 SCAN_ALL_BELOW = 128  # an axis this short is tried at every length
 MAX_WINDOWS = 16  # places tried for one length, when nothing says where the fault lies
+MAX_RECORD = 4096  # indices that can only go together, behind a header
 MAX_SPLITS = 64  # lengths tried for one axis when it trades off against another
 MAX_PAIRS = 20  # ragged batches have many axes, and pairs grow with their square
 SWEEP_ALWAYS_BELOW = 32  # evidence that only the length matters would save little here
@@ -82,16 +83,19 @@ def trim(search: Search, axis: int) -> None:
 
 def scan_lengths(search: Search, axis: int) -> None:
     """Tries lengths one by one, for inputs that need a multiple and failures that come and go."""
-    kept = search.best[axis]
+    kept, passing = search.best[axis], list[int]()
     for count in _lengths_below(len(kept)):
         for part in islice(_windows(search, axis, count), MAX_WINDOWS):
             verdict = search.attempt({axis: part})
             if verdict is Verdict.FAILS:
                 return
+            passing += [count] * (verdict is Verdict.PASSES)
             # Elsewhere is only worth a look if this length is valid where one less is not.
             shorter = search.varied({axis: part.between(0, count - 1)})
             if verdict is Verdict.INVALID or search.judge(shorter) is not Verdict.INVALID:
                 break
+    if passing and len(kept) > SCAN_ALL_BELOW:
+        _keep_one_record(search, axis, header=passing[-1])
 
 
 def sweep(search: Search, axis: int) -> None:
@@ -121,6 +125,15 @@ def trade_off(search: Search) -> None:
                 break
             if search.accepts(grown | {shorter: window(search, shorter, most)}):
                 return
+
+
+def _keep_one_record(search: Search, axis: int, header: int) -> None:
+    """Tries the lengths of a header and one record, for each size of record that fits the rest."""
+    kept = search.best[axis]
+    rest = len(kept) - header
+    for size in range(2, min(rest, MAX_RECORD + 1)):
+        if rest % size == 0 and search.accepts({axis: kept.between(0, header + size)}):
+            return
 
 
 def _delete_chunks(search: Search, axis: int, chunk: int) -> bool:

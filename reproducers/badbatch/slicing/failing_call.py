@@ -20,12 +20,16 @@ class FailingCall:
     offender: Value | None  # the argument whose values break a rule
     on_gpu: bool
     in_backward: bool
+    needs_views: bool  # the fault is where an argument lies in its storage, which no constant shows
 
     def listing(self, rules: Sequence[Rule]) -> Listing | None:
         runner = Runner(rules)
         try:
-            found = listing(reduced(self.program, self.offender, runner, fits), runner)
+            program = reduced(self.program, self.offender, runner, fits, self.needs_views)
+            found = listing(program, runner)
         except Exception as error:  # the result stands without it
             log.debug("the operators cannot be listed: %s", faults.describe(error))
             return None
-        return found and replace(found, on_gpu=self.on_gpu, in_backward=self.in_backward)
+        if not found or (self.needs_views and not found.is_checked):
+            return None
+        return replace(found, on_gpu=self.on_gpu, in_backward=self.in_backward)

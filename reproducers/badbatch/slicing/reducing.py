@@ -23,14 +23,20 @@ MAX_RESULT = 1 << 21  # elements; an operation that computes more is too slow to
 
 
 def reduced(
-    whole: Program, offender: Value | None, runner: Runner, fits: Callable[[Program], bool]
+    whole: Program,
+    offender: Value | None,
+    runner: Runner,
+    fits: Callable[[Program], bool],
+    needs_views: bool,
 ) -> Program:
     """Returns a program that `fits`, or else the failing call alone.
 
-    `offender` is the argument whose values break a rule, if one does.
+    `offender` is the argument whose values break a rule, if one does. With `needs_views`, the call
+    fails only after the operations that make its arguments.
     """
     alone = Program((whole.last,))
-    if (ending := runner.ending(alone)) is None:  # only the device can tell, so it gets one try
+    ending = runner.ending(whole if needs_views else alone)
+    if ending is None:  # only the device can tell, so it gets one try
         return alone.replacing({x: _extremes(x) for x in alone.constants if not _is_short(x)})
     any_way = _Reducer(runner, lambda found: found.error == ending.error, math.inf)
     if offender:

@@ -53,7 +53,8 @@ services:
       postgres: {condition: service_healthy}
       redis: {condition: service_healthy}
     healthcheck:
-      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/healthz')"]
+      # As one string, since podman would split an argument at its spaces.
+      test: python -c "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/healthz')"
       interval: 10s
       start_period: 20s
 

@@ -11,7 +11,12 @@ def _scaled(values):
     return 2 * values
 
 
-@triton.autotune([triton.Config({"BLOCK": size}) for size in (4, 8, 16)], key=["width"])
+# Without `do_bench`, Triton 3.2 asks the driver for one at import.
+@triton.autotune(
+    [triton.Config({"BLOCK": size}) for size in (4, 8, 16)],
+    key=["width"],
+    do_bench=triton.testing.do_bench,
+)
 @triton.jit
 def gather_rows(table, ids, out, count, width: tl.constexpr, BLOCK: tl.constexpr):
     rows, columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, width)

@@ -58,7 +58,9 @@ class Checkout:
         self.engine("build", "--build-arg", f"IMAGE={image}", "-t", image, "-f", recipe, context)
 
     def remove(self):
-        self.compose("down", "--volumes", "--rmi", "local", "--timeout", "5")
+        self.compose("down", "--volumes", "--timeout", "5")
+        for service in ("api", "worker", "gpu-worker"):
+            self.engine.can("rmi", f"{self.project}-{service}")
 
     def _container(self, service):
         return self.compose("ps", "--quiet", service).strip()

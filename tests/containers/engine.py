@@ -95,7 +95,7 @@ def _podman(folder, env):
         "TMPDIR": str(folder),
     }
     podman = Engine("podman", env | settings)
-    command = ["podman", "system", "service", "--time", "0", settings["DOCKER_HOST"]]
+    command = ["podman", "--log-level=fatal", "system", "service", "--time=0", f"unix://{socket}"]
     with contextlib.ExitStack() as stack:
         stack.callback(_remove, podman, folder)
         stack.callback(stack.enter_context(subprocess.Popen(command, env=podman.env)).terminate)

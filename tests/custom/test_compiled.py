@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from torch import nn
 
@@ -60,6 +61,7 @@ def test_the_options_of_each_compiled_part_are_read():
     }
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="cannot compile a function of torch's own")
 def test_a_compiled_function_that_a_model_holds_is_saved_and_replayed_eagerly(tmp_path):
     model = nn.Sequential(nn.Embedding(5, 2))
     model.squash = torch.compile(nn.functional.silu, backend="aot_eager", fullgraph=True)

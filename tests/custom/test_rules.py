@@ -1,5 +1,6 @@
 """Rules for packed and sparse data, and the rules that a user registers."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -7,14 +8,20 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention.varlen import varlen_attn
 
 from badbatch import BadInput, Violation, guard, register_rule
 from badbatch.engine.sanitizer import first_access
 from inprocess import reduced
 from jobs import badbatch
 
+with contextlib.suppress(ImportError):  # its operator must exist before a guard starts
+    import torch.nn.attention.varlen
+
 TOKENS, EXPERTS = torch.ones(12, 2, 8), torch.ones(2, 8, 8)
+
+
+def varlen_attn(*arguments):
+    return pytest.importorskip("torch.nn.attention.varlen").varlen_attn(*arguments)
 
 
 def attend(ends, longest):
@@ -23,6 +30,8 @@ def attend(ends, longest):
 
 
 def experts(ends):
+    if torch.__version__ < "2.10":
+        pytest.skip("needs grouped products")
     return torch._grouped_mm(TOKENS[:, 0], EXPERTS, torch.tensor(ends, dtype=torch.int32))
 
 
@@ -69,6 +78,8 @@ def test_the_calls_beside_those_pass():
 
 
 def test_an_operator_that_a_cpu_lacks_is_predicted_or_asks_for_a_gpu():
+    pytest.importorskip("torch.nn.attention.varlen")
+
     def model(tokens, ends):
         return varlen_attn(tokens, tokens, tokens, ends, ends, 8, 8)
 

@@ -124,7 +124,7 @@ def difference(op, alone, guarded):
         return "drew other random numbers"
     if [*map(describe, alone.values)] != [*map(describe, guarded.values)]:
         return "gave results of another kind"
-    if op.has_nondeterministic_output:  # such as `torch.empty`
+    if getattr(op, "has_nondeterministic_output", "empty" in op.name):  # 2.6 does not say
         return None
     tolerance = {} if op.name in INEXACT else {"rtol": 0, "atol": 0}
     expected, actual = ([*filter(torch.is_tensor, each.values)] for each in (alone, guarded))

@@ -158,7 +158,7 @@ def fsdp1(ids):
     return torch.tensor(losses.shape)  # the other rank's weights are whatever memory held
 
 
-@program()
+@program("cuda", *["cpu"] * hasattr(torch.cpu.Stream, "record_event"))  # older releases need CUDA
 def fsdp2(ids):
     from torch.distributed.fsdp import fully_shard
 

@@ -21,6 +21,7 @@ if ! [[ $env/.ready -nt pyproject.toml && $env/.ready -nt tests/oldest/run.sh ]]
     touch "$env/.ready"
 fi
 
+export CONDA_PREFIX=$env # Inductor in this build looks for headers there
 (($#)) || mapfile -t tests < <(grep -v '^#' tests/oldest/core.txt)
 "$env/bin/python" -m compileall -q reproducers api worker
 exec "$env/bin/pytest" -n 2 --dist worksteal "${tests[@]}" "$@"

@@ -50,10 +50,11 @@ def options_of(compiled: Any) -> dict[str, Any] | None:
         backend = inner
     name = getattr(backend, "compiler_name", "inductor")
     is_named = name in torch.compiler.list_backends(exclude_tags=())
+    one_graph = getattr(_inner(context.callback), "_one_graph", None)  # where older releases say it
     options = {
         "backend": name if is_named else getattr(backend, "compiler_fn", None),
         "dynamic": getattr(context, "_dynamic", None),
-        "fullgraph": getattr(context, "fullgraph", None) or None,
+        "fullgraph": getattr(context, "fullgraph", one_graph) or None,
         "options": getattr(backend, "config", None) or None,
         **getattr(backend, "kwargs", {}),
     }

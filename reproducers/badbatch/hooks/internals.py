@@ -29,6 +29,24 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that `torch.compile` traces in no release, nor anything that it calls."""
+    if can_hide_from_compiler():
+        hide_from_compiler(function)
+        return function
+    frames: Any = torch._C._dynamo.eval_frame
+
+    def hidden(*args: Any, **kwargs: Any) -> Any:
+        compiler = frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(compiler)
+
+    frames.skip_code(hidden.__code__)
+    return hidden
+
+
 def untransformed() -> AbstractContextManager[Any]:
     """Keeps `vmap` and `grad` from wrapping the results of our own tensor operations."""
     return torch._C._DisableFuncTorch()

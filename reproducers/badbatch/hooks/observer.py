@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from badbatch.hooks import internals, operators
 from badbatch.hooks.operators import Call
@@ -23,6 +23,8 @@ class Observer(TorchDispatchMode):
         internals.hide_from_compiler(Observer.__torch_dispatch__)
         if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
             _register_with_higher_order_operators(type(self))
+        if not hasattr(TorchDispatchMode, "ignore_compile_internals"):
+            _let_cond_branch_in_python()
 
     def observe(self, call: Call) -> Any:
         raise NotImplementedError
@@ -58,6 +60,20 @@ def _register_with_higher_order_operators(kind: type[Observer]) -> None:
 
     for operator in torch._ops._higher_order_ops.values():
         operator.python_key_table[kind] = functools.partial(dispatch, operator)
+
+
+@functools.cache
+def _let_cond_branch_in_python() -> None:
+    """Older releases compile nothing under a mode, and without that `cond` has a wrong backward."""
+    kind = type(torch._ops._higher_order_ops["cond"])
+    own: Any = kind.__call__
+
+    def call(operator: Any, pred: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+        if any(isinstance(mode, Observer) for mode in _get_current_dispatch_mode_stack()):
+            return (if_true if pred else if_false)(*operands)
+        return own(operator, pred, if_true, if_false, operands)
+
+    kind.__call__ = call
 
 
 def _is_composite(operator: Any, args: tuple[Any, ...]) -> bool:

@@ -105,7 +105,7 @@ class _Key:
         torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(self.key)
         for operator in torch._ops._higher_order_ops.values():
             operator.fallthrough(self.key)
-        internals.hide_from_compiler(_Key._kernel)
+        self._hidden_kernel = internals.hidden_from_compiler(self._kernel)
 
     def serve(self, operators: Iterable[Operator]) -> None:
         for operator in set(operators) - self._operators:
@@ -113,7 +113,7 @@ class _Key:
             if (space := operator.namespace) not in self._kernels:
                 self._kernels[space] = torch.library.Library(space, "IMPL")
             self._kernels[space].impl(
-                operator, functools.partial(self._kernel, operator), self.name
+                operator, functools.partial(self._hidden_kernel, operator), self.name
             )
 
     @contextlib.contextmanager

@@ -15,7 +15,7 @@ _INHERITED = (
     *("LANG", "LC_*", "TZ", "BADBATCH_DEBUG", "BADBATCH_MAX_DEPTH"),
     *("CUDA_*", "CUBLAS_*", "CUDNN_*", "NVIDIA_*", "PYTORCH_*", "TORCH_*"),
     *("OMP_*", "KMP_*", "MKL_*", "OPENBLAS_*"),
-    *("TORCHINDUCTOR_*", "TRITON_*_PATH", "CC", "CXX"),
+    *("TORCHINDUCTOR_*", "TRITON_*_PATH", "CC", "CXX", "CONDA_PREFIX"),
 )
 # A job can reach no cache but the one in its own folder.
 _WITHHELD = ("TORCHINDUCTOR_*_DIR", "TORCHINDUCTOR_*REMOTE*", "TORCHINDUCTOR_REDIS_*")

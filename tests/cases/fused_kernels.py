@@ -5,18 +5,16 @@ import triton
 import triton.language as tl
 from torch import nn
 
+# Unless it is told how to time a kernel, Triton 3.2 asks the GPU's driver, at import.
+TIMING = {"rep": 1} if triton.__version__.startswith("3.2.") else {}
+
 
 @triton.jit
 def _scaled(values):
     return 2 * values
 
 
-# Without `do_bench`, Triton 3.2 asks the driver for one at import.
-@triton.autotune(
-    [triton.Config({"BLOCK": size}) for size in (4, 8, 16)],
-    key=["width"],
-    do_bench=triton.testing.do_bench,
-)
+@triton.autotune([triton.Config({"BLOCK": size}) for size in (4, 8, 16)], ["width"], **TIMING)
 @triton.jit
 def gather_rows(table, ids, out, count, width: tl.constexpr, BLOCK: tl.constexpr):
     rows, columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, width)

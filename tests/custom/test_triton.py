@@ -23,7 +23,7 @@ def test_an_autotuned_kernel_leads_back_to_each_bad_id(tmp_path):
     report = result.report
     assert report.cause == (
         "inputs[2, 5] is 50, and the offset at which gather_rows reads `table` "
-        "(fused_kernels.py:19) is 200; that tensor has 200 elements"
+        "(fused_kernels.py:22) is 200; that tensor has 200 elements"
     )
     assert (report.failure.kind, report.evidence) == ("access_out_of_bounds", "predicted")
     assert report.offenders.rows == [2, 4] and result.minimal["inputs"].tolist() == [[50]]
@@ -68,6 +68,7 @@ def liger_cases():
     )
 
 
+@pytest.mark.skipif(bool(fused_kernels.TIMING), reason="Liger needs a GPU to load on this Triton")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_ligers_healthy_kernels_raise_no_alarm_and_give_the_right_numbers(dtype):
     values = torch.randn(5, 37, generator=torch.Generator().manual_seed(0))

@@ -23,6 +23,13 @@ def fill(out):
 source = triton.compiler.ASTSource(fill, {"out": "*fp32"})
 print(triton.compile(source, GPUTarget("cuda", 80, 32)).asm["cubin"][1:4].decode())
 """
+SHELTERED = """
+import os, pathlib, sys
+from badbatch.processes import shelter
+code = "from badbatch.processes import guest; guest.settle_in(); import kernel"
+with shelter.sheltered([sys.executable, "-c", code], pathlib.Path("scratch"), os.environ) as child:
+    child.wait()
+"""
 INDUCTOR_POOL = """
 import os
 from torch._inductor import async_compile, config
@@ -43,6 +50,15 @@ def test_triton_compiles_a_kernel(confined, tmp_path):
     pytest.importorskip("triton")
     (tmp_path / "job/kernel.py").write_text(TRITON_KERNEL)
     assert confined("import kernel") == "ELF"
+
+
+def test_triton_compiles_in_a_local_replay_on_the_oldest_landlock(old_kernel, tmp_path):
+    pytest.importorskip("triton")
+    old_kernel(1)
+    (tmp_path / "kernel.py").write_text(TRITON_KERNEL)
+    (tmp_path / "scratch").mkdir()
+    done = subprocess.run([sys.executable, "-c", SHELTERED], cwd=tmp_path, capture_output=True)
+    assert done.stdout == b"ELF\n", done.stderr
 
 
 def test_inductor_gets_its_settings_but_no_pool_and_no_shared_cache(confined_here, monkeypatch):

@@ -55,6 +55,8 @@ def install_libraries():
     real = LIBRARIES / "real-runtime"
     if not real.exists():
         shutil.copy(RUNTIME, real)
+    for each in (DEVICE, DRIVER, NVML):  # torch would find one here first
+        (LIBRARIES / each.name).unlink(missing_ok=True)
     wanted = symbols("--undefined-only", *SITE.glob("torch/lib/*.so"))
     build(DEVICE, "device.c")
     build(NVML, "nvml.c", [DEVICE])

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from badbatch.processes import libc, permit, refusals, trackers
+from badbatch.processes.file_gate import landlock_abi
 from badbatch.processes.refusals import Refusal
 from badbatch.processes.shadow_files import ShadowFiles
 from badbatch.when_imported import ImportHooks
 
 SCRATCH_VARIABLE = "BADBATCH_SCRATCH"
 WRITABLE_FILE = "writable.json"
+FLAT_TRITON_CACHE = {"TRITON_CACHE_MANAGER": "badbatch.processes.triton_cache:FlatCache"}
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _CHANGING_METHODS = ("PUT", "DELETE", "PATCH")
@@ -43,6 +45,8 @@ def settle_in() -> None:
     trackers.switch_off(hooks, scratch)
     _refuse_uploads(hooks, scratch)
     _carry_permits(hooks)
+    if sys.platform == "linux" and landlock_abi() == 1:  # it refuses every rename across folders
+        os.environ.update(FLAT_TRITON_CACHE)
 
 
 def end_with_parent() -> None:

@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 from badbatch.processes import libc
+from badbatch.processes.guest import FLAT_TRITON_CACHE
 from badbatch.processes.seccomp import available as has_seccomp
 from badbatch_worker.sandbox import landlock, procfs, seccomp
 from badbatch_worker.sandbox.policy import Policy
@@ -35,7 +36,7 @@ def confine(policy: Policy) -> None:
                 procfs.protect_settings()
             landlock.restrict(policy)
             if abi == 1:  # it refuses every rename across folders
-                os.environ["TRITON_CACHE_MANAGER"] = "badbatch.processes.triton_cache:FlatCache"
+                os.environ.update(FLAT_TRITON_CACHE)
         _drop_privileges()
         if has_seccomp():
             seccomp.restrict(policy.gpu, abi)

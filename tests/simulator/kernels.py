@@ -28,10 +28,11 @@ NO_KERNEL = re.compile(
     r"|_nested|_sparse"
 )
 TAKES_HOST_TENSORS = re.compile(r"copy_|index\.|_index_put_impl_|_ctc_loss|(masked_|index_)?fill")
+# A dimension, and the k of `topk`, are checked on the host.
 BAD_VALUE = re.compile(
-    r"(?<!Dimension )out of (range|bounds|DATA)|between 0 and 1|probability tensor|p_in >="
+    r"(?<!Dimension )(?<!index k )out of (range|bounds|DATA)|between 0 and 1|probability tensor"
     r"|invalid multinomial|valid range|elements of source|invalid max index|nonzero value"
-    r"|idx < num_embeddings"
+    r"|idx < num_embeddings|p_in >="
 )
 # The condition that each operator's kernel prints. The first pattern that matches its name counts.
 CONDITIONS = {

@@ -81,7 +81,8 @@ def run_in(stack, service, text, *command):
 def assert_compiles(user):
     bundle = {"model": "miscompiled:build", "inputs": torch.arange(10)}
     report = shrink(user, bundle, "cpu", code=("miscompiled.py", MISCOMPILED))["report"]
-    assert (report["failure"]["kind"], report["elements"]["after"]) == ("index_out_of_range", 1)
+    assert "index out of bounds" in report["failure"]["message"], report  # as Inductor words it
+    assert (report["axes"][0]["kept"], report["test_verified"]) == ([[7, 8]], True), report
     assert any("needs `torch.compile`" in note for note in report["notes"]), report["notes"]
 
 

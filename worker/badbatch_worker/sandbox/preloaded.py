@@ -47,8 +47,11 @@ def main() -> None:
 
 def _import_all(modules: Sequence[str]) -> Iterator[str]:
     engine.prepare_interpreter()
-    for name in (*_OURS, *_ON_FIRST_USE):
+    for name in _OURS:
         importlib.import_module(name)
+    for name in _ON_FIRST_USE:
+        with contextlib.suppress(ModuleNotFoundError):  # an older release has no such part
+            importlib.import_module(name)
     sys.modules["badbatch.hooks.internals"].import_ahead()
     sys.modules["badbatch.report"].Report.model_rebuild()
     for name in modules:

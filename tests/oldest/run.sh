@@ -17,7 +17,7 @@ if ! [[ $env/.ready -nt pyproject.toml && $env/.ready -nt tests/oldest/run.sh ]]
         "python=$PYTHON" "pytorch=$TORCH.*=cpu*" pip
     "$env/bin/pip" install --quiet --disable-pip-version-check --root-user-action ignore \
         "torch==$TORCH.*" "triton==$TRITON.*" -e ".[server]" \
-        accelerate expecttest hypothesis pandas pytest-xdist torch_geometric transformers
+        accelerate expecttest hypothesis pandas pyarrow pytest-xdist torch_geometric transformers
     touch "$env/.ready"
 fi
 

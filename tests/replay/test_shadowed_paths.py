@@ -1,0 +1,29 @@
+"""`pathlib` sees a replay's own files, also on Python 3.10, where it binds `os` as it loads."""
+
+import os
+import subprocess
+import sys
+
+from badbatch.processes import shelter
+
+SCRIPT = """
+from pathlib import Path
+from badbatch.processes import guest
+guest.settle_in()
+Path("runs/1").mkdir(parents=True)
+Path("runs/1/draft").write_text("best")
+Path("runs/1/draft").rename("runs/1/model")
+Path("old").unlink()
+print(*Path("runs").glob("*/*"), Path("runs/1/model").read_text(), Path("old").exists())
+"""
+
+
+def test_what_pathlib_writes_is_read_back_and_never_reaches_the_project(tmp_path):
+    project, scratch = tmp_path / "project", tmp_path / "scratch"
+    project.mkdir(), scratch.mkdir(), (project / "old").touch()
+    command = [sys.executable, "-c", SCRIPT]
+    with shelter.for_replay(
+        command, scratch, os.environ, cwd=project, stdout=subprocess.PIPE
+    ) as child:
+        assert child.communicate()[0] == b"runs/1/model best False\n"
+    assert os.listdir(project) == ["old"]

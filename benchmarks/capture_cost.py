@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
 import badbatch
-from badbatch.capturing.run_script import watching
-from badbatch.capturing.session import Session
+from badbatch.live.capturing.run_script import watching
+from badbatch.live.capturing.session import Session
 from benchmarks.cases import Row
 
 ROUNDS, MANY_STEPS, LEAST_SECONDS = 61, 2000, 0.1

@@ -2,17 +2,17 @@
 
 from types import SimpleNamespace
 
-from badbatch.axes.cut import cut
-from badbatch.axes.layout import Layout
+from badbatch.batch.cut import cut
+from badbatch.batch.layout import Layout
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.load import assemble
+from badbatch.contract.request import Request
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.load import Job
 from badbatch.engine.pipeline import analyse
 from badbatch.engine.reporting import report_of
 from badbatch.engine.runners import on_device
 from badbatch.replay.device import cpu
-from badbatch.request import Request
 
 
 class InProcessRunner:

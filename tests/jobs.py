@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from badbatch.report import Report
-from badbatch.request import Options, Request
-from badbatch.supervisor import EngineProcess
+from badbatch.contract.report import Report
+from badbatch.contract.request import Options, Request
+from badbatch.processes.supervisor import EngineProcess
 
 BADBATCH = [sys.executable, "-c", "from badbatch.cli import main; raise SystemExit(main())"]
 

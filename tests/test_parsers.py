@@ -14,15 +14,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from badbatch.emit.markdown import markdown
-from badbatch.errors import BadInput, printable
-from badbatch.explaining.explanation import explain
-from badbatch.log import read_log
-from badbatch.options import OPTIONS, Options, parse_axis
-from badbatch.user_code.parsed_script import ParsedScript, script_text
-from badbatch.user_code.setup_statements import SetupStatements
-from badbatch.user_code.slicer import Slicer
-from badbatch.user_code.sources import without_badbatch
+from badbatch.bundle.user_code.parsed_script import ParsedScript, script_text
+from badbatch.bundle.user_code.setup_statements import SetupStatements
+from badbatch.bundle.user_code.slicer import Slicer
+from badbatch.bundle.user_code.sources import without_badbatch
+from badbatch.contract.errors import BadInput, printable
+from badbatch.contract.options import OPTIONS, Options, parse_axis
+from badbatch.cuda.explaining.explanation import explain
+from badbatch.cuda.log import read_log
+from badbatch.output.markdown import markdown
 from badbatch_api.http.examples import REPORT
 from badbatch_api.http.form import FILES, TEXTS, Form
 from badbatch_api.protocol import Submission

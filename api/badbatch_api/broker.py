@@ -10,7 +10,7 @@ from typing import Any
 from celery import Celery
 from kombu.transport import sqlalchemy as embedded
 
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch_api.protocol import QUEUES, Queue
 from badbatch_api.settings import BROKER_URL
 

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, WrapValidator
 from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])i?)?B?", re.ASCII | re.IGNORECASE)
 _TOO_LARGE = 1 << 62  # a limit, even doubled, must fit the kernel's 64-bit integers

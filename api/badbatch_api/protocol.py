@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from badbatch.options import Options
-from badbatch.remote.problem import Problem
-from badbatch.report import Progress, Report
+from badbatch.client.remote.problem import Problem
+from badbatch.contract.options import Options
+from badbatch.contract.report import Progress, Report
 
 LEASE_HEADER = "Badbatch-Lease"
 

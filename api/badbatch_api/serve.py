@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import uvicorn
 
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch_api import broker
 from badbatch_api.http.app import create_app
 from badbatch_api.limits import Limits

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch_api.environment import EnvironmentSettings, expecting, variable
 from badbatch_api.limits import Limits
 

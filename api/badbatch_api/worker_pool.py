@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch_api.settings import BROKER_URL, DATABASE_URL, TOKEN, WORKER_TOKEN, ServiceConfig
 
 STOP_SECONDS = 10.0  # for a worker to put its job back in the queue

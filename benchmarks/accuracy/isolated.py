@@ -5,7 +5,7 @@ import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from badbatch.report import Report
+from badbatch.contract.report import Report
 from benchmarks.accuracy.draw import Draw
 from benchmarks.accuracy.judge import MARKS, Verdict, judge
 from benchmarks.accuracy.result import shrink

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tests.inprocess import reduced
 
-from badbatch.report import Report
+from badbatch.contract.report import Report
 from benchmarks.accuracy.draw import Draw
 from benchmarks.accuracy.subject import TARGETS, Batch, batch_of, keywords
 

@@ -4,17 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from badbatch.axes.adapters import register_adapter
+    from badbatch.batch.adapters import register_adapter
     from badbatch.bundle.saving import save
-    from badbatch.capturing.block import capture
-    from badbatch.emit.display import Report
-    from badbatch.errors import BadbatchError, BadInput
+    from badbatch.client.library import shrink
+    from badbatch.client.remote.client import Client
+    from badbatch.contract.errors import BadbatchError, BadInput
     from badbatch.guards.block import LimitWarning, guard
     from badbatch.guards.registering import register_rule
     from badbatch.guards.violation import Violation
-    from badbatch.library import shrink
-    from badbatch.remote.client import Client
-    from badbatch.scanning.library import scan
+    from badbatch.live.capturing.block import capture
+    from badbatch.live.scanning.library import scan
+    from badbatch.output.display import Report
 
 __version__ = "0.2.0"
 __all__ = [
@@ -35,19 +35,19 @@ __all__ = [
 
 # Imported on first use, since the command line and the API must start without torch.
 _MODULE_OF = {
-    "BadInput": "badbatch.errors",
-    "BadbatchError": "badbatch.errors",
-    "Client": "badbatch.remote.client",
+    "BadInput": "badbatch.contract.errors",
+    "BadbatchError": "badbatch.contract.errors",
+    "Client": "badbatch.client.remote.client",
     "LimitWarning": "badbatch.guards.block",
-    "Report": "badbatch.emit.display",
+    "Report": "badbatch.output.display",
     "Violation": "badbatch.guards.violation",
-    "capture": "badbatch.capturing.block",
+    "capture": "badbatch.live.capturing.block",
     "guard": "badbatch.guards.block",
-    "register_adapter": "badbatch.axes.adapters",
+    "register_adapter": "badbatch.batch.adapters",
     "register_rule": "badbatch.guards.registering",
     "save": "badbatch.bundle.saving",
-    "scan": "badbatch.scanning.library",
-    "shrink": "badbatch.library",
+    "scan": "badbatch.live.scanning.library",
+    "shrink": "badbatch.client.library",
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 from training import notes_of
 
 from badbatch.cli import main
-from badbatch.report import Report
+from badbatch.contract.report import Report
 from jobs import badbatch, run_pytest
 
 FAILS = """\

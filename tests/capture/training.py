@@ -3,14 +3,14 @@
 import torch
 from torch import nn
 
-from badbatch.axes.layout import Layout
+from badbatch.batch.layout import Layout
 from badbatch.bundle.load import load
+from badbatch.contract.request import Request
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.load import Job
 from badbatch.engine.pipeline import analyse
 from badbatch.engine.reporting import report_of
 from badbatch.replay.device import cpu
-from badbatch.request import Request
 from inprocess import InProcessRunner, reduced
 
 WORDS, CLASSES = 50, 4

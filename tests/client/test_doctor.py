@@ -9,9 +9,10 @@ import psutil
 import pytest
 import torch
 
-from badbatch import __version__, gpus
+from badbatch import __version__
 from badbatch.cli.service import try_sandbox
-from badbatch.doctor import anonymous, examine
+from badbatch.client.doctor import anonymous, examine
+from badbatch.cuda import gpus
 from jobs import badbatch
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import badbatch
 from badbatch.cli import main
-from badbatch.options import OPTIONS, Options
-from badbatch.request import Request
+from badbatch.contract.options import OPTIONS, Options
+from badbatch.contract.request import Request
 
 EXAMPLES = {name: [option.example] for name, option in OPTIONS.items()}
 CHANGED = Options({"vocab": 8000}, "cuda:1", ("a=inputs:0", "b=targets:1"), 2.5, "fixed", True)

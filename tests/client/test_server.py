@@ -12,7 +12,7 @@ import torch
 
 import badbatch
 import misbehaving
-from badbatch.results.files import RESULT_FILES
+from badbatch.output.results.files import RESULT_FILES
 from files.test_checkpoints import untrained
 from files.test_data_files import FILES
 from jobs import BADBATCH, leave_an_earlier_result

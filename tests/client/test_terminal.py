@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from badbatch import Report
-from badbatch.emit.terminal import REMINDER_SECONDS, ProgressLine, ending
-from badbatch.report import Progress
+from badbatch.contract.report import Progress
+from badbatch.output.terminal import REMINDER_SECONDS, ProgressLine, ending
 from jobs import BADBATCH
 
 COMMANDS = ["", "run", "scan", "shrink", "explain", "doctor", "serve", "worker", "token"]

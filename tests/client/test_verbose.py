@@ -10,14 +10,14 @@ import pytest
 import badbatch
 from badbatch.cli import main
 from badbatch.cli.verbose import logging_to_stderr
-from badbatch.emit.terminal import ProgressLine
-from badbatch.request import Request
-from badbatch.supervisor import EngineProcess
+from badbatch.contract.request import Request
+from badbatch.output.terminal import ProgressLine
+from badbatch.processes.supervisor import EngineProcess
 
 REPORT = {"outcome": "shrunk", "device": "cpu", "cause": "", "elements": {"before": 2, "after": 1}}
 REPORT |= dict.fromkeys(("trials", "checks", "restarts", "seconds"), 1)
 RECORDS = [
-    [logging.DEBUG, "badbatch.axes", "100% \x1b[2Jrefused"],
+    [logging.DEBUG, "badbatch.batch", "100% \x1b[2Jrefused"],
     [logging.ERROR, "badbatch_api", "not the engine's"],
     [logging.ERROR, "", "nor this"],
 ]
@@ -42,19 +42,19 @@ def engine(logs="if asked"):
 
 @pytest.mark.parametrize("level", [logging.DEBUG, logging.INFO])
 def test_the_library_gets_records_if_debug_is_enabled(level, caplog, monkeypatch):
-    monkeypatch.setattr("badbatch.local_job.local_engine", lambda _: engine())
+    monkeypatch.setattr("badbatch.client.local_job.local_engine", lambda _: engine())
     caplog.set_level(level, "badbatch")
     caplog.handler.setLevel(logging.DEBUG)
     badbatch.shrink("bundle.pt", quiet=True)
-    expected = [("badbatch.axes", logging.DEBUG, "100%  [2Jrefused")]
+    expected = [("badbatch.batch", logging.DEBUG, "100%  [2Jrefused")]
     assert caplog.record_tuples == (expected if level == logging.DEBUG else [])
 
 
 def test_the_flag_prints_records_to_stderr_for_that_command_only(capsys, monkeypatch):
-    monkeypatch.setattr("badbatch.local_job.local_engine", lambda _: engine())
+    monkeypatch.setattr("badbatch.client.local_job.local_engine", lambda _: engine())
     assert main(["shrink", "bundle.pt", "--json", "-v"]) == 0
     out, err = capsys.readouterr()
-    assert json.loads(out)["outcome"] == "shrunk" and err == "badbatch.axes: 100%  [2Jrefused\n"
+    assert json.loads(out)["outcome"] == "shrunk" and err == "badbatch.batch: 100%  [2Jrefused\n"
     assert main(["shrink", "bundle.pt", "--json"]) == 0
     assert capsys.readouterr().err == ""
 
@@ -72,6 +72,6 @@ def test_on_a_terminal_a_record_replaces_the_progress_line(monkeypatch):
         monkeypatch.setattr(sys, "stderr", stream)
         with logging_to_stderr(True), ProgressLine(stream) as line:
             line.say("shrinking")
-            logging.getLogger("badbatch.axes").debug("refused")
+            logging.getLogger("badbatch.batch").debug("refused")
         shown = screen.readline().decode().split("\r\x1b[K")
-    assert shown == ["", "shrinking", "badbatch.axes: refused\r\n"]
+    assert shown == ["", "shrinking", "badbatch.batch: refused\r\n"]

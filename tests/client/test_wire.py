@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from badbatch import BadbatchError, BadInput, Client
-from badbatch.remote import connection
+from badbatch.client.remote import connection
 
 QUEUED = {"id": "1", "status": "queued", "progress": {"phase": "queued"}, "files": {}}
 REPORT = {"outcome": "shrunk", "device": "cpu", "cause": "", "elements": {"before": 2, "after": 1}}

@@ -8,10 +8,10 @@ from torch import nn
 
 from badbatch import save
 from badbatch.bundle.load import load
+from badbatch.bundle.step.source import calling
 from badbatch.bundle.wrappers import compiled_parts
+from badbatch.contract.request import Request
 from badbatch.hooks.compiling import options_of
-from badbatch.request import Request
-from badbatch.step.source import calling
 from inprocess import reduced
 from jobs import badbatch
 

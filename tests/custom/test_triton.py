@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from badbatch.bundle.load import assemble
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch.guards.select import rules_for
 from badbatch.hooks.redirect import Redirect
 from badbatch.replay.outcome import Trial

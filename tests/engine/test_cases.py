@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 
-from badbatch.axes.cut import Plan, count_elements
-from badbatch.axes.tree import parse
+from badbatch.batch.cut import Plan, count_elements
+from badbatch.batch.tree import parse
 from guards.test_kernel_choice import violation_of
 from inprocess import reduced
 from jobs import run_pytest, shrink_case

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from badbatch.contract.errors import BadInput
 from badbatch.engine.deadline import Deadline
-from badbatch.errors import BadInput
 from inprocess import InProcessRunner, reduced
 
 

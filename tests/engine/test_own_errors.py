@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 import badbatch as package
+from badbatch.bundle.user_code.sources import without_badbatch
+from badbatch.contract.errors import BadbatchError
+from badbatch.contract.failure import Failure, Kind
 from badbatch.engine.reporting import report_of
-from badbatch.errors import BadbatchError
-from badbatch.failure import Failure, Kind
 from badbatch.replay.outcome import Outcome, TracedFailure
-from badbatch.user_code.sources import without_badbatch
 from files.forks import run_script
 from inprocess import InProcessRunner, analysed, reduced
 from jobs import badbatch, run_pytest, shrink

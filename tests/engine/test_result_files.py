@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import misbehaving
-from badbatch.results.files import RESULT_FILES
+from badbatch.output.results.files import RESULT_FILES
 from jobs import run_pytest, shrink, shrink_case
 from misbehaving import Lookup, NeedsItsWeights, RaisesText, WarnsThenAborts
 

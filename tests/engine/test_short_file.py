@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from badbatch.bundle.load import assemble
-from badbatch.slicing.tensor_source import of_tensor
-from badbatch.step.constructors import constructors_of
+from badbatch.bundle.step.constructors import constructors_of
+from badbatch.replay.slicing.tensor_source import of_tensor
 from inprocess import reduced
 from jobs import badbatch, run_pytest, shrink, shrink_case
 

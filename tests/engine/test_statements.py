@@ -8,7 +8,7 @@ from benchmarks.accuracy.faults import PLANTERS
 from benchmarks.accuracy.judge import judge
 from benchmarks.accuracy.result import shrink
 
-from badbatch.report import Offenders
+from badbatch.contract.report import Offenders
 
 KINDS = [kind for kind in PLANTERS if kind != "edge"]  # edges need PyG
 

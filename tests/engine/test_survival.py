@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from badbatch.supervisor import EngineProcess
+from badbatch.processes.supervisor import EngineProcess
 from jobs import request_for, run_pytest, shrink, shrink_case
 from misbehaving import (
     CountsInAGlobal,

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from badbatch.bundle.load import load
-from badbatch.errors import BadInput
-from badbatch.request import Request
-from badbatch.step import source
-from badbatch.user_code import install
+from badbatch.bundle.step import source
+from badbatch.bundle.user_code import install
+from badbatch.contract.errors import BadInput
+from badbatch.contract.request import Request
 
 
 def in_fork(function):

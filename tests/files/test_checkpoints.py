@@ -8,8 +8,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from badbatch.remote.upload import Upload
-from badbatch.request import Request
+from badbatch.client.remote.upload import Upload
+from badbatch.contract.request import Request
 from files.forks import refusal, replayed
 from files.tagger import IDS, trained
 

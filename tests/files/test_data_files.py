@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from badbatch.data_files import why_it_stays
+from badbatch.bundle.user_code.data_files import why_it_stays
 from jobs import badbatch
 
 NET = """\

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from badbatch.user_code import zips
+from badbatch.bundle.user_code import zips
 from files.forks import refusal, replayed
 from files.tagger import IDS, trained
 

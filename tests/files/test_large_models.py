@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from badbatch.bundle.load import load
+from badbatch.contract.request import Request
 from badbatch.replay import reach
-from badbatch.request import Request
 from inprocess import reduced
 from jobs import shrink
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from badbatch.bundle.mapping import LEAST_BYTES
-from badbatch.errors import BadInput
-from badbatch.supervisor import EngineProcess
+from badbatch.contract.errors import BadInput
+from badbatch.processes.supervisor import EngineProcess
 from jobs import request_for
 from misbehaving import WaitsForAFile
 

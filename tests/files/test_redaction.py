@@ -17,12 +17,16 @@ from badbatch.bundle.load import assemble, load
 from badbatch.bundle.packing import pack, unpack
 from badbatch.bundle.redaction import redacted, redacted_batch
 from badbatch.bundle.saving import write
+from badbatch.bundle.step import source
 from badbatch.bundle.storages import hides_values
-from badbatch.request import Request
+from badbatch.bundle.user_code.inline_values import (
+    inline_values,
+    read_by_definitions,
+    with_inline_values,
+)
+from badbatch.bundle.user_code.install import make_importable
+from badbatch.contract.request import Request
 from badbatch.search.search import Stopped
-from badbatch.step import source
-from badbatch.user_code.inline_values import inline_values, read_by_definitions, with_inline_values
-from badbatch.user_code.install import make_importable
 from files.forks import in_fork, replayed, run_script
 from planted_markers import MARKERS, NEEDED, markers_in, number_for, unzipped
 

@@ -15,7 +15,7 @@ from torch import nn
 import badbatch
 from badbatch.bundle.record import Record, record_in
 from badbatch.bundle.saving import write
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from files.forks import in_fork, line_with, refusal, replayed, run_script
 from files.tagger import IDS
 

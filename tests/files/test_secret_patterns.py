@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from badbatch.secret_literals import masked_file, masked_source
-from badbatch.secret_patterns import masked, secret_arguments
+from badbatch.secrets.literals import masked_file, masked_source
+from badbatch.secrets.patterns import masked, secret_arguments
 
 HEX = "0123456789abcdef" * 2
 HF = "hf_" + "aB3" * 11

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from badbatch.bundle.secret_values import masked_objects, secrets_in_objects
-from badbatch.user_code.pickling import Pickler
+from badbatch.bundle.user_code.pickling import Pickler
 from files.forks import replayed, run_script
 from jobs import badbatch, run_pytest
 

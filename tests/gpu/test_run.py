@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from badbatch.report import Report
+from badbatch.contract.report import Report
 from jobs import badbatch
 from service.harness import BADBATCH, free_port
 

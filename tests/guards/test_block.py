@@ -107,7 +107,9 @@ def test_the_guard_holds_in_the_eager_parts_of_a_compiled_function():
 
 
 def test_importing_the_package_leaves_torch_alone():
-    code = "import sys, badbatch, badbatch.log; badbatch.Violation; print('torch' in sys.modules)"
+    code = (
+        "import sys, badbatch, badbatch.cuda.log; badbatch.Violation; print('torch' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
@@ -122,7 +124,7 @@ import torch
 def state():
     return set(torch.library._impls), torch.nn.Module._call_impl, torch.nn.Module.__call__
 before = state()
-import badbatch.capturing.block, badbatch.engine.pipeline, badbatch.guards.block
+import badbatch.live.capturing.block, badbatch.engine.pipeline, badbatch.guards.block
 from badbatch.hooks import operators
 assert state() == before
 assert not operators._key.cache_info().currsize

@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
 import badbatch
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.guards.block import must_stop
 from badbatch.guards.rules import attention
 from badbatch.guards.select import rules_for

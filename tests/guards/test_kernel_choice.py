@@ -10,12 +10,12 @@ from torch import ones, tensor
 from torch.nn import functional as F
 
 import badbatch
-from badbatch.diagnosis.log_match import compare
-from badbatch.explaining.explanation import explain
+from badbatch.cuda.explaining.explanation import explain
+from badbatch.cuda.log import read_log
+from badbatch.engine.diagnosis.log_match import compare
 from badbatch.guards.rules import groups
 from badbatch.guards.select import rules_for
 from badbatch.guards.watch import Watch
-from badbatch.log import read_log
 from inprocess import reduced
 
 BF16 = torch.bfloat16

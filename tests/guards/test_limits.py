@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from badbatch.cuda.log import read_log
 from badbatch.guards.rules import (
     attention,
     empty,
@@ -24,7 +25,6 @@ from badbatch.guards.rules import (
 from badbatch.guards.select import rules_for, shown_by
 from badbatch.guards.table import RULES
 from badbatch.guards.watch import Watch
-from badbatch.log import read_log
 
 SIDE, INT = 65535, 2**31 - 1
 HALF = torch.float16

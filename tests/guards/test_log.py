@@ -3,9 +3,9 @@ import io
 
 import pytest
 
-from badbatch import log_lines as reader
-from badbatch.errors import BadInput
-from badbatch.log import Assert, Frame, Log, read_log
+from badbatch.contract.errors import BadInput
+from badbatch.cuda import log_lines as reader
+from badbatch.cuda.log import Assert, Frame, Log, read_log
 
 MASKED = """\
 ../aten/src/ATen/native/cuda/Indexing.cu:1141: indexSelectLargeIndex: block: [4,0,0], \

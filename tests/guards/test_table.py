@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from badbatch.explaining.known_rules import FILE, KnownRule
+from badbatch.cuda.explaining.known_rules import FILE, KnownRule
 from badbatch.guards import rules
 from badbatch.guards.table import RULES
 from badbatch.hooks import internals

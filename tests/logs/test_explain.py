@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from badbatch import Violation, guard
-from badbatch.diagnosis.log_match import compare
-from badbatch.explaining.explanation import explain
-from badbatch.failure import Failure
+from badbatch.contract.failure import Failure
+from badbatch.cuda.explaining.explanation import explain
+from badbatch.cuda.log import read_log
+from badbatch.engine.diagnosis.log_match import compare
 from badbatch.guards.table import RULES
-from badbatch.log import read_log
 from jobs import badbatch, shrink
 from misbehaving import Lookup
 
@@ -136,7 +136,7 @@ def test_json_comes_without_importing_torch(tmp_path):
     done = badbatch("explain", "-", "--json", cwd=tmp_path, input="[rank3]: " + ASSERTED, env=env)
     fields = json.loads(done.stdout)
     assert (fields["kind"], fields["rank"], fields["error"]) == ("device_assert", 3, ASSERTED[:-1])
-    assert "badbatch.log" in done.stderr and " torch" not in done.stderr
+    assert "badbatch.cuda.log" in done.stderr and " torch" not in done.stderr
 
 
 def test_every_text_of_the_table_leads_back_to_its_rule():

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import badbatch
-from badbatch.results.files import RESULT_FILES, is_ours
-from badbatch.scanning.result import ScanResult
+from badbatch.live.scanning.result import ScanResult
+from badbatch.output.results.files import RESULT_FILES, is_ours
 from jobs import run_pytest
 from service.harness import Server
 

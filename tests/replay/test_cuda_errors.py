@@ -2,7 +2,7 @@
 
 import pytest
 
-from badbatch import cuda_errors
+from badbatch.cuda import error_texts
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from badbatch import cuda_errors
     ],
 )
 def test_error_kinds(message, kind):
-    assert cuda_errors.kind_of(message) == kind
+    assert error_texts.kind_of(message) == kind
 
 
 @pytest.mark.parametrize(
@@ -33,4 +33,4 @@ def test_error_kinds(message, kind):
     ],
 )
 def test_a_tensor_on_the_wrong_device_is_known_by_its_message(message):
-    assert cuda_errors.mixes_devices(message) and not cuda_errors.kind_of(message)
+    assert error_texts.mixes_devices(message) and not error_texts.kind_of(message)

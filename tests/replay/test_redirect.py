@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import written_for_gpu
 from badbatch.bundle.load import assemble, load
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch.hooks.redirect import Redirect
 from badbatch.replay.outcome import Trial
 from badbatch.replay.trial import LoadedStep

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import badbatch as library
-from badbatch.results.files import CAPTURE_FILES, RESULT_FILES, SCAN_FILES
-from badbatch.results.folder import claim
+from badbatch.output.results.files import CAPTURE_FILES, RESULT_FILES, SCAN_FILES
+from badbatch.output.results.folder import claim
 from jobs import BADBATCH, badbatch
 from safety.project import put, write_script
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from badbatch.results.files import RESULT_FILES
+from badbatch.output.results.files import RESULT_FILES
 from badbatch_api.protocol import HeartbeatReply, Submission
 from badbatch_worker.job import run_job
 from badbatch_worker.sandbox.preloader import NotPreloaded, Preloader

@@ -7,8 +7,8 @@ import sys
 import psutil
 import pytest
 
-from badbatch.errors import BadbatchError, BadInput
-from badbatch.request import Request
+from badbatch.contract.errors import BadbatchError, BadInput
+from badbatch.contract.request import Request
 from badbatch_worker.sandbox import process_group, sandboxed_engine, watchdog
 from badbatch_worker.sandbox.folder import open_result
 from badbatch_worker.sandbox.limits import JobLimits

@@ -3,8 +3,8 @@ import zipfile
 
 import pytest
 
-from badbatch.errors import BadInput
-from badbatch.user_code import install, zips
+from badbatch.bundle.user_code import install, zips
+from badbatch.contract.errors import BadInput
 
 
 @pytest.mark.parametrize(

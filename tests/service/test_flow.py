@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import position_table
-from badbatch.results.files import RESULT_FILES
+from badbatch.output.results.files import RESULT_FILES
 from badbatch_worker.job import choose_device
 from service.harness import TOKENS, Command, Server, alive, environment, eventually, need
 

@@ -6,7 +6,7 @@ import resource
 import psutil
 import pytest
 
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch_api.http.body_limit import MAX_MESSAGE_BYTES
 from badbatch_api.limits import Limits
 from service.harness import BUNDLE, FORM, OPENING, TOKEN, WORKER_TOKEN, Server, eventually, refusal

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 from redis import Redis as RedisClient
 
-from badbatch.report import Progress
+from badbatch.contract.report import Progress
 from badbatch_api.protocol import WorkerInfo
 from badbatch_worker.api_client import Claim, JobUnavailable, check_in, connect
 from service.harness import BUNDLE, OPENING, TOKEN, WORKER, WORKER_TOKEN, Redis, Server, eventually

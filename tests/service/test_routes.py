@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from badbatch.cli import main
-from badbatch.remote.problem import Problem
-from badbatch.report import Elements, Progress, Report
+from badbatch.client.remote.problem import Problem
+from badbatch.contract.report import Elements, Progress, Report
 from badbatch_api.protocol import WorkerInfo
 from badbatch_worker.api_client import Claim, JobUnavailable, check_in, check_out, connect
 from badbatch_worker.heartbeat import heartbeat

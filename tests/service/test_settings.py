@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch_api.environment import variable
 from badbatch_api.limits import Limits
 from badbatch_api.settings import MonitoringSettings, ServeSettings

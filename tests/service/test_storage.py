@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 import badbatch
-from badbatch.report import Picture
+from badbatch.contract.report import Picture
 from badbatch_api.http.examples import REPORT
 from badbatch_worker.api_client import Claim, connect
 from service.harness import BADBATCH, BUNDLE, TOKEN, WORKER, WORKER_TOKEN, Command, Server, refusal

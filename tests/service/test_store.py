@@ -5,8 +5,8 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from badbatch.remote.problem import Problem
-from badbatch.report import Elements, Progress, Report
+from badbatch.client.remote.problem import Problem
+from badbatch.contract.report import Elements, Progress, Report
 from badbatch_api.protocol import Submission
 from badbatch_api.store.database import jobs, metadata, open_database
 from badbatch_api.store.job import Status, new_job_id

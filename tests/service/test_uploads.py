@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from badbatch.options import Options
+from badbatch.contract.options import Options
 from badbatch_api.protocol import LEASE_HEADER, ClaimReply
 from service.harness import BUNDLE, FORM, OPENING, TOKEN, WORKER, WORKER_TOKEN, eventually
 

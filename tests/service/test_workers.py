@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from fastapi.testclient import TestClient
 
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch_api import broker
 from badbatch_api.http.app import create_app
 from badbatch_api.limits import Limits

@@ -8,7 +8,7 @@ import zipfile
 import torch
 from playwright.sync_api import expect
 
-from badbatch.remote.problem import Problem
+from badbatch.client.remote.problem import Problem
 from badbatch_api.http.examples import REPORT
 from badbatch_worker.api_client import Claim
 from inprocess import reduced

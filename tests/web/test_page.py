@@ -7,8 +7,8 @@ import torch
 from playwright.sync_api import expect
 
 import translation_vocab
-from badbatch.remote.problem import Problem
-from badbatch.report import Elements, KeptAxis, Offenders, Progress, Sample
+from badbatch.client.remote.problem import Problem
+from badbatch.contract.report import Elements, KeptAxis, Offenders, Progress, Sample
 from badbatch_api.http.examples import REPORT
 from service.harness import BUNDLE, TOKEN, Server
 

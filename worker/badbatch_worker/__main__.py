@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 
-from badbatch.errors import BadbatchError
+from badbatch.contract.errors import BadbatchError
 from badbatch_api.logs import log_to_stderr
 from badbatch_api.settings import BROKER_URL, WORKER_TOKEN
 from badbatch_api.worker_pool import SETUP_FAILED

@@ -8,9 +8,9 @@ from urllib.parse import quote
 import httpx
 import tenacity
 
-from badbatch.errors import BadInput
-from badbatch.remote.problem import Problem
-from badbatch.report import Progress, Report
+from badbatch.client.remote.problem import Problem
+from badbatch.contract.errors import BadInput
+from badbatch.contract.report import Progress, Report
 from badbatch_api.protocol import (
     LEASE_HEADER,
     Candidate,

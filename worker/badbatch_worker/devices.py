@@ -9,8 +9,8 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from badbatch.errors import BadbatchError, BadInput
-from badbatch.gpus import cause_and_remedy, find_gpus, torch_build
+from badbatch.contract.errors import BadbatchError, BadInput
+from badbatch.cuda.gpus import cause_and_remedy, find_gpus, torch_build
 from badbatch_worker.sandbox.selftest import Layers, selftest
 
 log = logging.getLogger(__name__)

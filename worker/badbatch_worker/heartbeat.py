@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 import httpx
 
-from badbatch.remote.problem import Problem
-from badbatch.report import Progress
+from badbatch.client.remote.problem import Problem
+from badbatch.contract.report import Progress
 from badbatch_worker.api_client import Claim, JobUnavailable
 
 BEAT_SECONDS = 0.5  # how stale progress may be, and how long a cancel may go unseen

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import httpx
 
-from badbatch.emit.markdown import markdown
-from badbatch.errors import BadbatchError
-from badbatch.remote.problem import Problem
-from badbatch.report import Progress, Report
-from badbatch.request import Request
-from badbatch.results.files import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, TEST_FILE
-from badbatch.supervisor import EngineKilled
+from badbatch.client.remote.problem import Problem
+from badbatch.contract.errors import BadbatchError
+from badbatch.contract.report import Progress, Report
+from badbatch.contract.request import Request
+from badbatch.output.markdown import markdown
+from badbatch.output.results.files import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, TEST_FILE
+from badbatch.processes.supervisor import EngineKilled
 from badbatch_worker.api_client import Claim
 from badbatch_worker.heartbeat import heartbeat
 from badbatch_worker.sandbox.folder import open_result

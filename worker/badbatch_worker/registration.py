@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch_api.protocol import WorkerInfo
 from badbatch_api.settings import HEALTH_FILE, MonitoringSettings
 from badbatch_worker import api_client

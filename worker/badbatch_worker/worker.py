@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import httpx
 from celery.exceptions import WorkerShutdown
 
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch_api import broker
 from badbatch_api.protocol import WorkerInfo, queue_of
 from badbatch_api.settings import BROKER_URL, WORKER_TOKEN, WorkerSettings

@@ -12,8 +12,8 @@ from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from badbatch.errors import BadbatchError, BadInput
-from badbatch.remote.problem import Problem
+from badbatch.client.remote.problem import Problem
+from badbatch.contract.errors import BadbatchError, BadInput
 from badbatch_api.protocol import Message
 
 log = logging.getLogger(__name__)

@@ -2,10 +2,10 @@
 
 from datetime import datetime, timedelta, timezone
 
-from badbatch.failure import Failure
-from badbatch.remote.problem import Problem
-from badbatch.report import Elements, KeptAxis, Offenders, Report, Shape
-from badbatch.results.files import RESULT_FILES
+from badbatch.client.remote.problem import Problem
+from badbatch.contract.failure import Failure
+from badbatch.contract.report import Elements, KeptAxis, Offenders, Report, Shape
+from badbatch.output.results.files import RESULT_FILES
 from badbatch_api.http.views import JOBS, JobView, ProgressView
 from badbatch_api.store.archive import ARCHIVE
 from badbatch_api.store.job import Status

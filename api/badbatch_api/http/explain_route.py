@@ -8,9 +8,9 @@ from typing import IO
 from fastapi import APIRouter, Request
 from fastapi.concurrency import run_in_threadpool
 
-from badbatch.errors import BadInput
-from badbatch.explaining.explanation import Explanation, explain
-from badbatch.log import read_log
+from badbatch.contract.errors import BadInput
+from badbatch.cuda.explaining.explanation import Explanation, explain
+from badbatch.cuda.log import read_log
 from badbatch_api.http.auth import Owner
 from badbatch_api.http.form import EXAMPLES, FILES
 from badbatch_api.http.streams import receive_form

@@ -11,10 +11,10 @@ from dataclasses import asdict
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from badbatch.data_files import SUFFIXES
-from badbatch.errors import BadInput
-from badbatch.options import OPTIONS, Options, describe
-from badbatch.request import FACTORY
+from badbatch.bundle.user_code.data_files import SUFFIXES
+from badbatch.contract.errors import BadInput
+from badbatch.contract.options import OPTIONS, Options, describe
+from badbatch.contract.request import FACTORY
 from badbatch_api.protocol import Submission
 from badbatch_api.store.folders import link_or_copy
 

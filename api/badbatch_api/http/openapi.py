@@ -8,9 +8,9 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 
 from badbatch import __version__
-from badbatch.explaining.explanation import explain
-from badbatch.log import read_log
-from badbatch.remote.problem import Problem
+from badbatch.client.remote.problem import Problem
+from badbatch.cuda.explaining.explanation import explain
+from badbatch.cuda.log import read_log
 from badbatch_api.http import examples
 from badbatch_api.http.errors import ErrorBody
 from badbatch_api.http.views import JOBS, SHARED, JobPage, Share, SharedView

@@ -6,7 +6,7 @@ from pathlib import Path
 from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import FileResponse
 
-from badbatch.options import BOOLEAN, OPTIONS, Option
+from badbatch.contract.options import BOOLEAN, OPTIONS, Option
 
 _FOLDER = Path(__file__).parents[1] / "page"
 # Named here because a host's own table may call a module text/plain, which browsers refuse.

@@ -9,10 +9,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Request, Response
 
-from badbatch.report import Report, masked_report
-from badbatch.results.files import REPORT_JSON, REPORT_MARKDOWN, TEST_FILE
-from badbatch.secret_literals import masked_file
-from badbatch.secret_patterns import masked
+from badbatch.contract.report import Report, masked_report
+from badbatch.output.results.files import REPORT_JSON, REPORT_MARKDOWN, TEST_FILE
+from badbatch.secrets.literals import masked_file
+from badbatch.secrets.patterns import masked
 from badbatch_api.http import page
 from badbatch_api.http.auth import CurrentService
 from badbatch_api.http.errors import Refusal

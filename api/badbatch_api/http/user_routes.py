@@ -12,7 +12,7 @@ from fastapi import APIRouter, Header, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from sqlalchemy.exc import OperationalError
 
-from badbatch.results.files import RESULT_FILES, TEST_FILE
+from badbatch.output.results.files import RESULT_FILES, TEST_FILE
 from badbatch_api.http.auth import CurrentService, Owner
 from badbatch_api.http.errors import ErrorBody, Refusal
 from badbatch_api.http.examples import JOB_ID

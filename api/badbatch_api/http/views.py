@@ -5,10 +5,10 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import PurePosixPath
 
-from badbatch.options import Options
-from badbatch.remote.problem import Problem
-from badbatch.report import Report
-from badbatch.secret_patterns import masked
+from badbatch.client.remote.problem import Problem
+from badbatch.contract.options import Options
+from badbatch.contract.report import Report
+from badbatch.secrets.patterns import masked
 from badbatch_api.protocol import Message, Submission
 from badbatch_api.store.archive import ARCHIVE
 from badbatch_api.store.job import Job, Status

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, Request
 
-from badbatch.results.files import RESULT_FILES
+from badbatch.output.results.files import RESULT_FILES
 from badbatch_api.http.auth import CurrentService
 from badbatch_api.http.errors import Refusal
 from badbatch_api.http.streams import Download, receive_body

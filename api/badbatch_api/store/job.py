@@ -6,8 +6,8 @@ from enum import Enum
 
 from pydantic import BaseModel, ConfigDict
 
-from badbatch.remote.problem import Problem
-from badbatch.report import Progress, Report
+from badbatch.client.remote.problem import Problem
+from badbatch.contract.report import Progress, Report
 from badbatch_api.protocol import Submission
 
 

@@ -16,8 +16,8 @@ from collections.abc import Callable, Sequence
 
 import sqlalchemy as sa
 
-from badbatch.remote.problem import Problem
-from badbatch.report import Progress, Report
+from badbatch.client.remote.problem import Problem
+from badbatch.contract.report import Progress, Report
 from badbatch_api.protocol import Candidate, Submission
 from badbatch_api.store.database import jobs
 from badbatch_api.store.job import Job, Status

@@ -9,7 +9,7 @@ from typing import Literal
 
 import sqlalchemy as sa
 
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch_api.store.database import jobs, tokens
 
 Role = Literal["user", "worker"]

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from badbatch.bundle.record import Record
-from badbatch.step.step import Step
-from badbatch.user_code.sources import Source
+from badbatch.bundle.step.step import Step
+from badbatch.bundle.user_code.sources import SourceFile
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Bundle:
     step: Step
     unused: Mapping[str, Any]  # keys of the stored dict that are no part of a step
     notes: tuple[str, ...]  # for the report
-    script: Source | None  # the statements of the user's script that have run as `__main__`
+    script: SourceFile | None  # the statements of the user's script that have run as `__main__`
     record: Record | None  # None unless `badbatch.save` wrote the file
     redirected: bool  # loading it asked for a CUDA device, and was given another device
     gaps: Mapping[str, str] = field(default_factory=dict)

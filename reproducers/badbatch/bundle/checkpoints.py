@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from badbatch.bundle.file_reader import missing_module
+from badbatch.bundle.user_code.zips import unzip, visible_entries
 from badbatch.bundle.weights import comma_list, weights_in
-from badbatch.checkpoint_files import ADAPTER_CONFIG, CONFIG, read_json, weight_files
-from badbatch.errors import BadInput
-from badbatch.user_code.zips import unzip, visible_entries
+from badbatch.contract.checkpoint_files import ADAPTER_CONFIG, CONFIG, read_json, weight_files
+from badbatch.contract.errors import BadInput
 
 
 def unpacked(path: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from badbatch.user_code import zips
+from badbatch.bundle.user_code import zips
 
 DAMAGE = EOFError | gzip.BadGzipFile | lzma.LZMAError | zlib.error
 

@@ -16,12 +16,12 @@ import torch
 
 from badbatch.bundle import compression, mapping
 from badbatch.bundle.record import Record, record_in
+from badbatch.bundle.user_code.install import make_embedded_importable
+from badbatch.bundle.user_code.main_module import MainModule
+from badbatch.bundle.user_code.pickling import MAIN, globals_read
 from badbatch.bundle.versions import require_same_python
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch.hooks.redirect import replaced
-from badbatch.user_code.install import make_embedded_importable
-from badbatch.user_code.main_module import MainModule
-from badbatch.user_code.pickling import MAIN, globals_read
 
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _USUAL_IMPORTS = {

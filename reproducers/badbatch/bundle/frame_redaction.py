@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from badbatch.axes import frames
-from badbatch.axes.tree import Node
+from badbatch.batch import frames
+from badbatch.batch.tree import Node
 from badbatch.search.search import Stopped
 
 Setter = Callable[[Any], None]

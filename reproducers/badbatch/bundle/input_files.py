@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from badbatch.bundle.mapping import LEAST_BYTES
-from badbatch.checkpoint_files import files_of
-from badbatch.errors import BadInput, FileChanged
-from badbatch.request import Request
+from badbatch.contract.checkpoint_files import files_of
+from badbatch.contract.errors import BadInput, FileChanged
+from badbatch.contract.request import Request
 
 Stamp = tuple[int, int, int]  # a file's inode, size and time of change
 

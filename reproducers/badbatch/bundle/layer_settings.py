@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from badbatch.bundle.object_graph import CONSTANTS, NUMBERS
-from badbatch.sites import is_users
+from badbatch.hooks.sites import is_users
 
 MAX_NUMBERS = 8  # in one setting, such as a kernel size or a padding
 

@@ -15,19 +15,19 @@ from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.file_reader import FileReader, missing_module
 from badbatch.bundle.record import Record
 from badbatch.bundle.secret_values import secrets_in_objects
+from badbatch.bundle.step.placement import reachable_tensors
+from badbatch.bundle.step.runtime import seed_everything
+from badbatch.bundle.step.step import KEYS, Step, bad_key, parse_step
+from badbatch.bundle.user_code.install import possible_scripts
+from badbatch.bundle.user_code.main_module import MainModule
 from badbatch.bundle.versions import version_notes
 from badbatch.bundle.weights import WEIGHT_KEYS, comma_list, is_weights, load_weights
 from badbatch.bundle.wrappers import compiled_parts, unwrap_parts, unwrapped
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
+from badbatch.contract.request import FACTORY, Request
 from badbatch.hooks import compiling, internals
 from badbatch.hooks.redirect import Redirect
-from badbatch.request import FACTORY, Request
-from badbatch.secret_patterns import masked
-from badbatch.step.placement import reachable_tensors
-from badbatch.step.runtime import seed_everything
-from badbatch.step.step import KEYS, Step, bad_key, parse_step
-from badbatch.user_code.install import possible_scripts
-from badbatch.user_code.main_module import MainModule
+from badbatch.secrets.patterns import masked
 
 _HOW_TO_SAVE = 'Save it as `torch.save({"model": model, "inputs": inputs}, path)`'
 _IF_INPUTS_ALONE = "If these are the inputs alone, add"

@@ -7,11 +7,11 @@ from typing import Any
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.record import Record
 from badbatch.bundle.secret_values import masked_objects, secrets_in_objects
-from badbatch.errors import BadInput
-from badbatch.secret_literals import masked_source, secrets_in_source
-from badbatch.secret_patterns import masked
-from badbatch.user_code.inline_values import inline_values, with_inline_values
-from badbatch.user_code.sources import Source
+from badbatch.bundle.user_code.inline_values import inline_values, with_inline_values
+from badbatch.bundle.user_code.sources import SourceFile
+from badbatch.contract.errors import BadInput
+from badbatch.secrets.literals import masked_source, secrets_in_source
+from badbatch.secrets.patterns import masked
 
 
 def secrets_of(bundle: Bundle) -> set[str]:
@@ -40,7 +40,7 @@ def masked_bundle(
     if script:
         changed = {name: x for name, x in new_inline.items() if x is not inline[name]}
         (script,) = masked_sources(
-            [Source(script.file, with_inline_values(script.text, changed))], known
+            [SourceFile(script.file, with_inline_values(script.text, changed))], known
         )
     if record:
         record = replace(masked_record(record, known), script=record.script and script, secrets=())
@@ -63,8 +63,8 @@ def masked_record(record: Record, known: Collection[str]) -> Record:
     )
 
 
-def masked_sources(sources: Iterable[Source], known: Collection[str]) -> tuple[Source, ...]:
+def masked_sources(sources: Iterable[SourceFile], known: Collection[str]) -> tuple[SourceFile, ...]:
     return tuple(
-        Source(each.file, (masked_source if each.is_code else masked)(each.text, known))
+        SourceFile(each.file, (masked_source if each.is_code else masked)(each.text, known))
         for each in sources
     )

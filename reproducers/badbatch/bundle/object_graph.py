@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from badbatch.bundle.storages import hides_values
+from badbatch.bundle.user_code.pickling import Pickler, globals_read
 from badbatch.hooks import internals
-from badbatch.user_code.pickling import Pickler, globals_read
 
 
 class Slot(NamedTuple):

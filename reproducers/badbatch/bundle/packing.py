@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from badbatch.bundle.user_code import pickling
 from badbatch.hooks import internals
-from badbatch.user_code import pickling
 
 
 def unpack(packed: bytes, tensors: Any = None) -> Any:

@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from badbatch.data_files import OpenedFile
-from badbatch.errors import BadInput
-from badbatch.user_code.sources import Source
+from badbatch.bundle.user_code.data_files import OpenedFile
+from badbatch.bundle.user_code.sources import SourceFile
+from badbatch.contract.errors import BadInput
 
 FORMAT = 1  # increased only for a change that an older release would misread
 _NAME = "badbatch.json"
@@ -50,8 +50,8 @@ class Capture:
 class Record:
     """The contents of `badbatch.json`."""
 
-    sources: tuple[Source, ...] = ()  # the user's modules
-    script: Source | None = None  # the definitions that the pickle needs from `__main__`
+    sources: tuple[SourceFile, ...] = ()  # the user's modules
+    script: SourceFile | None = None  # the definitions that the pickle needs from `__main__`
     versions: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     has_bytecode: bool = False  # the pickle holds bytecode, so it needs the same Python
@@ -131,8 +131,8 @@ def _samples(fields: Mapping[str, Any]) -> Samples:
     )
 
 
-def _source(fields: Mapping[str, str]) -> Source:
+def _source(fields: Mapping[str, str]) -> SourceFile:
     file = PurePosixPath(fields["file"])
     if file.is_absolute() or ".." in file.parts or "\\" in fields["file"]:
         raise ValueError(f"its code has the path {fields['file']!r}")
-    return Source(str(file), fields["text"])
+    return SourceFile(str(file), fields["text"])

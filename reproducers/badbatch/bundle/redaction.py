@@ -8,17 +8,21 @@ from typing import Any
 
 import torch
 
-from badbatch.axes.frames import is_frame
-from badbatch.axes.tree import parse
+from badbatch.batch.frames import is_frame
+from badbatch.batch.tree import parse
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.data_places import DataPlaces, Edit, Place, Proposal
 from badbatch.bundle.frame_redaction import blank_in_place
 from badbatch.bundle.object_graph import ObjectGraph, Slot
+from badbatch.bundle.step.placement import reachable_tensors
+from badbatch.bundle.step.step import Step
+from badbatch.bundle.user_code.inline_values import (
+    inline_values,
+    read_by_definitions,
+    with_inline_values,
+)
 from badbatch.bundle.versions import version_notes
 from badbatch.search.search import Stopped
-from badbatch.step.placement import reachable_tensors
-from badbatch.step.step import Step
-from badbatch.user_code.inline_values import inline_values, read_by_definitions, with_inline_values
 
 logger = logging.getLogger(__name__)
 

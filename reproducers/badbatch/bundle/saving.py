@@ -15,22 +15,22 @@ import torch
 from badbatch.bundle.masking import masked_record
 from badbatch.bundle.packing import tensors_of
 from badbatch.bundle.record import Capture, Record, add_files
+from badbatch.bundle.step.backends import changed_flags
+from badbatch.bundle.step.placement import reachable_tensors
+from badbatch.bundle.step.step import KEYS, grad_mode
+from badbatch.bundle.user_code.live_values import LiveValues
+from badbatch.bundle.user_code.needed_files import names_a_file, needed_files
+from badbatch.bundle.user_code.needed_modules import needed_modules
+from badbatch.bundle.user_code.parsed_script import script_text
+from badbatch.bundle.user_code.pickling import MAIN, Pickler, as_module
+from badbatch.bundle.user_code.registered_rules import named_rules
+from badbatch.bundle.user_code.slicer import Slicer
+from badbatch.bundle.user_code.sources import SourceFile
 from badbatch.bundle.versions import versions_of
 from badbatch.bundle.wrappers import compiled_parts, unwrapped
-from badbatch.errors import BadInput
-from badbatch.needed_files import names_a_file, needed_files
-from badbatch.request import Request
-from badbatch.secret_patterns import masked_bytes
-from badbatch.step.backends import changed_flags
-from badbatch.step.placement import reachable_tensors
-from badbatch.step.step import KEYS, grad_mode
-from badbatch.user_code.live_values import LiveValues
-from badbatch.user_code.needed_modules import needed_modules
-from badbatch.user_code.parsed_script import script_text
-from badbatch.user_code.pickling import MAIN, Pickler, as_module
-from badbatch.user_code.registered_rules import named_rules
-from badbatch.user_code.slicer import Slicer
-from badbatch.user_code.sources import Source
+from badbatch.contract.errors import BadInput
+from badbatch.contract.request import Request
+from badbatch.secrets.patterns import masked_bytes
 
 _NAMELESS = "The rule for {} stayed behind. Define its check at the top level of a file."
 _HOW_TO_CALL = 'Call `badbatch.save("bundle.pt", model, inputs)`, with any other keys by name.'
@@ -202,7 +202,7 @@ def _check_arguments(path: Any, stored: Mapping[str, Any]) -> None:
 
 def _sliced_script(
     stored: Mapping[str, Any], live: LiveValues, named: Iterable[str]
-) -> Source | None:
+) -> SourceFile | None:
     """Returns the part of the running script that the bundle needs, or None if it needs none.
 
     `named` holds more that it needs, as "module:name".
@@ -226,4 +226,4 @@ def _sliced_script(
             slicer.select(inner.partition(".")[0])
     if not slicer.statements:
         return None
-    return Source(live.file, script_text([*live.script.future_imports(), *slicer.statements]))
+    return SourceFile(live.file, script_text([*live.script.future_imports(), *slicer.statements]))

@@ -15,8 +15,8 @@ from typing import Any
 
 from badbatch.bundle.graph_copy import BYTECODE, DELETED, GraphCopy
 from badbatch.bundle.object_graph import ObjectGraph, Parts, Slot
-from badbatch.secret_literals import masked_string
-from badbatch.secret_patterns import (
+from badbatch.secrets.literals import masked_string
+from badbatch.secrets.patterns import (
     MASK,
     is_secret,
     is_secret_name,

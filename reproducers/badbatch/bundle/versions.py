@@ -4,7 +4,7 @@ import platform
 import sys
 from collections.abc import Iterable, Mapping
 
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 
 
 def versions_of(modules: Iterable[str]) -> dict[str, str]:

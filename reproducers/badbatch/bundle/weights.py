@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from badbatch.bundle.wrappers import COMPILED, PARALLEL, unwrapped
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
 from badbatch.hooks import internals
 
 WEIGHT_KEYS = ("state_dict", "model_state_dict", "model")

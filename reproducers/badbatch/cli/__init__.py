@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from badbatch import __version__
 from badbatch.cli import doctor, explain, run, scan, service, shrink, token
-from badbatch.errors import BadbatchError, BadInput
+from badbatch.contract.errors import BadbatchError, BadInput
 
 _EXAMPLES = """\
 examples:

@@ -9,16 +9,16 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from badbatch import local_job
 from badbatch.cli.verbose import logging_to_stderr
-from badbatch.errors import BadbatchError
-from badbatch.options import Options
+from badbatch.client import local_job
+from badbatch.contract.errors import BadbatchError
+from badbatch.contract.options import Options
+from badbatch.contract.request import Request
+from badbatch.output.results import busy_ranks
+from badbatch.output.results.files import REGRESSION_FILE
+from badbatch.output.results.receipt import Captured, Receipt
+from badbatch.processes.script import Script
 from badbatch.processes.succession import end_with
-from badbatch.request import Request
-from badbatch.results import busy_ranks
-from badbatch.results.files import REGRESSION_FILE
-from badbatch.results.receipt import Captured, Receipt
-from badbatch.script import Script
 
 
 def main() -> None:
@@ -53,15 +53,15 @@ def _as_written(captured: Captured, out: Path) -> Captured:
 
 
 def _summary(arguments: argparse.Namespace, captured: Captured) -> str:
-    from badbatch.emit.terminal import ending, table
-    from badbatch.scanning import regression
+    from badbatch.live.scanning import regression
+    from badbatch.output.terminal import ending, table
 
     if arguments.no_shrink:
         return table([("Next", f"badbatch shrink {shlex.quote(str(captured.bundle))}")])
     options, claim = vars(Options.from_texts(vars(arguments))), captured.claim
     test = claim.path(REGRESSION_FILE)
     if arguments.server:
-        from badbatch.remote.client import Client
+        from badbatch.client.remote.client import Client
 
         report = Client(arguments.server).run(Request.of(captured.bundle, **options), claim)
     else:

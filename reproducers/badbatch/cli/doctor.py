@@ -12,7 +12,7 @@ from badbatch.cli.parser import Commands, add_command
 from badbatch.cli.service import try_sandbox
 
 if TYPE_CHECKING:
-    from badbatch.doctor import Checkup, DeviceCheck, SandboxCheck
+    from badbatch.client.doctor import Checkup, DeviceCheck, SandboxCheck
 
 _WIDTH, _LABEL_WIDTH = 80, 10
 _EXAMPLES = """\
@@ -40,7 +40,7 @@ def add_commands(commands: Commands) -> None:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from badbatch.doctor import examine
+    from badbatch.client.doctor import examine
 
     if sys.stderr.isatty():
         print("Running a tiny job on each device, for up to a minute.\n", file=sys.stderr)

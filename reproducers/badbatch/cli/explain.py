@@ -28,9 +28,9 @@ def add_commands(commands: Commands) -> None:
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    from badbatch.emit.terminal import table
-    from badbatch.explaining.explanation import explain
-    from badbatch.log import read_log
+    from badbatch.cuda.explaining.explanation import explain
+    from badbatch.cuda.log import read_log
+    from badbatch.output.terminal import table
 
     found = explain(read_log(sys.stdin.buffer if arguments.log == "-" else arguments.log))
     print(json.dumps(asdict(found), indent=2) if arguments.json else table(found.rows()))

@@ -10,12 +10,12 @@ from badbatch.cli.parser import Commands, add_command
 from badbatch.cli.script_arguments import add_script_arguments, script_of
 from badbatch.cli.shrink import add_option_flags
 from badbatch.cli.verbose import add_verbose_flag
-from badbatch.errors import printable
-from badbatch.options import Options
+from badbatch.contract.errors import printable
+from badbatch.contract.options import Options
+from badbatch.contract.request import DEFAULT_OUT
+from badbatch.output.results.folder import retire_if_free
+from badbatch.processes.script import python_command
 from badbatch.processes.succession import become
-from badbatch.request import DEFAULT_OUT
-from badbatch.results.folder import retire_if_free
-from badbatch.script import python_command
 
 _EXAMPLES = """\
 examples:
@@ -54,4 +54,6 @@ def _run(arguments: argparse.Namespace) -> NoReturn:
         print(printable(f"badbatch: the last run's results are now in {earlier}"), file=sys.stderr)
     given = vars(arguments) | {"handler": None, "command": None, "words": script.words}
     successor = python_command("badbatch.cli.diagnose", json.dumps(given))
-    become(script.command("badbatch.capturing.run_script", out.absolute(), json.dumps(successor)))
+    become(
+        script.command("badbatch.live.capturing.run_script", out.absolute(), json.dumps(successor))
+    )

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from badbatch.cli.parser import Commands, add_command
 from badbatch.cli.script_arguments import add_script_arguments, script_of
-from badbatch.errors import BadInput, require_posix
-from badbatch.request import DEFAULT_OUT
-from badbatch.results.files import SCAN_FILES, SCAN_JSON, SCAN_LOG
-from badbatch.results.folder import claim, writing_to
+from badbatch.contract.errors import BadInput, require_posix
+from badbatch.contract.request import DEFAULT_OUT
+from badbatch.output.results.files import SCAN_FILES, SCAN_JSON, SCAN_LOG
+from badbatch.output.results.folder import claim, writing_to
 
 _SAMPLE = re.compile(r"(\d+)(?::(\w*:\w*))?")
 
@@ -45,10 +45,10 @@ def add_commands(commands: Commands) -> None:
 
 def _scan(arguments: argparse.Namespace) -> int:
     require_posix("`badbatch scan`")
-    from badbatch.emit.terminal import ProgressLine, table
-    from badbatch.scanning.ledger import Ledger
-    from badbatch.scanning.result import progress, result_of
-    from badbatch.scanning.rounds import Rounds
+    from badbatch.live.scanning.ledger import Ledger
+    from badbatch.live.scanning.result import progress, result_of
+    from badbatch.live.scanning.rounds import Rounds
+    from badbatch.output.terminal import ProgressLine, table
 
     script = script_of(arguments, "scan")
     wanted = None if arguments.samples is None else _wanted(arguments.samples)

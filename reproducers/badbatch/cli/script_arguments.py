@@ -3,8 +3,8 @@
 import argparse
 import os
 
-from badbatch.errors import BadInput
-from badbatch.script import Script
+from badbatch.contract.errors import BadInput
+from badbatch.processes.script import Script
 
 
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from badbatch.cli.parser import Commands, add_command
-from badbatch.errors import BadInput, require_posix
-from badbatch.options import Options
+from badbatch.contract.errors import BadInput, require_posix
+from badbatch.contract.options import Options
 
 if TYPE_CHECKING:
     from badbatch_api.store.tokens import TokenStore

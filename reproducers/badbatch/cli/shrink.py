@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from badbatch import local_job
 from badbatch.cli.parser import Commands, add_command
 from badbatch.cli.verbose import add_verbose_flag, logging_to_stderr
-from badbatch.options import BOOLEAN, OPTIONS, Options, describe
-from badbatch.request import DEFAULT_OUT, Request, StrPath
-from badbatch.results.files import RESULT_FILES
-from badbatch.results.folder import claim
+from badbatch.client import local_job
+from badbatch.contract.options import BOOLEAN, OPTIONS, Options, describe
+from badbatch.contract.request import DEFAULT_OUT, Request, StrPath
+from badbatch.output.results.files import RESULT_FILES
+from badbatch.output.results.folder import claim
 
 if TYPE_CHECKING:
-    from badbatch.emit.display import Report
+    from badbatch.output.display import Report
 
 _EXAMPLES = """\
 examples:
@@ -77,7 +77,7 @@ def _shrink(arguments: argparse.Namespace) -> int:
         with logging_to_stderr(arguments.verbose):
             report = shrink_locally(quiet=arguments.json, **keywords)
     else:
-        from badbatch.remote.client import Client
+        from badbatch.client.remote.client import Client
 
         report = Client(arguments.server, quiet=arguments.json).shrink(**keywords)
     print(report.model_dump_json(indent=2) if arguments.json else report)

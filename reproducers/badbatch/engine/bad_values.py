@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from badbatch.axes.cut import Cell, Plan
-from badbatch.diagnosis.claims import BadValues, ComputedFrom, Control
-from badbatch.diagnosis.facts import Facts
-from badbatch.diagnosis.regions import blank_region, value_text
+from badbatch.batch.cut import Cell, Plan
+from badbatch.engine.diagnosis.claims import BadValues, ComputedFrom, Control
+from badbatch.engine.diagnosis.facts import Facts
+from badbatch.engine.diagnosis.regions import blank_region, value_text
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
 from badbatch.engine.zeroing import numeric_leaves

@@ -3,11 +3,11 @@
 import logging
 from dataclasses import dataclass, replace
 
-from badbatch import cuda_errors
-from badbatch.axes.cut import Plan
+from badbatch.batch.cut import Plan
+from badbatch.contract.failure import Failure, Kind
+from badbatch.cuda import error_texts
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Conditions, Trials
-from badbatch.failure import Failure, Kind
 from badbatch.guards.select import cuda_texts_of
 from badbatch.replay.outcome import Outcome
 from badbatch.search.search import Stopped
@@ -85,12 +85,12 @@ def _is_refusal(seen: Failure, guarded: Outcome) -> bool:
     if traced.violation.kind is Kind.ACCESS_OUT_OF_BOUNDS:
         return seen.kind == Kind.ILLEGAL_MEMORY_ACCESS
     if traced.on_gpu:
-        is_device_error = cuda_errors.kind_of(seen.message) not in (None, Kind.OUT_OF_MEMORY)
+        is_device_error = error_texts.kind_of(seen.message) not in (None, Kind.OUT_OF_MEMORY)
         texts = filter(None, cuda_texts_of(traced.violation))
         return is_device_error or any(text in seen.message for text in texts)
     # A CPU words its refusals in many ways. An error that outlasts the repair is none of them.
     outlasts = guarded.raised is not None and guarded.raised.failure.message == seen.message
-    is_of_device = cuda_errors.mixes_devices(seen.message) or cuda_errors.needs_gpu(seen.message)
+    is_of_device = error_texts.mixes_devices(seen.message) or error_texts.needs_gpu(seen.message)
     return not (outlasts or is_of_device)
 
 
@@ -102,6 +102,6 @@ def _why_not_confirmed(shrunk: Shrunk, trials: Trials) -> Predicted | Refuted:
     whole = (
         trials.under(guard=False, interprets=False).run(Plan()).failures if conditions.guard else []
     )
-    if whole and not cuda_errors.needs_gpu(whole[0].message):
+    if whole and not error_texts.needs_gpu(whole[0].message):
         return Refuted(replace(conditions, guard=False, trace_nan=False, interprets=False))
     return Predicted() if shrunk.target.traced else Refuted(None)

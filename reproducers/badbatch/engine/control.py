@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from badbatch.axes.cut import Plan
-from badbatch.diagnosis.claims import Control
+from badbatch.batch.cut import Plan
+from badbatch.engine.diagnosis.claims import Control
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
 from badbatch.search.kept import Kept

@@ -7,7 +7,7 @@ the user's real fix, and so is no smaller form of their bug.
 
 from collections.abc import Sequence
 
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.replay.outcome import TracedViolation
 
 

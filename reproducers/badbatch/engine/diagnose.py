@@ -7,22 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from badbatch import cuda_errors
-from badbatch.axes.cut import Plan
+from badbatch.batch.cut import Plan
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.packing import pack
-from badbatch.diagnosis.claims import (
-    AnyInput,
-    BadValues,
-    Control,
-    Fix,
-    GrowingLoss,
-    RandomDraw,
-    Source,
-)
-from badbatch.diagnosis.facts import Facts
-from badbatch.diagnosis.fixes import proposals
-from badbatch.diagnosis.offenders import offenders
+from badbatch.bundle.step.constructors import Constructor
+from badbatch.contract.failure import Kind
+from badbatch.cuda import error_texts
 from badbatch.engine.bad_values import MAX_CELLS
 from badbatch.engine.confirm import Confirmation, Confirmed
 from badbatch.engine.control import (
@@ -33,17 +23,27 @@ from badbatch.engine.control import (
     neighbours,
 )
 from badbatch.engine.deadline import Deadline
+from badbatch.engine.diagnosis.claims import (
+    AnyInput,
+    BadValues,
+    Claim,
+    Control,
+    Fix,
+    GrowingLoss,
+    RandomDraw,
+)
+from badbatch.engine.diagnosis.facts import Facts
+from badbatch.engine.diagnosis.fixes import proposals
+from badbatch.engine.diagnosis.offenders import offenders
 from badbatch.engine.load import Job
 from badbatch.engine.redact import Redaction, redact
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.sources import find_source
 from badbatch.engine.trials import Replays, Trials
 from badbatch.engine.zeroing import Zeroing, numeric_leaves
-from badbatch.failure import Kind
 from badbatch.guards.violation import Violation
 from badbatch.replay.outcome import Link, Outcome
 from badbatch.search.search import Stopped, Verdict
-from badbatch.step.constructors import Constructor
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Diagnosis:
     facts: Facts
     zeroed: Plan  # the smallest batch, with zeros for the values that do not matter
     described: Outcome  # its run, with the failing operators and the code that it imported
-    source: Source | None = None
+    source: Claim | None = None
     control: Control | None = None
     chain: tuple[Link, ...] = ()  # from the source to the failing call
     fix: Fix | None = None
@@ -117,7 +117,7 @@ def _with_source(found: Diagnosis, trials: Trials) -> Diagnosis:
 def _with_call(found: Diagnosis, job: Job, trials: Trials) -> Diagnosis:
     """Looks closer at an error of the device, or of an extension, that no rule explains."""
     plan, failure = found.shrunk.plan, found.shrunk.target.failure
-    if cuda_errors.kind_of(failure.message) in (None, Kind.OUT_OF_MEMORY):
+    if error_texts.kind_of(failure.message) in (None, Kind.OUT_OF_MEMORY):
         return found
     trials = trials.under(uncached=False)  # or the process may not live to answer
     if not job.request.options.redact:

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from badbatch import cuda_errors
-from badbatch.emit.expectation import Expectation
+from badbatch.contract.failure import Failure, Kind
+from badbatch.cuda import error_texts
 from badbatch.engine.confirm import Confirmed
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.load import Job
 from badbatch.engine.trials import Replays
-from badbatch.failure import Failure, Kind
 from badbatch.guards.select import cuda_texts_of
 from badbatch.guards.table import RULES
 from badbatch.guards.violation import Violation
+from badbatch.output.expectation import Expectation
 from badbatch.replay.outcome import Outcome
 from badbatch.replay.process import NO_CACHING
 
@@ -50,7 +50,7 @@ def _of_failure(job: Job, diagnosis: Diagnosis, longest_timeout: float) -> Expec
 
 
 def _as_predicted(violation: Violation, job: Job, base: Expectation) -> Expectation:
-    texts = (*cuda_errors.PREFIXES, *filter(None, cuda_texts_of(violation)))
+    texts = (*error_texts.PREFIXES, *filter(None, cuda_texts_of(violation)))
     may_pass = None
     if not violation.cuda_text:
         may_pass = _UNCHECKED
@@ -94,7 +94,7 @@ def _as_seen(seen: Outcome, job: Job, base: Expectation) -> Expectation:
 def _device_error_patterns(failure: Failure) -> tuple[str, str | None]:
     """Matches the CUDA error; and the assert, in any wording that its operator has had."""
     error = _first_line_pattern(failure.message.partition("\n")[0].rpartition(": ")[2])
-    if (condition := cuda_errors.failed_assert(failure.message)) is None:
+    if (condition := error_texts.failed_assert(failure.message)) is None:
         return error, None
     rules = (rule for rule in RULES if condition in rule.cuda_texts)
     conditions = [condition, *(text for rule in rules for text in rule.cuda_texts)]

@@ -1,9 +1,9 @@
 """Words what the first replay has already shown, so that the user need not wait for the search."""
 
-from badbatch.diagnosis.cause import cause, unexplained
-from badbatch.diagnosis.claims import BadValues
-from badbatch.diagnosis.facts import Facts
-from badbatch.diagnosis.samples import led_by, samples
+from badbatch.engine.diagnosis.cause import cause, unexplained
+from badbatch.engine.diagnosis.claims import BadValues
+from badbatch.engine.diagnosis.facts import Facts
+from badbatch.engine.diagnosis.samples import led_by, samples
 from badbatch.engine.load import Job
 from badbatch.engine.target import Target
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 
-from badbatch.axes.cut import Plan
+from badbatch.batch.cut import Plan
 from badbatch.engine.trials import Trials
 
 LEAST_RATE = 0.05  # below this, a failure is too flaky to shrink

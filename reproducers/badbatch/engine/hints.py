@@ -2,7 +2,7 @@
 
 from itertools import permutations
 
-from badbatch.axes.layout import Layout
+from badbatch.batch.layout import Layout
 from badbatch.replay.outcome import Outcome
 from badbatch.search.search import Candidate
 

@@ -7,28 +7,28 @@ import pkgutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from badbatch.axes.dims import stated_axes
-from badbatch.axes.layout import Layout
+from badbatch.batch.dims import stated_axes
+from badbatch.batch.layout import Layout
 from badbatch.bundle import load as bundles
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.input_files import InputFiles
 from badbatch.bundle.masking import secrets_of
 from badbatch.bundle.record import Capture
-from badbatch.errors import BadInput
+from badbatch.bundle.step.placement import reachable_tensors
+from badbatch.bundle.user_code.install import make_importable
+from badbatch.bundle.user_code.sources import imported_sources
+from badbatch.contract.errors import BadInput
+from badbatch.contract.report import Sample
+from badbatch.contract.request import Request
+from badbatch.cuda.log import Log, read_log
 from badbatch.guards.registering import register_rule
 from badbatch.hooks import internals
 from badbatch.hooks.redirect import Redirect
-from badbatch.log import Log, read_log
 from badbatch.replay import device as devices
 from badbatch.replay import reach
 from badbatch.replay.device import Device
-from badbatch.report import Sample
-from badbatch.request import Request
-from badbatch.secret_literals import secrets_in_source
-from badbatch.secret_patterns import environment_secrets
-from badbatch.step.placement import reachable_tensors
-from badbatch.user_code.install import make_importable
-from badbatch.user_code.sources import imported_sources
+from badbatch.secrets.literals import secrets_in_source
+from badbatch.secrets.patterns import environment_secrets
 
 logger = logging.getLogger(__name__)
 

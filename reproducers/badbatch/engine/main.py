@@ -15,13 +15,13 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
+from badbatch.contract.errors import BadbatchError, BadInput, stopped_error
+from badbatch.contract.request import Request
 from badbatch.engine.deadline import Deadline
-from badbatch.errors import BadbatchError, BadInput, stopped_error
 from badbatch.processes import guest
 from badbatch.replay.log_records import forward_to
-from badbatch.request import Request
 from badbatch.search.search import Stopped
-from badbatch.secret_patterns import environment_secrets, masked, masked_fields
+from badbatch.secrets.patterns import environment_secrets, masked, masked_fields
 
 LEAST_LOAD_SECONDS = 120.0  # loading may take this long, however small the budget
 
@@ -104,8 +104,8 @@ def main() -> NoReturn:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a fork after a threaded operator would hang
     try:  # an error that left this function would wait for the tester for ever
+        from badbatch.bundle.user_code import opened_files
         from badbatch.engine.pipeline import Resources, run_job
-        from badbatch.user_code import opened_files
 
         request = channel.request()
         if request.verbose:

@@ -11,7 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from badbatch.axes.cut import Plan
+from badbatch.batch.cut import Plan
+from badbatch.contract.failure import Kind
+from badbatch.contract.report import Progress, Report
+from badbatch.contract.request import Request
 from badbatch.engine import flakiness, runners
 from badbatch.engine.confirm import Confirmation, Refuted, confirm
 from badbatch.engine.deadline import Deadline
@@ -33,11 +36,8 @@ from badbatch.engine.target import Target
 from badbatch.engine.tester import Tester
 from badbatch.engine.trials import Conditions, Replays, Runner, Trials
 from badbatch.engine.write import write
-from badbatch.failure import Kind
 from badbatch.replay import device as devices
 from badbatch.replay.process import CannotStart
-from badbatch.report import Progress, Report
-from badbatch.request import Request
 from badbatch.search.search import Stopped
 
 log = logging.getLogger(__name__)

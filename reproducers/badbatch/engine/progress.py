@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
-from badbatch.axes.layout import Layout
-from badbatch.report import Progress
+from badbatch.batch.layout import Layout
+from badbatch.contract.report import Progress
 from badbatch.search.search import Candidate
 
 QUIET_SECONDS = 0.1  # between two messages that say nothing new but the number of trials

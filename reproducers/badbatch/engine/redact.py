@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from badbatch.axes.cut import Plan, cut
-from badbatch.axes.tree import Node, parse
+from badbatch.batch.cut import Plan, cut
+from badbatch.batch.tree import Node, parse
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.packing import pack
 from badbatch.bundle.redaction import redacted, redacted_batch

@@ -6,25 +6,25 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
-from badbatch.diagnosis.cause import cause, unexplained
-from badbatch.diagnosis.chain import chain
-from badbatch.diagnosis.claims import BadValues
-from badbatch.diagnosis.fingerprint import fingerprint
-from badbatch.diagnosis.log_match import compare
-from badbatch.diagnosis.offenders import offenders
-from badbatch.diagnosis.picture import picture
-from badbatch.diagnosis.samples import led_by, samples
-from badbatch.emit import summary
+from badbatch.contract.failure import Failure, Kind
+from badbatch.contract.report import Elements, Offenders, Report, Sample, Shape
 from badbatch.engine import flakiness
 from badbatch.engine.confirm import Confirmed, Predicted, Refuted, Skipped
 from badbatch.engine.diagnose import Diagnosis
+from badbatch.engine.diagnosis.cause import cause, unexplained
+from badbatch.engine.diagnosis.chain import chain
+from badbatch.engine.diagnosis.claims import BadValues
+from badbatch.engine.diagnosis.fingerprint import fingerprint
+from badbatch.engine.diagnosis.log_match import compare
+from badbatch.engine.diagnosis.offenders import offenders
+from badbatch.engine.diagnosis.picture import picture
+from badbatch.engine.diagnosis.samples import led_by, samples
 from badbatch.engine.load import Job
 from badbatch.engine.reproduce import NotReproduced
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Replays
-from badbatch.failure import Failure, Kind
+from badbatch.output import summary
 from badbatch.replay.process import NO_CACHING
-from badbatch.report import Elements, Offenders, Report, Sample, Shape
 
 MAX_SHAPES = 200
 _EVIDENCE: dict[type, Literal["observed", "predicted"]] = {

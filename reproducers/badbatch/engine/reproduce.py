@@ -5,15 +5,15 @@ import logging
 import re
 from dataclasses import dataclass
 
-from badbatch import cuda_errors
-from badbatch.axes.cut import Plan
+from badbatch.batch.cut import Plan
 from badbatch.bundle.bundle import Bundle
+from badbatch.contract.errors import BadbatchError
+from badbatch.contract.failure import Failure, Kind
+from badbatch.cuda import error_texts
 from badbatch.engine.flakiness import ATTEMPT_SECONDS, ATTEMPTS, attempts
 from badbatch.engine.setup_errors import setup_error
 from badbatch.engine.target import Target
 from badbatch.engine.trials import Conditions, Trials
-from badbatch.errors import BadbatchError
-from badbatch.failure import Failure, Kind
 from badbatch.replay.outcome import Outcome
 from badbatch.search.search import Stopped
 
@@ -74,7 +74,7 @@ def reproduce(
             return checked
         found = checked
     outcome, raised = found.outcome, found.outcome.raised
-    if raised and not trials.replays.on_cpu and cuda_errors.mixes_devices(raised.failure.message):
+    if raised and not trials.replays.on_cpu and error_texts.mixes_devices(raised.failure.message):
         return MixesDevices(raised.failure.line)
     if error := setup_error(bundle, outcome):
         return BrokenSetup(error)
@@ -84,7 +84,7 @@ def reproduce(
 
 def _until_it_fails(trials: Trials) -> _Attempt:
     """Tries other seeds if the step draws random numbers, and now and then no guard."""
-    first = latest = _Attempt(trials, trials.run(Plan(), is_hasty=True), 0)
+    first = latest = _Attempt(trials, trials.run(Plan(), tells_first_violation=True), 0)
     for number in () if first.outcome.failures else attempts(2, ATTEMPTS, ATTEMPT_SECONDS):
         seed = number + 1 if first.outcome.draws and number else trials.conditions.seed
         guard = trials.conditions.guard and number % UNGUARDED_EVERY != 0

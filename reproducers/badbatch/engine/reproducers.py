@@ -9,24 +9,24 @@ from pathlib import Path
 import torch
 
 from badbatch.bundle.masking import masked_sources
-from badbatch.diagnosis.claims import BadWeight
-from badbatch.emit import summary
-from badbatch.emit.model_test import ModelTest, PlainStep, replayed
-from badbatch.emit.reproducer import Reproducer
-from badbatch.emit.short_reproducer import MAX_LINES, ShortReproducer
-from badbatch.emit.wrapping import WIDTH
+from badbatch.bundle.step import source as step_source
+from badbatch.bundle.step.constructors import Constructor
+from badbatch.bundle.user_code.sources import SourceFile, imported_sources
+from badbatch.contract.report import Report
 from badbatch.engine.diagnose import Diagnosis
+from badbatch.engine.diagnosis.claims import BadWeight
 from badbatch.engine.expectation import expectation
 from badbatch.engine.reporting import Analysis
 from badbatch.engine.shareable import Shareable
 from badbatch.engine.zeroing import embedded
-from badbatch.report import Report
-from badbatch.secret_literals import masked_source
-from badbatch.slicing.listing import Listing
-from badbatch.slicing.spellings import literal
-from badbatch.step import source as step_source
-from badbatch.step.constructors import Constructor
-from badbatch.user_code.sources import Source, imported_sources
+from badbatch.output import summary
+from badbatch.output.model_test import ModelTest, PlainStep, replayed
+from badbatch.output.reproducer import Reproducer
+from badbatch.output.short_reproducer import MAX_LINES, ShortReproducer
+from badbatch.output.wrapping import WIDTH
+from badbatch.replay.slicing.listing import Listing
+from badbatch.replay.slicing.spellings import literal
+from badbatch.secrets.literals import masked_source
 
 MAX_FILE_BYTES = 3 << 20  # a megabyte each of weights, values and code
 MAX_CAUSE = 5 * WIDTH
@@ -34,20 +34,20 @@ SIGNATURE = "Written by badbatch"  # tells the file from one of the user's that 
 
 
 @dataclass(frozen=True)
-class Candidate:
+class TestDraft:
     """The text of a pytest file, and what it needs around it."""
 
     text: str
     listing: Listing | None
     builds: Constructor | None
     reads_minimal: bool
-    project: Sequence[Source] = ()  # the user's files, which it imports and does not embed
+    project: Sequence[SourceFile] = ()  # the user's files, which it imports and does not embed
     replay: str | None = None  # the source that it expects inside minimal.pt
 
 
 def candidates(
     analysis: Analysis, diagnosis: Diagnosis, shared: Shareable, report: Report
-) -> Iterator[Candidate]:
+) -> Iterator[TestDraft]:
     for each in _candidates(analysis, diagnosis, shared, report):
         secrets = analysis.job.secrets  # the lines that were written for it may quote one too
         replay = each.replay and masked_source(each.replay, secrets)
@@ -56,7 +56,7 @@ def candidates(
 
 def _candidates(
     analysis: Analysis, diagnosis: Diagnosis, shared: Shareable, report: Report
-) -> Iterator[Candidate]:
+) -> Iterator[TestDraft]:
     job, replays = analysis.job, analysis.replays
     sources = diagnosis.described.sources or imported_sources()  # a process that died sent none
     base = Reproducer(
@@ -82,8 +82,8 @@ def _short(
     listing: Listing,
     diagnosis: Diagnosis,
     code: Sequence[str],
-    project: Sequence[Source],
-) -> Iterator[Candidate]:
+    project: Sequence[SourceFile],
+) -> Iterator[TestDraft]:
     flags = [*step_source.setting_flags(base.bundle.step, base.expectation.device)]
     for model in filter(None, _model_tests(base, listing, diagnosis, code)):
         file = ShortReproducer(base.heading, base.expectation, listing, flags, model)
@@ -91,9 +91,9 @@ def _short(
             cause = base.heading.partition("\n\n")[0]
             text = replace(file, heading=f"{cause}\n{SIGNATURE}.").render()
         if model.needs_replay:
-            yield Candidate(text, listing, None, True, replay=base.replay())
+            yield TestDraft(text, listing, None, True, replay=base.replay())
         elif text.count("\n") <= MAX_LINES:
-            yield Candidate(text, listing, model.builds, not model.builds, project)
+            yield TestDraft(text, listing, model.builds, not model.builds, project)
 
 
 def _model_tests(
@@ -125,7 +125,7 @@ def _model_tests(
 
 def _self_contained(
     base: Reproducer, diagnosis: Diagnosis, given: str | None
-) -> Iterator[Candidate]:
+) -> Iterator[TestDraft]:
     best = replace(base, packed=embedded(base.bundle.step, diagnosis.blank))
     if best.packed and len(best.render()) > MAX_FILE_BYTES:
         best = base
@@ -140,7 +140,7 @@ def _self_contained(
         builds = each.builds or (
             model if isinstance(each.bundle.step.stored["model"], str) else None
         )
-        yield Candidate(each.render(), each.listing, builds, not each.packed)
+        yield TestDraft(each.render(), each.listing, builds, not each.packed)
 
 
 def _with_config_from(given: str | None, model: Constructor, file: Reproducer) -> Constructor:
@@ -152,7 +152,7 @@ def _with_config_from(given: str | None, model: Constructor, file: Reproducer) -
     return replace(model, source=f"{model.source.partition('(')[0]}({config})", reads_config=True)
 
 
-def _import_root(sources: Sequence[Source], code: Sequence[str]) -> str | None:
+def _import_root(sources: Sequence[SourceFile], code: Sequence[str]) -> str | None:
     """Returns the folder within the working one that the user's modules are imported from."""
     here = Path.cwd()
     near = (each for path in map(Path, code) for each in (path, path.parent, path / "src"))

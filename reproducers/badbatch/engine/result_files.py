@@ -10,14 +10,14 @@ import torch
 
 from badbatch.bundle import saving
 from badbatch.bundle.record import Capture
-from badbatch.emit.markdown import markdown
+from badbatch.bundle.step.placement import Placement, reachable_tensors
+from badbatch.contract.errors import BadInput
+from badbatch.contract.report import Report
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.load import Job
 from badbatch.engine.shareable import shareable
-from badbatch.errors import BadInput
-from badbatch.report import Report
-from badbatch.results.files import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN
-from badbatch.step.placement import Placement, reachable_tensors
+from badbatch.output.markdown import markdown
+from badbatch.output.results.files import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -8,24 +8,24 @@ from pathlib import Path
 
 import torch
 
-from badbatch import cuda_errors, gpus
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.input_files import InputFiles
 from badbatch.bundle.load import load
+from badbatch.bundle.user_code import opened_files
+from badbatch.bundle.user_code.install import REGISTERING, find_files_at_home
+from badbatch.contract.errors import BadInput
+from badbatch.contract.failure import Kind
+from badbatch.contract.request import Request
+from badbatch.cuda import error_texts, gpus
+from badbatch.cuda.log import Log
 from badbatch.engine.load import Job, register_saved_rules
-from badbatch.errors import BadInput
-from badbatch.failure import Kind
 from badbatch.guards.select import rules_for
 from badbatch.hooks import internals
 from badbatch.hooks.redirect import Redirect
-from badbatch.log import Log
 from badbatch.replay import device as devices
 from badbatch.replay.device import Device
 from badbatch.replay.process import CannotStart, ProcessRunner
 from badbatch.replay.trial import LoadedStep
-from badbatch.request import Request
-from badbatch.user_code import opened_files
-from badbatch.user_code.install import REGISTERING, find_files_at_home
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def on_device(
 def cpu_instead(job: Job, error: CannotStart) -> Device:
     """Returns the CPU, with the reason for it. Raises instead if the user asked for the GPU."""
     gpu, is_auto = job.device.name, job.request.options.device == "auto"
-    did_not_fit = cuda_errors.kind_of(error.reason) is Kind.OUT_OF_MEMORY
+    did_not_fit = error_texts.kind_of(error.reason) is Kind.OUT_OF_MEMORY
     if not did_not_fit and (complaint := gpus.try_gpu(0)):  # the only one that is still visible
         cause, remedy = gpus.cause_and_remedy(complaint)
         if not is_auto:

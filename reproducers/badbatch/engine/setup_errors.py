@@ -2,14 +2,14 @@
 
 import re
 
-from badbatch import cuda_errors
 from badbatch.bundle.bundle import Bundle
-from badbatch.errors import BadbatchError, BadInput
-from badbatch.failure import Kind
+from badbatch.bundle.step.step import Step, misfit, natural_calling
+from badbatch.bundle.user_code.pickling import MAIN
+from badbatch.contract.errors import BadbatchError, BadInput
+from badbatch.contract.failure import Kind
+from badbatch.cuda import error_texts
 from badbatch.replay.kernel_launches import CannotInterpret
 from badbatch.replay.outcome import Outcome, TracedFailure
-from badbatch.step.step import Step, misfit, natural_calling
-from badbatch.user_code.pickling import MAIN
 
 
 def setup_error(bundle: Bundle, outcome: Outcome) -> BadbatchError | None:
@@ -21,7 +21,7 @@ def setup_error(bundle: Bundle, outcome: Outcome) -> BadbatchError | None:
         message = f"The model cannot run here: {failure.message}."
         remedy = "Add your own modules with `--code`, and install packages where the replay runs."
         return BadInput("missing_module", message, remedy)
-    if failure.kind == CannotInterpret.__name__ or cuda_errors.needs_gpu(failure.message):
+    if failure.kind == CannotInterpret.__name__ or error_texts.needs_gpu(failure.message):
         said = failure.message.partition(". ")[0][:300]
         what = (
             "Triton's interpreter cannot run" if "Interpret" in failure.kind else "It needs a GPU:"
@@ -65,7 +65,7 @@ def _own_error(bundle: Bundle, raised: TracedFailure) -> BadbatchError | None:
     if raised.refusal:
         message = f"The step tries to {raised.refusal}, which a replay may not do: {said}"
         return BadInput("write_refused", message, "Take that out of the step, and try again.")
-    if cuda_errors.kind_of(raised.failure.message):
+    if error_texts.kind_of(raised.failure.message):
         return None
     doubt = (
         f"The replay raised {said.rstrip('.')}. That may be no bug of yours: the code there reads"

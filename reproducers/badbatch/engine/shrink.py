@@ -6,18 +6,18 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from badbatch.axes.cut import Plan
-from badbatch.axes.dependent_fields import likely_dependents
-from badbatch.axes.dims import stated_axes
-from badbatch.axes.discover import Evidence, find_axes
-from badbatch.axes.layout import Layout
+from badbatch.batch.cut import Plan
+from badbatch.batch.dependent_fields import likely_dependents
+from badbatch.batch.dims import stated_axes
+from badbatch.batch.discover import Evidence, find_axes
+from badbatch.batch.layout import Layout
+from badbatch.contract.failure import Failure
 from badbatch.engine import flakiness
 from badbatch.engine.hints import hints
 from badbatch.engine.progress import ProgressReporter
 from badbatch.engine.reproduce import Reproduction
 from badbatch.engine.target import Target
 from badbatch.engine.trials import Conditions, Trials
-from badbatch.failure import Failure
 from badbatch.replay.outcome import Outcome
 from badbatch.search.kept import Kept
 from badbatch.search.passes import follow, minimise, window

@@ -6,21 +6,21 @@ import math
 from collections.abc import Callable, Iterator
 from itertools import combinations
 
-from badbatch.axes.cut import Plan
-from badbatch.diagnosis.claims import (
+from badbatch.batch.cut import Plan
+from badbatch.contract.failure import Kind
+from badbatch.engine.bad_values import ValueSearch
+from badbatch.engine.control import shorter
+from badbatch.engine.diagnosis.claims import (
     BadWeight,
+    Claim,
     Control,
     ProductOfSizes,
     RandomDraw,
-    Source,
     TooLong,
 )
-from badbatch.diagnosis.facts import Facts
-from badbatch.engine.bad_values import ValueSearch
-from badbatch.engine.control import shorter
+from badbatch.engine.diagnosis.facts import Facts
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
-from badbatch.failure import Kind
 from badbatch.replay.outcome import TracedViolation
 from badbatch.replay.patches import FiniteWeights
 from badbatch.search.kept import Kept
@@ -30,16 +30,14 @@ log = logging.getLogger(__name__)
 MAX_FACTORS = 3
 
 
-def find_source(facts: Facts, shrunk: Shrunk, trials: Trials) -> Source | None:
+def find_source(facts: Facts, shrunk: Shrunk, trials: Trials) -> Claim | None:
     """Returns the first claim that a run bears out, or None. The most specific are tried first."""
     source = next(filter(None, (attempt() for attempt in _attempts(facts, shrunk, trials))), None)
     log.debug("the source is %s", type(source).__name__ if source else "not known")
     return source
 
 
-def _attempts(
-    facts: Facts, shrunk: Shrunk, trials: Trials
-) -> Iterator[Callable[[], Source | None]]:
+def _attempts(facts: Facts, shrunk: Shrunk, trials: Trials) -> Iterator[Callable[[], Claim | None]]:
     values, traced = ValueSearch(facts, shrunk, trials), facts.traced
     too_long = functools.cache(lambda: _too_long(facts, shrunk, trials))
     if traced and traced.violation.kind.is_limit:

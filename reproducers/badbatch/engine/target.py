@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from badbatch.axes.discover import Evidence, Reach
+from badbatch.batch.discover import Evidence, Reach
+from badbatch.contract.failure import Failure, Kind
 from badbatch.engine.descent import why_made_by_cut
-from badbatch.failure import Failure, Kind
 from badbatch.replay.outcome import MAX_VIOLATIONS, Outcome, TracedViolation
 from badbatch.search.search import Verdict
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from badbatch.hooks.sites import is_users, stack
 from badbatch.search.search import Stopped
-from badbatch.sites import is_users, stack
 
 MAX_AHEAD = 100  # modules
 _VISIBLE = "CUDA_VISIBLE_DEVICES"

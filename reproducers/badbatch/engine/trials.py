@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from badbatch.axes.cut import Plan
+from badbatch.batch.cut import Plan
 from badbatch.bundle.input_files import InputFiles
+from badbatch.contract.failure import Kind
 from badbatch.engine.target import Target
-from badbatch.failure import Kind
 from badbatch.replay.outcome import Outcome, Trial
 from badbatch.search.search import Stopped, Verdict
-from badbatch.secret_patterns import masked
+from badbatch.secrets.patterns import masked
 
 SLOWDOWN = 10  # a run that takes this many times the slowest so far has hung
 LEAST_TIMEOUT = 5.0

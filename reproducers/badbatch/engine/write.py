@@ -9,26 +9,26 @@ from pathlib import Path
 
 from badbatch.bundle import mapping
 from badbatch.bundle.record import add_entry
-from badbatch.emit.expectation import MODEL_TEST, OPERATOR_TEST
-from badbatch.emit.model_test import REPLAY
-from badbatch.emit.reproducer import STILL_FAILS
+from badbatch.bundle.user_code.sources import write_sources
+from badbatch.contract.errors import FileChanged
+from badbatch.contract.failure import Kind
+from badbatch.contract.report import Report, masked_report
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.load import Job
 from badbatch.engine.reporting import Analysis, report_of
-from badbatch.engine.reproducers import Candidate, candidates
+from badbatch.engine.reproducers import TestDraft, candidates
 from badbatch.engine.result_files import write_minimal, write_reports
 from badbatch.engine.sanitizer import sanitized
 from badbatch.engine.shareable import shareable
 from badbatch.engine.tester import Results, Tester
-from badbatch.errors import FileChanged
-from badbatch.failure import Kind
-from badbatch.report import Report, masked_report
-from badbatch.results.files import MINIMAL_BUNDLE, TEST_FILE
+from badbatch.output.expectation import MODEL_TEST, OPERATOR_TEST
+from badbatch.output.model_test import REPLAY
+from badbatch.output.reproducer import STILL_FAILS
+from badbatch.output.results.files import MINIMAL_BUNDLE, TEST_FILE
 from badbatch.search.search import Stopped
-from badbatch.secret_literals import masked_source
-from badbatch.secret_patterns import masked_fields
-from badbatch.user_code.sources import write_sources
+from badbatch.secrets.literals import masked_source
+from badbatch.secrets.patterns import masked_fields
 
 LARGE_BYTES = 512 << 20
 _MASKED = "The bundle holds what looks like a secret. The result files have stars in its place."
@@ -77,9 +77,9 @@ class _Trying:
     has_minimal: bool = False
     latest: Path | None = None  # the file that ran last, with all that it needs beside it
 
-    def first_good(self, offered: Iterator[Candidate]) -> tuple[Candidate, str | None]:
+    def first_good(self, offered: Iterator[TestDraft]) -> tuple[TestDraft, str | None]:
         """Returns the first that does as expected. If none does, the very first, and why."""
-        failed: list[tuple[Candidate, str]] = []
+        failed: list[tuple[TestDraft, str]] = []
         listing_fails = False
         for candidate in (each for each in offered if not (listing_fails and each.listing)):
             try:
@@ -99,7 +99,7 @@ class _Trying:
         has_time = self.latest and not self.deadline.all_is_over()
         return sanitized(self.latest, self.job.device.visible) if self.latest and has_time else None
 
-    def _run(self, candidate: Candidate) -> Results:
+    def _run(self, candidate: TestDraft) -> Results:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         minimal = Path(self.job.request.out, MINIMAL_BUNDLE)
         write_sources(candidate.project, folder)

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from badbatch.axes.cut import Plan
-from badbatch.axes.tree import Node
+from badbatch.batch.cut import Plan
+from badbatch.batch.tree import Node
 from badbatch.bundle.packing import own_name, pack, tensors_of
-from badbatch.diagnosis.claims import BadValues, Control, Source
+from badbatch.bundle.step.step import Step
+from badbatch.engine.diagnosis.claims import BadValues, Claim, Control
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
 from badbatch.search.passes import sweep
 from badbatch.search.search import Candidate, Extent, Search, Stopped, Verdict
-from badbatch.step.step import Step
 
 MAX_EMBEDDED_BYTES = 1 << 20
 MAX_WEIGHT_TRIALS = 60
@@ -47,7 +47,7 @@ class Zeroing:
         control = replace(self.control.plan, zeroed=plan.zeroed)
         return trials.passes(control, patches=self.control.patches, **changes)
 
-    def all_but(self, source: Source | None) -> Plan:
+    def all_but(self, source: Claim | None) -> Plan:
         """Returns the result's plan, with zeros in all but the cells that are at fault."""
         outcome = self.shrunk.outcome
         cells = [cell for each in outcome.violations if each.verbatim for cell in each.cells]
@@ -59,7 +59,7 @@ class Zeroing:
         }
         return replace(self.shrunk.plan, zeroed=spared)
 
-    def values(self, source: Source | None) -> Plan:
+    def values(self, source: Claim | None) -> Plan:
         """Returns the result's plan, with zeros wherever they make no difference."""
         plan, outcome, spared = self.shrunk.plan, self.shrunk.outcome, self.all_but(source).zeroed
 

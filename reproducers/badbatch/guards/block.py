@@ -4,13 +4,13 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 
+from badbatch.batch.nested import tensors_in
 from badbatch.guards.select import rules_for
 from badbatch.guards.table import ILLEGAL_ACCESS, MISALIGNED, BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Watch
 from badbatch.hooks.operators import Call
-from badbatch.sites import is_users, stack
-from badbatch.trees import tensors_in
+from badbatch.hooks.sites import is_users, stack
 
 
 class LimitWarning(RuntimeWarning):

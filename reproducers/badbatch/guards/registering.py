@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from badbatch.errors import BadInput
-from badbatch.failure import Kind
+from badbatch.bundle.user_code.registered_rules import REGISTERED
+from badbatch.contract.errors import BadInput
+from badbatch.contract.failure import Kind
 from badbatch.guards.table import RULES, BadArgument, Rule, values_in
 from badbatch.guards.watch import watch_everywhere
 from badbatch.hooks import functions, internals
-from badbatch.user_code.registered_rules import REGISTERED
 
 Check = Callable[..., Any]
 

@@ -2,10 +2,10 @@
 
 import torch
 
+from badbatch.cuda.log import Log, Version, parse_version
 from badbatch.guards import rules as _rules  # noqa: F401
 from badbatch.guards.table import RULES, Rule
 from badbatch.guards.violation import Violation
-from badbatch.log import Log, Version, parse_version
 
 
 def rules_for(log: Log | None, saved_version: str | None) -> list[Rule]:

@@ -9,19 +9,19 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from badbatch import cuda_errors
-from badbatch.failure import Kind
-from badbatch.log import Version
+from badbatch.contract.failure import Kind
+from badbatch.cuda import error_texts
+from badbatch.cuda.log import Version
 
 INT_MAX = 2**31 - 1  # also the most blocks on a grid's x side
 GRID_SIDE = 65535  # the most blocks on its y and z sides
 
 # CUDA 13 reports a grid that does not fit as an invalid argument.
-BAD_LAUNCH = (cuda_errors.BAD_CONFIGURATION.text, f"CUDA error: {cuda_errors.BAD_ARGUMENT.text}")
-BAD_THC_LAUNCH = f"cuda runtime error (9) : {cuda_errors.BAD_CONFIGURATION.text}"
+BAD_LAUNCH = (error_texts.BAD_CONFIGURATION.text, f"CUDA error: {error_texts.BAD_ARGUMENT.text}")
+BAD_THC_LAUNCH = f"cuda runtime error (9) : {error_texts.BAD_CONFIGURATION.text}"
 EMPTY_ASSERT = "Assertion `` failed"
-ILLEGAL_ACCESS = cuda_errors.ILLEGAL_ACCESS.text
-MISALIGNED = cuda_errors.MISALIGNED.text
+ILLEGAL_ACCESS = error_texts.ILLEGAL_ACCESS.text
+MISALIGNED = error_texts.MISALIGNED.text
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from badbatch.failure import Failure, Kind
+from badbatch.contract.failure import Failure, Kind
 
 POSITIVE = (math.ulp(0.0), math.inf)
 

@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from badbatch import cuda_errors
+from badbatch.batch.nested import tensors_in
+from badbatch.cuda import error_texts
 from badbatch.guards import faults
 from badbatch.guards.table import BadArgument, Rule
 from badbatch.guards.violation import Violation
@@ -20,8 +21,7 @@ from badbatch.hooks import functions, internals, operators
 from badbatch.hooks.internals import Operator
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
-from badbatch.sites import Site, site_of, stack
-from badbatch.trees import tensors_in
+from badbatch.hooks.sites import Site, site_of, stack
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +128,7 @@ class Watch:
                         break
                     violation = self._violation(rule, found, call)
                 except Exception as error:
-                    if cuda_errors.kills_context(error):
+                    if error_texts.kills_context(error):
                         raise
                     fault = faults.describe(error)
                     log.debug("the rule %s raised on %s: %s", rule.name, call.name, fault)

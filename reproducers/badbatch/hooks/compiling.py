@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from badbatch.patching import wrapped
-from badbatch.sites import is_users
-from badbatch.when_imported import ImportHooks
+from badbatch.hooks.sites import is_users
+from badbatch.processes.patching import wrapped
+from badbatch.processes.when_imported import ImportHooks
 
 
 def wrapping(wrap: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManager[None]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from badbatch.hooks.loaders import LoadedBatch
-from badbatch.when_imported import ImportHooks
+from badbatch.processes.when_imported import ImportHooks
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from badbatch.hooks.redirect import replaced
-from badbatch.sites import is_users
+from badbatch.hooks.sites import is_users
 
 Loader = DataLoader[Any]
 

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
 from badbatch.hooks.redirect import replaced
-from badbatch.patching import around, wrapped
+from badbatch.processes.patching import around, wrapped
 
 
 @dataclass(frozen=True, eq=False)

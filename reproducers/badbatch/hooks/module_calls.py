@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from badbatch.patching import wrapped
+from badbatch.processes.patching import wrapped
 
 Wrapper = Callable[[Callable[..., Any], nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 """Gets the original `__call__`, the module and its arguments, and must make the call itself."""

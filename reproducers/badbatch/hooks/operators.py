@@ -15,10 +15,10 @@ from typing import Any, cast
 
 import torch
 
-from badbatch.errors import BadbatchError
+from badbatch.batch.nested import map_tensors
+from badbatch.contract.errors import BadbatchError
 from badbatch.hooks import internals
 from badbatch.hooks.internals import Operator
-from badbatch.trees import map_tensors
 
 # Torch dispatches to them in this order, so a listener has heard a call that is then refused.
 _LISTEN, _INTERCEPT = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"

@@ -12,9 +12,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from badbatch.batch.nested import tensors_in
 from badbatch.hooks import internals
-from badbatch.patching import wrapped
-from badbatch.trees import tensors_in
+from badbatch.processes.patching import wrapped
 
 BACKWARD_CODE = torch.autograd.backward.__code__  # torch's own, whatever wraps it later
 

@@ -13,7 +13,7 @@ from badbatch.processes import libc, permit, refusals, trackers
 from badbatch.processes.file_gate import landlock_abi
 from badbatch.processes.refusals import Refusal
 from badbatch.processes.shadow_files import ShadowFiles
-from badbatch.when_imported import ImportHooks
+from badbatch.processes.when_imported import ImportHooks
 
 SCRATCH_VARIABLE = "BADBATCH_SCRATCH"
 WRITABLE_FILE = "writable.json"

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from badbatch.patching import around
-from badbatch.when_imported import ImportHooks
+from badbatch.processes.patching import around
+from badbatch.processes.when_imported import ImportHooks
 
 MAX_DATABASE_COPY = 256 << 20  # a larger database is a data set, and is opened read-only
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC

@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from badbatch.when_imported import ImportHooks
+from badbatch.processes.when_imported import ImportHooks
 
 
 def environment(scratch: Path) -> dict[str, str]:

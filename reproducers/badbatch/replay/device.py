@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from badbatch import gpus
-from badbatch.errors import BadInput
+from badbatch.contract.errors import BadInput
+from badbatch.cuda import gpus
 from badbatch.hooks import internals
 
 

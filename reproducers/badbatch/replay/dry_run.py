@@ -7,14 +7,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from badbatch.bundle.load import load
+from badbatch.bundle.step import source
+from badbatch.bundle.step.constructors import constructors_of
+from badbatch.bundle.user_code import opened_files
+from badbatch.bundle.user_code.install import keep_at_home, make_importable
+from badbatch.bundle.user_code.needed_files import MARK
+from badbatch.contract.request import Request
 from badbatch.hooks.redirect import Redirect
-from badbatch.needed_files import MARK
 from badbatch.processes import guest
-from badbatch.request import Request
-from badbatch.step import source
-from badbatch.step.constructors import constructors_of
-from badbatch.user_code import opened_files
-from badbatch.user_code.install import keep_at_home, make_importable
 
 
 def main() -> None:

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.guards import faults
+from badbatch.guards.kernels.launches import Launch
+from badbatch.guards.kernels.memory import Memory, Overrun
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.hooks import operators
 from badbatch.hooks.observer import unobserved
-from badbatch.kernels.launches import Launch
-from badbatch.kernels.memory import Memory, Overrun
+from badbatch.hooks.sites import Site, stack
 from badbatch.replay.outcome import TracedViolation
 from badbatch.replay.trace import Trace
-from badbatch.sites import Site, stack
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class KernelLaunches:
 
     def _interpreted(self, launch: Launch) -> Memory:
         try:
-            from badbatch.kernels.interpreting import interpret, is_kernel
+            from badbatch.guards.kernels.interpreting import interpret, is_kernel
 
             def where() -> tuple[str, Site]:
                 code, line = next((x.f_code, line) for x, line in stack() if is_kernel(x.f_code))

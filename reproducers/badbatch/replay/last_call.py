@@ -13,7 +13,7 @@ import torch
 from badbatch.guards.violation import number
 from badbatch.hooks import internals, operators
 from badbatch.hooks.observer import unobserved
-from badbatch.sites import place_of
+from badbatch.hooks.sites import place_of
 
 MAX_READ = 1 << 20  # elements; of a larger tensor only the shape is given
 MAX_ARGUMENTS = 8

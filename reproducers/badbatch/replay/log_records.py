@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable
 
-Record = tuple[int, str, str]  # the level, the logger's name and the message
+LogEntry = tuple[int, str, str]  # the level, the logger's name and the message
 
 
-def forward_to(send: Callable[[Record], None]) -> None:
+def forward_to(send: Callable[[LogEntry], None]) -> None:
     """Gives every record of badbatch's loggers in this process to `send`, and to nothing else."""
 
     class Forwarder(logging.Handler):

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from badbatch.batch.nested import tensors_in
 from badbatch.guards.rules import recurrent
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.replay.trace import Trace
-from badbatch.trees import tensors_in
 
 MAX_TRACED_STEPS = 2048
 _RECURRENT = {f"aten.{each}" for each in recurrent.LAYERS}

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from badbatch.axes.cut import Cell
+from badbatch.batch.cut import Cell
 from badbatch.hooks.operators import Call
+from badbatch.hooks.sites import Site
 from badbatch.replay.outcome import NanOrigin
-from badbatch.sites import Site
 
 _CASTS = ("aten._to_copy", "aten.to")
 

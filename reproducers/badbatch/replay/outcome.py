@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from badbatch.axes.cut import Cell, Plan
-from badbatch.failure import Failure
+from badbatch.batch.cut import Cell, Plan
+from badbatch.bundle.step.constructors import Constructor
+from badbatch.bundle.user_code.sources import SourceFile
+from badbatch.contract.failure import Failure
 from badbatch.guards.violation import Violation
-from badbatch.replay.log_records import Record
+from badbatch.hooks.sites import Site
+from badbatch.replay.log_records import LogEntry
 from badbatch.replay.patches import Patch
-from badbatch.sites import Site
-from badbatch.slicing.listing import Listing
-from badbatch.step.constructors import Constructor
-from badbatch.user_code.sources import Source
+from badbatch.replay.slicing.listing import Listing
 
 MAX_VIOLATIONS = 64  # in one outcome; a loop over rows can break one rule thousands of times
 
@@ -32,7 +32,9 @@ class Trial:
     stand_in: bytes | None = None  # a packed bundle to run instead, as a reproducer would
     patches: tuple[Patch, ...] = ()  # changes to the model, such as a fix that is being tried
     follow: str | None = None  # the leaf whose way to the failure is recorded, as its `chain`
-    is_hasty: bool = False  # tell of the first violation at once, and on a CPU run on only a little
+    tells_first_violation: bool = (
+        False  # tell of the first violation at once, and on a CPU run on only a little
+    )
     only_constructors: bool = False  # the step does not run; the outcome has `constructors`
 
 
@@ -124,9 +126,9 @@ class Outcome:
     launched_triton: bool = False
     listing: Listing | None = None
     constructors: Mapping[str, Constructor] = field(default_factory=dict)
-    sources: tuple[Source, ...] = ()
+    sources: tuple[SourceFile, ...] = ()
     seconds: float = 0
-    log: tuple[Record, ...] = ()  # what the trial process logged meanwhile
+    log: tuple[LogEntry, ...] = ()  # what the trial process logged meanwhile
 
     @property
     def nan_origin(self) -> NanOrigin | None:

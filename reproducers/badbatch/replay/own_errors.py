@@ -6,11 +6,11 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from badbatch.failure import Failure
+from badbatch.bundle.user_code.pickling import globals_read
+from badbatch.contract.failure import Failure
+from badbatch.hooks.sites import is_ours, is_users
 from badbatch.replay.outcome import Outcome, TracedFailure
-from badbatch.secret_patterns import was_masked
-from badbatch.sites import is_ours, is_users
-from badbatch.user_code.pickling import globals_read
+from badbatch.secrets.patterns import was_masked
 
 # Our hooks pass the user's calls on as `function(*args, **kwargs)`, and raise in torch's place.
 _ON_THE_USERS_BEHALF = ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE")

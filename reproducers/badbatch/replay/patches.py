@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from badbatch.batch.nested import map_tensors
 from badbatch.hooks import internals
 from badbatch.hooks.operators import Call
 from badbatch.hooks.redirect import replaced
-from badbatch.trees import map_tensors
 
 Weights = Mapping[int, str]  # the names of the model's tensors, by the address of their storage
 

@@ -19,16 +19,16 @@ from typing import Any
 
 import torch
 
-from badbatch import cuda_errors
-from badbatch.errors import BadbatchError, FileChanged
-from badbatch.failure import Failure, Kind
+from badbatch.contract.errors import BadbatchError, FileChanged
+from badbatch.contract.failure import Failure, Kind
+from badbatch.cuda import error_texts
 from badbatch.guards.table import RULES
+from badbatch.hooks.sites import line_of
 from badbatch.processes import guest
 from badbatch.replay import log_records, own_errors
 from badbatch.replay.outcome import Outcome, TracedFailure, Trial
 from badbatch.replay.trial import LoadedStep
 from badbatch.search.search import Stopped
-from badbatch.sites import line_of
 
 NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 POLL_SECONDS = 0.05
@@ -146,7 +146,7 @@ class ProcessRunner:
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         # `faulthandler` lists the frames of the thread that died, the innermost first.
         line = line_of((file, int(at)) for file, at in _FRAME.findall(said.rpartition("Fatal")[2]))
-        kind = cuda_errors.kind_of(_last_words(said)) or Kind.CRASH
+        kind = error_texts.kind_of(_last_words(said)) or Kind.CRASH
         failure = Failure(kind, how, None, line, f"the process ended with {how}")
         if kind is Kind.ILLEGAL_MEMORY_ACCESS:  # with no cache, the next free aborts on the error
             error = _CUDA_ERROR.search(_last_words(said))
@@ -160,9 +160,9 @@ class ProcessRunner:
     def _with_assert(self, outcome: Outcome) -> Outcome:
         """Adds the assert that a kernel printed, which is no part of the exception."""
         raised = outcome.raised
-        if not (raised and (outcome.needs_restart or cuda_errors.kind_of(raised.failure.message))):
+        if not (raised and (outcome.needs_restart or error_texts.kind_of(raised.failure.message))):
             return outcome
-        if (condition := cuda_errors.failed_assert(self._said())) is None:
+        if (condition := error_texts.failed_assert(self._said())) is None:
             return outcome
         failure = raised.failure
         # The condition tells two asserts on one line apart. Torch's own do not need it, and
@@ -204,7 +204,7 @@ def _serve(
     os.environ.setdefault("CUDA_LAUNCH_BLOCKING", "1")  # a traceback then names the guilty call
     sys.dont_write_bytecode = True  # a spawned process would litter the user's folders
     guest.settle_in()
-    records: list[log_records.Record] = []
+    records: list[log_records.LogEntry] = []
     log_records.forward_to(records.append)
     try:
         loaded = load_step()
@@ -229,6 +229,6 @@ def _outcome_of(trial: Trial, loaded: LoadedStep) -> Outcome:
     try:
         return loaded.run(trial)
     except Exception as error:
-        if cuda_errors.kind_of(str(error)):  # the device reports the step's error late
+        if error_texts.kind_of(str(error)):  # the device reports the step's error late
             raise
         return own_errors.outcome_of_own(error)

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from badbatch.axes.tree import Node
+from badbatch.batch.nested import map_tensors, tensors_in
+from badbatch.batch.tree import Node
 from badbatch.hooks.operators import Call
-from badbatch.trees import map_tensors, tensors_in
 
 Recipe = Callable[[], Tensor]
 NOWHERE = -1

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from badbatch.batch.nested import tensors_in
 from badbatch.hooks import internals
 from badbatch.hooks.operators import Call
 from badbatch.replay.patches import Weights
-from badbatch.trees import tensors_in
 
 ELEMENTS_AFTER_VIOLATION = 1 << 25  # that a hasty run computes; a fraction of a second
 
@@ -20,7 +20,7 @@ class OutOfReach(BaseException):
 
 
 @dataclass
-class Reach:
+class WorkLimit:
     weights: Weights
     bytes_left: float = math.inf  # of weights that have not been read yet
     elements_left: float = math.inf

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from badbatch import cuda_errors
-from badbatch.axes.cut import Cell
-from badbatch.axes.tree import Node
+from badbatch.batch.cut import Cell
+from badbatch.batch.nested import tensors_in
+from badbatch.batch.tree import Node
+from badbatch.cuda import error_texts
 from badbatch.guards import faults
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
@@ -21,16 +22,15 @@ from badbatch.guards.watch import Watch
 from badbatch.hooks import internals, operators
 from badbatch.hooks.observer import Observer, unobserved
 from badbatch.hooks.operators import Call
+from badbatch.hooks.sites import Site
 from badbatch.replay.last_call import LastCall
 from badbatch.replay.nan_origins import NanWatcher, Operand
 from badbatch.replay.outcome import Link, NanOrigin, TracedViolation, Trial
 from badbatch.replay.patches import FiniteWeights, Float32, Weights
 from badbatch.replay.provenance import Numbering, Recipe, recipe_for, viewed_as
-from badbatch.replay.reach import Reach
-from badbatch.sites import Site
-from badbatch.slicing.program import Operation
-from badbatch.slicing.recording import Recording
-from badbatch.trees import tensors_in
+from badbatch.replay.reach import WorkLimit
+from badbatch.replay.slicing.program import Operation
+from badbatch.replay.slicing.recording import Recording
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ _UNKNOWN = Origin()
 
 
 @dataclass(frozen=True)
-class Refusal:
+class RaisedCall:
     """A call that raised."""
 
     call: Call
@@ -78,10 +78,10 @@ class Trace(Observer):
         self._leaves: list[Node] = []
         self.nans = NanWatcher(watch.site, self._first_cell)
         self.recording = Recording(watch.site, weights) if trial.describe else None
-        self.reach, self.last_call = Reach(weights), LastCall(trial.names_call)
+        self.reach, self.last_call = WorkLimit(weights), LastCall(trial.names_call)
         self.read: set[str] = set()
         self.work = 0
-        self.refused: Refusal | None = None  # the last call that raised
+        self.refused: RaisedCall | None = None  # the last call that raised
 
     def add_leaf(self, leaf: Node) -> None:
         self._leaves.append(leaf)
@@ -103,7 +103,7 @@ class Trace(Observer):
             result = self._run_noted(call) if self.last_call.is_on else call.run()
         except Exception as error:
             if isinstance(call.operator, internals.Operator):
-                self.refused = Refusal(call, operation, self._watch.site(), error)
+                self.refused = RaisedCall(call, operation, self._watch.site(), error)
             raise
         try:
             with operators.paused():
@@ -111,7 +111,7 @@ class Trace(Observer):
                 if self.recording:
                     self.recording.add(operation, result)
         except Exception as error:  # losing the trail of a value must not pass for the user's bug
-            if cuda_errors.kills_context(error):
+            if error_texts.kills_context(error):
                 raise
             log.debug("cannot follow values through %s: %s", call.operator, faults.describe(error))
         self.reach.spend(call, result)

@@ -14,13 +14,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from badbatch import cuda_errors
-from badbatch.axes.cut import cut
-from badbatch.axes.tree import Node
+from badbatch.batch.cut import cut
+from badbatch.batch.nested import tensors_in
+from badbatch.batch.tree import Node
 from badbatch.bundle.load import assemble
 from badbatch.bundle.packing import own_name, tensors_of, unpack
-from badbatch.failure import Failure, Kind
+from badbatch.bundle.step import source
+from badbatch.bundle.step.constructors import constructors_of
+from badbatch.bundle.step.runtime import move_to
+from badbatch.bundle.step.snapshot import Snapshot
+from badbatch.bundle.step.step import Step
+from badbatch.bundle.user_code.sources import imported_sources
+from badbatch.contract.failure import Failure, Kind
+from badbatch.cuda import error_texts
 from badbatch.guards.block import must_stop
+from badbatch.guards.kernels import launches
 from badbatch.guards.select import cuda_texts_of
 from badbatch.guards.table import BadArgument, Rule
 from badbatch.guards.violation import Violation
@@ -29,7 +37,7 @@ from badbatch.hooks import internals
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.hooks.redirect import Redirect
-from badbatch.kernels import launches
+from badbatch.hooks.sites import site_of
 from badbatch.processes import guest
 from badbatch.replay import device as devices
 from badbatch.replay import own_errors
@@ -45,17 +53,9 @@ from badbatch.replay.outcome import (
 )
 from badbatch.replay.patches import FewerNewTokens, IgnoreIndex, LargerTable
 from badbatch.replay.reach import ELEMENTS_AFTER_VIOLATION, OutOfReach
+from badbatch.replay.slicing.failing_call import FailingCall
+from badbatch.replay.slicing.program import Operation
 from badbatch.replay.trace import Trace
-from badbatch.sites import site_of
-from badbatch.slicing.failing_call import FailingCall
-from badbatch.slicing.program import Operation
-from badbatch.step import source
-from badbatch.step.constructors import constructors_of
-from badbatch.step.runtime import move_to
-from badbatch.step.snapshot import Snapshot
-from badbatch.step.step import Step
-from badbatch.trees import tensors_in
-from badbatch.user_code.sources import imported_sources
 
 log = logging.getLogger(__name__)
 
@@ -117,13 +117,13 @@ class LoadedStep:
         Each remedy slows every call, so it starts only once a run has shown the need.
         """
         message = outcome.raised.failure.message if outcome.raised else ""
-        if not self._every_call and (self._redirect.used or cuda_errors.wants_another_gpu(message)):
+        if not self._every_call and (self._redirect.used or error_texts.wants_another_gpu(message)):
             log.debug("the code names a GPU, so every call of torch is redirected from now on")
             self._every_call = True
         elif (
             not self.written_for_cpu
             and self.device == "cuda"
-            and cuda_errors.mixes_devices(message)
+            and error_texts.mixes_devices(message)
         ):
             log.debug("the step mixes devices, so the tensors that it creates go to the GPU")
             self.written_for_cpu = True
@@ -213,7 +213,7 @@ class _Run:
             error = caught
         lasting = lasting_error(device)
         raised = self._raised(error or lasting, lasting, built=batch is not None)
-        kind = cuda_errors.kind_of(raised.failure.message) if raised else None
+        kind = error_texts.kind_of(raised.failure.message) if raised else None
         # An extension may have a context of its own, and a CPU has no device to ask.
         may_last = kind is not None and (
             kind.kills_context or (device == "cpu" and not kind.is_survivable)
@@ -276,7 +276,7 @@ class _Run:
     def _note(self, traced: TracedViolation) -> None:
         if self._has_room_for(traced.violation):
             self.violations.append(traced)
-        if self.trial.is_hasty and len(self.violations) == 1:
+        if self.trial.tells_first_violation and len(self.violations) == 1:
             self.loaded.tell_early(Outcome(tuple(self.violations), is_early=True))
             if self.loaded.device == "cpu":
                 self.trace.reach.elements_left = ELEMENTS_AFTER_VIOLATION
@@ -303,7 +303,7 @@ class _Run:
         kind = (
             Kind.OUT_OF_MEMORY
             if isinstance(error, MemoryError)
-            else cuda_errors.kind_of(message) or name
+            else error_texts.kind_of(message) or name
         )
         if kind == Kind.OUT_OF_MEMORY:  # which allocation is one too many moves with the size
             where = f"\n(in {site.module})" if message and site.module else ""

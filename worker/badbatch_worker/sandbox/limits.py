@@ -7,7 +7,7 @@ import psutil
 from pydantic import BeforeValidator, Field
 from pydantic_settings import NoDecode
 
-from badbatch.errors import BadbatchError
+from badbatch.contract.errors import BadbatchError
 from badbatch_api.environment import Count, EnvironmentSettings, Size, expecting, variable
 
 SECONDS = variable("job_seconds")

@@ -53,7 +53,7 @@ def _import_all(modules: Sequence[str]) -> Iterator[str]:
         with contextlib.suppress(ModuleNotFoundError):  # an older release has no such part
             importlib.import_module(name)
     sys.modules["badbatch.hooks.internals"].import_ahead()
-    sys.modules["badbatch.report"].Report.model_rebuild()
+    sys.modules["badbatch.contract.report"].Report.model_rebuild()
     for name in modules:
         try:
             importlib.import_module(name)

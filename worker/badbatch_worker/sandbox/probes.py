@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from badbatch.gpus import try_gpu
+from badbatch.cuda.gpus import try_gpu
 from badbatch_worker.sandbox import procfs
 
 

@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from badbatch.errors import BadbatchError
-from badbatch.report import Progress, Report
-from badbatch.request import Request
-from badbatch.supervisor import COMMAND, EngineProcess
+from badbatch.contract.errors import BadbatchError
+from badbatch.contract.report import Progress, Report
+from badbatch.contract.request import Request
+from badbatch.processes.supervisor import COMMAND, EngineProcess
 from badbatch_worker.sandbox.folder import remove
 from badbatch_worker.sandbox.limits import JobLimits
 from badbatch_worker.sandbox.policy import Policy, environment

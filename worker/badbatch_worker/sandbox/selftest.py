@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from badbatch.errors import BadbatchError, BadInput
-from badbatch.gpus import cause_and_remedy
+from badbatch.contract.errors import BadbatchError, BadInput
+from badbatch.cuda.gpus import cause_and_remedy
 from badbatch.processes import seccomp
 from badbatch_worker.sandbox import landlock
 from badbatch_worker.sandbox.limits import JobLimits

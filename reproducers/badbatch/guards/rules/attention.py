@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.guards.table import (
     BAD_LAUNCH,
     ILLEGAL_ACCESS,

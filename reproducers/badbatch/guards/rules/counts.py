@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.guards.table import EMPTY_ASSERT, BadArgument, rule, saying, values_in
 
 _REPEATS = ("repeat_interleave.Tensor", "repeat_interleave.Tensor_out")

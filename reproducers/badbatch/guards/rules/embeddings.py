@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.guards.rules.indexing import GATHER, GATHER_ROWS, SELECT, SELECT_FILES, index_select
 from badbatch.guards.table import BadArgument, indices_in, rule
 

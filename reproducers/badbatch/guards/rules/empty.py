@@ -7,7 +7,7 @@ import math
 
 from torch import Tensor
 
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.guards.table import BAD_THC_LAUNCH, BadArgument, rule, size_in
 
 _FIXED_IN = (1, 6)

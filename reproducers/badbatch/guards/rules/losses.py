@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.guards.rules.indexing import SCATTER_VALUE
 from badbatch.guards.table import BadArgument, fits_int32, rule, saying, values_in
 

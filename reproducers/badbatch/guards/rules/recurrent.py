@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.guards.table import GRID_SIDE, BadArgument, rule, size_in
 
 LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")

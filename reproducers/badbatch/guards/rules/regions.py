@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.guards.table import BadArgument, rule, values_in
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.guards.table import BadArgument, rule, saying, values_in
 from badbatch.guards.violation import POSITIVE
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.guards.table import BadArgument, ascending, doubting, rule, saying, size_in, values_in
 
 _PACKED = "packed (varlen) attention"

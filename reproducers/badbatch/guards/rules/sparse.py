@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from badbatch.failure import Kind
+from badbatch.contract.failure import Kind
 from badbatch.guards.rules.indexing import index_select
 from badbatch.guards.table import BadArgument, ascending, indices_in, rule, values_in
 from badbatch.hooks import internals

@@ -1,0 +1,139 @@
+"""Recognises masks, and reads how long each row of a padded batch really is."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from badbatch.batch.dependent_fields import Integers
+from badbatch.batch.tree import Node
+
+if TYPE_CHECKING:
+    from badbatch.batch.layout import Layout
+
+Array = np.ndarray[Any, Any]
+
+HIDING_SCORE = -1e4  # an additive mask holds 0 where it shows, and at most this where it hides
+LEAST_PADDING = 3  # fewer equal values at the ends of rows may be chance
+
+
+def is_mask(node: Node) -> bool:
+    """Whether an array holds only 0 and 1, or only 0 and scores that hide a position."""
+
+    def fits(values: Array) -> bool:
+        others = values[values != 0]
+        return bool(np.all(others == 1) or np.all(others <= HIDING_SCORE))
+
+    values = node.numbers() if node.is_array and node.shape else None
+    # The first values rule out most tensors, and spare a pass over a large one.
+    return values is not None and fits(values.flat[:64]) and fits(values)
+
+
+def is_padding_mask_of(mask: Node, data: Node) -> bool:
+    """Whether `data` holds one filler value on one side of a 2-D mask, and mostly not the other."""
+    flags, values = mask.numbers(), data.numbers()
+    if flags is None or values is None or flags.ndim != 2 or values.shape[:2] != flags.shape:
+        return False
+    return bool(values.size) and _real_side(flags != 0, _as_rows(values, 0, 1)) is not None
+
+
+def real_lengths(layout: "Layout", axis: int) -> list[int] | None:
+    """Implements `Layout.real_lengths`. A lengths field beats a mask, and a mask a filler."""
+    batch = layout.batch_axis
+    if axis == batch:
+        return None
+    for dependent in layout.axes[axis].dependents:
+        leaf = layout.nodes[dependent.path]
+        is_vector = dependent.kind == "lengths" and len(leaf.shape) == 1
+        has_rows = _row_dim(layout, layout.nodes[dependent.target[0]]) is not None
+        if is_vector and has_rows and _row_dim(layout, leaf) == 0:
+            # The field may count audio samples where the axis counts frames.
+            scale = layout.owners[dependent.target][1].scale
+            return [-(-int(length) // scale) for length in dependent.values(leaf)]
+    padded = list(_padded_leaves(layout, axis))
+    masks = [rows[..., 0] != 0 for leaf, rows in padded if rows.shape[2] == 1 and is_mask(leaf)]
+    data = [rows for leaf, rows in padded if not is_mask(leaf)]
+    masks = [mask for mask in masks if mask.any() and not mask.all()]
+    readings = (
+        *(_run_lengths(_real_side(mask, data[0])) for mask in masks if data),
+        *(_run_lengths(_full_side(mask)) for mask in masks),
+        # Only the first tensor is read: labels also hold their filler over a prompt.
+        *(lengths_by_filler(rows) for rows in data[:1]),
+    )
+    return next((each.tolist() for each in readings if each is not None), None)
+
+
+def is_padded(node: Node, rows: int, dim: int) -> bool:
+    """Whether the rows of an array, taken along `rows`, end in a filler along `dim`."""
+    values = node.numbers()
+    if values is None or not values.size:
+        return False
+    lines = _as_rows(values, rows, dim)
+    if is_mask(node):
+        return _run_lengths(_full_side(lines[..., 0] != 0)) is not None
+    return lengths_by_filler(lines) is not None
+
+
+def lengths_by_filler(rows: Array) -> Integers | None:
+    """Returns the lengths of `[rows, positions, features]`, if one value pads the same end."""
+    for lines in (rows, rows[:, ::-1]):
+        fillers, counts = np.unique(lines[:, -1, 0], return_counts=True)
+        filler = fillers[counts.argmax()]
+        real = ~np.all(np.isnan(lines) if filler != filler else lines == filler, axis=2)
+        padding = real[:, ::-1].argmax(1)
+        inside = (~real).sum() - padding.sum()  # fillers among the real values
+        # One filler at the end of every row is more likely an end-of-text token.
+        is_clear = padding.max() > 1 and padding.sum() >= LEAST_PADDING + 4 * inside
+        if is_clear and real.any(1).all():
+            lengths: Integers = real.shape[1] - padding
+            return lengths
+    return None
+
+
+def _padded_leaves(layout: "Layout", axis: int) -> Iterator[tuple[Node, Array]]:
+    """Yields each array that has both rows and this axis, as `[rows, positions, features]`."""
+    for dim in layout.axes[axis].dims:
+        leaf = layout.nodes[dim.paths[0]]
+        rows, values = _row_dim(layout, leaf), leaf.numbers()
+        is_plain = len(dim.paths) == 1 and dim.size == dim.axis_size
+        if is_plain and rows is not None and rows != dim.dim and values is not None and values.size:
+            yield leaf, _as_rows(values, rows, dim.dim)
+
+
+def _row_dim(layout: "Layout", leaf: Node) -> int | None:
+    """Returns the dimension of a leaf that has one entry for each row of the batch."""
+    if layout.batch_axis is None:
+        return 0 if layout.has_one_row and leaf.shape[0] == 1 else None
+    dims = layout.axes[layout.batch_axis].dims
+    return next((d.dim for d in dims if d.paths == (leaf.path,) and d.size == d.axis_size), None)
+
+
+def _as_rows(values: Array, rows: int, dim: int) -> Array:
+    moved = np.moveaxis(values, (rows, dim), (0, 1))
+    return moved.reshape(*moved.shape[:2], -1)
+
+
+def _real_side(flags: Array, data: Array) -> Array | None:
+    """Returns the mask or its inverse: the one outside of which `data` is a single filler."""
+    for real in (flags, ~flags):
+        hidden = data[~real]
+        if not hidden.size or not real.any() or np.any(hidden != hidden.flat[0]):
+            continue
+        if np.mean(data[real] != hidden.flat[0]) > 0.5:
+            return real
+    return None
+
+
+def _full_side(flags: Array) -> Array | None:
+    """Returns the mask or its inverse: the one that covers the longest row and part of each."""
+    sides = (real for real in (flags, ~flags) if real.all(1).any() and real.any(1).all())
+    return next((real for real in sides if not real.all()), None)
+
+
+def _run_lengths(real: Array | None) -> Integers | None:
+    """Returns each row's count of real positions, if they all lie at the same end of the rows."""
+    if real is None:
+        return None
+    lengths: Integers = real.sum(1)
+    at_start = np.arange(real.shape[1]) < lengths[:, None]
+    return lengths if np.all(real == at_start) or np.all(real[:, ::-1] == at_start) else None

@@ -1,0 +1,200 @@
+"""Cuts out of the user's loop the statements that lead from a call of the model to a failing line.
+
+Take this body of a loop, where the last line fails:
+
+    optimizer.zero_grad()
+    scores = model(x)
+    print(scores.shape)
+    y = y.to(device)
+    loss = F.cross_entropy(scores.view(-1, CLASSES), y.view(-1))
+
+The excerpt is the second line and the last. It reads `model`, `x`, `y`, `F` and `CLASSES`, whose
+values are taken from the failed frame. `y` has been moved already, so that line must not run again.
+"""
+
+import ast
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+from badbatch.bundle.user_code.parsed_script import Definition, names_bound_by, statements_in
+
+MAX_STARTS = 12
+_SCOPES = (ast.For, ast.While, ast.FunctionDef, ast.Module)
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    first_line: int
+    lines: tuple[str, ...]  # as they stand in the file, with the other statements blank
+    reads: frozenset[str]  # the names whose values it needs before it starts
+    model_calls: tuple[ast.Call, ...]
+
+
+def excerpts(
+    source: str,
+    line: int,
+    is_model_call: Callable[[ast.Call], bool],
+    fixed: Collection[str],
+    optimizers: Collection[str] = (),
+) -> Iterator[Excerpt]:
+    """Yields the excerpt that starts at the model's call, then those that start earlier.
+
+    One that needs a value which has since been overwritten is left out. `fixed` names the models
+    and the like, which are taken as they are and never built again.
+    """
+    tree = ast.parse(source)
+    around = [tree, *(x for x in ast.walk(tree) if isinstance(x, ast.stmt) and _spans(x, line))]
+    failing, scope = around[-1], next(x for x in reversed(around) if isinstance(x, _SCOPES))
+    if not isinstance(failing, ast.stmt) or _is_compound(failing):
+        return
+    earlier = [x for x in statements_in(scope) if not _is_compound(x) and x.lineno < failing.lineno]
+    certain = {id(x) for node in around for x in ast.iter_child_nodes(node)}
+    kept = _feeding(failing, earlier, certain, fixed, bool(_reads(failing) & {*optimizers}))
+    calls = [
+        x for node in kept for x in ast.walk(node) if isinstance(x, ast.Call) and is_model_call(x)
+    ]
+    if not calls:
+        return
+    call = min(each.lineno for each in calls)
+    starts = [x.lineno for x in kept if x.lineno <= call]
+    for start in starts[::-1][:MAX_STARTS]:
+        some = _without_applied([x for x in kept if x.lineno >= start], call, fixed)
+        inner = [x for x in around if _spans(x, some[0].lineno)][-1]  # the block that holds them
+        blocks = [x for x in statements_in(inner) if _is_compound(x) and _holds_any(x, some)]
+        reads, first = _free_names(some, blocks), min(x.lineno for x in (*some, *blocks))
+        is_stale = any(_is_overwritten(name, some, earlier, fixed) for name in reads)
+        if not is_stale and (lines := _blanked(source.split("\n"), inner, some, first)):
+            yield Excerpt(first, lines, reads, tuple(calls))
+
+
+def _is_overwritten(
+    name: str, kept: list[ast.stmt], earlier: list[ast.stmt], fixed: Collection[str]
+) -> bool:
+    """Returns whether the variable has changed since the excerpt's first statement read it."""
+    first_read = next((x.lineno for x in kept if name in _reads(x)), kept[0].lineno)
+    changes = (x for x in earlier if x.lineno >= first_read and not _only_moves(x))
+    return any(name in _writes(x, fixed) for x in changes)
+
+
+def _only_moves(node: ast.stmt) -> bool:
+    """Returns whether it is as `x = x.to(device)` is, whose result can be moved again."""
+    match node:
+        case ast.Assign([ast.Name(a)], ast.Call(ast.Attribute(ast.Name(b), "to" | "cuda"))):
+            return a == b
+    return False
+
+
+def _feeding(
+    failing: ast.stmt,
+    earlier: list[ast.stmt],
+    certain: set[int],
+    fixed: Collection[str],
+    needs_gradients: bool,
+) -> list[ast.stmt]:
+    """Returns `failing` and the statements that it depends on. `certain` ones always ran."""
+    kept, needed = [failing], _reads(failing)
+    for node in reversed(earlier):
+        if _writes(node, fixed) & needed or (needs_gradients and _calls_backward(node)):
+            kept.insert(0, node)
+            replaced = set(names_bound_by(node)) if id(node) in certain else set()
+            needed = (needed - replaced) | _reads(node)
+    return kept
+
+
+def _without_applied(kept: list[ast.stmt], call: int, fixed: Collection[str]) -> list[ast.stmt]:
+    """Drops statements such as `y = y - 1`, whose effect the frame's value of `y` already has."""
+    left: list[ast.stmt] = []
+    for node in kept[:-1]:
+        written = _writes(node, fixed)
+        is_new = all(written.isdisjoint(_reads(x) | _writes(x, fixed)) for x in left)
+        is_computed = any(_writes(x, fixed) & _reads(node) for x in left) or _spans(node, call)
+        if is_computed or not (written and is_new and written <= _reads(node)):
+            left.append(node)
+    return [*left, kept[-1]]
+
+
+def _free_names(kept: list[ast.stmt], blocks: list[ast.stmt]) -> frozenset[str]:
+    free: set[str] = set()
+    bound: set[str] = set()
+    for node in sorted((*kept, *blocks), key=lambda node: node.lineno):
+        parts = list(_header(node)) if _is_compound(node) else [node]
+        free |= {name for part in parts for name in _reads(part)} - bound
+        bound |= {name for part in parts for name in _names(part, ast.Store)}
+    return frozenset(free)
+
+
+def _blanked(
+    lines: list[str], block: ast.AST, kept: list[ast.stmt], first: int
+) -> tuple[str, ...] | None:
+    """Returns the lines from `first` on, or None if a dropped statement shares one with another."""
+    last = kept[-1].end_lineno or first
+    for node in statements_in(block):
+        if first <= node.lineno <= last and not _holds_any(node, kept):
+            line = lines[node.lineno - 1]
+            if line[: node.col_offset].strip() or _holds_line(kept, node.end_lineno):
+                return None
+            is_nested = node.col_offset > len(lines[first - 1]) - len(lines[first - 1].lstrip())
+            for number in range(node.lineno, (node.end_lineno or 0) + 1):
+                lines[number - 1] = ""
+            if is_nested and line:  # it may be all that its branch holds
+                lines[node.lineno - 1] = " " * node.col_offset + "pass"
+    return tuple(lines[first - 1 : last])
+
+
+def _reads(node: ast.AST) -> set[str]:
+    """Returns the names that a statement reads, apart from the variables of its comprehensions."""
+    local = {x.arg for x in ast.walk(node) if isinstance(x, ast.arg)}
+    for each in ast.walk(node):
+        local |= _names(each.target, ast.Store) if isinstance(each, ast.comprehension) else set()
+    updated = _names(node.target, ast.Store) if isinstance(node, ast.AugAssign) else set()
+    return (_names(node, ast.Load) - local) | updated
+
+
+def _writes(node: ast.stmt, fixed: Collection[str]) -> set[str]:
+    """Returns the names that a statement binds, or changes as in `x[0] = 1` and `x.clamp_(0)`."""
+    changed: list[ast.expr] = [
+        x for x in ast.walk(node) if isinstance(x, ast.Subscript | ast.Attribute) and _is_store(x)
+    ]
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute() as method)):
+            changed.append(method)
+    return {*names_bound_by(node), *filter(None, map(root_name, changed))} - {*fixed}
+
+
+def root_name(node: ast.expr) -> str | None:
+    """Returns `model` for `model.layers[0].weight`."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _names(node: ast.AST, context: type[ast.expr_context]) -> set[str]:
+    return {x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, context)}
+
+
+def _header(node: ast.stmt) -> Iterator[ast.AST]:
+    return (x for x in ast.iter_child_nodes(node) if isinstance(x, ast.expr | ast.withitem))
+
+
+def _calls_backward(node: ast.stmt) -> bool:
+    return any(isinstance(x, ast.Attribute) and x.attr == "backward" for x in ast.walk(node))
+
+
+def _is_store(node: ast.Subscript | ast.Attribute) -> bool:
+    return isinstance(node.ctx, ast.Store)
+
+
+def _is_compound(node: ast.stmt) -> bool:
+    return isinstance(node, Definition) or any(True for _ in statements_in(node))
+
+
+def _spans(node: ast.AST, line: int) -> bool:
+    return not isinstance(node, ast.stmt) or node.lineno <= line <= (node.end_lineno or 0)
+
+
+def _holds_any(node: ast.stmt, kept: list[ast.stmt]) -> bool:
+    return any(x in kept for x in ast.walk(node))
+
+
+def _holds_line(kept: list[ast.stmt], line: int | None) -> bool:
+    return any(_spans(node, line or 0) for node in kept)

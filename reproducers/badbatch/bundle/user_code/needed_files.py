@@ -1,0 +1,62 @@
+"""Finds the files that a job's code opens, by loading and running it in another process.
+
+The user's own process opened them long ago, along with the data set, which must not travel. And a
+service must never choose which files it is sent. Nothing here imports torch.
+"""
+
+import ast
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from subprocess import DEVNULL, TimeoutExpired
+from typing import Any
+
+from badbatch.bundle.user_code.data_files import OpenedFile, files_under
+from badbatch.contract.request import Request
+from badbatch.processes.script import python_command
+from badbatch.processes.shelter import for_replay
+
+SECONDS = 60
+MARK = "badbatch opened: "
+_INSIDE = "BADBATCH_DRY_RUN"  # a module that saves a bundle as it is imported would start another
+
+
+def names_a_file(sources: Iterable[str | bytes], folders: Iterable[Path]) -> bool:
+    """Returns whether a text in the code ends as some file's name does. It spares most runs."""
+    names = (text.rpartition("/")[2] for source in sources for text in _texts(source))
+    ends = tuple({name for name in names if "." in name[:-1]})
+    files = (file for folder in dict.fromkeys(folders) for file in files_under(folder))
+    return bool(ends) and any(file.name.endswith(ends) for file in files)
+
+
+def needed_files(request: Request, search_path: Sequence[Path] = ()) -> list[OpenedFile]:
+    """Runs the request's step once on a CPU, where it can change no file and has no network.
+
+    `search_path` is the `sys.path` of the process that has just saved the bundle, if one has.
+    """
+    if _INSIDE in os.environ:
+        return []
+    environment = os.environ | {_INSIDE: "1", "CUDA_VISIBLE_DEVICES": ""}
+    with (
+        tempfile.TemporaryDirectory(prefix="badbatch-") as scratch,
+        tempfile.TemporaryFile() as out,
+    ):
+        arguments = request.to_json(), scratch, *search_path
+        command = python_command("badbatch.replay.dry_run", *arguments)
+        streams: dict[str, Any] = {"stdin": DEVNULL, "stdout": out, "stderr": DEVNULL}
+        running = for_replay(command, Path(scratch), environment, gates_network=True, **streams)
+        with running as process, contextlib.suppress(TimeoutExpired):
+            process.wait(SECONDS)
+        out.seek(0)
+        lines = out.read().decode(errors="replace").split("\n")[:-1]
+    return [OpenedFile(**json.loads(x[len(MARK) :])) for x in lines if x.startswith(MARK)]
+
+
+def _texts(source: str | bytes) -> Iterator[str]:
+    with contextlib.suppress(SyntaxError, ValueError):  # the job says so, if it needs that file
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                yield node.value

@@ -1,0 +1,1 @@
+"""What every part agrees on: errors, failures, options, the request and the report."""

@@ -1,0 +1,151 @@
+"""Says what raised a log's error, as far as the log shows it."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from badbatch.contract.failure import Kind
+from badbatch.cuda import error_texts
+from badbatch.cuda.explaining.known_rules import KnownRule, known_rules
+from badbatch.cuda.explaining.libraries import callee_of, library_of, package_of
+from badbatch.cuda.log import Assert, Log
+
+Row = tuple[str, str]  # a label and its text
+
+MAX_ASSERTS = 3
+_INDUCTOR = re.compile(r"index out of bounds: (?:0 <= )?.*< (\w{1,19}?)L?\b")
+
+
+def meanings(log: Log) -> Iterator[Row]:
+    if bounds := log.bounds:
+        text = (
+            f"An embedding table of FBGEMM got the id {bounds.index}, and has {bounds.rows} rows. "
+            f"That is table {bounds.table}, in row {bounds.row} of the batch."
+        )
+        if bounds.goes_on:
+            text += " It looked up id 0 instead, and went on."
+        yield "Meaning", text
+    for each in log.asserts[:MAX_ASSERTS]:
+        yield "Assert", (each.text or "(no text)") + (f", in {each.file}" if each.file else "")
+        # A file is no reason to drop a rule: an operator takes other kernels by size and release.
+        asserting = [rule for rule in known_rules() if any(map(each.says, rule.cuda_texts))]
+        yield from _listed(asserting) or _unknown_assert(each)
+    if log.asserts or log.bounds:
+        return
+    if log.shows(error_texts.MISALIGNED.text):
+        yield from _misaligned(log)
+        return
+    if Kind.ILLEGAL_MEMORY_ACCESS in log.kinds:
+        yield from _illegal_access(log)
+        return
+    possible = [
+        rule
+        for rule in known_rules()
+        if any(map(log.shows, rule.cuda_texts)) and (not rule.until or [*log.since] < rule.until)
+    ]
+    named = [rule for rule in possible if set(rule.files) & set(log.files)]
+    listed = _listed(named or _in_traceback(log, possible) or possible)
+    yield "Meaning", _meaning(log) or (_UNSUPPORTED if listed else _NOT_KNOWN)
+    yield from listed or _in_library(log)
+
+
+_UNSUPPORTED = "The call was refused. A size or a value that breaks one of these would do that."
+_NOT_KNOWN = "This message is not known to badbatch, so the log does not show its cause."
+
+
+def _meaning(log: Log) -> str | None:
+    if Kind.DEVICE_ASSERT in log.kinds:
+        where = "" if log.by_nccl or log.rank is not None else ": a notebook hides it"
+        return (
+            "A kernel refused a value: most often an id past the end of an nn.Embedding, or a "
+            "label past the number of classes. The assert that says which goes to standard error, "
+            f"and is not in this log{where}."
+        )
+    if Kind.LAUNCH_LIMIT in log.kinds:
+        return "A kernel's grid did not fit: a size is past a limit, or is 0. No value is at fault."
+    if Kind.OUT_OF_MEMORY in log.kinds:
+        return "The step needs more memory than is free. Shrinking finds the size at which it does."
+    if log.shows(error_texts.BAD_MEMORY.text):
+        return "The GPU's memory is faulty. The batch has no part in that."
+    if log.kinds:
+        return (
+            "A kernel failed with no check of its own, or the GPU did. The log does not say which."
+        )
+    if log.statuses:
+        return "Either an earlier kernel failed, or the library found no memory to start with."
+    if log.timed_out:
+        return "A collective timed out, because some rank never reached it."
+    return None
+
+
+def _misaligned(log: Log) -> Iterator[Row]:
+    yield (
+        "Meaning",
+        "A kernel read or wrote several values at once, at an address that is no multiple of their "
+        "size. A view that starts at an odd offset does that, and its `.clone()` does not.",
+    )
+    aligned = [x for x in known_rules() if error_texts.MISALIGNED.text in x.cuda_texts]
+    yield from _in_library(log) or _listed(_in_traceback(log, aligned))
+
+
+def _illegal_access(log: Log) -> Iterator[Row]:
+    yield (
+        "Meaning",
+        "A kernel read or wrote outside its tensors. Nothing checked the address first.",
+    )
+    illegal = error_texts.ILLEGAL_ACCESS.text
+    unchecked = [x for x in known_rules() if not x.cuda_texts or illegal in x.cuda_texts]
+    fitting = _in_library(log) or _listed(_in_traceback(log, unchecked))
+    hint = (
+        "The traceback shows no call that is known" if log.frames else "No traceback shows a call"
+    )
+    yield from fitting or [("Kernel", f"{hint} to do that, so which one did is not known.")]
+
+
+def _in_library(log: Log) -> list[Row]:
+    """Only the innermost frames count. An outer one is in every traceback of that script."""
+    frames = [each for each in log.frames if package_of(each) not in ("torch", "triton")][-1:]
+    frame = next(filter(library_of, [*frames, *log.frames[-1:]]), None)
+    if not (frame and (library := library_of(frame)) and log.is_of_device):
+        return []
+    call = " of ".join(filter(None, [callee_of(frame), package_of(frame)]))
+    return [
+        ("Kernel", f"The traceback ends in {library.name}: {call}."),
+        ("  if so", library.causes),
+    ]
+
+
+def _in_traceback(log: Log, rules: Sequence[KnownRule]) -> list[KnownRule]:
+    """Returns the rules whose operator the last call of the traceback names."""
+    words = {x for frame in log.frames[-1:] for x in re.findall(r"\w+", frame.code)}
+    return [
+        rule
+        for rule in rules
+        if any(re.sub(r"^_|\..*|_forward$", "", name) in words for name in rule.operators)
+    ]
+
+
+def _unknown_assert(found: Assert) -> list[Row]:
+    if limit := _INDUCTOR.match(found.text):
+        size = f"0 to {int(limit[1]) - 1}" if limit[1].isdecimal() else "a size that varies"
+        text = f"A kernel of torch.compile got an index outside {size}, as in a lookup or a gather."
+        if limit[1].isdecimal():
+            text += f" Look for a table or a dimension of {limit[1]}."
+        return [("Meaning", text)]
+    if in_file := [rule for rule in known_rules() if found.file in rule.files]:
+        return [("Meaning", "This text is not known, but its file is."), *_listed(in_file)]
+    return [("Meaning", "No rule knows this assert, so its cause is not known.")]
+
+
+def _listed(rules: Sequence[KnownRule]) -> list[Row]:
+    """Returns two lines for each precondition: what raises the error, and unless what holds."""
+    groups: dict[tuple[str, str], list[KnownRule]] = {}
+    for rule in rules:
+        release = f" (before PyTorch {rule.until[0]}.{rule.until[1]})" if rule.until else ""
+        groups.setdefault((rule.precondition, release), []).append(rule)
+    rows = []
+    for (precondition, release), group in groups.items():
+        layers = dict.fromkeys(name for rule in group for name in rule.reached_by)
+        operators = dict.fromkeys(x.partition(".")[0] for rule in group for x in rule.operators)
+        rows.append(("Raised by", f"{', '.join(layers)} [{', '.join(operators)}]{release}"))
+        rows.append(("  unless", precondition))
+    return rows

@@ -1,0 +1,281 @@
+"""Reads what a failed run printed: its asserts, its errors, and the release that they imply."""
+
+import os
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import PureWindowsPath
+from typing import BinaryIO, TypeVar
+
+from badbatch.contract.errors import BadInput
+from badbatch.contract.failure import Kind
+from badbatch.cuda import error_texts
+from badbatch.cuda.error_texts import CudaError
+from badbatch.cuda.log_lines import lines_of_interest
+
+Version = tuple[int, int]
+T = TypeVar("T")
+
+MAX_KEPT = 100  # of each kind of finding; a log that is all errors must not fill memory
+
+# A forum may have eaten an assert's backticks.
+_ASSERT = re.compile(
+    r"Assertion `(.*?)[`'] failed|Assertion failed: `(.{0,300}?)`:"
+    r"|Assertion (\w[^`]{3,300}?) failed|\.cpp:\d+, (index out of bounds: .*)"
+)
+_NCCL_FAILURE = re.compile(r"NCCL WARN Cuda failure (?:\d+ )?'(.*?)'")
+_WATCHDOG = re.compile(r"[Ww]atchdog (?:thread terminated|(caught collective operation timeout))")
+_RANK = re.compile(r"\b[Rr]ank ?(\d{1,6})\]")
+_BOUNDS = re.compile(
+    r"EmbeddingBoundsCheck.{0,80}? batch: (\d{1,19}), table: (\d{1,19}),(?: bag element: \d+,)? "
+    r"idx: (-?\d{1,19}), num_rows: (\d{1,19})"
+)
+_KERNEL_FILE = re.compile(r"\b(\w+\.(?:cu|cuh|h))(?::| line=)\d")
+_EXCEPTION = re.compile(r"(?<![A-Za-z_.])[A-Za-z_][\w.]{0,200}Error: .*")
+_DEVICE_ERROR = re.compile(
+    r"(?:CUDA error|cuDNN error|Triton Error \[CUDA\]): .*|(?:cuda|cublas) runtime error .*"
+)
+_THC_CHECK = re.compile(r"THCudaCheck FAIL .*error=(\d+) : (.*)")
+_FRAME = re.compile(r'File "([^"]+)", line (\d{1,9})(?:, in (\S+))?')
+_CODE = re.compile(r"(?:\S*\]:)?  +\S")  # the line under a frame, perhaps after a rank
+_STATED_VERSION = re.compile(r"PyTorch version:? (\d+\.\d+)")
+
+# A wording, the first release that could print it, and the first that no longer does.
+_ERAS: tuple[tuple[str, Version, Version | None], ...] = (
+    ("cuda runtime error (", (0, 0), (1, 11)),
+    ("THCudaCheck FAIL", (0, 0), (1, 11)),
+    ("/THCUNN/", (0, 0), (1, 11)),
+    ("aten/src/", (0, 3), None),
+    ("CUDA error: ", (1, 0), None),
+    *((f"RuntimeError: CUDA error: {each.text}", (1, 0), (2, 8)) for each in error_texts.ERRORS),
+    ("API call,so the stacktrace", (1, 0), (2, 0)),
+    ("Compile with `TORCH_USE_CUDA_DSA`", (2, 0), None),
+    ("AcceleratorError", (2, 8), None),
+    ("vectorized gather kernel", (2, 8), None),
+    ("Search for `cudaError", (2, 9), None),
+)
+
+
+@dataclass(frozen=True)
+class Assert:
+    text: str  # the condition; it may be empty
+    file: str | None  # "Indexing.cu"
+
+    def says(self, text: str) -> bool:
+        """Whether this is the condition, or for a long one a part of it. Spaces do not count."""
+        own, other = ("".join(each.split()) for each in (self.text, text))
+        return own == other or (len(other) > 20 and other in own)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """FBGEMM's line about an id that is past its table."""
+
+    row: int
+    table: int
+    index: int
+    rows: int
+    goes_on: bool
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str | None
+    code: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Log:
+    """What a log shows. Each finding is listed once, in the order of its first appearance."""
+
+    asserts: tuple[Assert, ...] = ()
+    files: tuple[str, ...] = ()  # kernel sources, named by an assert or by an error
+    errors: tuple[str, ...] = ()  # "RuntimeError: CUDA error: ...", without any prefix
+    cuda_errors: tuple[CudaError, ...] = ()
+    statuses: tuple[str, ...] = ()  # of cuBLAS and cuDNN, where they may mask an earlier assert
+    frames: tuple[Frame, ...] = ()  # outermost first; of the first device error, or the last error
+    last_line: str | None = None  # the exception that ends those frames
+    since: Version = (0, 0)  # the first release of torch that could have written this
+    until: Version | None = None  # and the first that could not
+    warns_of_delay: bool = False  # torch said that the traceback may point at a later call
+    bounds: Bounds | None = None
+    by_nccl: bool = False  # NCCL or its watchdog reported the error
+    timed_out: bool = False  # a collective did
+    rank: int | None = None  # of the first error of the device, or else of the first error
+
+    @property
+    def kinds(self) -> set[Kind]:
+        return {error.kind for error in self.cuda_errors}
+
+    @property
+    def is_of_device(self) -> bool:
+        return bool(self.asserts or self.statuses or any(map(error_texts.kind_of, self.errors)))
+
+    @property
+    def comes_late(self) -> bool:
+        return any(kind.kills_context for kind in self.kinds)
+
+    @property
+    def first_error(self) -> str | None:
+        of_device = next(filter(error_texts.kind_of, self.errors), None)
+        return of_device or self.last_line or next(iter(self.errors), None)
+
+    @property
+    def users_line(self) -> str | None:
+        """The innermost frame outside any library, as "model.py:31"."""
+        own = [frame for frame in self.frames if "-packages" not in frame.file] or self.frames
+        # The log may be from Windows.
+        return f"{PureWindowsPath(own[-1].file).name}:{own[-1].line}" if own else None
+
+    def shows(self, text: str) -> bool:
+        """Whether `text` is the condition of an assert, or part of an error."""
+        asserted = any(each.says(text) for each in self.asserts)
+        return asserted or (bool(text) and any(text in error for error in self.errors))
+
+
+def read_log(source: str | os.PathLike[str] | BinaryIO) -> Log:
+    """Reads a file or a stream of any size, in constant memory."""
+    if not isinstance(source, str | os.PathLike):
+        findings = _Findings()
+        for line in lines_of_interest(source):
+            findings.read(line)
+        return findings.log()
+    try:
+        with open(source, "rb") as stream:
+            return read_log(stream)
+    except OSError as error:
+        raise BadInput(
+            "no_log",
+            f"Cannot read the log {os.fspath(source)}: {error.strerror}.",
+            "Give the path of a file that holds what the failed run printed.",
+        ) from error
+
+
+def parse_version(text: str) -> Version | None:
+    """Returns (2, 6) for "2.6.0+cu124"."""
+    found = re.match(r"(\d{1,4})\.(\d{1,4})", text)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+@dataclass
+class _Findings:
+    asserts: list[Assert] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    cuda_errors: list[CudaError] = field(default_factory=list)
+    statuses: list[str] = field(default_factory=list)
+    eras: list[tuple[Version, Version | None]] = field(default_factory=list)
+    open_frames: list[Frame] = field(default_factory=list)
+    frames: tuple[Frame, ...] = ()
+    last_line: str | None = None
+    warns_of_delay: bool = False
+    bounds: Bounds | None = None
+    by_nccl: bool = False
+    timed_out: bool = False
+    ranks: dict[bool, int] = field(default_factory=dict)  # the first, by whether of the device
+    after_frame: bool = False
+
+    def read(self, line: str) -> None:
+        is_code = self.after_frame and _CODE.match(line) and not _FRAME.search(line)
+        self.after_frame = False
+        self.warns_of_delay |= "asynchronously reported" in line
+        if "Traceback (most recent call last)" in line:
+            self.open_frames = []
+        elif is_code:
+            self.open_frames[-1] = replace(
+                self.open_frames[-1], code=line.rpartition("]: ")[2].strip()
+            )
+        elif frame := _FRAME.search(line):
+            latest = Frame(frame[1], int(frame[2]), frame[3])
+            self.open_frames = [*self.open_frames[-MAX_KEPT:], latest]
+            self.after_frame = True
+        else:
+            line = self._read_libraries(line)
+            self._read_kernel(line)
+            self._read_error(line)
+            self._read_era(line)
+
+    def log(self) -> Log:
+        since = max((first for first, _ in self.eras), default=(0, 0))
+        # An extension may word its errors as an older torch did, so the newer evidence wins.
+        until = min((end for _, end in self.eras if end and end > since), default=None)
+        return Log(
+            tuple(self.asserts),
+            tuple(self.files),
+            tuple(self.errors),
+            tuple(self.cuda_errors),
+            tuple(self.statuses),
+            self.frames,
+            self.last_line,
+            since,
+            until,
+            self.warns_of_delay,
+            self.bounds,
+            self.by_nccl,
+            self.timed_out,
+            self.ranks.get(True, self.ranks.get(False)),
+        )
+
+    def _read_libraries(self, line: str) -> str:
+        """Notes what NCCL and FBGEMM print. Returns the line, in torch's words for an error."""
+        if found := _BOUNDS.search(line):
+            row, table, index, rows = map(int, found.groups())
+            self.bounds = self.bounds or Bounds(row, table, index, rows, "Setting idx" in line)
+            _note(self.errors, found[0])
+        if watchdog := _WATCHDOG.search(line):
+            self.by_nccl, self.timed_out = True, self.timed_out or bool(watchdog[1])
+            if watchdog[1] and watchdog[0] not in self.errors:
+                self.errors.append(watchdog[0])
+        if failure := _NCCL_FAILURE.search(line):
+            self.by_nccl, line = True, f"{line[: failure.start()]}CUDA error: {failure[1]}"
+        of_device = _from_device(line) or bool(_ASSERT.search(line))
+        if (of_device or watchdog or _EXCEPTION.search(line)) and (rank := _RANK.search(line)):
+            self.ranks.setdefault(of_device, int(rank[1]))
+        return line
+
+    def _read_kernel(self, line: str) -> None:
+        named = _KERNEL_FILE.search(line)
+        if named:
+            _note(self.files, named[1])
+        for found in _ASSERT.finditer(line):
+            _note(
+                self.asserts,
+                Assert(next(filter(None, found.groups()), ""), named[1] if named else None),
+            )
+
+    def _read_error(self, line: str) -> None:
+        if check := _THC_CHECK.search(line):
+            line = f"cuda runtime error ({check[1]}) : {check[2]}"
+        if status := error_texts.MASKING_STATUS.search(line):
+            _note(self.statuses, status[0])
+        exception, device = _EXCEPTION.search(line), _DEVICE_ERROR.search(line)
+        if not (found := exception or device):
+            return
+        error = found[0].strip()
+        from_cuda = bool(device) or "CUDA" in error
+        _note(self.errors, error, MAX_KEPT * (2 if from_cuda else 1))  # noise cannot crowd it out
+        for known in error_texts.ERRORS if from_cuda else ():
+            if known.text in error:
+                _note(self.cuda_errors, known)
+        if exception:
+            # Later tracebacks are those of the clean-up, of other ranks and of the launcher.
+            if not (self.frames and _from_device(self.last_line or "")):
+                self.frames, self.last_line = tuple(self.open_frames), error
+            self.open_frames = []
+
+    def _read_era(self, line: str) -> None:
+        for wording, since, until in _ERAS:
+            if wording in line:
+                _note(self.eras, (since, until))
+        if (stated := _STATED_VERSION.search(line)) and (version := parse_version(stated[1])):
+            _note(self.eras, (version, (version[0], version[1] + 1)))
+
+
+def _from_device(error: str) -> bool:
+    return bool(_DEVICE_ERROR.search(error) or error_texts.MASKING_STATUS.search(error))
+
+
+def _note(findings: list[T], finding: T, most: int = MAX_KEPT) -> None:
+    if len(findings) < most and finding not in findings:
+        findings.append(finding)

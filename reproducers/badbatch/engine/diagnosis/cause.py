@@ -1,0 +1,211 @@
+"""Words an established claim as one sentence: which value broke which limit.
+
+Every number here is of the batch as the user gave it.
+"""
+
+import math
+import re
+
+from badbatch.batch.cut import Cell
+from badbatch.contract.failure import Kind
+from badbatch.engine.diagnosis.claims import (
+    AnyInput,
+    BadValues,
+    BadWeight,
+    Claim,
+    ComputedFrom,
+    GrowingLoss,
+    ProductOfSizes,
+    RandomDraw,
+    TooLong,
+)
+from badbatch.engine.diagnosis.facts import Facts, short_name
+from badbatch.engine.diagnosis.regions import blank_region, value_text
+from badbatch.guards.violation import Violation, number
+from badbatch.replay.outcome import NanOrigin, TracedViolation
+
+MAX_SHOWN = 4  # values, leaves or rows that a sentence lists
+
+
+def cause(facts: Facts, source: Claim | None) -> str:
+    traced = facts.traced
+    if isinstance(source, GrowingLoss):
+        return f"{source.text}; in this step, {cause(facts, None)}"
+    if traced is None:
+        return _without_rule(facts, source)
+    if isinstance(source, AnyInput) and traced.violation.kind is Kind.ACCESS_OUT_OF_BOUNDS:
+        return f"{unexplained(facts, traced.violation)}. No value of the batch is at fault"
+    if isinstance(source, BadValues):
+        traced = facts.violation_from(source.cells[0]) or traced
+        is_offset = traced.violation.kind is Kind.ACCESS_OUT_OF_BOUNDS  # made of more than the cell
+        if (
+            source.verbatim
+            and not is_offset
+            and (limit := _limit_on_cell(facts, source.cells[0], traced.violation))
+        ):
+            return f"{_cells(facts, source.cells[:1])}; {limit}"
+    return f"{_what_happened(facts, source, traced)}; {_limit(facts, traced.violation)}"
+
+
+def unexplained(facts: Facts, violation: Violation) -> str:
+    """Says which value broke which limit, before anything is known of its source."""
+    return f"{_offending(violation)}; {_limit(facts, violation)}"
+
+
+def _offending(violation: Violation) -> str:
+    at = list(violation.coordinates or ()) or ""
+    return f"{violation.argument}{at} is {number(violation.value)}"
+
+
+def _what_happened(facts: Facts, source: Claim | None, traced: TracedViolation) -> str:
+    violation = traced.violation
+    offending = _offending(violation)
+    rounded = f", through {traced.precision}" if traced.precision else ""
+    match source:
+        case BadValues(cells):
+            return _blamed(facts, cells) + _effect(facts, cells, traced) + rounded
+        case BadWeight():
+            return _weight(facts, source)
+        case TooLong():
+            most = max(value for each in facts.violations for value in each.values)
+            return f"{_length(facts, source)}, so {violation.argument} reaches {number(most)}"
+        case ProductOfSizes(axes, factor):
+            sizes = [f"{facts.layout.axes[n].size} along {facts.layout.axes[n].name}" for n in axes]
+            return f"{offending} = {' x '.join([*sizes, str(factor)] if factor > 1 else sizes)}"
+        case RandomDraw(draw):
+            return f"{offending}, from a random draw ({facts.call(draw.op, draw.site)}){rounded}"
+        case ComputedFrom(paths) if not facts.nan_origin:
+            return f"{offending}, computed from {_listed(paths)}{rounded}"
+        case AnyInput():
+            return f"{offending} on every input that was tried, so the batch is not at fault"
+    if facts.nan_origin:
+        return _nan(facts, facts.nan_origin) + _index_from_nan(violation)
+    if traced.weight:
+        return f"{offending}, from the model's own {traced.weight}"
+    return offending if violation.coordinates is None else f"{offending}, of unknown origin"
+
+
+def _without_rule(facts: Facts, source: Claim | None) -> str:
+    """No rule names a limit here, so the error speaks for itself."""
+    failure = facts.failure
+    said = (failure.message.strip().splitlines() or [failure.kind])[0]
+    said = re.sub(r"^kernel, \S+, ", "", said)[:200].rstrip(".:")  # the path of Inductor's code
+    place = " at ".join(filter(None, [facts.layer(failure.module or ""), failure.line]))
+    error = said + (f" (in {place})" if place else "")
+    then = f", and {error}" if failure.kind == Kind.NOT_FINITE else f"; then: {error}"
+    match source:
+        case BadValues(cells) if facts.nan_origin:
+            return f"{_blamed(facts, cells)}{_made_nan(facts)}{then}"
+        case BadValues(cells):
+            return f"{error}; it needs {_cells(facts, cells, '=')}"
+        case BadWeight():
+            return f"{_weight(facts, source)}{then}"
+        case TooLong():
+            limit = f"the step passes up to {source.passes_at}"
+            return f"{_length(facts, source)}, and {limit}: {error}"
+        case AnyInput():
+            return (
+                f"{error}; every input that was tried fails, so no value of the batch is at fault"
+            )
+    # The trace shows that a NaN came before the error, and not that it caused it.
+    return f"{error}; before that, {_nan(facts, facts.nan_origin)}" if facts.nan_origin else error
+
+
+def _limit(facts: Facts, violation: Violation) -> str:
+    if violation.kind is Kind.ACCESS_OUT_OF_BOUNDS:
+        low, high = map(int, violation.valid)
+        text = "that tensor has 1 element" if high == 0 else f"that tensor has {high + 1} elements"
+        return f"{text} from there to the end of its storage" if low < 0 else text
+    name = short_name(violation.op)
+    if violation.module:
+        layer = facts.layer(violation.module)
+        name = layer if name.startswith("embedding") else f"{name} in {layer}"
+    return f"{name} takes {violation.limit}"
+
+
+def _limit_on_cell(facts: Facts, cell: Cell, violation: Violation) -> str | None:
+    """Returns the limit that the cell's own value breaks, if it breaks one as it stands."""
+    low, high = violation.valid
+    value = facts.value_at(cell)
+    if not low <= value <= high:
+        return _limit(facts, violation)
+    # In a batch of graphs an index is shifted on its way, and its own limit is its graph's.
+    for axis in facts.layout.axes:
+        for field in axis.dependents:
+            if field.path == cell[0] and value >= axis.size:
+                return f"it indexes {field.target[0]}, which takes 0 to {axis.size - 1}"
+    return None
+
+
+def _blamed(facts: Facts, cells: tuple[Cell, ...]) -> str:
+    value = facts.value_at(cells[0])
+    is_about_nan = facts.nan_origin or not math.isfinite(value) or len(cells) > MAX_SHOWN
+    return str((is_about_nan and blank_region(facts, cells)) or _cells(facts, cells))
+
+
+def _cells(facts: Facts, cells: tuple[Cell, ...], verb: str = "is") -> str:
+    texts = [f"{facts.layout.cell_text(x)} {verb} {value_text(facts.value_at(x))}" for x in cells]
+    return _listed(tuple(texts))
+
+
+def _effect(facts: Facts, cells: tuple[Cell, ...], traced: TracedViolation) -> str:
+    """Says what the blamed values become, as far as the run of the whole batch shows it."""
+    if facts.nan_origin:
+        return _made_nan(facts) + _index_from_nan(traced.violation)
+    violation = traced.violation
+    values = {value for each in facts.violations for value in each.values}
+    if violation.coordinates is None:
+        return f", and {violation.argument} is {number(violation.value)}"
+    noun = "index" if "index" in violation.kind else "value"
+    if len(values) == 1 or (traced.cells and traced.cells[0] in cells):
+        return f", which leads to the {noun} {number(violation.value)}"
+    return f", which puts {violation.argument} out of range"
+
+
+def _made_nan(facts: Facts) -> str:
+    origin = facts.nan_origin
+    return f", and {_nan(facts, origin)}" if origin and not (origin.cell or origin.weight) else ""
+
+
+def _index_from_nan(violation: Violation) -> str:
+    is_index = isinstance(violation.value, int)
+    return f", which becomes the index {violation.value}" if is_index else ""
+
+
+def _nan(facts: Facts, origin: NanOrigin) -> str:
+    if origin.weight:
+        return f"{origin.weight} holds {origin.what}"
+    if origin.cell:
+        return f"{facts.layout.cell_text(origin.cell)} is {origin.what}"
+    made = f"{facts.call(origin.op, origin.site)} makes the first {origin.what}"
+    after = origin.after
+    if after and not (after.weight or after.cell):
+        return f"{made}, from an infinity that {short_name(after.op)} made"
+    return made
+
+
+def _weight(facts: Facts, weight: BadWeight) -> str:
+    module, _, name = weight.name.rpartition(".")
+    owner = f"the {name} of {facts.layer(module)}" if module else f"the model's {name}"
+    return f"{owner} holds {weight.what}, and the batch is not at fault"
+
+
+def _length(facts: Facts, claim: TooLong) -> str:
+    axis, lengths = facts.layout.axes[claim.axis], facts.layout.real_lengths(claim.axis)
+    if claim.axis == facts.layout.batch_axis:
+        return f"the batch has {axis.size} rows"
+    if not lengths and claim.rows:
+        return f"row 0 has {axis.size} positions along {axis.name}"
+    if not (lengths and claim.rows is not None):
+        return f"the batch has {axis.size} positions along {axis.name}"
+    if not claim.rows:
+        return (
+            f"the batch is padded to {axis.size} positions, and its longest row has {max(lengths)}"
+        )
+    longest = max(claim.rows, key=lengths.__getitem__)
+    return f"row {longest} has {lengths[longest]} positions along {axis.name}"
+
+
+def _listed(texts: tuple[str, ...]) -> str:
+    more = [f"{len(texts) - MAX_SHOWN} more"] if texts[MAX_SHOWN:] else []
+    return " and ".join([*texts[:MAX_SHOWN], *more])

@@ -1,0 +1,70 @@
+"""What the runs of the whole batch and of the smallest one showed, for claims to be worded from."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from badbatch.batch.cut import Cell
+from badbatch.batch.layout import Layout
+from badbatch.contract.failure import Failure, layer_name
+from badbatch.hooks.sites import Site
+from badbatch.replay.outcome import NanOrigin, TracedViolation
+from badbatch.search.search import Candidate
+
+Array = np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class Facts:
+    failure: Failure
+    violations: tuple[TracedViolation, ...]  # of this failure, in the whole batch
+    nan_origin: NanOrigin | None
+    layout: Layout
+    best: Candidate
+    classes: Mapping[str, str]  # the class of each of the model's modules, by its path
+
+    @property
+    def traced(self) -> TracedViolation | None:
+        """The first violation in the whole batch, or None for a failure that no rule covers."""
+        return next(iter(self.violations), None)
+
+    def values(self, path: str) -> Array:
+        """Returns a leaf's values in the batch as the user gave it."""
+        values = self.layout.nodes[path].numbers()
+        return np.zeros(0) if values is None else values
+
+    def value_at(self, cell: Cell) -> float:
+        value: float = self.values(cell[0])[cell[1]].item()
+        return value
+
+    def kept_cells(self, path: str, most: int) -> list[Cell]:
+        """Returns the cells of a leaf that the smallest batch keeps, or none if above `most`."""
+        node, plan = self.layout.nodes[path], self.layout.plan(self.best)
+        kept = [plan.along(node, dim) for dim in range(len(node.shape))]
+        fits = math.prod(map(len, kept)) <= most
+        return [(path, at) for at in itertools.product(*kept)] if fits else []
+
+    def violation_from(self, cell: Cell) -> TracedViolation | None:
+        """Returns the whole batch's violation that this cell is traced to, or else its first."""
+        leading_there = (x for x in self.violations if cell in x.cells or cell in x.lookalikes)
+        return next(leading_there, self.traced)
+
+    def layer(self, path: str) -> str:
+        """Returns a layer's path and class, such as "words (Embedding)"."""
+        name = layer_name(path)
+        return f"{name} ({self.classes[path]})" if path in self.classes else name
+
+    def call(self, op: str, site: Site) -> str:
+        """Returns an operator and its place, such as "softmax in mix (Attention) at net.py:9"."""
+        module = f" in {self.layer(site.module)}" if site.module else ""
+        return short_name(op) + module + (f" at {site.line}" if site.line else "")
+
+
+def short_name(op: str) -> str:
+    """Returns the name that a user knows: "nll_loss" for "aten.nll_loss_forward"."""
+    name = op.removeprefix("aten.").strip("_").removeprefix("native_").removesuffix("_forward")
+    return "to" if name == "to_copy" else name

@@ -1,0 +1,21 @@
+"""Gives a failure of a model an id that stays the same for any batch and any line number."""
+
+import hashlib
+import json
+from typing import Any
+
+from torch import nn
+
+from badbatch.contract.failure import Failure
+
+LENGTH = 16
+
+
+def fingerprint(failure: Failure, model: Any) -> str:
+    """A model counts as the same if its layers have the same paths and classes."""
+    if isinstance(model, nn.Module):
+        layers = [(name, type(module).__name__) for name, module in model.named_modules()]
+    else:
+        layers = [("", getattr(model, "__qualname__", type(model).__name__))]
+    described = json.dumps([failure.kind, failure.op, failure.module, layers])
+    return hashlib.sha256(described.encode()).hexdigest()[:LENGTH]

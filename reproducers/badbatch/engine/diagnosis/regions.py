@@ -1,0 +1,50 @@
+"""Words a set of cells as the slice of a tensor that holds one value, such as a masked row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from badbatch.batch.cut import Cell
+from badbatch.engine.diagnosis.facts import Facts
+from badbatch.guards.violation import number
+
+
+@dataclass(frozen=True)
+class Region:
+    """A slice of one leaf of the whole batch, all of whose values are `value`."""
+
+    path: str
+    index: tuple[int | slice, ...]
+    value: float
+
+    def __str__(self) -> str:
+        shown = ", ".join(":" if isinstance(each, slice) else str(each) for each in self.index)
+        return f"{self.path}[{shown}] is all {value_text(self.value)}"
+
+
+def blank_region(facts: Facts, cells: Sequence[Cell]) -> Region | None:
+    """Returns the slice around `cells`, if it is all 0 or all NaN and the rest of its leaf is not.
+
+    The smallest batch keeps one element of a row that is wholly masked. The user needs the row.
+    """
+    (path, first), value = cells[0], facts.value_at(cells[0])
+    if value != 0 and np.isfinite(value):
+        return None
+    values = facts.values(path)
+    same = np.isnan(values) if value != value else values == value
+    index: list[int | slice] = list(first)
+    for dim in reversed(range(values.ndim)):
+        wider = (*index[:dim], slice(None), *index[dim + 1 :])
+        if values.shape[dim] > 1 and same[wider].all():
+            index[dim] = slice(None)
+    covers = all(
+        cell_path == path
+        and all(x == slice(None) or x == i for x, i in zip(index, at, strict=True))
+        for cell_path, at in cells
+    )
+    return Region(path, tuple(index), value) if covers and slice(None) in index else None
+
+
+def value_text(value: float) -> str:
+    return str(value) if isinstance(value, bool) else number(value)

@@ -1,0 +1,94 @@
+"""Tells which code is the user's, and finds the module and line that a frame is in."""
+
+import functools
+import itertools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+Frames = Iterable[tuple[FrameType, int]]
+
+STEP_FILE = "<the replayed step>"  # the file name of the code that a trial executes
+
+_OURS = str(Path(__file__).parents[1]) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+@dataclass(frozen=True)
+class Site:
+    module: str = ""  # the path within the model; "" for the root or the loss
+    line: str | None = None  # "model.py:31"
+
+
+def site_of(frames: Frames, modules: Mapping[int, str]) -> Site:
+    """Returns the module and line of a stack, innermost frame first. `modules` is by id."""
+    module, places = None, []
+    for frame, line in frames:
+        places.append((frame.f_code.co_filename, line))
+        if module is None and frame.f_code.co_varnames[:1] == ("self",):
+            module = modules.get(id(frame.f_locals.get("self")))
+    return Site(module or "", line_of(places))
+
+
+def line_of(places: Iterable[tuple[str, int]]) -> str | None:
+    """Returns the place that `place_of` picks, as "model.py:31"."""
+    place = place_of(places)
+    return place and f"{os.path.basename(place[0])}:{place[1]}"
+
+
+def place_of(places: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
+    """Returns the innermost line of the user's code, or else of a library other than torch."""
+    file, line = min(places, key=lambda place: _distance(place[0]), default=(_OURS, 0))
+    return (file, line) if _distance(file) < 2 else None
+
+
+def stack() -> Iterator[tuple[FrameType, int]]:
+    """Yields the running frames, the innermost first, up to where a replay began.
+
+    A function must not keep them in a variable: that cycle would hold the tensors of each.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename != STEP_FILE:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+def python_files(root: Path) -> Iterator[Path]:
+    """Yields the Python files under a folder, outside hidden folders and environments."""
+    for folder, inner, names in os.walk(root):
+        if "pyvenv.cfg" in names or "conda-meta" in inner:
+            inner.clear()
+            continue
+        inner[:] = sorted(name for name in inner if not name.startswith((".", "__")))
+        files = (Path(folder, name) for name in sorted(names) if name.endswith(".py"))
+        yield from filter(Path.is_file, files)
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
+def is_users(file: str) -> bool:
+    return _distance(file) == 0
+
+
+@functools.cache
+def _distance(file: str) -> int:
+    """Returns 0 for the user's code, 1 for their libraries, 2 for torch, Python and badbatch."""
+    parts = file.replace(os.altsep or os.sep, os.sep).split(os.sep)  # `Path` is ten times slower
+    folders = parts[:-1]
+    if file.startswith((_OURS, STEP_FILE, "<frozen", "<string>")):
+        return 2
+    # The names of generated code change with each compile, and would make one failure seem many.
+    generated = ("<eval_with_key>", os.environ.get("TORCHINDUCTOR_CACHE_DIR") or "\0")
+    if file.startswith(generated) or f"{os.sep}torchinductor_" in os.path.dirname(file):
+        return 2
+    if _INSTALLED.intersection(folders):
+        package = next(b for a, b in itertools.pairwise(parts) if a in _INSTALLED)
+        return 2 if package in ("torch", "triton", "_pytest", "pluggy") else 1
+    return 2 if file.startswith(_STANDARD) else 0

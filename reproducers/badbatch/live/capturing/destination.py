@@ -1,0 +1,60 @@
+"""Finds the place for each bundle that this process writes, so that none replaces another."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from badbatch.live.capturing import ranks
+from badbatch.output.results.files import CAPTURE_FILES, RESULT_FILES
+from badbatch.output.results.folder import ResultFolder, claim
+
+# A loop that goes on after each failure must not fill the job's disk. Past these limits, each of
+# its bundles replaces the one before. The first is always kept.
+MAX_KEPT, MAX_KEPT_BYTES = 20, 1 << 30
+
+_NAMES = (*RESULT_FILES, *CAPTURE_FILES)
+
+
+@dataclass
+class Destination:
+    folder: Path
+    stays_claimed: bool = False  # from the first bundle on, for a diagnosis that is to follow
+    claim: ResultFolder | None = None
+    _written: dict[Path, int] = field(default_factory=dict)  # with the time of each
+    _counts: Counter[str] = field(default_factory=Counter)
+
+    @contextlib.contextmanager
+    def placing(self, name: str) -> Iterator[Path]:
+        """Yields the path to write to, once earlier results are out of the way."""
+        own = self.claim or claim(self.folder, _NAMES, rank=ranks.rank())
+        self.folder, self.claim = own.folder, own if self.stays_claimed else None
+        try:
+            path = own.path(name)
+            others = [each for each in _NAMES if not self._has_written(own.path(each))]
+            has_report = any(own.path(each).exists() for each in RESULT_FILES)
+            is_kept = name not in others and (has_report or self._has_room(name, path))
+            own.retire([*others, name] if is_kept else others)
+            yield path
+            self._written[path] = path.stat().st_mtime_ns
+            self._counts[name] += 1
+        finally:
+            if not self.stays_claimed:
+                own.release()
+
+    def _has_written(self, path: Path) -> bool:
+        return path.exists() and self._written.get(path) == path.stat().st_mtime_ns
+
+    def _has_room(self, name: str, path: Path) -> bool:
+        count = self._counts[name]
+        return count == 1 or (count < MAX_KEPT and count * path.stat().st_size < MAX_KEPT_BYTES)
+
+
+def destination(out: Path) -> Destination:
+    """Returns the one destination that `run` and every `capture` share for this folder."""
+    return _at(out.absolute())
+
+
+_at = functools.cache(Destination)

@@ -1,0 +1,164 @@
+"""Makes a bundle's step from the user's own statements, for a failure that is more than one call.
+
+A loss on `logits.view(-1, C)`, a metric or a sampling call then fails at the user's line, and is
+explained in the coordinates of their own variables.
+"""
+
+import ast
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from badbatch.batch.tree import parse
+from badbatch.bundle.user_code.excerpt import Excerpt, excerpts, root_name
+from badbatch.bundle.user_code.rewriting import returning_loss, with_attributes_as_names
+from badbatch.bundle.wrappers import unwrapped
+from badbatch.live.capturing import generated, host_copies
+from badbatch.live.capturing.model_state import ModelState
+from badbatch.live.capturing.recorder import RecordedStep
+from badbatch.live.capturing.scopes import Scope, attributes_of
+from badbatch.output.literals import text_literal
+
+Placed = Callable[[torch.Tensor], torch.Tensor]
+
+MAX_QUOTED = 200  # characters
+
+_SOURCE = '''\
+"""The statements of your script that lead to the failure, as a step."""
+
+{imports}
+STATEMENTS = {statements}
+
+# They keep the numbers of their lines, so that a failure points into your own file.
+exec(compile("\\n" * {blank_lines} + STATEMENTS, {file!r}, "exec"))
+
+
+def step(model, inputs, /, **constants):
+    return statements({models}, **inputs, **constants)
+'''
+
+
+@dataclass(frozen=True)
+class ExcerptStep:
+    """An excerpt, with the values that it reads from its scope."""
+
+    excerpt: Excerpt
+    scope: Scope
+    models: Mapping[str, nn.Module]
+    inputs: Mapping[str, Any]
+    imports: Mapping[str, ModuleType]
+    constants: Mapping[str, Any]
+
+    @property
+    def file(self) -> str:
+        return os.path.basename(self.scope.code.co_filename)
+
+    @property
+    def updates_weights(self) -> bool:
+        return any(isinstance(each, torch.optim.Optimizer) for each in self.constants.values())
+
+    def only_calls(self, model: nn.Module) -> bool:
+        """Returns whether its one use of a model is `model(...)`, as a plain bundle can hold."""
+        (call, *more) = self.excerpt.model_calls
+        is_plain = isinstance(call.func, ast.Name) and self.models.get(call.func.id) is model
+        return is_plain and not more
+
+    def quoted(self) -> str:
+        first, lines = self.excerpt.first_line, self.excerpt.lines
+        as_written = zip(lines, self.scope.source().split("\n")[first - 1 :], strict=False)
+        text = "; ".join(
+            line.strip() for kept, line in as_written if kept.strip() not in ("", "pass")
+        )
+        last = first + len(lines) - 1
+        place = f"line {first}" if first == last else f"lines {first} to {last}"
+        return f"{place} of {self.file}" + (f", `{text}`" if len(text) <= MAX_QUOTED else "")
+
+    def keys(self, step: RecordedStep, placed: Placed, folder: Path) -> dict[str, Any]:
+        """Returns the bundle's keys. The modes and the generators are those before `step`."""
+        states = {
+            name: step.state if model is step.state.model else ModelState(model)
+            for name, model in self.models.items()
+        }
+        models = {name: state.rebuilt(placed) for name, state in states.items()}
+        return {
+            **{key: value for key, value in step.keys.items() if value is not None},
+            "model": nn.ModuleDict(models) if len(models) > 1 else next(iter(models.values())),
+            "inputs": host_copies.map_batch(placed, dict(self.inputs)),
+            "step": functools.partial(
+                generated.module(self._source(), folder).step, **self.constants
+            ),
+        }
+
+    def _source(self) -> str:
+        lines = self.excerpt.lines
+        indent = "" if lines[0][:1].isspace() else "    "
+        parameters = ", ".join([*self.models, *self.inputs, *self.constants])
+        body = "".join(f"{indent}{line}\n" if line else "\n" for line in lines)
+        several = len(self.models) > 1
+        return _SOURCE.format(
+            imports="".join(f"import {x.__name__} as {name}\n" for name, x in self.imports.items()),
+            statements=text_literal(f"def statements({parameters}):\n{body}"),
+            blank_lines=self.excerpt.first_line - 2,
+            file=self.file,
+            models=", ".join(f"{x}=model[{x!r}]" if several else f"{x}=model" for x in self.models),
+        )
+
+
+def excerpt_steps(scope: Scope, to_loss: bool = False) -> Iterator[ExcerptStep]:
+    """Yields the steps that end at the scope's line, the shortest first.
+
+    With `to_loss`, that line starts backward or returns the loss, and each step returns the loss.
+    """
+    source = returning_loss(scope.source(), scope.line) if to_loss else scope.source()
+    source, values = with_attributes_as_names(source, scope.values, _parts_to_name)
+    models = {name: unwrapped(value) for name, value in values.items() if _is_model(value)}
+    imports = {name: value for name, value in values.items() if isinstance(value, ModuleType)}
+    optimizers = [name for name, x in values.items() if isinstance(x, torch.optim.Optimizer)]
+
+    def is_model_call(call: ast.Call) -> bool:
+        is_bookkeeping = isinstance(call.func, ast.Attribute) and hasattr(nn.Module, call.func.attr)
+        is_forward = isinstance(call.func, ast.Attribute) and call.func.attr == "forward"
+        return root_name(call.func) in models and (is_forward or not is_bookkeeping)
+
+    fixed = [*models, *imports, *optimizers]
+    for found in excerpts(source, scope.line, is_model_call, fixed, optimizers):
+        read = {name: values[name] for name in sorted(found.reads) if name in values}
+        data = {name: x for name, x in read.items() if name not in models and name not in imports}
+        if any(isinstance(each, Iterator | DataLoader | Dataset) for each in data.values()):
+            return  # from here on, the statements would load another batch
+        inputs = {name: x for name, x in data.items() if name not in fixed and _holds_tensors(x)}
+        if inputs and found.first_line > 1:
+            yield ExcerptStep(
+                found,
+                scope,
+                {name: models[name] for name in read if name in models},
+                inputs,
+                {name: imports[name] for name in read if name in imports},
+                {name: value for name, value in data.items() if name not in inputs},
+            )
+
+
+def _parts_to_name(name: str, value: Any) -> Mapping[str, Any]:
+    """Returns the attributes of an object, such as a trainer, that the step must not hold whole."""
+    if isinstance(value, nn.Module | torch.Tensor | torch.optim.Optimizer | ModuleType | type):
+        return {}
+    parts = attributes_of(value)
+    is_owner = name == "self" or any(isinstance(part, nn.Module) for part in parts.values())
+    return parts if is_owner else {}
+
+
+def _is_model(value: Any) -> bool:
+    return isinstance(value, nn.Module) and next(value.parameters(), None) is not None
+
+
+def _holds_tensors(value: Any) -> bool:
+    is_code = callable(value) and not hasattr(value, "keys")  # a batch of graphs can be called
+    return not is_code and any(leaf.is_array for leaf in parse({"inputs": value}).leaves())

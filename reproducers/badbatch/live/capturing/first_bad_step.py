@@ -1,0 +1,116 @@
+"""Notices the update that first spoils the weights, and saves the step whose gradients it uses.
+
+Once a weight holds NaN, a later crash is only the echo. The gradients are checked just before each
+update, since the weights are then still as they were, and since an update that a `GradScaler` or
+the script skips does no harm.
+"""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from badbatch.hooks import internals, updates
+from badbatch.hooks.finite import all_finite
+from badbatch.hooks.sites import is_ours, is_users, stack
+from badbatch.live.capturing import blame, choosing, loss_history
+from badbatch.live.capturing.blame import Blame
+from badbatch.live.capturing.recorder import Recorder
+from badbatch.live.capturing.scopes import Scope, users_scopes
+from badbatch.live.capturing.writing import Written, say, write
+from badbatch.output.results.files import FIRST_BAD_STEP
+
+MAX_LOSSES = 1000
+
+
+@dataclass(frozen=True)
+class _BackwardPass:
+    plain: Blame
+    scopes: list[Callable[[], Scope]]
+    loss: torch.Tensor  # read only later, so that backward does not wait for the device
+
+
+@dataclass
+class FirstBadStep:
+    recorder: Recorder
+    folder: Path
+    step: str | None = None  # its name, once there is one
+    written: Written | None = None
+    weights: list[torch.Tensor] = field(default_factory=list)  # those that it spoiled
+    updates: int = 0  # with finite gradients
+    losses: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=MAX_LOSSES))
+    _callers: list[FrameType] = field(default_factory=list)  # of the latest call of a model
+    _latest: _BackwardPass | None = None
+    _suspect: _BackwardPass | None = None  # the first whose loss was not finite
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with updates.wrapping_backward(self._on_backward), updates.before_each(self._on_update):
+            yield
+
+    def on_step(self) -> None:
+        """Holds the calling frames, since a `training_step` has returned when backward starts."""
+        self._settle()
+        frames = stack() if torch.is_grad_enabled() and not self.step else ()
+        self._callers = [frame for frame, _ in frames if is_users(frame.f_code.co_filename)]
+
+    def _on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
+        if self._is_watching():
+            with self.recorder.stepping_aside():
+                self._note_pass(roots)
+        run()
+
+    def _note_pass(self, roots: list[torch.Tensor]) -> None:
+        self._settle()
+        callers, self._callers = self._callers, []
+        plain = blame.for_backward(self.recorder)
+        if plain and len(roots) == 1 and roots[0].numel() == 1 and internals.has_values(roots[0]):
+            scopes = users_scopes((frame, frame.f_lineno) for frame in callers)
+            kept = [scope.for_later() for scope in scopes]
+            self._latest = _BackwardPass(plain, kept, roots[0].detach())
+
+    def _settle(self) -> _BackwardPass | None:
+        """Reads the loss of the latest pass, and lets go of its batch unless that is not finite."""
+        latest, self._latest = self._latest, None
+        if latest and latest.plain.step:
+            self.losses.append((latest.plain.step.name, loss := latest.loss.item()))
+            self._suspect = self._suspect or (None if math.isfinite(loss) else latest)
+        return latest
+
+    def _on_update(self, optimizer: torch.optim.Optimizer) -> None:
+        # A fused optimizer is told of an overflow by the scaler, and then skips the update itself.
+        if not self._is_watching() or getattr(optimizer, "found_inf", False):
+            return
+        with self.recorder.stepping_aside():
+            latest = self._settle()
+            passes, self._suspect = [each for each in (self._suspect, latest) if each], None
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            if all_finite(weight.grad for weight in weights):
+                self.updates += 1
+            elif passes:
+                self.weights = weights
+                self._save(passes)
+
+    def _save(self, passes: list[_BackwardPass]) -> None:
+        steps = (
+            choosing.for_non_finite(self.recorder, each.plain, [scope() for scope in each.scopes])
+            for each in passes
+        )
+        found = next(filter(None, steps), None)
+        step = (found or passes[0].plain).step
+        assert step
+        self.step = step.name
+        say(f"warning: the gradients of {step.name} are not finite, and the optimizer uses them.")
+        if found:
+            note = "This is the first bad step: the first update whose gradients were not finite."
+            found = replace(found, notes=(note,), loss_growth=loss_history.growth(self.losses))
+            frames = [frame for frame, _ in stack() if not is_ours(frame.f_code.co_filename)]
+            self.written = write(self.recorder, found, self.folder, frames, FIRST_BAD_STEP)
+
+    def _is_watching(self) -> bool:
+        return self.step is None and self.recorder.is_between_steps()

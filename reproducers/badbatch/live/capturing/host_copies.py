@@ -1,0 +1,84 @@
+"""Copies tensors to the host, where they outlive the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from badbatch.batch.adapters import adapter_for
+from badbatch.batch.nested import map_leaves
+from badbatch.batch.tree import MAX_DEPTH
+from badbatch.bundle.step.snapshot import SMALL_BYTES
+from badbatch.hooks import internals
+
+# For each copy of a GPU tensor that is still alive, that GPU.
+_ORIGINS = WeakTensorKeyDictionary()
+
+
+def gpu_of(tensor: torch.Tensor) -> int | None:
+    """Returns the index of the GPU that holds the tensor, or that it was copied from."""
+    return tensor.device.index if tensor.is_cuda else _ORIGINS.get(tensor)
+
+
+def wait_for_device() -> None:
+    """Raises the error of any kernel that has failed so far, on any GPU."""
+    for index in () if internals.is_recording_graph() else internals.gpus_in_use():
+        torch.cuda.synchronize(index)
+
+
+def device_is_dead() -> bool:
+    try:
+        wait_for_device()
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_small(tensor: torch.Tensor) -> bool:
+    return internals.has_values(tensor) and tensor.nbytes <= SMALL_BYTES
+
+
+def is_large_on_gpu(value: Any) -> bool:
+    """Returns whether it is a tensor that we must not keep alive. A weight lives on anyway."""
+    is_plain = type(value) is torch.Tensor and value.is_cuda and internals.has_values(value)
+    return is_plain and value.nbytes > SMALL_BYTES
+
+
+def copied(tensor: torch.Tensor) -> torch.Tensor:
+    if not internals.has_values(tensor):
+        return tensor
+    return _like(tensor, tensor.detach().to("cpu", copy=True))
+
+
+def zeroed(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns zeros like the tensor. Its shape and type can be read even on a dead device."""
+    return _like(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))
+
+
+def without_values(tensor: torch.Tensor) -> torch.Tensor:
+    return _like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+
+
+def map_batch(change: Callable[[torch.Tensor], Any], batch: Any, depth: int = MAX_DEPTH) -> Any:
+    """Returns a batch of the same types, with each of its tensors changed."""
+
+    def changed(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return change(leaf)
+        if not depth or (adapter := adapter_for(leaf)) is None:
+            return leaf
+        try:
+            return adapter.join(leaf, map_batch(change, adapter.split(leaf), depth - 1))
+        except (TypeError, ValueError, AttributeError):
+            return leaf  # a container that cannot be rebuilt must not stop the training
+
+    return map_leaves(changed, batch, depth)
+
+
+def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    if isinstance(original, torch.nn.Parameter):
+        values = torch.nn.Parameter(values, original.requires_grad)
+    if (index := gpu_of(original)) is not None:
+        _ORIGINS[values] = index
+    return values.requires_grad_(original.requires_grad)

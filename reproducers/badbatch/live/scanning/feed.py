@@ -1,0 +1,147 @@
+"""Loads the batches of a scan from a loader's data set, and hands them to the script."""
+
+import contextlib
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from badbatch.hooks import feeding
+from badbatch.hooks.feeding import Loader
+from badbatch.hooks.sites import stack
+from badbatch.live.capturing.identifiers import Identifier, in_base
+from badbatch.live.scanning import plans, sampling, wanted
+from badbatch.live.scanning.handed import Pass, PendingBatch
+from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop, State
+from badbatch.live.scanning.plans import Companions, Probes, ScanBatch
+from badbatch.live.scanning.scanner import Scanner
+from badbatch.live.scanning.stream import Stream
+
+Load = tuple[ScanBatch, Callable[[], Any]]  # a batch, and the function that returns its value
+MAX_FAILED_FILLERS = 8
+
+
+class Feed:
+    """One pass over a loader."""
+
+    def __init__(self, scanner: Scanner, source: LoaderLoop, loader: Loader) -> None:
+        """Raises `TypeError` or `IndexError` if the loader does not draw by position."""
+        self._scanner, self._ledger = scanner, scanner.ledger
+        self._source, self._loader = source, loader
+        self._pass = Pass(source, self._finding, loader.collate_fn is default_collate)
+        self._stream = Stream(source, self._ledger, not loader.drop_last)
+        self._order: list[Any] = []
+        self.handed = 0
+        with scanner.loading():
+            self._count()
+
+    def batches(
+        self, most: float = math.inf, wants_more: Callable[[], bool] = lambda: False
+    ) -> Iterator[PendingBatch]:
+        """Yields what is left to check, and then fillers for as long as they are wanted.
+
+        It never yields more than `most`. What does not fit is left for the next pass.
+        """
+        loads = self._loads(wants_more)
+        while True:
+            with self._scanner.loading():
+                if (load := next(loads, None)) is None or self.handed >= most:
+                    return
+                batch = PendingBatch(self._pass, load[0], None)
+                try:
+                    batch.value = load[1]()
+                except Exception as error:
+                    self._scanner.fail_to_load(batch, error)
+                    continue
+            self.handed += 1
+            self._scanner.hand_out(batch)
+            yield batch
+            self._source.is_looped = True
+            self._scanner.on_next_batch_requested(self._pass)
+
+    def _count(self) -> None:
+        source, loader, ledger = self._source, self._loader, self._ledger
+        if source.is_stream:
+            return
+        if ledger.wanted is not None and not source.is_counted:
+            wanted.select(sampling.own_order(loader, source), loader.dataset, source, ledger)
+        elif ledger.wanted is None and not (source.is_done and State.OUTSIDE not in source.states):
+            self._order = sampling.own_order(loader, source)
+            sampling.count(self._order, loader, source, ledger)
+
+    def _loads(self, wants_more: Callable[[], bool]) -> Iterator[Load]:
+        source, has_checked = self._source, False
+        for load in self._of_stream() if source.is_stream else self._by_index():
+            has_checked = bool(load[0].subjects)
+            yield load
+        companions = self._stream.companions() if source.is_stream else Companions(source)
+        if companions and source.short_size and not self._pass.has_size(source.short_size):
+            yield from self._loading([companions.control(source.short_size)])
+        elif companions and has_checked and (self._pass.waiting or self._pass.reads_ahead):
+            # Only a later batch shows that the script passed over the last one, and is not still
+            # holding it. And a last suspect would be blamed for what follows the loop.
+            yield from self._loading([companions.control()])
+        failures = 0
+        fillers = self._loading(self._fillers(companions))
+        while failures < MAX_FAILED_FILLERS and wants_more() and (load_ := next(fillers, None)):
+            before = self.handed
+            yield load_
+            failures += self.handed == before
+
+    def _fillers(self, companions: Companions) -> Iterator[ScanBatch]:
+        source, held = self._source, self._stream.held
+        witnesses = source.witnesses if self._ledger.may_fill else []
+        untried = itertools.chain(plans.having(source, State.PENDING), witnesses)
+        at_hand = (x for x in untried if x in held or not source.is_stream)
+        rows = [*itertools.islice(at_hand, source.batch_size)]
+        while companions or rows:
+            yield companions.control() if companions else ScanBatch(companions.filled(rows))
+
+    def _by_index(self) -> Iterator[Load]:
+        source, probes = self._source, Probes(self._source)
+        lead = max(0, source.lead - source.attempt.handed)
+        leading = itertools.islice(self._fillers(Companions(source)), lead)
+        first = probes.plans(Companions(source))
+        yield from self._loading(itertools.chain(leading, first, self._first_looks()))
+        is_called = State.PENDING in (source.states[x] for x in source.witnesses)
+        if is_called and source.suspects:
+            yield from self._loading(self._first_looks())
+        while planned := probes.plans(Companions(source)):
+            yield from self._loading(planned)
+
+    def _first_looks(self) -> Iterator[ScanBatch]:
+        if self._source.asked is not None:
+            return plans.looks_at_asked(self._source, self._ledger.goes_by_index)
+        return plans.first_looks(self._source, self._order)
+
+    def _of_stream(self) -> Iterator[Load]:
+        return self._loading(self._stream.plans(self._loader.dataset))  # type: ignore[arg-type]
+
+    def _loading(self, planned: Iterable[ScanBatch]) -> Iterator[Load]:
+        remaining = iter(planned)
+        if self._source.is_stream:
+            yield from ((plan, self._collating(plan)) for plan in remaining)
+        elif first := next(remaining, None):  # or the workers would start for nothing
+            ours, theirs = itertools.tee(itertools.chain([first], remaining))
+            values = feeding.load(self._loader, ([*plan.rows] for plan in theirs))
+            yield from ((plan, values.__next__) for plan in ours)
+
+    def _collating(self, plan: ScanBatch) -> Callable[[], Any]:
+        # A collate function may take a dict's entries out.
+        held = (self._stream.held[row] for row in plan.rows)
+        samples = [copy.copy(each) if type(each) is dict else each for each in held]
+        given: Any = samples[0] if self._loader.batch_sampler is None else samples
+        return lambda: self._loader.collate_fn(given)
+
+    def _finding(self, position: int, fault: Fault) -> Finding:
+        if self._source.is_stream:
+            return Finding(position, fault, Identifier()(None, 0, self._stream.held.get(position)))
+        dataset, index = in_base(self._loader.dataset, position)
+        identify = Identifier.among(frame for frame, _ in stack())
+        sample = None
+        with self._scanner.loading(), contextlib.suppress(Exception):  # that may be its very fault
+            sample = self._loader.dataset[position]
+        return Finding(index, fault, identify(dataset, index, sample))

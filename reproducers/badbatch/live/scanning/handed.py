@@ -1,0 +1,116 @@
+"""Follows the batches that the script has been handed, and tells which of them it is running.
+
+A framework reads ahead, so that is not always the latest. Values tell, since a batch keeps them
+when it is moved to a device.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+
+from badbatch.batch.tree import parse
+from badbatch.contract.errors import BadInput
+from badbatch.hooks import internals
+from badbatch.live.capturing.scopes import locals_of, parts_of
+from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop
+from badbatch.live.scanning.plans import ScanBatch
+
+MAX_READ_AHEAD = 256
+SIGNATURE_VALUES = 2048
+
+Signature = tuple[int, bytes]
+
+
+@dataclass(eq=False)
+class Pass:
+    """One iterator of a loader."""
+
+    source: LoaderLoop
+    identify: Callable[[int, Fault], Finding]
+    stacks_rows: bool  # row n of each tensor is known to be sample n
+    waiting: "deque[PendingBatch]" = field(default_factory=lambda: deque(maxlen=MAX_READ_AHEAD))
+    reads_ahead: bool = False
+    running: "PendingBatch | None" = None
+
+    def has_size(self, size: int) -> bool:
+        """Returns whether a batch of this size is with the script, and not yet settled."""
+        return any(x and len(x.plan.rows) == size for x in (*self.waiting, self.running))
+
+
+@dataclass(eq=False)
+class PendingBatch:
+    """A batch that the script has, and the faults that it has shown so far."""
+
+    origin: Pass
+    plan: ScanBatch
+    value: Any
+    row_faults: dict[int, Fault] = field(default_factory=dict)  # by position in the data set
+    fault: Fault | None = None  # the first that no row is known to have caused
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return dict(_tensors(self.value))
+
+    @functools.cached_property
+    def signatures(self) -> set[Signature]:
+        return set(map(_signature, self.tensors.values()))
+
+    def path_of(self, tensor: torch.Tensor) -> str | None:
+        """Returns the path of the batch's tensor that has these values, in whatever shape."""
+        for path, own in self.tensors.items():
+            if own.numel() == tensor.numel():
+                ours, theirs = (x.detach().cpu().reshape(-1).double() for x in (own, tensor))
+                if torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True):
+                    return path
+        return None
+
+
+def given_to(arguments: Any, candidates: list[PendingBatch]) -> PendingBatch | None:
+    """Returns the batch that shares the most tensors with a call's arguments."""
+    return _most_alike((tensor for _, tensor in _tensors(arguments)), candidates)
+
+
+def held_by(frames: Iterable[FrameType], candidates: list[PendingBatch]) -> PendingBatch | None:
+    """Returns the batch that the innermost possible frame has in its variables."""
+    for frame in frames:
+        tensors = (x for value in locals_of(frame).values() for x in parts_of(value))
+        if found := _most_alike(filter(_is_readable, tensors), candidates):
+            return found
+    return None
+
+
+def _most_alike(
+    tensors: Iterable[torch.Tensor], candidates: list[PendingBatch]
+) -> PendingBatch | None:
+    sizes = {size for each in candidates for size, _ in each.signatures}
+    seen = {_signature(tensor) for tensor in tensors if tensor.numel() in sizes}
+    # A mask or a batch of equal labels is the same in many batches, and tells nothing.
+    shared = [each.signatures & seen for each in candidates]
+    best = max(range(len(candidates)), key=lambda n: len(shared[n]))
+    rivals = (x for x, own in zip(candidates, shared, strict=True) if own == shared[best])
+    is_clear = all(each.signatures == candidates[best].signatures for each in rivals)
+    return candidates[best] if shared[best] and is_clear else None
+
+
+def _signature(tensor: torch.Tensor) -> Signature:
+    flat = tensor.detach().reshape(-1)
+    spread = flat[:: len(flat) // SIGNATURE_VALUES + 1]
+    return len(flat), spread.cpu().float().numpy().tobytes()
+
+
+def _tensors(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    try:
+        leaves = list(parse({"batch": value}).leaves())
+    except BadInput:  # nested too deeply to be a batch
+        return
+    yield from ((leaf.path, leaf.value) for leaf in leaves if _is_readable(leaf.value))
+
+
+def _is_readable(value: Any) -> bool:
+    is_real = isinstance(value, torch.Tensor) and not (value.is_complex() or value.is_quantized)
+    return is_real and internals.has_values(value)

@@ -1,0 +1,127 @@
+"""Takes over the script's loaders for one round of a scan."""
+
+import contextlib
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from badbatch.hooks import feeding
+from badbatch.hooks.feeding import Loader
+from badbatch.hooks.sites import line_of, stack
+from badbatch.live.capturing.scopes import attributes_of
+from badbatch.live.scanning import plans, sampling
+from badbatch.live.scanning.feed import Feed
+from badbatch.live.scanning.held import HeldData, kind_of
+from badbatch.live.scanning.ledger import DatasetKey, DatasetKind, LoaderLoop
+from badbatch.live.scanning.pace import PATIENT_SECONDS, Pace
+from badbatch.live.scanning.scanner import Scanner
+
+MIN_LENGTH = 8  # a framework may take a share of an epoch, or accumulate over several batches
+
+
+class RoundOver(BaseException):
+    """Ends the script, which has nothing more to show. `except Exception` lets it through."""
+
+
+class Loaders:
+    def __init__(self, scanner: Scanner) -> None:
+        self._scanner, self._ledger = scanner, scanner.ledger
+        self._pace, self._held = Pace(self._ledger), HeldData(self._ledger)
+        self._keys: dict[object, tuple[DatasetKey, Any]] = {}  # the data set keeps its id in use
+        self._alike = Counter[DatasetKind]()
+        self._lengths: dict[DatasetKey, int] = {}  # as told to a framework
+        scanner.on_first_step = self._on_first_step
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return feeding.replacing_batches(self._on_made, self._batches, self._length)
+
+    def _key(self, dataset: Any) -> DatasetKey:
+        """Names a data set so that the next round, which makes it anew, finds it again."""
+        # A `Trainer` makes its Hugging Face data set anew for each evaluation.
+        identity = attributes_of(dataset).get("_fingerprint") or id(dataset)
+        if identity not in self._keys:
+            kind = kind_of(dataset)
+            self._keys[identity] = (*kind, self._alike[kind]), dataset
+            self._alike[kind] += 1
+        return self._keys[identity][0]
+
+    def _on_made(self, loader: Loader) -> None:
+        if not self._scanner.is_loading:
+            self._key(loader.dataset)
+            self._held.note_made(loader)
+
+    def _on_first_step(self, source: LoaderLoop) -> None:
+        self._held.look_around(next(x for key, x in self._keys.values() if key == source.dataset))
+
+    def _length(self, loader: Loader, real: int) -> int:
+        """Returns how many batches there are to check. It is never more than the real length."""
+        key, ledger = self._key(loader.dataset), self._ledger
+        if key not in self._lengths:
+            known = [each for each in ledger.relevant() if each.dataset == key]
+            if ledger.spare_seconds >= PATIENT_SECONDS:
+                needed = real
+            elif known and all(each.is_counted for each in known):
+                needed = max(map(plans.length, known))
+            else:
+                needed = real if ledger.wanted is None else plans.DRAWS * (len(ledger.wanted) + 1)
+            self._lengths[key] = max(needed, MIN_LENGTH)
+        ledger.round.was_shortened |= self._lengths[key] < real
+        return min(real, self._lengths[key])
+
+    def _batches(self, loader: Loader) -> Iterator[Any]:
+        if self._scanner.is_loading:  # a data set that is itself made of loaders
+            return feeding.own_batches(loader)
+        key, sources = self._key(loader.dataset), self._ledger.sources
+        self._held.note_opened(loader)
+        # Two loops over one data set may do different things with it, such as compute no loss.
+        line = line_of((frame.f_code.co_filename, number) for frame, number in stack())
+        loop = line, torch.is_grad_enabled(), key
+        source = sources.get(loop) or sampling.new_loop(key, loader)
+        try:
+            feed, length = Feed(self._scanner, source, loader), sampling.own_length(loader, source)
+        except (TypeError, IndexError):
+            self._ledger.gaps[f"The loader at {line} does not draw by position."] = None
+            return feeding.own_batches(loader)
+        sources[loop] = source
+        return self._values(feed, source, length)
+
+    def _values(self, feed: Feed, source: LoaderLoop, length: float) -> Iterator[Any]:
+        ledger, told = self._ledger, self._lengths.get(source.dataset)
+        most = min(length, told or math.inf)
+        least = most if told and not source.attempt.handed else 1
+
+        def real_length() -> float:
+            is_known = source.is_stream and source.is_counted and math.isinf(length)
+            return -(-len(source.states) // source.batch_size) if is_known else length
+
+        def wants_more() -> bool:
+            if feed.handed < least or math.isinf(real_length()):  # a script counts on no end
+                return True
+            return feed.handed < real_length() and self._pace.has_spare_time()
+
+        ledger.round.passes += 1
+        self._end_if_idle()
+        began = time.monotonic()
+        for batch in feed.batches(most, wants_more):
+            if self._scanner.control_batch_failed:
+                ledger.round.was_cut_short = True
+                raise RoundOver
+            is_useful = bool(batch.plan.subjects) or (least > 1 and feed.handed <= least)
+            self._pace.note(time.monotonic(), is_useful)  # it may be the only one that is taken
+            yield batch.value
+            self._pace.note(began, is_useful)
+            if math.isinf(real_length()):
+                self._end_if_idle()
+            began = time.monotonic()
+        ledger.round.was_shortened |= feed.handed < real_length()
+
+    def _end_if_idle(self) -> None:
+        if self._pace.is_over():
+            self._held.look_around()
+            if self._pace.is_over():  # unless that has shown more to wait for
+                self._ledger.round.was_idle = True
+                raise RoundOver

@@ -1,0 +1,144 @@
+"""Decides which samples go into each batch of a scan.
+
+A batch has the usual size, since a script may count on that. The rows that are not being checked
+are samples that have passed, or else copies.
+"""
+
+import itertools
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from badbatch.live.scanning.ledger import LoaderLoop, State, Suspicion
+
+MAX_COMPANIONS = 4096
+MAX_STRIKES = 8  # after which a sample that cannot be shown to be at fault is left unchecked
+DRAWS = 8  # of a wanted sample, whose augmentation may break it only now and then
+
+
+@dataclass(frozen=True)
+class ScanBatch:
+    """One batch."""
+
+    rows: Sequence[int]  # positions in the data set
+    subjects: Sequence[int] = ()  # those that it is to check. A filler has none
+    is_probe: bool = False  # a fault in it can only come from its subjects
+    is_control: bool = False  # all of its rows have passed before
+
+    @property
+    def is_natural(self) -> bool:
+        """Whether the script could meet such a batch. Copies may fail where samples do not."""
+        return len({*self.rows}) == len(self.rows) and bool(self.subjects or self.is_control)
+
+
+class Companions:
+    """Samples that have passed. Each batch gets others, so that no two look alike."""
+
+    def __init__(self, source: LoaderLoop, among: Iterable[int] | None = None) -> None:
+        passed = having(source, State.PASSED) if among is None else among
+        self._source, self._healthy = source, [*itertools.islice(passed, MAX_COMPANIONS)]
+        self._next = itertools.cycle(self._healthy)
+
+    def __bool__(self) -> bool:
+        return bool(self._healthy)
+
+    def filled(self, rows: Sequence[int], size: int = 0) -> list[int]:
+        others = self._next if self._healthy else itertools.cycle(rows)
+        missing = max(0, (size or self._source.batch_size) - len(rows))
+        return [*rows, *itertools.islice(others, missing)]
+
+    def control(self, size: int = 0) -> ScanBatch:
+        return ScanBatch(self.filled((), size), is_control=True)
+
+
+def first_looks(source: LoaderLoop, own_order: Iterable[Sequence[int]]) -> Iterator[ScanBatch]:
+    """Yields batches for the samples that have not been tried yet."""
+    is_planned, companions = bytearray(len(source.states)), Companions(source)
+
+    def unplanned(positions: Iterable[int]) -> Iterator[int]:
+        for position in positions:
+            if source.states[position] == State.PENDING and not is_planned[position]:
+                is_planned[position] = True
+                yield position
+
+    if source.has_own_sizes:
+        for batch in own_order:
+            if subjects := [*unplanned(batch)]:
+                yield ScanBatch(companions.filled(subjects, len(batch)), subjects)
+    everything = itertools.chain(*own_order, range(len(source.states)))
+    for batch in chunks(unplanned(everything), source.batch_size):
+        is_whole = len(batch) in (source.batch_size, source.short_size)
+        yield ScanBatch(batch if is_whole else Companions(source).filled(batch), batch)
+
+
+def looks_at_asked(source: LoaderLoop, as_copies: bool) -> Iterator[ScanBatch]:
+    """Yields batches for the wanted samples: each as its own copies, or among its witnesses."""
+    asked = [x for x in sorted(source.asked or ()) if source.states[x] == State.PENDING]
+    if as_copies:
+        yield from (ScanBatch([x] * source.batch_size, [x], is_probe=True) for x in asked)
+    pending = [x for x in source.witnesses if source.states[x] == State.PENDING]
+    for batch in chunks(pending, source.batch_size):
+        yield ScanBatch(Companions(source).filled(batch), batch)
+    usable = (State.PENDING, State.PASSED)
+    witnesses = Companions(source, (x for x in source.witnesses if source.states[x] in usable))
+    for draw, position in itertools.product(range(0 if as_copies else DRAWS), asked):
+        if source.states[position] in usable:
+            rows = witnesses.filled([position])
+            yield ScanBatch(rows, [*dict.fromkeys(rows)])
+        if witnesses and (draw, position) == (0, asked[-1]):
+            yield ScanBatch(witnesses.filled(()))  # shows whether the script has passed over those
+
+
+@dataclass
+class Probes:
+    """Tells the suspects of one pass apart. `verdicts` says what its batches must show."""
+
+    source: LoaderLoop
+    _tried: dict[int, Suspicion] = field(default_factory=dict)
+
+    def plans(
+        self, companions: Companions, at_hand: Container[int] | None = None
+    ) -> list[ScanBatch]:
+        """Returns batches for each suspicion that is new. Those that may end the script lead."""
+        attempt = self.source.attempt
+        due = {
+            position: why
+            for position, why in self.source.suspects.items()
+            if self._tried.get(position) != why and (at_hand is None or position in at_hand)
+            if why.strikes < MAX_STRIKES and (companions or not why.strikes)
+        }
+        self._tried |= due
+        places = {x: why.failed_at for x, why in due.items() if why.failed_at is not None}
+        awaited = {x: at for x, at in places.items() if attempt.is_clean and at >= attempt.steps}
+        steps = max(awaited.values(), default=-1) + 1 - attempt.steps
+        plans = [companions.control(due[next(iter(awaited))].size) for _ in range(steps)]
+        others = sorted(
+            (x for x in due if x not in awaited),
+            key=lambda x: (x not in attempt.streak, not due[x].fault.is_fatal),
+        )
+        for why, group in itertools.groupby(others, key=due.__getitem__):
+            for subjects in chunks(group, why.together):
+                tries = max(0, 2 - attempt.streak.count(subjects[0])) if why.strikes else 1
+                rows = (companions.filled(subjects, why.size) for _ in range(tries))
+                plans += [ScanBatch(each, subjects, is_probe=True) for each in rows]
+                plans += [companions.control(why.size)] if why.strikes else []
+        return plans
+
+
+def length(source: LoaderLoop) -> int:
+    """Returns how many batches a pass needs to finish the source, if no new fault turns up."""
+    pending = source.states.count(State.PENDING)
+    looks = -(-pending // source.batch_size)
+    if source.asked is not None:
+        looks += DRAWS * source.left
+    return source.lead + len(Probes(source).plans(Companions(source))) + looks + 2
+
+
+def chunks(items: Iterable[int], size: int) -> Iterator[Sequence[int]]:
+    remaining = iter(items)
+    return iter(lambda: [*itertools.islice(remaining, size)], [])
+
+
+def having(source: LoaderLoop, state: State) -> Iterator[int]:
+    position = -1
+    while (position := source.states.find(state, position + 1)) >= 0:
+        yield position

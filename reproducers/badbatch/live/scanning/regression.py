@@ -1,0 +1,90 @@
+"""Writes `test_regression.py`, which scans the bad samples with the script as it then is."""
+
+import os
+import shlex
+import zipfile
+from pathlib import Path
+
+from badbatch.bundle.record import record_in
+from badbatch.contract.report import Report
+from badbatch.processes.script import Script
+from badbatch.secrets.patterns import secret_arguments
+
+MAX_SAMPLES = 16
+
+_TEST = '''\
+"""Fails until the samples that crashed the run pass or are gone, wherever the fix lies.
+
+It runs the script as it is now, on these samples. Nothing is trained or saved. Each is known by
+digests of its keys and its content, so it may move. If one is not found, all the data is scanned.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SAMPLES = {samples!r}
+OPTIONS = []  # of `badbatch scan`, such as "--unprotected"
+# A later run moves this file to earlier/TIME, and the script stays where it is.
+FOLDER = Path(re.sub(r"/earlier/[\\dT-]+", "", str(Path(__file__).parent)), {folder!r})
+{secret}
+
+def test_the_samples_that_crashed_the_run_pass():
+    __tracebackhide__ = True
+    script = [{script}]
+    samples = ",".join(f"{{index}}:{{mark}}" for index, mark in SAMPLES.items())
+    with tempfile.TemporaryDirectory() as out:
+        options = ["--out", out, "--samples", samples, *OPTIONS]
+        command = [sys.executable, "-m", "badbatch", "scan", *options, *script]
+        done = subprocess.run(command, cwd=os.path.normpath(FOLDER), capture_output=True, text=True)
+        if not Path(out, "scan.json").exists():
+            raise AssertionError(done.stderr)
+        scan = json.loads(Path(out, "scan.json").read_bytes())
+        output = Path(out, "scan.log").read_text(encoding="utf-8", errors="replace")
+    if not scan["complete"] or scan["samples"] or scan["faults"]:
+        print(output[-2000:])
+        raise AssertionError("\\n" + done.stdout.rpartition("\\nFiles")[0])
+'''
+
+_SECRET = """
+
+def secret(name):
+    __tracebackhide__ = True
+    if name not in os.environ:
+        raise AssertionError(f"The script takes a secret. Set {name} in the environment.")
+    return os.environ[name]
+"""
+
+
+def next_commands(
+    script: Script, report: Report, bundle: Path, test: Path
+) -> list[tuple[str, str]]:
+    """Writes the test, and returns the last lines of `run`'s summary."""
+    with zipfile.ZipFile(bundle) as archive:
+        record = record_in(archive)
+    captured = record and record.capture.samples
+    if not (report.samples and captured):
+        return []
+    rows = (captured.rows[each.row] for each in report.samples[:MAX_SAMPLES])
+    secrets = secret_arguments(script.words)
+    in_python, in_shell = [*map(repr, script.words)], [*map(shlex.quote, script.words)]
+    for at, (prefix, name) in secrets.items():
+        in_python[at] = f"{prefix!r} + secret({name!r})" if prefix else f"secret({name!r})"
+        in_shell[at] = f'{shlex.quote(prefix)}"${name}"' if prefix else f'"${name}"'
+    text = _TEST.format(
+        samples={each.index: each.mark for each in rows if each},
+        folder=Path(os.path.relpath(Path.cwd().resolve(), test.parent.resolve())).as_posix(),
+        secret=_SECRET if secrets else "",
+        script=", ".join(in_python),
+    )
+    test.write_text(text, encoding="utf-8")
+    # A scan has the weights that the script starts with, and a computed value may need later ones.
+    remark = "  # see it fail first" if report.chain and not report.test_builds else ""
+    return [
+        ("Find more", f"badbatch scan {' '.join(in_shell)}"),
+        ("Prove a fix", f"pytest {shlex.quote(str(test))}{remark}"),
+    ]

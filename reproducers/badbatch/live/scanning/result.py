@@ -1,0 +1,137 @@
+"""The result of a scan: `scan.json`, and the summary for a terminal."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from badbatch.contract.sample_names import sample_name
+from badbatch.live.scanning import remarks
+from badbatch.live.scanning.ledger import DatasetKey, Ledger, LoaderLoop
+from badbatch.output.results.files import SCAN_JSON
+from badbatch.output.summary import counted
+from badbatch.output.terminal import table
+
+MAX_SHOWN = 8  # samples of each cause
+BAR_WIDTH = 20
+
+
+class BadSample(BaseModel):
+    index: int
+    """What the data set takes in `dataset[index]`; for an iterable one, its place in the stream."""
+    loader: str
+    """`train` if the script trains on it, and else `validation`."""
+    cause: str
+    keys: dict[str, str | int]
+    rule: str
+    """The part of `cause` that it shares with the samples that fail in the same way."""
+    is_of_stream: bool = Field(default=False, exclude=True)
+
+
+class ScanResult(BaseModel):
+    """What a scan found. It prints as the command's summary."""
+
+    version: Literal[1] = 1
+    checked: int
+    complete: bool
+    samples: list[BadSample]
+    notes: list[str]
+    """All that is said in words. `faults` and `unchecked` are among it."""
+    faults: list[str] = Field(default_factory=list)
+    """What failed that no single sample is to blame for: a whole batch, or the model's state."""
+    unchecked: list[str] = Field(default_factory=list)
+
+    @property
+    def exit_status(self) -> int:
+        if self.samples or self.faults:
+            return 1
+        return 0 if self.complete and self.checked and not self.unchecked else 2
+
+    def save(self, folder: Path) -> None:
+        (folder / SCAN_JSON).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+    def __str__(self) -> str:
+        return table(self.rows())
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        checked = f"{counted(self.checked, 'sample')} checked"
+        if self.samples:
+            checked += f", {len(self.samples):,} bad"
+        elif self.faults:
+            checked += f", and {counted(len(self.faults), 'fault')} that no single sample causes"
+        elif self.checked:
+            checked += ", none is bad" if self.exit_status == 0 else ", and those passed"
+        yield "Scanned" if self.complete and not self.unchecked else "Incomplete", checked
+        by_rule = defaultdict(list)
+        for sample in self.samples:
+            by_rule[sample.rule, sample.loader].append(sample)
+        for (rule, loader), samples in sorted(by_rule.items(), key=lambda item: -len(item[1])):
+            yield "Cause", f"{rule} ({counted(len(samples), 'sample')} of the {loader} loader)"
+            for each in samples[:MAX_SHOWN]:
+                name = sample_name(each.index, each.keys, each.is_of_stream)
+                detail = each.cause.removesuffix(rule).removesuffix("; ")
+                yield "", f"{name}: {detail}" if detail else name
+            if samples[MAX_SHOWN:]:
+                yield "", f"and {len(samples) - MAX_SHOWN:,} more, in {SCAN_JSON}"
+        labels = dict.fromkeys(self.faults, "Fault") | dict.fromkeys(self.unchecked, "Unchecked")
+        yield from ((labels.get(note, "Note"), note) for note in self.notes)
+
+
+def result_of(ledger: Ledger, was_stopped: bool, name: str | None = None) -> ScanResult:
+    """`name` is that of the only loader, where no script shows what it is for."""
+    sources = ledger.relevant()
+    names = _loader_names(sources) if name is None else {each.dataset: name for each in sources}
+    samples: dict[tuple[DatasetKey, int], BadSample] = {}
+    for source in (each for each in sources if not each.is_hopeless):
+        for found in sorted(source.bad, key=lambda each: each.index):
+            sample = BadSample(
+                index=found.index,
+                loader=names[source.dataset],
+                cause=found.fault.cause,
+                keys=dict(found.keys),
+                rule=found.fault.rule,
+                is_of_stream=source.is_stream,
+            )
+            samples.setdefault((source.dataset, found.index), sample)
+    faults = [*remarks.faults(ledger, names)]
+    unchecked = ["The scan was stopped."] if was_stopped else [*remarks.unchecked(ledger, names)]
+    has_gaps = was_stopped or ledger.gaps or ledger.unfinished() or remarks.may_read_more(ledger)
+    return ScanResult(
+        checked=_counts(sources)[0],
+        complete=bool(sources) and not has_gaps,
+        samples=list(samples.values()),
+        notes=[*faults, *unchecked, *remarks.others(ledger, names)],
+        faults=faults,
+        unchecked=unchecked,
+    )
+
+
+def progress(ledger: Ledger) -> str:
+    sources = ledger.relevant()
+    checked, total = _counts(sources)
+    bad = sum(len(each.bad) for each in sources)
+    if not (total and all(each.is_counted for each in sources)):
+        return f"{counted(checked, 'sample')}, {bad:,} bad"
+    bar = ("#" * (BAR_WIDTH * checked // total)).ljust(BAR_WIDTH, "-")
+    return f"[{bar}] {checked:,} of {total:,}, {bad:,} bad"
+
+
+def _counts(sources: list[LoaderLoop]) -> tuple[int, int]:
+    """Returns how many samples were checked, and of how many. Each data set counts once."""
+    checked, total = Counter[DatasetKey](), Counter[DatasetKey]()
+    for source in sources:
+        key, own = source.dataset, source.checked
+        checked[key], total[key] = max(checked[key], own), max(total[key], own + source.left)
+    return checked.total(), total.total()
+
+
+def _loader_names(sources: list[LoaderLoop]) -> dict[DatasetKey, str]:
+    trained = {each.dataset for each in sources if each.trains}
+    names, taken = {}, Counter[str]()
+    for dataset in dict.fromkeys(each.dataset for each in sources):
+        kind = "train" if dataset in trained else "validation"
+        taken[kind] += 1
+        names[dataset] = kind if taken[kind] == 1 else f"{kind} {taken[kind]}"
+    return names

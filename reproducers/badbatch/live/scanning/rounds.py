@@ -1,0 +1,170 @@
+"""Scans with a user's script, and starts it again for as long as that shows more."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from badbatch.live.scanning.ledger import DIED, Ledger
+from badbatch.live.scanning.ledger_file import LedgerFile
+from badbatch.live.scanning.pace import PATIENT_SECONDS, SPARE_SECONDS
+from badbatch.output.results.files import SCAN_LOG_TITLE
+from badbatch.processes.script import Script
+from badbatch.processes.shelter import sheltered
+
+POLL_SECONDS = 0.2
+MAX_ROUNDS_AHEAD = 20  # for a script that ends by itself after a few batches
+# What torchrun sets. The script runs as one rank, whatever started the scan.
+_OF_A_LAUNCHER = (
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"),
+    *("ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"),
+)
+
+
+@dataclass
+class Rounds:
+    script: Script
+    log: Path  # for the script's own output
+    show: Callable[[Ledger], None]
+    is_protected: bool = True
+    was_stopped: bool = False  # by Ctrl-C
+    _settings: dict[str, str] = field(default_factory=dict)
+
+    def scan(self, wanted: Mapping[int, str] | None) -> Ledger:
+        """Checks the wanted samples. If one of them is not found by its mark, it checks all."""
+        ledger = self._scan(Ledger(wanted))
+        marked = {index for index, mark in (wanted or {}).items() if mark}
+        has_found = ledger.batch_faults or ledger.faults or _has_bad(ledger)
+        if marked <= ledger.recognised or has_found or self.was_stopped or not ledger.sources:
+            return ledger
+        note = "A sample has changed or gone, so all the data was scanned in its place."
+        return self._scan(Ledger(notes={note: None}))
+
+    def _scan(self, ledger: Ledger) -> Ledger:
+        ledger.may_fill = not ledger.goes_by_index
+        ledger.spare_seconds = SPARE_SECONDS
+        while True:
+            before, left = ledger.progress(), sum(each.left for each in ledger.unfinished())
+            ledger = self._round(ledger)
+            ending, is_patient = ledger.round, ledger.spare_seconds == PATIENT_SECONDS
+            _settle_doubt(ledger)
+            if self.was_stopped or ending.is_stuck:
+                return ledger
+            if not (ledger.sources or self._settings) and _needs_a_launcher(ledger):
+                self._settings = _world_of_one()
+            elif (
+                not ledger.may_fill and (ending.error or ledger.unread()) and not _has_found(ledger)
+            ):
+                ledger.may_fill = True  # the script may have tripped over an empty loader
+            elif ledger.progress() != before and _is_worth_another(ledger, left):
+                ledger.spare_seconds = PATIENT_SECONDS if is_patient else 0.0
+            elif not is_patient and _may_be_our_doing(ledger):
+                ledger.spare_seconds = PATIENT_SECONDS
+                ledger.doubted = ending if ending.error else None
+            else:
+                return ledger
+
+    def _round(self, ledger: Ledger) -> Ledger:
+        ledger.begin_round()
+        # Each round starts without the files of the last, or the script might resume from them.
+        with tempfile.TemporaryDirectory(prefix="badbatch-", ignore_cleanup_errors=True) as folder:
+            file = LedgerFile(Path(folder))
+            file.write(ledger)
+            try:
+                with self._started(Path(folder)) as process:
+                    while not _has_ended(process):
+                        self.show(file.read())
+            except KeyboardInterrupt:
+                self.was_stopped = True
+            return file.read()
+
+    @contextlib.contextmanager
+    def _started(self, scratch: Path) -> Iterator["subprocess.Popen[bytes]"]:
+        """Runs the script in a session of its own, so that Ctrl-C cannot make it save its state."""
+        environment = {name: x for name, x in os.environ.items() if name not in _OF_A_LAUNCHER}
+        environment |= {"BADBATCH_SCAN": "1", **self._settings}
+        environment.setdefault("PYTHONHASHSEED", "0")  # a set of file names must keep its order
+        command = self.script.command("badbatch.live.scanning.sheltered_round", scratch)
+        self.log.write_text(f"{SCAN_LOG_TITLE}\n\n")
+        with self.log.open("ab") as output:
+            streams: dict[str, Any] = {
+                "stdin": subprocess.DEVNULL,
+                "stdout": output,
+                "stderr": output,
+            }
+            with sheltered(
+                command, scratch, environment, is_protected=self.is_protected, **streams
+            ) as process:
+                yield process
+
+
+def _has_found(ledger: Ledger) -> bool:
+    return ledger.round.was_cut_short or _has_bad(ledger)
+
+
+def _is_worth_another(ledger: Ledger, left_before: int) -> bool:
+    unfinished = ledger.unfinished()
+    if any(each.is_hopeless for each in unfinished):
+        return False
+    if ledger.wanted is not None:
+        return bool(unfinished) or (ledger.round.was_cut_short and not _has_bad(ledger))
+    if ledger.round.was_cut_short or any(
+        x.suspects or (x.is_counted and not x.left) for x in unfinished
+    ):
+        return True
+    counted = [each for each in unfinished if each.is_counted]  # a stream may never end
+    left = sum(each.left for each in counted)
+    done = left_before - left if left_before else sum(each.checked for each in counted)
+    return 0 < left <= done * MAX_ROUNDS_AHEAD
+
+
+def _has_bad(ledger: Ledger) -> bool:
+    return any(each.bad for each in ledger.sources.values())
+
+
+def _may_be_our_doing(ledger: Ledger) -> bool:
+    """Returns whether short epochs may be why the script failed, or left some data unread."""
+    if not ledger.round.was_shortened or (ledger.wanted is not None and _has_bad(ledger)):
+        return False
+    if ledger.round.error not in (None, DIED):
+        return True
+    has_asked = ledger.goes_by_index and any(each.checked for each in ledger.sources.values())
+    return bool(ledger.unread()) and not has_asked
+
+
+def _settle_doubt(ledger: Ledger) -> None:
+    """Forgets an error that whole epochs have got past, and keeps one that they did not reach."""
+    doubted, ending = ledger.doubted, ledger.round
+    if not (doubted and doubted.error) or ending.error or ending.was_cut_short:
+        return
+    if ending.passes > doubted.passes or not ending.was_idle:
+        ledger.batch_faults.pop(doubted.error.rule, None)
+    else:
+        ending.error, ending.was_shortened = doubted.error, True
+
+
+def _has_ended(process: "subprocess.Popen[bytes]") -> bool:
+    try:
+        process.wait(POLL_SECONDS)
+    except subprocess.TimeoutExpired:
+        return False
+    return True
+
+
+def _needs_a_launcher(ledger: Ledger) -> bool:
+    said = ledger.round.error.detail if ledger.round.error else ""
+    return any(name in said for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def _world_of_one() -> dict[str, str]:
+    """Returns what torchrun would set for a single rank, which then gets all the data."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    return address | {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}

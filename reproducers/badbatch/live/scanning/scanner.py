@@ -1,0 +1,270 @@
+"""Watches the steps of a scan, and charges each fault to the batch that is running."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from badbatch.guards.block import must_stop
+from badbatch.guards.select import rules_for
+from badbatch.guards.table import BadArgument
+from badbatch.guards.violation import Violation
+from badbatch.guards.watch import Watch
+from badbatch.hooks import compiling, internals, module_calls, operators, updates
+from badbatch.hooks.finite import all_finite
+from badbatch.hooks.operators import Call
+from badbatch.hooks.sites import stack
+from badbatch.live.capturing import host_copies
+from badbatch.live.capturing.blame import comes_from_tensors
+from badbatch.live.capturing.outside_calls import LOSSES
+from badbatch.live.capturing.scopes import at_hand, raised_through
+from badbatch.live.scanning import handed, verdicts, wording
+from badbatch.live.scanning.gradients import leaves_of, were_finite
+from badbatch.live.scanning.handed import Pass, PendingBatch
+from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop
+from badbatch.processes import guest
+from badbatch.processes.permit import Board
+
+MAX_PASSES = 8  # whose batches the script may still run
+
+
+class Scanner:
+    def __init__(
+        self, ledger: Ledger, on_change: Callable[[], None], board: Board | None = None
+    ) -> None:
+        """`board` tells the barrier, if there is one, who may use the network."""
+        self.ledger, self._on_change, self._board = ledger, on_change, board
+        self.on_first_step: Callable[[LoaderLoop], None] = lambda _: None
+        self.is_loading = False  # what runs now is the data set's code, and no step
+        self.control_batch_failed = False  # a batch that passed before has failed
+        self._passes: list[Pass] = []  # the one that handed out the latest batch is last
+        self._running: list[PendingBatch] = []
+        self._is_new_step = False  # a batch has been handed out since the last one began
+        self._started: set[LoaderLoop] = set()
+        self._buffers: dict[nn.Module, list[tuple[nn.Module, str, torch.Tensor]]] = {}
+        self._owner, self._is_in_module = (os.getpid(), threading.get_ident()), False
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        losses = [operator for name in LOSSES for operator in internals.overloads(name)]
+        with (
+            Watch(rules_for(None, None), self._on_violation, places_backward=False).active(),
+            module_calls.wrapping(self._call_module),
+            operators.listening(losses, lambda _: self._on_loss),
+            updates.wrapping_backward(self._on_backward),
+            updates.withheld(),
+            compiling.running_eagerly(),  # no rule sees into a fused kernel
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        before, self.is_loading = self.is_loading, True
+        try:
+            with self._board.loading() if self._board else contextlib.nullcontext():
+                yield
+        finally:
+            self.is_loading = before
+
+    def hand_out(self, batch: PendingBatch) -> None:
+        self._end_setup()
+        batch.origin.source.attempt.handed += 1
+        others = (each for each in self._passes if each is not batch.origin and each.waiting)
+        self._passes = [*others, batch.origin][-MAX_PASSES:]
+        batch.origin.waiting.append(batch)
+        self._is_new_step = True
+
+    def on_next_batch_requested(self, origin: Pass) -> None:
+        """Notes that the script asks for another batch. Unless it reads ahead, its step is over."""
+        if not origin.reads_ahead:
+            self._settle(each for each in self._running if each.origin is origin)
+
+    def begin(self, arguments: Any, frames: Iterable[FrameType] = ()) -> None:
+        """Finds out whether a call with these arguments is the first on a batch."""
+        with operators.paused():
+            for origin in [each for each in self._passes if each.waiting]:
+                if batch := self._batch_in(origin, arguments, frames):
+                    self._start(batch)
+
+    def fail(self, fault: Fault) -> None:
+        for batch in self._running:
+            batch.fault = batch.fault if batch.fault and not fault.is_fatal else fault
+
+    def fail_to_load(self, batch: PendingBatch, error: Exception) -> None:
+        if guest.refusal_behind(error):
+            raise error
+        batch.fault = wording.of_error(error, is_of_loading=True)
+        batch.origin.source.is_used = True
+        verdicts.settle(batch, self.ledger)
+        self._on_change()
+
+    def charge(self, error: BaseException, is_fatal: bool) -> bool:
+        """Charges an error to the running batch. Returns False if no sample can be at fault."""
+        if not can_come_from_a_sample(error):
+            # Its step did not get to the end, so a batch with no fault so far is still unchecked.
+            self._running = [each for each in self._running if each.fault or each.row_faults]
+            return False
+        if not host_copies.device_is_dead():
+            self.begin((), [frame for frame, _ in raised_through(error)])
+        self.fail(wording.of_error(error, is_fatal))
+        return any(
+            x.plan.subjects or len(x.plan.rows) == x.origin.source.short_size for x in self._running
+        )
+
+    def finish(self) -> None:
+        self._settle(self._running)
+
+    def restore_buffers(self) -> None:
+        """Puts back what the models held when they were first called, such as a running mean."""
+        with torch.inference_mode():
+            for module, name, before in (x for kept in self._buffers.values() for x in kept):
+                now = getattr(module, name, None)
+                if torch.is_tensor(now) and (now.shape, now.dtype) == (before.shape, before.dtype):
+                    now.copy_(before)
+
+    def _end_setup(self) -> None:
+        if self._board:
+            self._board.is_setting_up = False
+
+    def _batch_in(
+        self, origin: Pass, arguments: Any, frames: Iterable[FrameType]
+    ) -> PendingBatch | None:
+        is_latest = origin is self._passes[-1]
+        origin.reads_ahead |= len(origin.waiting) > 1
+        if is_latest and not origin.reads_ahead:
+            return origin.waiting[0]
+        # Of two equal batches, the one that is waiting is taken to have begun.
+        candidates = [*origin.waiting, *(x for x in self._running if x.origin is origin)]
+        found = handed.given_to(arguments, candidates)
+        if not found and is_latest:
+            if not self._is_new_step:  # a prefetching loop has the next batch in a variable too
+                candidates.sort(key=lambda each: each not in self._running)
+            found = handed.held_by(frames or (frame for frame, _ in stack()), candidates)
+        return None if found in self._running else found
+
+    def _start(self, batch: PendingBatch) -> None:
+        origin = batch.origin
+        # Batches of two loaders share a step if both were handed out before it began.
+        self._settle(x for x in self._running if self._is_new_step or x.origin is origin)
+        while (skipped := origin.waiting.popleft()) is not batch:
+            skipped.fault = SKIPPED
+            verdicts.settle(skipped, self.ledger)
+        self._running.append(batch)
+        origin.running, origin.source.is_used, self._is_new_step = batch, True, False
+        if origin.source not in self._started:
+            self._started.add(origin.source)
+            self.on_first_step(origin.source)
+
+    def _settle(self, batches: Iterable[PendingBatch]) -> None:
+        for batch in list(batches):
+            self._running.remove(batch)
+            batch.origin.running = None
+            is_whole = len(batch.plan.rows) != batch.origin.source.short_size
+            verdicts.settle(batch, self.ledger)
+            self.control_batch_failed |= (
+                batch.plan.is_control and is_whole and batch.fault is not None
+            )
+            if (batch.fault or batch.row_faults) and not host_copies.device_is_dead():
+                self.restore_buffers()
+            self._on_change()
+
+    def _call_module(
+        self,
+        call: Callable[..., Any],
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        is_elsewhere = self.is_loading or (os.getpid(), threading.get_ident()) != self._owner
+        if self._is_in_module or is_elsewhere:
+            return call(module, *args, **kwargs)
+        if next(module.parameters(), None) is not None:
+            self.begin((args, kwargs))
+            self.keep_buffers(module)
+            for batch in self._running if module.training and torch.is_grad_enabled() else ():
+                batch.origin.source.trains = True
+        self._is_in_module = True
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            self._is_in_module = False
+
+    def keep_buffers(self, model: nn.Module) -> None:
+        if model not in self._buffers:
+            self._buffers[model] = [
+                (module, name, buffer.detach().to("cpu", copy=True))
+                for module in model.modules()
+                for name, buffer in module.named_buffers(recurse=False)
+                if internals.has_values(buffer)
+            ]
+
+    def _on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
+        """Notes the fault, and has the call repaired so that the step goes on."""
+        if self.is_loading or os.getpid() != self._owner[0] or violation.doubtful:
+            return False
+        if not self._is_in_module:
+            self.begin(call.args)
+        if violation.kind.is_limit or not self._running:
+            text = f"No sample is to blame for this: {str(violation).splitlines()[0]}"
+            self.ledger.faults[text] = None
+        else:
+            with operators.paused():
+                self._locate(violation, found)
+            if found.repaired is not None:
+                return True
+        if must_stop(violation, call):
+            raise violation
+        return False
+
+    def _locate(self, violation: Violation, found: BadArgument) -> None:
+        for batch in self._running:
+            if found.tensor is None or found.bad is None:
+                break
+            if path := batch.path_of(found.tensor):
+                own, rows = batch.tensors[path], batch.plan.rows
+                # A transposed tensor can have the same values in the same order only by chance.
+                if batch.origin.stacks_rows and own.shape[:1] == (len(rows),):
+                    is_bad = found.bad.reshape(own.shape).cpu()
+                    for row, fault in wording.of_rows(violation, path, own, is_bad).items():
+                        batch.row_faults.setdefault(rows[row], fault)
+                else:
+                    fault = wording.of_violation(violation, f"a value of {path}", violation.value)
+                    batch.fault = batch.fault or fault
+                return
+        self.fail(wording.of_violation(violation, None, violation.value))
+
+    def _on_loss(self, loss: Any) -> None:
+        """Checks a loss that no backward pass will get, as in validation."""
+        is_scalar = torch.is_tensor(loss) and loss.ndim == 0  # else the script may yet mask it
+        if is_scalar and not (loss.requires_grad or self.is_loading or all_finite([loss])):
+            self.fail(wording.of_non_finite("the loss is"))
+
+    def _on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
+        self.begin(())
+        for batch in self._running:
+            batch.origin.source.trains = True
+        self._end_setup()
+        if not all_finite(roots):
+            self.fail(wording.of_non_finite("the loss is"))
+        # A reentrant checkpoint hides its weights from the graph.
+        leaves = [*leaves_of(roots), *(x for model in self._buffers for x in model.parameters())]
+        run()
+        if not (were_finite(leaves) or _scales_its_loss()):
+            self.fail(wording.of_non_finite("the gradients are"))
+
+
+def can_come_from_a_sample(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError) or guest.refusal_behind(error):
+        return False
+    return comes_from_tensors(error) or isinstance(error, LookupError | TypeError | AttributeError)
+
+
+def _scales_its_loss() -> bool:
+    """Returns whether a `GradScaler` is at work, whose first gradients are meant to overflow."""
+    scalers = at_hand((x for x, _ in stack()), lambda x: issubclass(type(x), torch.GradScaler))
+    return any(scaler.is_enabled() for scaler in scalers)

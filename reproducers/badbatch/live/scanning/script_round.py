@@ -1,0 +1,66 @@
+"""The process of one round of `badbatch scan`: the user's script, fed by the scan."""
+
+import os
+import random
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from badbatch.hooks import feeding
+from badbatch.live.scanning import wording
+from badbatch.live.scanning.ledger_file import LedgerFile
+from badbatch.live.scanning.loaders import Loaders, RoundOver
+from badbatch.live.scanning.scanner import Scanner
+from badbatch.processes import guest
+from badbatch.processes.permit import Board
+from badbatch.processes.script import Script, print_traceback
+from badbatch.processes.when_imported import ImportHooks
+
+
+def main() -> None:
+    """Takes SCRATCH [-m] NAME [ARGS...]. SCRATCH holds the ledger, and all that is written."""
+    scratch, script = Path(sys.argv[1]), Script.from_words(sys.argv[2:])
+    file, board = LedgerFile(scratch), Board(scratch)
+    ledger, process = file.read(), os.getpid()
+    board.is_setting_up = True
+    scanner = Scanner(ledger, lambda: file.write_if_due(ledger), board)
+    ImportHooks().wrap("datasets:load_dataset", board.loading())
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)  # each round must split the data in the same way
+    error = None
+    try:
+        datasets = feeding.building_datasets_within(board.loading)
+        with scanner.active(), Loaders(scanner).active(), datasets:
+            script.execute()
+    except RoundOver:
+        pass
+    except SystemExit as leaving:
+        if leaving.code:
+            error = leaving.__context__ or leaving
+    except Exception as raised:
+        error = raised
+    if os.getpid() != process:
+        os._exit(error is not None)
+    ledger.round.error = None
+    if error is not None:
+        print_traceback(error)
+        _account_for(error, scanner)
+    scanner.finish()
+    file.write(ledger)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # before the script's exit handlers, which may upload or wait for threads
+
+
+def _account_for(error: BaseException, scanner: Scanner) -> None:
+    ending = scanner.ledger.round
+    if scanner.charge(error, is_fatal=True):
+        ending.was_cut_short = True
+    elif refusal := guest.refusal_behind(error):
+        ending.refusal = str(refusal)
+    else:
+        detail = f"{type(error).__name__}: {wording.message(error)}"
+        ending.error = replace(wording.of_error(error), detail=detail)

@@ -1,1 +1,1 @@
-"""Finds which dimensions of a batch move together, and cuts the batch along them."""
+"""Takes a batch apart, finds which of its dimensions move together, and cuts it along them."""

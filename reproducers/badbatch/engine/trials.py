@@ -21,7 +21,7 @@ class Runner(Protocol):
     """Runs trials somewhere. In a job that is a `replay.process.ProcessRunner`."""
 
     restarts: int
-    on_early: Callable[[Outcome], None]  # hears of a hasty trial's violation, as that runs on
+    on_early: Callable[[Outcome], None]  # hears of a first violation, as the trial runs on
 
     def run(self, trial: Trial, timeout: float, stopped: Callable[[], bool]) -> Outcome: ...
 

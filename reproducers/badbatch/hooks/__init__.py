@@ -12,5 +12,5 @@
 | `redirect.Redirect` | run code that names a GPU on the device at hand | `.cuda()` and `device=` are resolved before any operator is dispatched |
 
 `internals` holds the other calls of private torch interfaces, so that a new release of torch can
-break only this package.
+break only this package. `sites` tells the module and the line that a call comes from.
 """  # noqa: E501

@@ -1,1 +1,1 @@
-"""Renders a report: as a pytest file, as Markdown, and for a terminal or a notebook."""
+"""What the user gets: the pytest file, Markdown, the terminal, and the folder of results."""

@@ -32,9 +32,7 @@ class Trial:
     stand_in: bytes | None = None  # a packed bundle to run instead, as a reproducer would
     patches: tuple[Patch, ...] = ()  # changes to the model, such as a fix that is being tried
     follow: str | None = None  # the leaf whose way to the failure is recorded, as its `chain`
-    tells_first_violation: bool = (
-        False  # tell of the first violation at once, and on a CPU run on only a little
-    )
+    tells_first_violation: bool = False  # at once. On a CPU it then runs on only a little
     only_constructors: bool = False  # the step does not run; the outcome has `constructors`
 
 
@@ -115,7 +113,7 @@ class Outcome:
     violations: tuple[TracedViolation, ...] = ()
     raised: TracedFailure | None = None
     finished: bool = False  # the step ran to its end
-    was_cut_short: bool = False  # by its haste
+    was_cut_short: bool = False  # after it had told of its first violation
     is_early: bool = False  # it only tells of the first violation; the whole outcome follows
     needs_restart: bool = False  # the process must not serve another trial
     read: frozenset[str] = frozenset()  # leaves that an operator read

@@ -89,7 +89,8 @@ def scan_lengths(search: Search, axis: int) -> None:
             verdict = search.attempt({axis: part})
             if verdict is Verdict.FAILS:
                 return
-            passing += [count] * (verdict is Verdict.PASSES)
+            if verdict is Verdict.PASSES:
+            passing.append(count)
             # Elsewhere is only worth a look if this length is valid where one less is not.
             shorter = search.varied({axis: part.between(0, count - 1)})
             if verdict is Verdict.INVALID or search.judge(shorter) is not Verdict.INVALID:

@@ -1,6 +1,6 @@
-"""Notices the update that first spoils the weights, and saves the step whose gradients it uses.
+"""Saves the first step whose gradients are not finite, and that an optimizer uses.
 
-Once a weight holds NaN, a later crash is only the echo. The gradients are checked just before each
+Later failures follow from the weights that it corrupts. The gradients are checked just before each
 update, since the weights are then still as they were, and since an update that a `GradScaler` or
 the script skips does no harm.
 """

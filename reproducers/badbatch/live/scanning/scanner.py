@@ -166,9 +166,8 @@ class Scanner:
             batch.origin.running = None
             is_whole = len(batch.plan.rows) != batch.origin.source.short_size
             verdicts.settle(batch, self.ledger)
-            self.control_batch_failed |= (
-                batch.plan.is_control and is_whole and batch.fault is not None
-            )
+            if batch.plan.is_control and is_whole and batch.fault:
+                self.control_batch_failed = True
             if (batch.fault or batch.row_faults) and not host_copies.device_is_dead():
                 self.restore_buffers()
             self._on_change()

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from badbatch.batch import discover
 from badbatch.batch.layout import Layout
+from badbatch.batch.lengths import real_lengths
 from badbatch.batch.names import named
 from badbatch.batch.tree import parse
 from inprocess import reduced
@@ -43,4 +44,4 @@ def names(layout):
 
 
 def lengths_along(layout, name):
-    return layout.real_lengths([axis.name for axis in layout.axes].index(name))
+    return real_lengths(layout, [axis.name for axis in layout.axes].index(name))

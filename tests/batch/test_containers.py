@@ -11,7 +11,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from badbatch.batch.cell_text import cell_text
 from badbatch.batch.cut import Plan, count_elements
+from badbatch.batch.left_whole import left_whole
+from badbatch.batch.rows import row_of
 from badbatch.batch.tree import parse
 from batch.discovered import discovered, embed, ids, names
 
@@ -62,8 +65,8 @@ def test_a_case_is_understood(name, axes, cell, row, text):
     smallest = {key: x for key, x in case.smallest().items() if key in ("inputs", "targets")}
     least = count_elements(parse(smallest, type(smallest["inputs"]) is tuple), Plan())
     assert result.elements.after == least
-    assert (names(layout), layout.row_of(cell), layout.cell_text(cell)) == (axes, row, text)
-    assert layout.left_whole(()) == []
+    assert (names(layout), row_of(layout, cell), cell_text(layout, cell)) == (axes, row, text)
+    assert left_whole(layout, ()) == []
     kept = {index for axis in result.axes for span in axis.kept for index in range(*span)}
     assert kept >= set(case.KEEPS)
 
@@ -87,8 +90,8 @@ def test_a_frame_of_many_dtypes_is_cut_with_its_series_of_targets():
     )
     pd.testing.assert_frame_equal(result.inputs, frame.iloc[[21]])
     assert result.targets.tolist() == [21.0]
-    assert layout.cell_text(("inputs['item']", (21,))) == "inputs['item'].iloc[21]"
-    assert layout.cell_text(("targets.values", (21,))) == "targets.values[21]"
+    assert cell_text(layout, ("inputs['item']", (21,))) == "inputs['item'].iloc[21]"
+    assert cell_text(layout, ("targets.values", (21,))) == "targets.values[21]"
 
 
 def test_a_batch_without_a_frame_does_not_import_pandas():
@@ -106,7 +109,7 @@ def test_a_frozenset_is_cut_to_its_bad_member():
         (ids(6, 4), frozenset({3, 9, 27, 40, 81, 100})),
     )
     assert (type(result.inputs[1]), result.inputs[1]) == (frozenset, {100})
-    assert layout.row_of(("inputs[1]", (5,))) is None
+    assert row_of(layout, ("inputs[1]", (5,))) is None
 
 
 def jagged(sizes, rows, most, bad):
@@ -147,7 +150,7 @@ def test_a_key_major_layout_is_cut_by_rows(rows, most, divider):
     assert (result.inputs.flat.tolist(), result.inputs.stride) == ([6], 1)
     assert (result.inputs.order, len(result.inputs.weights)) == (features.order, 1)
     wanted = f"inputs.flat[{at}] (item 0 of row {rows - 1} of feature 'tag')"
-    assert layout.cell_text(("inputs.flat", (at,))) == wanted
+    assert cell_text(layout, ("inputs.flat", (at,))) == wanted
 
 
 def test_a_key_major_layout_without_keys_is_told_by_probes():
@@ -163,7 +166,7 @@ def test_a_key_major_layout_without_keys_is_told_by_probes():
     model = Model(torch.nn.EmbeddingBag(size, 2) for size in sizes)
     result, layout = discovered(model, (values, lengths, torch.rand(10, 1)))
     assert [part.tolist() for part in result.inputs[:2]] == [[40], [0, 0, 1, 0]]
-    assert layout.row_of(("inputs[0]", (at,))) == 6
+    assert row_of(layout, ("inputs[0]", (at,))) == 6
 
 
 def test_counts_that_run_in_either_order_name_no_row():
@@ -172,7 +175,7 @@ def test_counts_that_run_in_either_order_name_no_row():
         lambda values, lengths, dense: torch.cat([pooled([100] * 4, lengths, values), dense], 1),
         (values, lengths, torch.rand(10, 1)),
     )
-    assert layout.row_of(("inputs[0]", (at,))) is None
+    assert row_of(layout, ("inputs[0]", (at,))) is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
@@ -200,7 +203,7 @@ def test_boxes_go_with_their_image_and_are_renumbered(owners, column, dtype):
     wanted[0, column] = 0
     assert torch.equal(result.inputs["boxes"], wanted)
     assert result.inputs["images"].tolist() == [[[[4.0]]]]
-    assert layout.row_of(("inputs['boxes']", (7, 1))) == 4
+    assert row_of(layout, ("inputs['boxes']", (7, 1))) == 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
@@ -211,7 +214,7 @@ def test_image_numbers_in_a_vector_of_their_own_though_stale_ones_raise_nothing(
     owner = torch.tensor([1, 1, 2, 3, 3, 3, 4], dtype=dtype)
     result, layout = discovered(model, (torch.rand(6, 3, 4, 4), owner, ids(7, bad=4)))
     assert [part.tolist() for part in result.inputs[1:]] == [[0], [100]]
-    assert layout.cell_text(("inputs[2]", (4,))) == "inputs[2][4] (item 1 of row 3)"
+    assert cell_text(layout, ("inputs[2]", (4,))) == "inputs[2][4] (item 1 of row 3)"
 
 
 def test_a_table_with_one_box_for_each_image_is_renumbered():
@@ -221,7 +224,7 @@ def test_a_table_with_one_box_for_each_image_is_renumbered():
         (torch.rand(7, 3, 4, 4), boxes),
     )
     assert result.inputs[1].tolist() == [[0, 100]]
-    assert layout.row_of(("inputs[1]", (5, 1))) == 5
+    assert row_of(layout, ("inputs[1]", (5, 1))) == 5
 
 
 def test_a_column_of_ids_into_a_lookup_table_is_no_row_number():
@@ -230,5 +233,5 @@ def test_a_column_of_ids_into_a_lookup_table_is_no_row_number():
         lambda rows, table: table[rows[:, 0].long()] + embed(rows[:, 1].long()),
         (rows, torch.rand(12, 8)),
     )
-    assert layout.row_of(("inputs[0]", (15, 1))) in (15, None)
-    assert layout.row_of(("inputs[1]", (3, 1))) is None
+    assert row_of(layout, ("inputs[0]", (15, 1))) in (15, None)
+    assert row_of(layout, ("inputs[1]", (3, 1))) is None

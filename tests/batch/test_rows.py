@@ -10,7 +10,10 @@ import torch
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_sequence
 
+from badbatch.batch.cell_text import cell_text
 from badbatch.batch.layout import Layout
+from badbatch.batch.left_whole import left_whole
+from badbatch.batch.rows import row_of
 from badbatch.batch.tree import parse
 from badbatch.search.kept import Kept
 from batch.discovered import discovered, embed, ids, lengths_along, names
@@ -33,15 +36,15 @@ def test_one_row_with_flat_targets_and_a_table_beside_it():
     )
     assert layout.batch_axis is None
     cells = [("inputs[0]", (0, 17)), ("targets", (17,)), ("inputs[1]", (4,))]
-    assert [layout.row_of(cell) for cell in cells] == [0, 0, None]
+    assert [row_of(layout, cell) for cell in cells] == [0, 0, None]
 
 
 def test_position_ids_of_one_row_do_not_make_a_batch_of_one():
     _, layout = discovered(
         lambda at, x: embed(x) + embed(at), (torch.arange(9)[None], ids(6, 9, bad=(4, 2)))
     )
-    assert layout.row_of(("inputs[1]", (4, 2))) == 4
-    assert layout.row_of(("inputs[0]", (0, 2))) is None
+    assert row_of(layout, ("inputs[1]", (4, 2))) == 4
+    assert row_of(layout, ("inputs[0]", (0, 2))) is None
 
 
 def test_a_causal_mask_and_positions_do_not_make_the_length_the_batch():
@@ -50,7 +53,7 @@ def test_a_causal_mask_and_positions_do_not_make_the_length_the_batch():
 
     inputs = torch.ones(9, 9).tril().bool(), torch.arange(9), ids(6, 9, bad=(4, 2))
     _, layout = discovered(model, inputs)
-    assert layout.row_of(("inputs[2]", (4, 2))) == 4
+    assert row_of(layout, ("inputs[2]", (4, 2))) == 4
 
 
 def test_the_boxes_of_a_single_image_are_not_rows():
@@ -58,7 +61,7 @@ def test_the_boxes_of_a_single_image_are_not_rows():
         lambda classes, image: embed(classes) * image.mean(),
         (ids(7, bad=5), torch.rand(1, 3, 8, 8)),
     )
-    assert layout.row_of(("inputs[0]", (5,))) in (0, None)
+    assert row_of(layout, ("inputs[0]", (5,))) in (0, None)
     assert "batch" not in names(layout)
 
 
@@ -74,25 +77,25 @@ SEQUENCE_FIRST = {
 def test_sequence_first_is_told_from_another_field(evidence):
     model, other = SEQUENCE_FIRST[evidence]
     _, layout = discovered(model, (ids(12, 5, bad=(1, 3)), other))
-    assert layout.row_of(("inputs[0]", (1, 3))) == 3
+    assert row_of(layout, ("inputs[0]", (1, 3))) == 3
 
 
 def test_sequence_first_is_told_from_padding():
     _, layout = discovered(embed, ids(12, 5, bad=(1, 3)) * REAL.T)
-    assert layout.row_of(("inputs", (1, 3))) == 3
+    assert row_of(layout, ("inputs", (1, 3))) == 3
     assert lengths_along(layout, "length") == LENGTHS
 
 
 def test_a_schedule_has_no_rows():
     steps = torch.tensor([33, 2, 40, 7, 50, 11])
     _, layout = discovered(lambda table, steps: table[steps], (torch.rand(50), steps))
-    assert layout.row_of(("inputs[0]", (7,))) is None
-    assert layout.row_of(("inputs[1]", (4,))) in (4, None)
+    assert row_of(layout, ("inputs[0]", (7,))) is None
+    assert row_of(layout, ("inputs[1]", (4,))) in (4, None)
 
 
 def test_two_unrelated_vectors_name_no_row():
     _, layout = discovered(lambda a, b: embed(a).sum() + embed(b).sum(), (ids(9, bad=2), ids(14)))
-    assert (layout.batch_axis, layout.row_of(("inputs[0]", (2,)))) == (None, None)
+    assert (layout.batch_axis, row_of(layout, ("inputs[0]", (2,)))) == (None, None)
 
 
 def test_steps_in_a_list_over_time_are_not_rows():
@@ -100,21 +103,21 @@ def test_steps_in_a_list_over_time_are_not_rows():
     _, layout = discovered(
         lambda xs: sum(map(embed, xs)), steps, targets=ids(10) % 8, loss_fn=F.cross_entropy
     )
-    assert layout.row_of(("inputs[4]", (6,))) == 6
+    assert row_of(layout, ("inputs[4]", (6,))) == 6
 
 
 def test_an_option_of_a_sample_has_its_row():
     samples = [{"ids": ids(n, bad=1 if n == 5 else None), "heat": 0.5} for n in (3, 6, 5, 4)]
     _, layout = discovered(lambda xs: [embed(x["ids"]) / x["heat"] for x in xs], samples)
     cell = "inputs[2]['heat']", ()
-    assert (layout.row_of(cell), layout.cell_text(cell)) == (2, "inputs[2]['heat']")
+    assert (row_of(layout, cell), cell_text(layout, cell)) == (2, "inputs[2]['heat']")
 
 
 def test_a_packed_cell_is_written_as_an_index_into_its_data():
     packed = pack_sequence([ids(3), ids(6), ids(5, bad=4)], enforce_sorted=False)
     _, layout = discovered(lambda x: embed(x.data), packed)
     at = packed.data.tolist().index(100)
-    assert layout.cell_text(("inputs[2]", (4,))) == f"inputs.data[{at}] (step 4 of row 2)"
+    assert cell_text(layout, ("inputs[2]", (4,))) == f"inputs.data[{at}] (step 4 of row 2)"
 
 
 def message_passing(kinds, links, graph=None):
@@ -126,7 +129,7 @@ def message_passing(kinds, links, graph=None):
 def test_the_nodes_of_one_graph_are_not_rows():
     _, layout = discovered(message_passing, (ids(41, bad=25), torch.randint(0, 41, (2, 90))))
     assert names(layout) == ["edges", "nodes"]
-    assert layout.row_of(("inputs[0]", (25,))) is None
+    assert row_of(layout, ("inputs[0]", (25,))) is None
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -151,7 +154,7 @@ def test_a_node_and_an_edge_belong_to_their_graph():
         loss_fn=F.cross_entropy,
     )
     assert names(layout) == ["batch", "edges", "nodes"]
-    assert [layout.row_of(cell) for cell in [("inputs[0]", (25,)), ("inputs[1]", (1, 50))]] == [
+    assert [row_of(layout, cell) for cell in [("inputs[0]", (25,)), ("inputs[1]", (1, 50))]] == [
         2,
         3,
     ]
@@ -228,19 +231,19 @@ def test_what_was_not_understood_is_listed_and_fixed_features_are_not(extra, is_
     _, layout = discovered(
         lambda x, features, extra: embed(x) + features, (ids(6, bad=2), torch.rand(6, 8), extra())
     )
-    assert layout.left_whole(()) == (["inputs[2]"] if is_data else [])
+    assert left_whole(layout, ()) == (["inputs[2]"] if is_data else [])
 
 
 def test_only_the_samples_that_stay_count_as_left_whole():
     samples = [{"x": ids(2, bad=0 if n == 3 else None), "y": deque(range(20))} for n in range(5)]
     _, layout = discovered(lambda xs: [embed(x["x"]) for x in xs], samples)
-    assert layout.left_whole((Kept.of([3]),)) == ["inputs[3]['y']"]
+    assert left_whole(layout, (Kept.of([3]),)) == ["inputs[3]['y']"]
 
 
 def test_without_any_axis_every_long_leaf_is_left_whole():
     inputs = {"x": ids(3, 4), "one": ids(1, 1), "mode": "mean"}
-    assert Layout.of(parse({"inputs": inputs})).left_whole(()) == ["inputs['x']"]
-    assert Layout.of(parse({"inputs": ids(1, 1)})).left_whole(()) == []
+    assert left_whole(Layout.of(parse({"inputs": inputs})), ()) == ["inputs['x']"]
+    assert left_whole(Layout.of(parse({"inputs": ids(1, 1)})), ()) == []
 
 
 def test_the_log_explains_each_decision(caplog):

@@ -1,6 +1,6 @@
 """The same bug, its cause and its likely fix."""
 
-import os
+import itertools
 
 import pytest
 import torch
@@ -138,9 +138,10 @@ def test_a_cut_that_changes_the_draws_gets_a_seed_of_its_own():
 def test_a_failure_that_no_seed_controls_has_a_rate():
     table, ids = nn.Embedding(10, 2), torch.randint(0, 10, (16, 8))
     ids[9, 3] = 10
-    result = reduced(lambda x: table(x if os.urandom(1)[0] < 128 else x % 10), ids)
+    fails = itertools.cycle([False, True])  # state that no snapshot reaches
+    result = reduced(lambda x: table(x if next(fails) else x % 10), ids)
     assert result.inputs.tolist() == [[10]]
-    assert result.rate is None or 0.1 < result.rate < 0.9  # None if its few runs all failed
+    assert result.rate == pytest.approx(0.5, abs=0.2)
 
 
 def test_redaction_keeps_only_the_values_that_matter():

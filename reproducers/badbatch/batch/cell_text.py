@@ -1,19 +1,16 @@
 """Writes a cell as the expression that a user would type to read it from the batch as given."""
 
-from typing import TYPE_CHECKING
-
 from torch.nn.utils.rnn import PackedSequence
 
 from badbatch.batch.cut import Cell
 from badbatch.batch.frames import is_frame, is_indexed_by_position
+from badbatch.batch.layout import Layout
+from badbatch.batch.rows import row_of
 from badbatch.batch.tree import Node
 
-if TYPE_CHECKING:
-    from badbatch.batch.layout import Layout
 
-
-def cell_text(layout: "Layout", cell: Cell) -> str:
-    """Implements `Layout.cell_text`."""
+def cell_text(layout: Layout, cell: Cell) -> str:
+    """Returns how to index a cell in the batch as given, with its row if the index is flat."""
     path, at = cell
     leaf = layout.nodes[path]
     if not at:
@@ -36,9 +33,9 @@ def _packed_text(node: Node, row: int, at: tuple[int, ...]) -> str:
     return f"{node.path}.data{[index, *at[1:]]} (step {step} of row {row})"
 
 
-def _flat_context(layout: "Layout", cell: Cell) -> str:
+def _flat_context(layout: Layout, cell: Cell) -> str:
     """Says which row an index into a flat tensor falls in, and where in that row."""
-    row, flat = layout.row_of(cell), layout.axis_at((cell[0], 0))
+    row, flat = row_of(layout, cell), layout.axis_at((cell[0], 0))
     dividing = [x for x in layout.segments if (x.flat, x.rows) == (flat, layout.batch_axis)]
     if row is None or not dividing:
         return ""

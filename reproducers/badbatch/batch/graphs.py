@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from badbatch.batch.dependent_fields import integers
+from badbatch.batch.structure import Structure
 from badbatch.batch.tree import Node
-
-if TYPE_CHECKING:
-    from badbatch.batch.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -23,34 +20,34 @@ class EdgeList:
     nodes: int | None  # the number of the axis that its values index
 
 
-def edge_lists(layout: "Layout") -> Iterator[EdgeList]:
+def edge_lists(structure: Structure) -> Iterator[EdgeList]:
     """Yields the pairs that index another tensor's rows, or that are named for edges."""
     indexed = {
         dependent.path: number
-        for number, axis in enumerate(layout.axes)
+        for number, axis in enumerate(structure.axes)
         for dependent in axis.dependents
         if dependent.kind == "positions" and dependent.target[1] == 0
     }
-    for leaf in layout.root.leaves():
+    for leaf in structure.root.leaves():
         is_pairs = len(leaf.shape) == 2 and 2 in leaf.shape
         if not is_pairs or not (leaf.path in indexed or "edge" in leaf.name.lower()):
             continue
         dim = 1 if leaf.shape[0] == 2 else 0
-        edges, nodes = layout.axis_at((leaf.path, dim)), indexed.get(leaf.path)
+        edges, nodes = structure.axis_at((leaf.path, dim)), indexed.get(leaf.path)
         if (edges is None or edges != nodes) and integers(leaf) is not None:
-            nodes = _smallest_that_fits(layout, leaf, edges) if nodes is None else nodes
+            nodes = _smallest_that_fits(structure, leaf, edges) if nodes is None else nodes
             yield EdgeList(leaf.path, dim, edges, nodes)
 
 
-def _smallest_that_fits(layout: "Layout", pairs: Node, edges: int | None) -> int | None:
+def _smallest_that_fits(structure: Structure, pairs: Node, edges: int | None) -> int | None:
     """Returns the shortest leading axis beside `pairs` that nearly all of its values index."""
     values = integers(pairs)
     assert values is not None
     fitting = [
         number
-        for number, axis in enumerate(layout.axes)
+        for number, axis in enumerate(structure.axes)
         if number != edges and np.mean(values < axis.size) > 0.9
         for dim in axis.dims
-        if dim.dim == 0 and layout.nodes[dim.paths[0]].within == pairs.within
+        if dim.dim == 0 and structure.nodes[dim.paths[0]].within == pairs.within
     ]
-    return min(fitting, key=lambda number: layout.axes[number].size, default=None)
+    return min(fitting, key=lambda number: structure.axes[number].size, default=None)

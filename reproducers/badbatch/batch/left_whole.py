@@ -4,24 +4,28 @@ import gc
 from collections import deque
 from collections.abc import Sized
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from badbatch.batch.adapters import SCALARS
 from badbatch.batch.cut import Plan
+from badbatch.batch.layout import Layout
 from badbatch.batch.tree import Node
-
-if TYPE_CHECKING:
-    from badbatch.batch.layout import Layout
+from badbatch.search.search import Candidate
 
 MOST_IN_AN_OPTION = 8  # a collection with more items than this is taken for data
 MAX_VISITS = 2000  # objects looked at inside one leaf
 
 
-def left_whole(layout: "Layout", plan: Plan) -> list[str]:
-    """Implements `Layout.left_whole`."""
+def left_whole(layout: Layout, candidate: Candidate) -> list[str]:
+    """Returns the paths of the parts of a cut batch that hold data and were not understood.
+
+    Those are opaque objects with data inside, and sparse, nested and quantized tensors. If no axis
+    was found at all, they are also the leaves that have a dimension longer than 1.
+    """
+    plan = layout.plan(candidate)
     nodes = [node for node in layout.nodes.values() if layout.is_alive(node.path, plan)]
     paths = [node.path for node in nodes if node.adapter is None and _hides_data(node, plan)]
     if not layout.axes:

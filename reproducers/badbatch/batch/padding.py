@@ -1,15 +1,11 @@
-"""Recognises masks, and reads how long each row of a padded batch really is."""
+"""Recognises masks, and the filler that pads the rows of an array."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from badbatch.batch.dependent_fields import Integers
 from badbatch.batch.tree import Node
-
-if TYPE_CHECKING:
-    from badbatch.batch.layout import Layout
 
 Array = np.ndarray[Any, Any]
 
@@ -34,33 +30,7 @@ def is_padding_mask_of(mask: Node, data: Node) -> bool:
     flags, values = mask.numbers(), data.numbers()
     if flags is None or values is None or flags.ndim != 2 or values.shape[:2] != flags.shape:
         return False
-    return bool(values.size) and _real_side(flags != 0, _as_rows(values, 0, 1)) is not None
-
-
-def real_lengths(layout: "Layout", axis: int) -> list[int] | None:
-    """Implements `Layout.real_lengths`. A lengths field beats a mask, and a mask a filler."""
-    batch = layout.batch_axis
-    if axis == batch:
-        return None
-    for dependent in layout.axes[axis].dependents:
-        leaf = layout.nodes[dependent.path]
-        is_vector = dependent.kind == "lengths" and len(leaf.shape) == 1
-        has_rows = _row_dim(layout, layout.nodes[dependent.target[0]]) is not None
-        if is_vector and has_rows and _row_dim(layout, leaf) == 0:
-            # The field may count audio samples where the axis counts frames.
-            scale = layout.owners[dependent.target][1].scale
-            return [-(-int(length) // scale) for length in dependent.values(leaf)]
-    padded = list(_padded_leaves(layout, axis))
-    masks = [rows[..., 0] != 0 for leaf, rows in padded if rows.shape[2] == 1 and is_mask(leaf)]
-    data = [rows for leaf, rows in padded if not is_mask(leaf)]
-    masks = [mask for mask in masks if mask.any() and not mask.all()]
-    readings = (
-        *(_run_lengths(_real_side(mask, data[0])) for mask in masks if data),
-        *(_run_lengths(_full_side(mask)) for mask in masks),
-        # Only the first tensor is read: labels also hold their filler over a prompt.
-        *(lengths_by_filler(rows) for rows in data[:1]),
-    )
-    return next((each.tolist() for each in readings if each is not None), None)
+    return bool(values.size) and real_side(flags != 0, as_rows(values, 0, 1)) is not None
 
 
 def is_padded(node: Node, rows: int, dim: int) -> bool:
@@ -68,9 +38,9 @@ def is_padded(node: Node, rows: int, dim: int) -> bool:
     values = node.numbers()
     if values is None or not values.size:
         return False
-    lines = _as_rows(values, rows, dim)
+    lines = as_rows(values, rows, dim)
     if is_mask(node):
-        return _run_lengths(_full_side(lines[..., 0] != 0)) is not None
+        return run_lengths(full_side(lines[..., 0] != 0)) is not None
     return lengths_by_filler(lines) is not None
 
 
@@ -90,30 +60,12 @@ def lengths_by_filler(rows: Array) -> Integers | None:
     return None
 
 
-def _padded_leaves(layout: "Layout", axis: int) -> Iterator[tuple[Node, Array]]:
-    """Yields each array that has both rows and this axis, as `[rows, positions, features]`."""
-    for dim in layout.axes[axis].dims:
-        leaf = layout.nodes[dim.paths[0]]
-        rows, values = _row_dim(layout, leaf), leaf.numbers()
-        is_plain = len(dim.paths) == 1 and dim.size == dim.axis_size
-        if is_plain and rows is not None and rows != dim.dim and values is not None and values.size:
-            yield leaf, _as_rows(values, rows, dim.dim)
-
-
-def _row_dim(layout: "Layout", leaf: Node) -> int | None:
-    """Returns the dimension of a leaf that has one entry for each row of the batch."""
-    if layout.batch_axis is None:
-        return 0 if layout.has_one_row and leaf.shape[0] == 1 else None
-    dims = layout.axes[layout.batch_axis].dims
-    return next((d.dim for d in dims if d.paths == (leaf.path,) and d.size == d.axis_size), None)
-
-
-def _as_rows(values: Array, rows: int, dim: int) -> Array:
+def as_rows(values: Array, rows: int, dim: int) -> Array:
     moved = np.moveaxis(values, (rows, dim), (0, 1))
     return moved.reshape(*moved.shape[:2], -1)
 
 
-def _real_side(flags: Array, data: Array) -> Array | None:
+def real_side(flags: Array, data: Array) -> Array | None:
     """Returns the mask or its inverse: the one outside of which `data` is a single filler."""
     for real in (flags, ~flags):
         hidden = data[~real]
@@ -124,13 +76,13 @@ def _real_side(flags: Array, data: Array) -> Array | None:
     return None
 
 
-def _full_side(flags: Array) -> Array | None:
+def full_side(flags: Array) -> Array | None:
     """Returns the mask or its inverse: the one that covers the longest row and part of each."""
     sides = (real for real in (flags, ~flags) if real.all(1).any() and real.any(1).all())
     return next((real for real in sides if not real.all()), None)
 
 
-def _run_lengths(real: Array | None) -> Integers | None:
+def run_lengths(real: Array | None) -> Integers | None:
     """Returns each row's count of real positions, if they all lie at the same end of the rows."""
     if real is None:
         return None

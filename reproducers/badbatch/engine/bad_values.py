@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from badbatch.batch.cell_text import cell_text
 from badbatch.batch.cut import Cell, Plan
 from badbatch.engine.diagnosis.claims import BadValues, ComputedFrom, Control
 from badbatch.engine.diagnosis.facts import Facts
@@ -138,7 +139,7 @@ class ValueSearch:
         valid = violation.valid[1] if violation.value > violation.valid[1] else violation.valid[0]
         if not self._passes(edits := dict.fromkeys(cells, valid)):
             return None
-        place, value = self.facts.layout.cell_text(cells[0]), self._value(cells[0])
+        place, value = cell_text(self.facts.layout, cells[0]), self._value(cells[0])
         is_as_given = whole and whole.violation.valid == violation.valid
         if is_as_given and number(value) == number(violation.value):
             text = f"{place} fails as {number(value)}, and passes as {number(valid)}"
@@ -148,7 +149,7 @@ class ValueSearch:
 
     def _claim(self, cells: Sequence[Cell], edits: Edits) -> BadValues:
         (cell, value), *more = edits.items()
-        place = self.facts.layout.cell_text(cell)
+        place = cell_text(self.facts.layout, cell)
         if more or any(field.path == cell[0] for field, _ in self.shrunk.plan.dependents):
             text = f"the smallest batch passes with other values in {cell[0]}"
         else:

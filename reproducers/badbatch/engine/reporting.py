@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
+from badbatch.batch.left_whole import left_whole
 from badbatch.contract.failure import Failure, Kind
 from badbatch.contract.report import Elements, Offenders, Report, Sample, Shape
 from badbatch.engine import flakiness
@@ -93,7 +94,7 @@ def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
     if job.log:
         violation = target.traced.violation if target.traced else None
         matches_log, *log_notes = compare(job.log, target.failure, violation)
-    left_whole = layout.left_whole(shrunk.best)
+    uncut = left_whole(layout, shrunk.best)
     found = offenders(facts, diagnosis.source) if target.is_of_whole_batch else None
     named = job.shareable(_samples(job, diagnosis, found))
     is_stream = bool(job.capture.samples and job.capture.samples.is_stream)
@@ -119,14 +120,14 @@ def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
         shapes=list(islice(_shapes(shrunk), MAX_SHAPES)),
         axes=list(layout.describe(shrunk.best)),
         elements=Elements(before=layout.elements(()), after=layout.elements(shrunk.best)),
-        minimal=shrunk.is_complete and not left_whole,
+        minimal=shrunk.is_complete and not uncut,
         history=list(analysis.history),
         trials=analysis.trials,
         checks=max(0, analysis.replays.count - analysis.trials),
         restarts=shrunk.restarts,
         seconds=0,
         other_failures=list(shrunk.other_failures),
-        notes=[*_setup_notes(analysis), *log_notes, *_caveats(job, diagnosis, left_whole)],
+        notes=[*_setup_notes(analysis), *log_notes, *_caveats(job, diagnosis, uncut)],
     )
 
 
@@ -181,7 +182,7 @@ def _what_to_try(job: Job) -> Iterator[str]:
     yield "CUDA reports errors late, so try the batch before this one."
 
 
-def _caveats(job: Job, diagnosis: Diagnosis, left_whole: list[str]) -> Iterator[str]:
+def _caveats(job: Job, diagnosis: Diagnosis, uncut: list[str]) -> Iterator[str]:
     shrunk = diagnosis.shrunk
     ended = "was stopped" if diagnosis.was_interrupted else "ran out of budget"
     if isinstance(diagnosis.confirmation, Skipped):
@@ -192,9 +193,9 @@ def _caveats(job: Job, diagnosis: Diagnosis, left_whole: list[str]) -> Iterator[
         yield f"The search {ended}, so a smaller batch may fail too."
     if not diagnosis.is_complete:
         yield f"The job {ended} before all checks had run. What they would have shown is left out."
-    if left_whole:
+    if uncut:
         yield (
-            f"No way to cut {summary.listed(left_whole)} was found, so it was left whole. Name its "
+            f"No way to cut {summary.listed(uncut)} was found, so it was left whole. Name its "
             "dimensions with `--axis`, or teach badbatch its type with `badbatch.register_adapter`."
         )
     if not shrunk.target.is_of_whole_batch:

@@ -11,6 +11,7 @@ from badbatch.batch.dependent_fields import likely_dependents
 from badbatch.batch.dims import stated_axes
 from badbatch.batch.discover import Evidence, find_axes
 from badbatch.batch.layout import Layout
+from badbatch.batch.lengths import real_lengths
 from badbatch.contract.failure import Failure
 from badbatch.engine import flakiness
 from badbatch.engine.hints import hints
@@ -164,7 +165,7 @@ class _Shrinker:
         if batch is None or len(search.best[batch]) != 1:
             return
         for axis, kept in enumerate(search.best):
-            lengths = self.layout.real_lengths(axis) if len(kept) > 1 else None
+            lengths = real_lengths(self.layout, axis) if len(kept) > 1 else None
             if lengths and lengths[search.best[batch][0]] < len(kept) <= max(lengths):
                 candidate = search.varied({batch: Kept.of([lengths.index(max(lengths))])})
                 if search.judge(candidate) is Verdict.FAILS:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import combinations
 
 from badbatch.batch.cut import Plan
+from badbatch.batch.lengths import real_lengths
 from badbatch.contract.failure import Kind
 from badbatch.engine.bad_values import ValueSearch
 from badbatch.engine.control import shorter
@@ -102,7 +103,7 @@ def _too_long(facts: Facts, shrunk: Shrunk, trials: Trials) -> TooLong | None:
     if not (found := shorter(shrunk, trials)) or found[1] != len(shrunk.best[found[0]]) - 1:
         return None
     (axis, length, control), layout = found, facts.layout
-    lengths = layout.real_lengths(axis)
+    lengths = real_lengths(layout, axis)
     if not (cut and (lengths or not cut.inputs)) and not _is_limit(shrunk, trials, axis, length):
         return None
     if lengths is None:

@@ -6,7 +6,9 @@ Every number here is of the batch as the user gave it.
 import math
 import re
 
+from badbatch.batch.cell_text import cell_text
 from badbatch.batch.cut import Cell
+from badbatch.batch.lengths import real_lengths
 from badbatch.contract.failure import Kind
 from badbatch.engine.diagnosis.claims import (
     AnyInput,
@@ -144,7 +146,7 @@ def _blamed(facts: Facts, cells: tuple[Cell, ...]) -> str:
 
 
 def _cells(facts: Facts, cells: tuple[Cell, ...], verb: str = "is") -> str:
-    texts = [f"{facts.layout.cell_text(x)} {verb} {value_text(facts.value_at(x))}" for x in cells]
+    texts = [f"{cell_text(facts.layout, x)} {verb} {value_text(facts.value_at(x))}" for x in cells]
     return _listed(tuple(texts))
 
 
@@ -176,7 +178,7 @@ def _nan(facts: Facts, origin: NanOrigin) -> str:
     if origin.weight:
         return f"{origin.weight} holds {origin.what}"
     if origin.cell:
-        return f"{facts.layout.cell_text(origin.cell)} is {origin.what}"
+        return f"{cell_text(facts.layout, origin.cell)} is {origin.what}"
     made = f"{facts.call(origin.op, origin.site)} makes the first {origin.what}"
     after = origin.after
     if after and not (after.weight or after.cell):
@@ -191,7 +193,7 @@ def _weight(facts: Facts, weight: BadWeight) -> str:
 
 
 def _length(facts: Facts, claim: TooLong) -> str:
-    axis, lengths = facts.layout.axes[claim.axis], facts.layout.real_lengths(claim.axis)
+    axis, lengths = facts.layout.axes[claim.axis], real_lengths(facts.layout, claim.axis)
     if claim.axis == facts.layout.batch_axis:
         return f"the batch has {axis.size} rows"
     if not lengths and claim.rows:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from badbatch.batch.cut import Cell
 from badbatch.batch.layout import Layout
+from badbatch.batch.rows import row_of
 from badbatch.bundle.record import Samples
 from badbatch.contract.report import Sample
 from badbatch.contract.sample_names import sample_name
@@ -49,7 +50,7 @@ def led_by(cause: str, named: Sequence[Sample], is_stream: bool) -> str:
 def _row_of(cell: Cell, captured: Samples, layout: Layout) -> int | None:
     path, at = cell
     if (place := captured.places[path]) is None:
-        return layout.row_of(cell) if has_rows_of(captured, layout) else None
+        return row_of(layout, cell) if has_rows_of(captured, layout) else None
     return at[place[1]] if place[0] == path else dict(layout.nodes[path].within).get(place[0])
 
 

@@ -3,6 +3,7 @@ import lightning
 import pytest
 import torch
 import transformers
+from ignite.engine import create_supervised_trainer
 from torch.nn import functional as F
 from training import CLASSES, WORDS, Net, batches, notes_of, opened, reported, shrunk
 
@@ -66,3 +67,11 @@ def test_lightning(tmp_path):
         trainer.fit(model, batches(label=9))
     assert "step 3" in notes_of(capture.path)
     assert shrunk(capture.path).targets.tolist() == [9]
+
+
+def test_ignite(tmp_path):
+    model = Net()
+    trainer = create_supervised_trainer(model, torch.optim.SGD(model.parameters()), F.cross_entropy)
+    with pytest.raises(IndexError), badbatch.capture(model, tmp_path) as capture:
+        trainer.run(list(batches(label=9)))
+    assert "step 3 (at `iteration` 3)" in notes_of(capture.path)

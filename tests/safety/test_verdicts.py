@@ -36,13 +36,14 @@ for epoch in range(3):
             step(x, y)
 """
 EVALUATES_NOW_AND_THEN = """
+import time
 train, validation, n = DataLoader(data(), 4), data(bad=5, n=12), 0
 for epoch in range(20):
     for x, y in train:
-        step(x, y)
-        if (n := n + 1) % 100 == 0:
+        step(x, y), time.sleep(0.05)
+        if (n := n + 1) % 25 == 0:
             for x, y in DataLoader(validation, 4):
-                nn.functional.cross_entropy(model(x), y)
+                nn.functional.cross_entropy(model(x), y * 2 // 3)  # so its row is not known
 """
 LAST_BATCH_OF_ONE = """
 model = nn.Sequential(nn.BatchNorm1d(4), model)
@@ -75,6 +76,19 @@ with torch.no_grad():
     for x, y in DataLoader(rows, 4):
         nn.functional.cross_entropy(model(x), y)
 """
+DROPS_WHAT_IT_READ_AHEAD = """
+class Masked(nn.Linear):
+    def forward(self, x, mask):
+        return super().forward(x * mask)
+model = Masked(4, 3)
+def masked(rows):
+    return DataLoader([(x, torch.ones(4), y) for x, y in rows], 4)
+batches = iter(masked(data(bad=5, n=8)))
+first, second = next(batches), next(batches)
+nn.functional.cross_entropy(model(*first[:2]), first[2])
+for x, mask, y in masked(data()):
+    nn.functional.cross_entropy(model(x, mask), y)
+"""
 HEALTHY = """
 for epoch in range(20):
     for x, y in DataLoader(data(), 4):
@@ -92,6 +106,7 @@ for epoch in range(20):
         pytest.param(COUNTS_ON_THE_LENGTH, 1, [30], "", id="counts_on_the_length"),
         pytest.param(HAS_A_COUNTER, 1, [], "Step 7 fails whatever its batch", id="has_a_counter"),
         pytest.param(NAN_IN_VALIDATION, 1, [13], "", id="nan_in_validation"),
+        pytest.param(DROPS_WHAT_IT_READ_AHEAD, 1, [5], "", id="reads_ahead"),
         pytest.param(HEALTHY, 0, [], "", id="healthy"),
     ],
 )

@@ -95,6 +95,18 @@ for (x, y, scale), _ in itertools.pairwise(itertools.chain(loader, [None])):
     assert (status, result["complete"], found) == (1, True, [("train", 31)])
 
 
+def test_an_evaluation_before_a_batch_that_was_read_ahead_is_no_training(tmp_path):
+    script = """
+first, last = DataLoader(data(8), 4)
+loss_of(*first).backward()
+with torch.no_grad():
+    for batch in list(DataLoader(data(12, labels=[6]), 4)):
+        loss_of(*batch)
+loss_of(*last).backward()
+"""
+    assert scanned(tmp_path, script)[2] == [("validation", 6)]
+
+
 def test_lightning_validates_in_each_round_and_leaves_no_log(tmp_path):
     script = """
 import lightning

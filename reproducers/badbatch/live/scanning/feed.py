@@ -14,8 +14,8 @@ from badbatch.hooks.feeding import Loader
 from badbatch.hooks.sites import stack
 from badbatch.live.capturing.identifiers import Identifier, in_base
 from badbatch.live.scanning import plans, sampling, wanted
-from badbatch.live.scanning.handed import Pass, PendingBatch
 from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop, State
+from badbatch.live.scanning.pending import Pass, PendingBatch
 from badbatch.live.scanning.plans import Companions, Probes, ScanBatch
 from badbatch.live.scanning.scanner import Scanner
 from badbatch.live.scanning.stream import Stream

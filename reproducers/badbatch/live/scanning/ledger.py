@@ -85,6 +85,9 @@ class LoaderLoop:
     is_used: bool = False  # a batch of it has reached a model, or has failed
     is_looped: bool = False  # the script has asked one iterator for a second batch
     trains: bool = False
+    # If it begins within an epoch of another loop, as an evaluation every N steps does: how long
+    # the script took to get there.
+    reached_after: float | None = None
     attempt: Attempt = field(default_factory=Attempt)
 
     @property
@@ -98,6 +101,10 @@ class LoaderLoop:
         if self.asked is not None:
             return len(self.asked) - self.checked
         return self.states.count(State.PENDING) + len(self.suspects)
+
+    @property
+    def only_evaluates(self) -> bool:
+        return self.attempt.has_run and not self.trains
 
     @property
     def is_done(self) -> bool:
@@ -189,6 +196,11 @@ class Ledger:
 
     def unfinished(self) -> list[LoaderLoop]:
         return [each for each in self.relevant() if not each.is_done or each.is_hopeless]
+
+    def awaited(self) -> list[float]:
+        """Returns how long it took to reach each unfinished loop that needs whole epochs."""
+        loops = (each for each in self.unfinished() if not each.is_hopeless)
+        return [each.reached_after for each in loops if each.reached_after is not None]
 
     def unread(self) -> Counter[DatasetKind]:
         """Counts the data sets that the script holds, and of which no batch has reached a model."""

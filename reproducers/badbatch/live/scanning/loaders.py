@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -34,6 +35,8 @@ class Loaders:
         self._keys: dict[object, tuple[DatasetKey, Any]] = {}  # the data set keeps its id in use
         self._alike = Counter[DatasetKind]()
         self._lengths: dict[DatasetKey, int] = {}  # as told to a framework
+        self._epochs = weakref.WeakKeyDictionary[Feed, float]()  # under way, with their lengths
+        self._began = time.monotonic()
         scanner.on_first_step = self._on_first_step
 
     def active(self) -> contextlib.AbstractContextManager[None]:
@@ -62,7 +65,7 @@ class Loaders:
         key, ledger = self._key(loader.dataset), self._ledger
         if key not in self._lengths:
             known = [each for each in ledger.relevant() if each.dataset == key]
-            if ledger.spare_seconds >= PATIENT_SECONDS:
+            if ledger.spare_seconds >= PATIENT_SECONDS or ledger.awaited():
                 needed = real
             elif known and all(each.is_counted for each in known):
                 needed = max(map(plans.length, known))
@@ -103,6 +106,10 @@ class Loaders:
                 return True
             return feed.handed < real_length() and self._pace.has_spare_time()
 
+        is_within_an_epoch = any(0 < x.handed < full for x, full in self._epochs.items())
+        if is_within_an_epoch and source.reached_after is None:
+            source.reached_after = time.monotonic() - self._began
+        self._epochs[feed] = length
         ledger.round.passes += 1
         self._end_if_idle()
         began = time.monotonic()
@@ -117,6 +124,7 @@ class Loaders:
             if math.isinf(real_length()):
                 self._end_if_idle()
             began = time.monotonic()
+        del self._epochs[feed]
         ledger.round.was_shortened |= feed.handed < real_length()
 
     def _end_if_idle(self) -> None:

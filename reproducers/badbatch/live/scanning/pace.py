@@ -10,6 +10,7 @@ from badbatch.live.scanning.ledger import Ledger
 
 SPARE_SECONDS = 3.0  # in the first round
 PATIENT_SECONDS = 60.0  # in a round for what short epochs did not reach
+RETURNS = 3  # to a loop within an epoch, which it takes to tell its suspects apart
 IDLE_SECONDS = 5.0
 IDLE_SECONDS_WITH_WORK_AHEAD = 60.0
 
@@ -20,6 +21,8 @@ class Pace:
         self._spent, self._useful_at = 0.0, time.monotonic()
 
     def has_spare_time(self) -> bool:
+        if any(self._spent < PATIENT_SECONDS + RETURNS * x for x in self._ledger.awaited()):
+            return True
         is_within = self._spent < self._ledger.spare_seconds
         return is_within and (self._spent < SPARE_SECONDS or self._has_work())
 

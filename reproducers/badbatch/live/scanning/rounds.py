@@ -135,7 +135,8 @@ def _may_be_our_doing(ledger: Ledger) -> bool:
     if ledger.round.error not in (None, DIED):
         return True
     has_asked = ledger.goes_by_index and any(each.checked for each in ledger.sources.values())
-    return bool(ledger.unread()) and not has_asked
+    was_not_reached = any(not each.attempt.handed for each in ledger.unfinished())
+    return was_not_reached or (bool(ledger.unread()) and not has_asked)
 
 
 def _settle_doubt(ledger: Ledger) -> None:

@@ -23,10 +23,10 @@ from badbatch.live.capturing import host_copies
 from badbatch.live.capturing.blame import comes_from_tensors
 from badbatch.live.capturing.outside_calls import LOSSES
 from badbatch.live.capturing.scopes import at_hand, raised_through
-from badbatch.live.scanning import handed, verdicts, wording
+from badbatch.live.scanning import verdicts, wording
 from badbatch.live.scanning.gradients import leaves_of, were_finite
-from badbatch.live.scanning.handed import Pass, PendingBatch
 from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop
+from badbatch.live.scanning.pending import Lineup, Pass, PendingBatch
 from badbatch.processes import guest
 from badbatch.processes.permit import Board
 
@@ -140,17 +140,21 @@ class Scanner:
             return origin.waiting[0]
         # Of two equal batches, the one that is waiting is taken to have begun.
         candidates = [*origin.waiting, *(x for x in self._running if x.origin is origin)]
-        found = handed.given_to(arguments, candidates)
+        everything = (*(x for each in self._passes for x in each.waiting), *self._running)
+        lineup = Lineup(candidates, [x for x in everything if x.origin is not origin])
+        found = lineup.given_to(arguments)
         if not found and is_latest:
             if not self._is_new_step:  # a prefetching loop has the next batch in a variable too
                 candidates.sort(key=lambda each: each not in self._running)
-            found = handed.held_by(frames or (frame for frame, _ in stack()), candidates)
+            found = lineup.held_by(frames or (frame for frame, _ in stack()))
         return None if found in self._running else found
 
     def _start(self, batch: PendingBatch) -> None:
         origin = batch.origin
         # Batches of two loaders share a step if both were handed out before it began.
         self._settle(x for x in self._running if self._is_new_step or x.origin is origin)
+        if origin.source.trains:  # it may have been read ahead, before a whole evaluation
+            self._settle(x for x in self._running if x.origin.source.only_evaluates)
         while (skipped := origin.waiting.popleft()) is not batch:
             skipped.fault = SKIPPED
             verdicts.settle(skipped, self.ledger)

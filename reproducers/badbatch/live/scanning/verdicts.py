@@ -13,8 +13,8 @@ of three ways:
 import math
 from dataclasses import replace
 
-from badbatch.live.scanning.handed import PendingBatch
 from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop, State, Suspicion
+from badbatch.live.scanning.pending import PendingBatch
 
 PARTS = 16  # that a failing batch is split into, to find the sample at fault
 STREAK = 2

@@ -70,31 +70,39 @@ class PendingBatch:
         return None
 
 
-def given_to(arguments: Any, candidates: list[PendingBatch]) -> PendingBatch | None:
-    """Returns the batch that shares the most tensors with a call's arguments."""
-    return _most_alike((tensor for _, tensor in _tensors(arguments)), candidates)
+@dataclass(frozen=True)
+class Lineup:
+    """The batches of one loader that a step may be running."""
 
+    candidates: list[PendingBatch]
+    of_other_loaders: list[PendingBatch]
 
-def held_by(frames: Iterable[FrameType], candidates: list[PendingBatch]) -> PendingBatch | None:
-    """Returns the batch that the innermost possible frame has in its variables."""
-    for frame in frames:
-        tensors = (x for value in locals_of(frame).values() for x in parts_of(value))
-        if found := _most_alike(filter(_is_readable, tensors), candidates):
-            return found
-    return None
+    def given_to(self, arguments: Any) -> PendingBatch | None:
+        """Returns the batch that shares the most tensors with a call's arguments."""
+        return self._most_alike(tensor for _, tensor in _tensors(arguments))
 
+    def held_by(self, frames: Iterable[FrameType]) -> PendingBatch | None:
+        """Returns the batch that the innermost possible frame has in its variables."""
+        for frame in frames:
+            tensors = (x for value in locals_of(frame).values() for x in parts_of(value))
+            if found := self._most_alike(filter(_is_readable, tensors)):
+                return found
+        return None
 
-def _most_alike(
-    tensors: Iterable[torch.Tensor], candidates: list[PendingBatch]
-) -> PendingBatch | None:
-    sizes = {size for each in candidates for size, _ in each.signatures}
-    seen = {_signature(tensor) for tensor in tensors if tensor.numel() in sizes}
-    # A mask or a batch of equal labels is the same in many batches, and tells nothing.
-    shared = [each.signatures & seen for each in candidates]
-    best = max(range(len(candidates)), key=lambda n: len(shared[n]))
-    rivals = (x for x, own in zip(candidates, shared, strict=True) if own == shared[best])
-    is_clear = all(each.signatures == candidates[best].signatures for each in rivals)
-    return candidates[best] if shared[best] and is_clear else None
+    def _most_alike(self, tensors: Iterable[torch.Tensor]) -> PendingBatch | None:
+        own = [each.signatures for each in self.candidates]
+        sizes = {size for signatures in own for size, _ in signatures}
+        seen = {_signature(tensor) for tensor in tensors if tensor.numel() in sizes}
+        # A mask or a batch of equal labels is the same in many batches, and tells nothing.
+        seen -= set().union(
+            *(x.signatures for x in self.of_other_loaders if x.signatures not in own)
+        )
+        shared = [signatures & seen for signatures in own]
+        best = max(range(len(own)), key=lambda n: len(shared[n]))
+        is_clear = all(
+            x == own[best] for x, y in zip(own, shared, strict=True) if y == shared[best]
+        )
+        return self.candidates[best] if shared[best] and is_clear else None
 
 
 def _signature(tensor: torch.Tensor) -> Signature:

@@ -97,6 +97,7 @@ for (x, y, scale), _ in itertools.pairwise(itertools.chain(loader, [None])):
 
 def test_an_evaluation_before_a_batch_that_was_read_ahead_is_no_training(tmp_path):
     script = """
+loss_of = lambda x, y, _: F.cross_entropy(model(x), y)
 first, last = DataLoader(data(8), 4)
 loss_of(*first).backward()
 with torch.no_grad():

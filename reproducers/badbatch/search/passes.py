@@ -90,7 +90,7 @@ def scan_lengths(search: Search, axis: int) -> None:
             if verdict is Verdict.FAILS:
                 return
             if verdict is Verdict.PASSES:
-            passing.append(count)
+                passing.append(count)
             # Elsewhere is only worth a look if this length is valid where one less is not.
             shorter = search.varied({axis: part.between(0, count - 1)})
             if verdict is Verdict.INVALID or search.judge(shorter) is not Verdict.INVALID:

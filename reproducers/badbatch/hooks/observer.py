@@ -65,8 +65,8 @@ def _register_with_higher_order_operators(kind: type[Observer]) -> None:
 @functools.cache
 def _let_cond_branch_in_python() -> None:
     """Older releases compile nothing under a mode, and without that `cond` has a wrong backward."""
-    kind = type(torch._ops._higher_order_ops["cond"])
-    own: Any = kind.__call__
+    kind: Any = type(torch._ops._higher_order_ops["cond"])
+    own = kind.__call__
 
     def call(operator: Any, pred: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
         if any(isinstance(mode, Observer) for mode in _get_current_dispatch_mode_stack()):

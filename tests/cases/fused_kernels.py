@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import nn
 
-# Unless it is told how to time a kernel, Triton 3.2 asks the GPU's driver, at import.
-TIMING = {"rep": 1} if triton.__version__.startswith("3.2.") else {}
+# Unless it is told how to time a kernel, Triton before 3.4 asks the GPU's driver at import.
+TIMING = {"rep": 1} if triton.__version__.startswith(("3.2.", "3.3.")) else {}
 
 
 @triton.jit

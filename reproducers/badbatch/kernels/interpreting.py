@@ -99,6 +99,8 @@ def _language(memory: Memory) -> Iterator[None]:
         stand_ins.append((builder, name, functools.partial(_build, name, method, memory)))
     stand_ins.append((builder, "create_assume", lambda _: None))  # a hint, which no GPU checks
     stand_ins.append((builder, "get_bf16", arithmetic.bfloat16))
+    # Older releases call `int` on an array of one value, which newer releases of NumPy refuse.
+    stand_ins.append((tl.tensor, "__index__", lambda x: int(x.handle.data.item())))
     with _interpreters_builtins(), replaced(iter(stand_ins)):
         yield
 

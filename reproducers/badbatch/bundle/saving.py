@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import uuid
 import zipfile
 from collections.abc import Collection, Iterable, Mapping
@@ -12,23 +13,24 @@ from typing import Any
 import torch
 
 from badbatch.bundle.masking import masked_record
-from badbatch.bundle.needed_files import needed_files
 from badbatch.bundle.packing import tensors_of
 from badbatch.bundle.record import Capture, Record, add_files
+from badbatch.bundle.step.backends import changed_flags
+from badbatch.bundle.step.placement import reachable_tensors
+from badbatch.bundle.step.step import KEYS, grad_mode
+from badbatch.bundle.user_code.live_values import LiveValues
+from badbatch.bundle.user_code.needed_files import names_a_file, needed_files
+from badbatch.bundle.user_code.needed_modules import needed_modules
+from badbatch.bundle.user_code.parsed_script import script_text
+from badbatch.bundle.user_code.pickling import MAIN, Pickler, as_module
+from badbatch.bundle.user_code.registered_rules import named_rules
+from badbatch.bundle.user_code.slicer import Slicer
+from badbatch.bundle.user_code.sources import SourceFile
 from badbatch.bundle.versions import versions_of
 from badbatch.bundle.wrappers import compiled_parts, unwrapped
-from badbatch.errors import BadInput
-from badbatch.secret_patterns import masked_bytes
-from badbatch.step.backends import changed_flags
-from badbatch.step.placement import reachable_tensors
-from badbatch.step.step import KEYS, grad_mode
-from badbatch.user_code.live_values import LiveValues
-from badbatch.user_code.needed_modules import needed_modules
-from badbatch.user_code.parsed_script import script_text
-from badbatch.user_code.pickling import MAIN, Pickler, as_module
-from badbatch.user_code.registered_rules import named_rules
-from badbatch.user_code.slicer import Slicer
-from badbatch.user_code.sources import Source
+from badbatch.contract.errors import BadInput
+from badbatch.contract.request import Request
+from badbatch.secrets.patterns import masked_bytes
 
 _NAMELESS = "The rule for {} stayed behind. Define its check at the top level of a file."
 _HOW_TO_CALL = 'Call `badbatch.save("bundle.pt", model, inputs)`, with any other keys by name.'
@@ -112,11 +114,18 @@ def write(
         if record:
             replace(record, secrets=_held_by_pickle(record.secrets, partial)).append_to(partial)
         if record and finds_files:
-            code = [*record.sources, *filter(None, [record.script])]
-            add_files(partial, needed_files(partial, code))
+            _add_needed_files(partial, record)
         return partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _add_needed_files(path: Path, record: Record) -> None:
+    sources = [*record.sources, *filter(None, [record.script])]
+    search_path = [Path(each or ".").absolute() for each in sys.path]
+    roots = [x for x in search_path if any((x / each.file).is_file() for each in sources)]
+    if names_a_file((each.text for each in sources), [*roots, Path.cwd()]):
+        add_files(path, needed_files(Request.of(path), search_path))
 
 
 def with_zeros_for(blank: Collection[int]) -> type[Pickler]:
@@ -193,7 +202,7 @@ def _check_arguments(path: Any, stored: Mapping[str, Any]) -> None:
 
 def _sliced_script(
     stored: Mapping[str, Any], live: LiveValues, named: Iterable[str]
-) -> Source | None:
+) -> SourceFile | None:
     """Returns the part of the running script that the bundle needs, or None if it needs none.
 
     `named` holds more that it needs, as "module:name".
@@ -217,4 +226,4 @@ def _sliced_script(
             slicer.select(inner.partition(".")[0])
     if not slicer.statements:
         return None
-    return Source(live.file, script_text([*live.script.future_imports(), *slicer.statements]))
+    return SourceFile(live.file, script_text([*live.script.future_imports(), *slicer.statements]))

@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from badbatch import cuda_errors
+from badbatch.batch.nested import tensors_in
+from badbatch.cuda import error_texts
 from badbatch.guards import faults
 from badbatch.guards.table import BadArgument, Rule
 from badbatch.guards.violation import Violation
@@ -20,8 +21,7 @@ from badbatch.hooks import functions, internals, operators
 from badbatch.hooks.internals import Operator
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
-from badbatch.sites import Site, site_of, stack
-from badbatch.trees import tensors_in
+from badbatch.hooks.sites import Site, site_of, stack
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,8 @@ class Watch:
         for rule in waiting:
             is_torchs = ":" not in rule.operators[0]
             found = _operators_of_torch(rule) if is_torchs else _operators(rule)
-            self._waiting += [rule] * (not found and not is_torchs)
+            if not (found or is_torchs):
+                self._waiting.append(rule)
             for operator, parameters in found:
                 self._rules.setdefault(operator, []).append((rule, parameters))
         if self in _active:
@@ -127,7 +128,7 @@ class Watch:
                         break
                     violation = self._violation(rule, found, call)
                 except Exception as error:
-                    if cuda_errors.kills_context(error):
+                    if error_texts.kills_context(error):
                         raise
                     fault = faults.describe(error)
                     log.debug("the rule %s raised on %s: %s", rule.name, call.name, fault)

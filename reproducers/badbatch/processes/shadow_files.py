@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from badbatch.when_imported import ImportHooks
+from badbatch.processes.patching import around
+from badbatch.processes.when_imported import ImportHooks
 
 MAX_DATABASE_COPY = 256 << 20  # a larger database is a data set, and is opened read-only
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -94,7 +95,7 @@ class ShadowFiles:
             **dict.fromkeys(("os:remove", "os:unlink", "os:rmdir", "shutil:rmtree"), self._remove),
         }
         for path, method in own.items():
-            hooks.wrap(path, functools.partial(_around, method))
+            hooks.wrap(path, around(method))
         _rebind()
 
     def _real(self, path: Any) -> str | None:
@@ -227,7 +228,8 @@ class ShadowFiles:
         is_real = _exists(real) and not self._is_removed(real)
         if _exists(self._root + real) or not is_real:
             own(self._root + real, *args, **kwargs)
-        self._removed.update([real] * is_real)
+        if is_real:
+            self._removed.add(real)
 
 
 class _Entry(os.PathLike[str]):
@@ -267,10 +269,6 @@ class _Entries(contextlib.AbstractContextManager["_Entries"], Iterator[_Entry]):
 
     def close(self) -> None:
         self._entries = iter(())
-
-
-def _around(method: Callable[..., Any], own: Any) -> Any:
-    return functools.wraps(own)(lambda *args, **kwargs: method(own, *args, **kwargs))
 
 
 def _redirected(place: Callable[[Any], Any], position: int, keyword: str, own: Any) -> Any:

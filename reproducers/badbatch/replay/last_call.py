@@ -13,7 +13,7 @@ import torch
 from badbatch.guards.violation import number
 from badbatch.hooks import internals, operators
 from badbatch.hooks.observer import unobserved
-from badbatch.sites import place_of
+from badbatch.hooks.sites import place_of
 
 MAX_READ = 1 << 20  # elements; of a larger tensor only the shape is given
 MAX_ARGUMENTS = 8
@@ -67,7 +67,9 @@ def described(name: str, arguments: Mapping[str, Any]) -> str:
         for key, value in arguments.items()
         if torch.is_tensor(value) or type(value) is int
     ]
-    return f"{name}({', '.join(shown[:MAX_ARGUMENTS] + ['...'] * (len(shown) > MAX_ARGUMENTS))})"
+    if len(shown) > MAX_ARGUMENTS:
+        shown[MAX_ARGUMENTS:] = ["..."]
+    return f"{name}({', '.join(shown)})"
 
 
 def _tensor(tensor: torch.Tensor) -> str:

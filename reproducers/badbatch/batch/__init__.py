@@ -1,0 +1,1 @@
+"""Takes a batch apart, finds which of its dimensions move together, and cuts it along them."""

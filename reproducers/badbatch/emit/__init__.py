@@ -1,1 +1,0 @@
-"""Renders a report: as a pytest file, as Markdown, and for a terminal or a notebook."""

@@ -16,7 +16,7 @@ from badbatch.client.remote import connection
 QUEUED = {"id": "1", "status": "queued", "progress": {"phase": "queued"}, "files": {}}
 REPORT = {"outcome": "shrunk", "device": "cpu", "cause": "", "elements": {"before": 2, "after": 1}}
 REPORT |= dict.fromkeys(("trials", "checks", "restarts", "seconds"), 1)
-NO_JOBS, DROP = {"jobs": []}, None
+NO_JOBS, DROP = {"jobs": [], "max_upload": 1 << 30}, None
 
 
 class Scripted(BaseHTTPRequestHandler):

@@ -91,7 +91,7 @@ def test_an_error_loses_its_names_folders_and_secrets(monkeypatch):
 )
 def test_cudas_complaint_becomes_a_cause_and_a_remedy(install_torch, build, message, says):
     install_torch("2.14.1", **build)
-    done = python(f"from badbatch import gpus; print(gpus.explain_failure({message!r}))")
+    done = python(f"from badbatch.cuda import gpus; print(gpus.explain_failure({message!r}))")
     assert says in done.stdout
 
 

@@ -49,7 +49,7 @@ def uploaded(request, folder):
     """Returns the files that a worker would get."""
     given = {"model": request.model, "state": ()}
     with contextlib.ExitStack() as files:
-        for part, (name, content) in Upload(request, files)._parts(request):
+        for part, (name, content) in Upload(request, files, print)._parts(request):
             if name and part in given:
                 content.seek(0)
                 (folder / part).write_bytes(content.read())

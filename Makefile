@@ -13,7 +13,7 @@ KIT := .gpu-kit
 KIT_PYTHONS ?= 3.11 3.12 3.13
 GPU_RESULTS ?= gpu-results.jsonl
 
-.PHONY: bytecode demo up test test-oldest test-containers test-gpu test-simulated-gpu \
+.PHONY: bytecode demo up quick test test-oldest test-containers test-gpu test-simulated-gpu \
 	gpu-kit test-gpu-here test-gpu-kit lint bench install
 
 demo: $(READY)
@@ -26,6 +26,15 @@ up:
 # An engine writes no bytecode, so each of hundreds would compile the whole package again.
 bytecode: $(READY)
 	$(BIN)/python -m compileall -q reproducers api worker
+
+# The tests that start no engine or service, and take moments each.
+QUICK := tests/search tests/test_parsers.py tests/batch/test_{cut,edits}.py \
+	tests/guards/test_{doubt,faults,limits,log,table,values}.py tests/engine/test_diagnosis.py \
+	tests/files/test_{formats,redaction,save,scripts,secret_patterns}.py tests/logs \
+	tests/scan/test_library.py tests/service/test_{settings,store,uploads}.py
+
+quick: $(READY)
+	bash -c '$(BIN)/pytest -q -n 2 $(QUICK)'
 
 test: bytecode
 	$(BIN)/pytest -n 2 --dist worksteal

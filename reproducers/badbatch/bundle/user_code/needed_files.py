@@ -39,7 +39,7 @@ def needed_files(request: Request, search_path: Sequence[Path] = ()) -> list[Ope
     """
     if _INSIDE in os.environ:
         return []
-    environment = os.environ | {_INSIDE: "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {_INSIDE: "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     with (
         tempfile.TemporaryDirectory(prefix="badbatch-") as scratch,
         tempfile.TemporaryFile() as out,

@@ -27,12 +27,12 @@ MAX_FAILED_FILLERS = 8
 class Feed:
     """One pass over a loader."""
 
-    def __init__(self, scanner: Scanner, source: LoaderLoop, loader: Loader) -> None:
+    def __init__(self, scanner: Scanner, loop: LoaderLoop, loader: Loader) -> None:
         """Raises `TypeError` or `IndexError` if the loader does not draw by position."""
         self._scanner, self._ledger = scanner, scanner.ledger
-        self._source, self._loader = source, loader
-        self._pass = Pass(source, self._finding, loader.collate_fn is default_collate)
-        self._stream = Stream(source, self._ledger, not loader.drop_last)
+        self._loop, self._loader = loop, loader
+        self._pass = Pass(loop, self._finding, loader.collate_fn is default_collate)
+        self._stream = Stream(loop, self._ledger, not loader.drop_last)
         self._order: list[Any] = []
         self.handed = 0
         with scanner.loading():
@@ -59,27 +59,27 @@ class Feed:
             self.handed += 1
             self._scanner.hand_out(batch)
             yield batch
-            self._source.is_looped = True
+            self._loop.is_looped = True
             self._scanner.on_next_batch_requested(self._pass)
 
     def _count(self) -> None:
-        source, loader, ledger = self._source, self._loader, self._ledger
-        if source.is_stream:
+        loop, loader, ledger = self._loop, self._loader, self._ledger
+        if loop.is_stream:
             return
-        if ledger.wanted is not None and not source.is_counted:
-            wanted.select(sampling.own_order(loader, source), loader.dataset, source, ledger)
-        elif ledger.wanted is None and not (source.is_done and State.OUTSIDE not in source.states):
-            self._order = sampling.own_order(loader, source)
-            sampling.count(self._order, loader, source, ledger)
+        if ledger.wanted is not None and not loop.is_counted:
+            wanted.select(sampling.own_order(loader, loop), loader.dataset, loop, ledger)
+        elif ledger.wanted is None and not (loop.is_done and State.OUTSIDE not in loop.states):
+            self._order = sampling.own_order(loader, loop)
+            sampling.count(self._order, loader, loop, ledger)
 
     def _loads(self, wants_more: Callable[[], bool]) -> Iterator[Load]:
-        source, has_checked = self._source, False
-        for load in self._of_stream() if source.is_stream else self._by_index():
+        loop, has_checked = self._loop, False
+        for load in self._of_stream() if loop.is_stream else self._by_index():
             has_checked = bool(load[0].subjects)
             yield load
-        companions = self._stream.companions() if source.is_stream else Companions(source)
-        if companions and source.short_size and not self._pass.has_size(source.short_size):
-            yield from self._loading([companions.control(source.short_size)])
+        companions = self._stream.companions() if loop.is_stream else Companions(loop)
+        if companions and loop.short_size and not self._pass.has_size(loop.short_size):
+            yield from self._loading([companions.control(loop.short_size)])
         elif companions and has_checked and (self._pass.waiting or self._pass.reads_ahead):
             # Only a later batch shows that the script passed over the last one, and is not still
             # holding it. And a last suspect would be blamed for what follows the loop.
@@ -92,37 +92,37 @@ class Feed:
             failures += self.handed == before
 
     def _fillers(self, companions: Companions) -> Iterator[ScanBatch]:
-        source, held = self._source, self._stream.held
-        witnesses = source.witnesses if self._ledger.may_fill else []
-        untried = itertools.chain(plans.having(source, State.PENDING), witnesses)
-        at_hand = (x for x in untried if x in held or not source.is_stream)
-        rows = [*itertools.islice(at_hand, source.batch_size)]
+        loop, held = self._loop, self._stream.held
+        witnesses = loop.witnesses if self._ledger.may_fill else []
+        untried = itertools.chain(plans.having(loop, State.PENDING), witnesses)
+        at_hand = (x for x in untried if x in held or not loop.is_stream)
+        rows = [*itertools.islice(at_hand, loop.batch_size)]
         while companions or rows:
             yield companions.control() if companions else ScanBatch(companions.filled(rows))
 
     def _by_index(self) -> Iterator[Load]:
-        source, probes = self._source, Probes(self._source)
-        lead = max(0, source.lead - source.attempt.handed)
-        leading = itertools.islice(self._fillers(Companions(source)), lead)
-        first = probes.plans(Companions(source))
+        loop, probes = self._loop, Probes(self._loop)
+        lead = max(0, loop.lead - loop.attempt.handed)
+        leading = itertools.islice(self._fillers(Companions(loop)), lead)
+        first = probes.plans(Companions(loop))
         yield from self._loading(itertools.chain(leading, first, self._first_looks()))
-        is_called = State.PENDING in (source.states[x] for x in source.witnesses)
-        if is_called and source.suspects:
+        is_called = State.PENDING in (loop.states[x] for x in loop.witnesses)
+        if is_called and loop.suspects:
             yield from self._loading(self._first_looks())
-        while planned := probes.plans(Companions(source)):
+        while planned := probes.plans(Companions(loop)):
             yield from self._loading(planned)
 
     def _first_looks(self) -> Iterator[ScanBatch]:
-        if self._source.asked is not None:
-            return plans.looks_at_asked(self._source, self._ledger.goes_by_index)
-        return plans.first_looks(self._source, self._order)
+        if self._loop.asked is not None:
+            return plans.looks_at_asked(self._loop, self._ledger.goes_by_index)
+        return plans.first_looks(self._loop, self._order)
 
     def _of_stream(self) -> Iterator[Load]:
         return self._loading(self._stream.plans(self._loader.dataset))  # type: ignore[arg-type]
 
     def _loading(self, planned: Iterable[ScanBatch]) -> Iterator[Load]:
         remaining = iter(planned)
-        if self._source.is_stream:
+        if self._loop.is_stream:
             yield from ((plan, self._collating(plan)) for plan in remaining)
         elif first := next(remaining, None):  # or the workers would start for nothing
             ours, theirs = itertools.tee(itertools.chain([first], remaining))
@@ -137,7 +137,7 @@ class Feed:
         return lambda: self._loader.collate_fn(given)
 
     def _finding(self, position: int, fault: Fault) -> Finding:
-        if self._source.is_stream:
+        if self._loop.is_stream:
             return Finding(position, fault, Identifier()(None, 0, self._stream.held.get(position)))
         dataset, index = in_base(self._loader.dataset, position)
         identify = Identifier.among(frame for frame, _ in stack())

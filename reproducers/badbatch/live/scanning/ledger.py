@@ -167,7 +167,7 @@ class Ledger:
     spare_seconds: float = 0.0  # for which epochs keep their length, with nothing to check
     doubted: Round | None = None  # whose error may have come from a shortened epoch
     round: Round = field(default_factory=Round)
-    sources: dict[tuple[str | None, bool, DatasetKey], LoaderLoop] = field(default_factory=dict)
+    loops: dict[tuple[str | None, bool, DatasetKey], LoaderLoop] = field(default_factory=dict)
     held: Counter[DatasetKind] = field(default_factory=Counter)  # the script's data sets
     drawn: dict[DatasetKind, bytearray] = field(default_factory=dict)  # of those under any `Subset`
     recognised: set[int] = field(default_factory=set)  # the wanted samples found by their marks
@@ -183,12 +183,12 @@ class Ledger:
 
     def begin_round(self) -> None:
         self.round = Round(error=DIED)  # until it says otherwise
-        for source in self.sources.values():
-            source.attempt = Attempt()
+        for loop in self.loops.values():
+            loop.attempt = Attempt()
 
     def relevant(self) -> list[LoaderLoop]:
-        """Returns the sources that feed a model, without a mere look at a loader's first batch."""
-        used = [x for x in self.sources.values() if x.is_used or x.is_done]
+        """Returns the loops that feed a model, without a mere look at a loader's first batch."""
+        used = [x for x in self.loops.values() if x.is_used or x.is_done]
         looped = {each.dataset for each in used if each.is_looped}
         return [
             x for x in used if x.is_looped or x.suspects or x.findings or x.dataset not in looped

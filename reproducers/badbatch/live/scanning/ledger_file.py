@@ -30,7 +30,7 @@ class LedgerFile:
 
     def write_if_due(self, ledger: Ledger) -> None:
         """Writes now and then, and at once for each of the first findings."""
-        findings = min(MAX_URGENT, sum(len(each.findings) for each in ledger.sources.values()))
+        findings = min(MAX_URGENT, sum(len(each.findings) for each in ledger.loops.values()))
         if findings > self._findings or time.monotonic() >= self._due:
             self._findings = findings
             self.write(ledger)

@@ -52,15 +52,15 @@ def scan(
         raise BadInput("bad_option", f"scan takes a module and a DataLoader, not {given}.", remedy)
     wanted = None if samples is None else dict.fromkeys(map(int, samples), "")
     ledger, was_stopped = Ledger(wanted, may_fill=False), False
-    source = new_loop((type(loader.dataset).__name__, None, 0), loader)
-    ledger.sources[None, True, source.dataset] = source
+    loop = new_loop((type(loader.dataset).__name__, None, 0), loader)
+    ledger.loops[None, True, loop.dataset] = loop
     step = step or _usual_step(loss_fn, ledger)
     with ProgressLine.on_stderr(quiet) as line, same_draws_afterwards(), _same_gradients(model):
         scanner = Scanner(ledger, _throttled(lambda: line.say("scanning", progress(ledger))))
         scanner.keep_buffers(model)
         try:
             with scanner.active():
-                _run(scanner, Feed(scanner, source, loader), lambda batch: step(model, batch))
+                _run(scanner, Feed(scanner, loop, loader), lambda batch: step(model, batch))
         except KeyboardInterrupt:
             was_stopped = True
         finally:

@@ -57,8 +57,8 @@ class Loaders:
             self._key(loader.dataset)
             self._held.note_made(loader)
 
-    def _on_first_step(self, source: LoaderLoop) -> None:
-        self._held.look_around(next(x for key, x in self._keys.values() if key == source.dataset))
+    def _on_first_step(self, loop: LoaderLoop) -> None:
+        self._held.look_around(next(x for key, x in self._keys.values() if key == loop.dataset))
 
     def _length(self, loader: Loader, real: int) -> int:
         """Returns how many batches there are to check. It is never more than the real length."""
@@ -78,28 +78,28 @@ class Loaders:
     def _batches(self, loader: Loader) -> Iterator[Any]:
         if self._scanner.is_loading:  # a data set that is itself made of loaders
             return feeding.own_batches(loader)
-        key, sources = self._key(loader.dataset), self._ledger.sources
+        key, loops = self._key(loader.dataset), self._ledger.loops
         self._held.note_opened(loader)
         # Two loops over one data set may do different things with it, such as compute no loss.
         line = line_of((frame.f_code.co_filename, number) for frame, number in stack())
-        loop = line, torch.is_grad_enabled(), key
-        source = sources.get(loop) or sampling.new_loop(key, loader)
+        place = line, torch.is_grad_enabled(), key
+        loop = loops.get(place) or sampling.new_loop(key, loader)
         try:
-            feed, length = Feed(self._scanner, source, loader), sampling.own_length(loader, source)
+            feed, length = Feed(self._scanner, loop, loader), sampling.own_length(loader, loop)
         except (TypeError, IndexError):
             self._ledger.gaps[f"The loader at {line} does not draw by position."] = None
             return feeding.own_batches(loader)
-        sources[loop] = source
-        return self._values(feed, source, length)
+        loops[place] = loop
+        return self._values(feed, loop, length)
 
-    def _values(self, feed: Feed, source: LoaderLoop, length: float) -> Iterator[Any]:
-        ledger, told = self._ledger, self._lengths.get(source.dataset)
+    def _values(self, feed: Feed, loop: LoaderLoop, length: float) -> Iterator[Any]:
+        ledger, told = self._ledger, self._lengths.get(loop.dataset)
         most = min(length, told or math.inf)
-        least = most if told and not source.attempt.handed else 1
+        least = most if told and not loop.attempt.handed else 1
 
         def real_length() -> float:
-            is_known = source.is_stream and source.is_counted and math.isinf(length)
-            return -(-len(source.states) // source.batch_size) if is_known else length
+            is_known = loop.is_stream and loop.is_counted and math.isinf(length)
+            return -(-len(loop.states) // loop.batch_size) if is_known else length
 
         def wants_more() -> bool:
             if feed.handed < least or math.isinf(real_length()):  # a script counts on no end
@@ -107,8 +107,8 @@ class Loaders:
             return feed.handed < real_length() and self._pace.has_spare_time()
 
         is_within_an_epoch = any(0 < x.handed < full for x, full in self._epochs.items())
-        if is_within_an_epoch and source.reached_after is None:
-            source.reached_after = time.monotonic() - self._began
+        if is_within_an_epoch and loop.reached_after is None:
+            loop.reached_after = time.monotonic() - self._began
         self._epochs[feed] = length
         ledger.round.passes += 1
         self._end_if_idle()

@@ -36,7 +36,7 @@ class Pace:
     def is_over(self) -> bool:
         if (idle := time.monotonic() - self._useful_at) < IDLE_SECONDS:
             return False
-        if not any(each.attempt.has_run for each in self._ledger.sources.values()):
+        if not any(each.attempt.has_run for each in self._ledger.loops.values()):
             return False  # the script is still setting up
         return idle > IDLE_SECONDS_WITH_WORK_AHEAD or not self._has_work()
 

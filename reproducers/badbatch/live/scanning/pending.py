@@ -30,7 +30,7 @@ Signature = tuple[int, bytes]
 class Pass:
     """One iterator of a loader."""
 
-    source: LoaderLoop
+    loop: LoaderLoop
     identify: Callable[[int, Fault], Finding]
     stacks_rows: bool  # row n of each tensor is known to be sample n
     waiting: "deque[PendingBatch]" = field(default_factory=lambda: deque(maxlen=MAX_READ_AHEAD))

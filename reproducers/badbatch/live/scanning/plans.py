@@ -33,9 +33,9 @@ class ScanBatch:
 class Companions:
     """Samples that have passed. Each batch gets others, so that no two look alike."""
 
-    def __init__(self, source: LoaderLoop, among: Iterable[int] | None = None) -> None:
-        passed = having(source, State.PASSED) if among is None else among
-        self._source, self._healthy = source, [*itertools.islice(passed, MAX_COMPANIONS)]
+    def __init__(self, loop: LoaderLoop, among: Iterable[int] | None = None) -> None:
+        passed = having(loop, State.PASSED) if among is None else among
+        self._loop, self._healthy = loop, [*itertools.islice(passed, MAX_COMPANIONS)]
         self._next = itertools.cycle(self._healthy)
 
     def __bool__(self) -> bool:
@@ -43,45 +43,45 @@ class Companions:
 
     def filled(self, rows: Sequence[int], size: int = 0) -> list[int]:
         others = self._next if self._healthy else itertools.cycle(rows)
-        missing = max(0, (size or self._source.batch_size) - len(rows))
+        missing = max(0, (size or self._loop.batch_size) - len(rows))
         return [*rows, *itertools.islice(others, missing)]
 
     def control(self, size: int = 0) -> ScanBatch:
         return ScanBatch(self.filled((), size), is_control=True)
 
 
-def first_looks(source: LoaderLoop, own_order: Iterable[Sequence[int]]) -> Iterator[ScanBatch]:
+def first_looks(loop: LoaderLoop, own_order: Iterable[Sequence[int]]) -> Iterator[ScanBatch]:
     """Yields batches for the samples that have not been tried yet."""
-    is_planned, companions = bytearray(len(source.states)), Companions(source)
+    is_planned, companions = bytearray(len(loop.states)), Companions(loop)
 
     def unplanned(positions: Iterable[int]) -> Iterator[int]:
         for position in positions:
-            if source.states[position] == State.PENDING and not is_planned[position]:
+            if loop.states[position] == State.PENDING and not is_planned[position]:
                 is_planned[position] = True
                 yield position
 
-    if source.has_own_sizes:
+    if loop.has_own_sizes:
         for batch in own_order:
             if subjects := [*unplanned(batch)]:
                 yield ScanBatch(companions.filled(subjects, len(batch)), subjects)
-    everything = itertools.chain(*own_order, range(len(source.states)))
-    for batch in chunks(unplanned(everything), source.batch_size):
-        is_whole = len(batch) in (source.batch_size, source.short_size)
-        yield ScanBatch(batch if is_whole else Companions(source).filled(batch), batch)
+    everything = itertools.chain(*own_order, range(len(loop.states)))
+    for batch in chunks(unplanned(everything), loop.batch_size):
+        is_whole = len(batch) in (loop.batch_size, loop.short_size)
+        yield ScanBatch(batch if is_whole else Companions(loop).filled(batch), batch)
 
 
-def looks_at_asked(source: LoaderLoop, as_copies: bool) -> Iterator[ScanBatch]:
+def looks_at_asked(loop: LoaderLoop, as_copies: bool) -> Iterator[ScanBatch]:
     """Yields batches for the wanted samples: each as its own copies, or among its witnesses."""
-    asked = [x for x in sorted(source.asked or ()) if source.states[x] == State.PENDING]
+    asked = [x for x in sorted(loop.asked or ()) if loop.states[x] == State.PENDING]
     if as_copies:
-        yield from (ScanBatch([x] * source.batch_size, [x], is_probe=True) for x in asked)
-    pending = [x for x in source.witnesses if source.states[x] == State.PENDING]
-    for batch in chunks(pending, source.batch_size):
-        yield ScanBatch(Companions(source).filled(batch), batch)
+        yield from (ScanBatch([x] * loop.batch_size, [x], is_probe=True) for x in asked)
+    pending = [x for x in loop.witnesses if loop.states[x] == State.PENDING]
+    for batch in chunks(pending, loop.batch_size):
+        yield ScanBatch(Companions(loop).filled(batch), batch)
     usable = (State.PENDING, State.PASSED)
-    witnesses = Companions(source, (x for x in source.witnesses if source.states[x] in usable))
+    witnesses = Companions(loop, (x for x in loop.witnesses if loop.states[x] in usable))
     for draw, position in itertools.product(range(0 if as_copies else DRAWS), asked):
-        if source.states[position] in usable:
+        if loop.states[position] in usable:
             rows = witnesses.filled([position])
             yield ScanBatch(rows, [*dict.fromkeys(rows)])
         if witnesses and (draw, position) == (0, asked[-1]):
@@ -92,17 +92,17 @@ def looks_at_asked(source: LoaderLoop, as_copies: bool) -> Iterator[ScanBatch]:
 class Probes:
     """Tells the suspects of one pass apart. `verdicts` says what its batches must show."""
 
-    source: LoaderLoop
+    loop: LoaderLoop
     _tried: dict[int, Suspicion] = field(default_factory=dict)
 
     def plans(
         self, companions: Companions, at_hand: Container[int] | None = None
     ) -> list[ScanBatch]:
         """Returns batches for each suspicion that is new. Those that may end the script lead."""
-        attempt = self.source.attempt
+        attempt = self.loop.attempt
         due = {
             position: why
-            for position, why in self.source.suspects.items()
+            for position, why in self.loop.suspects.items()
             if self._tried.get(position) != why and (at_hand is None or position in at_hand)
             if why.strikes < MAX_STRIKES and (companions or not why.strikes)
         }
@@ -124,13 +124,13 @@ class Probes:
         return plans
 
 
-def length(source: LoaderLoop) -> int:
-    """Returns how many batches a pass needs to finish the source, if no new fault turns up."""
-    pending = source.states.count(State.PENDING)
-    looks = -(-pending // source.batch_size)
-    if source.asked is not None:
-        looks += DRAWS * source.left
-    return source.lead + len(Probes(source).plans(Companions(source))) + looks + 2
+def length(loop: LoaderLoop) -> int:
+    """Returns how many batches a pass needs to finish the loop, if no new fault turns up."""
+    pending = loop.states.count(State.PENDING)
+    looks = -(-pending // loop.batch_size)
+    if loop.asked is not None:
+        looks += DRAWS * loop.left
+    return loop.lead + len(Probes(loop).plans(Companions(loop))) + looks + 2
 
 
 def chunks(items: Iterable[int], size: int) -> Iterator[Sequence[int]]:
@@ -138,7 +138,7 @@ def chunks(items: Iterable[int], size: int) -> Iterator[Sequence[int]]:
     return iter(lambda: [*itertools.islice(remaining, size)], [])
 
 
-def having(source: LoaderLoop, state: State) -> Iterator[int]:
+def having(loop: LoaderLoop, state: State) -> Iterator[int]:
     position = -1
-    while (position := source.states.find(state, position + 1)) >= 0:
+    while (position := loop.states.find(state, position + 1)) >= 0:
         yield position

@@ -9,17 +9,17 @@ Names = Mapping[DatasetKey, str]
 
 
 def faults(ledger: Ledger, names: Names) -> Iterator[str]:
-    sources = ledger.relevant()
-    explained = {found.fault.rule for each in sources for found in each.findings.values()}
-    for source in (each for each in sources if each.is_hopeless):
-        struck = (each.fault for each in source.suspects.values() if each.strikes)
-        fault = next(x for x in (*(each.fault for each in source.bad), *struck) if x != SKIPPED)
+    loops = ledger.relevant()
+    explained = {found.fault.rule for each in loops for found in each.findings.values()}
+    for loop in (each for each in loops if each.is_hopeless):
+        struck = (each.fault for each in loop.suspects.values() if each.strikes)
+        fault = next(x for x in (*(each.fault for each in loop.bad), *struck) if x != SKIPPED)
         explained.add(fault.rule)
         yield (
-            f"Each sample of the {names[source.dataset]} loader that was tried fails, so look at "
+            f"Each sample of the {names[loop.dataset]} loader that was tried fails, so look at "
             f"the model or the script, with `badbatch run`: {fault.cause}."
         )
-    suspected = {why.fault.rule for each in sources for why in each.suspects.values()}
+    suspected = {why.fault.rule for each in loops for why in each.suspects.values()}
     for rule, fault in ledger.batch_faults.items():
         if rule in explained:
             continue
@@ -33,8 +33,8 @@ def faults(ledger: Ledger, names: Names) -> Iterator[str]:
 
 def unchecked(ledger: Ledger, names: Names) -> Iterator[str]:
     yield from _ending(ledger)
-    for source in (each for each in ledger.unfinished() if not each.is_hopeless):
-        yield _left_of(source, f"the {names[source.dataset]} loader", ledger)
+    for loop in (each for each in ledger.unfinished() if not each.is_hopeless):
+        yield _left_of(loop, f"the {names[loop.dataset]} loader", ledger)
     yield from ledger.gaps
     if ledger.wanted is not None:
         if ledger.relevant() and not any(each.asked for each in ledger.relevant()):
@@ -48,11 +48,11 @@ def unchecked(ledger: Ledger, names: Names) -> Iterator[str]:
 
 
 def others(ledger: Ledger, names: Names) -> Iterator[str]:
-    for source in ledger.relevant():
-        if skipped := sorted(x.index for x in source.findings.values() if x.fault == SKIPPED):
+    for loop in ledger.relevant():
+        if skipped := sorted(x.index for x in loop.findings.values() if x.fault == SKIPPED):
             yield (
                 f"The script itself passes over {counted(len(skipped), 'sample')} of the "
-                f"{names[source.dataset]} loader, such as dataset[{skipped[0]}]."
+                f"{names[loop.dataset]} loader, such as dataset[{skipped[0]}]."
             )
     if ledger.round.was_idle and ledger.wanted is None:
         yield "The script was ended early, so any data that it would load later was not seen."
@@ -93,15 +93,13 @@ def _ending(ledger: Ledger) -> Iterator[str]:
         )
 
 
-def _left_of(source: LoaderLoop, loader: str, ledger: Ledger) -> str:
-    if source.is_counted and not source.left:
-        return (
-            f"The last batch of {loader}, of {counted(source.short_size, 'sample')}, has not run."
-        )
-    left = counted(source.left, "sample") if source.is_counted else "the rest"
-    if ledger.round.error or ledger.round.refusal or source.suspects:
+def _left_of(loop: LoaderLoop, loader: str, ledger: Ledger) -> str:
+    if loop.is_counted and not loop.left:
+        return f"The last batch of {loader}, of {counted(loop.short_size, 'sample')}, has not run."
+    left = counted(loop.left, "sample") if loop.is_counted else "the rest"
+    if ledger.round.error or ledger.round.refusal or loop.suspects:
         return f"The scan did not get through {left} of {loader}."
-    if source.lead:
+    if loop.lead:
         return f"The script passes over {left} of {loader}. If it resumes, let it start afresh."
     return (
         f"The script ends before it has run {left} of {loader}. If it stops after a set number "

@@ -81,26 +81,26 @@ class ScanResult(BaseModel):
 
 def result_of(ledger: Ledger, was_stopped: bool, name: str | None = None) -> ScanResult:
     """`name` is that of the only loader, where no script shows what it is for."""
-    sources = ledger.relevant()
-    names = _loader_names(sources) if name is None else {each.dataset: name for each in sources}
+    loops = ledger.relevant()
+    names = _loader_names(loops) if name is None else {each.dataset: name for each in loops}
     samples: dict[tuple[DatasetKey, int], BadSample] = {}
-    for source in (each for each in sources if not each.is_hopeless):
-        for found in sorted(source.bad, key=lambda each: each.index):
+    for loop in (each for each in loops if not each.is_hopeless):
+        for found in sorted(loop.bad, key=lambda each: each.index):
             sample = BadSample(
                 index=found.index,
-                loader=names[source.dataset],
+                loader=names[loop.dataset],
                 cause=found.fault.cause,
                 keys=dict(found.keys),
                 rule=found.fault.rule,
-                is_of_stream=source.is_stream,
+                is_of_stream=loop.is_stream,
             )
-            samples.setdefault((source.dataset, found.index), sample)
+            samples.setdefault((loop.dataset, found.index), sample)
     faults = [*remarks.faults(ledger, names)]
     unchecked = ["The scan was stopped."] if was_stopped else [*remarks.unchecked(ledger, names)]
     has_gaps = was_stopped or ledger.gaps or ledger.unfinished() or remarks.may_read_more(ledger)
     return ScanResult(
-        checked=_counts(sources)[0],
-        complete=bool(sources) and not has_gaps,
+        checked=_counts(loops)[0],
+        complete=bool(loops) and not has_gaps,
         samples=list(samples.values()),
         notes=[*faults, *unchecked, *remarks.others(ledger, names)],
         faults=faults,
@@ -109,28 +109,28 @@ def result_of(ledger: Ledger, was_stopped: bool, name: str | None = None) -> Sca
 
 
 def progress(ledger: Ledger) -> str:
-    sources = ledger.relevant()
-    checked, total = _counts(sources)
-    bad = sum(len(each.bad) for each in sources)
-    if not (total and all(each.is_counted for each in sources)):
+    loops = ledger.relevant()
+    checked, total = _counts(loops)
+    bad = sum(len(each.bad) for each in loops)
+    if not (total and all(each.is_counted for each in loops)):
         return f"{counted(checked, 'sample')}, {bad:,} bad"
     bar = ("#" * (BAR_WIDTH * checked // total)).ljust(BAR_WIDTH, "-")
     return f"[{bar}] {checked:,} of {total:,}, {bad:,} bad"
 
 
-def _counts(sources: list[LoaderLoop]) -> tuple[int, int]:
+def _counts(loops: list[LoaderLoop]) -> tuple[int, int]:
     """Returns how many samples were checked, and of how many. Each data set counts once."""
     checked, total = Counter[DatasetKey](), Counter[DatasetKey]()
-    for source in sources:
-        key, own = source.dataset, source.checked
-        checked[key], total[key] = max(checked[key], own), max(total[key], own + source.left)
+    for loop in loops:
+        key, own = loop.dataset, loop.checked
+        checked[key], total[key] = max(checked[key], own), max(total[key], own + loop.left)
     return checked.total(), total.total()
 
 
-def _loader_names(sources: list[LoaderLoop]) -> dict[DatasetKey, str]:
-    trained = {each.dataset for each in sources if each.trains}
+def _loader_names(loops: list[LoaderLoop]) -> dict[DatasetKey, str]:
+    trained = {each.dataset for each in loops if each.trains}
     names, taken = {}, Counter[str]()
-    for dataset in dict.fromkeys(each.dataset for each in sources):
+    for dataset in dict.fromkeys(each.dataset for each in loops):
         kind = "train" if dataset in trained else "validation"
         taken[kind] += 1
         names[dataset] = kind if taken[kind] == 1 else f"{kind} {taken[kind]}"

@@ -41,7 +41,7 @@ class Rounds:
         ledger = self._scan(Ledger(wanted))
         marked = {index for index, mark in (wanted or {}).items() if mark}
         has_found = ledger.batch_faults or ledger.faults or _has_bad(ledger)
-        if marked <= ledger.recognised or has_found or self.was_stopped or not ledger.sources:
+        if marked <= ledger.recognised or has_found or self.was_stopped or not ledger.loops:
             return ledger
         note = "A sample has changed or gone, so all the data was scanned in its place."
         return self._scan(Ledger(notes={note: None}))
@@ -56,7 +56,7 @@ class Rounds:
             _settle_doubt(ledger)
             if self.was_stopped or ending.is_stuck:
                 return ledger
-            if not (ledger.sources or self._settings) and _needs_a_launcher(ledger):
+            if not (ledger.loops or self._settings) and _needs_a_launcher(ledger):
                 self._settings = _world_of_one()
             elif (
                 not ledger.may_fill and (ending.error or ledger.unread()) and not _has_found(ledger)
@@ -125,7 +125,7 @@ def _is_worth_another(ledger: Ledger, left_before: int) -> bool:
 
 
 def _has_bad(ledger: Ledger) -> bool:
-    return any(each.bad for each in ledger.sources.values())
+    return any(each.bad for each in ledger.loops.values())
 
 
 def _may_be_our_doing(ledger: Ledger) -> bool:
@@ -134,7 +134,7 @@ def _may_be_our_doing(ledger: Ledger) -> bool:
         return False
     if ledger.round.error not in (None, DIED):
         return True
-    has_asked = ledger.goes_by_index and any(each.checked for each in ledger.sources.values())
+    has_asked = ledger.goes_by_index and any(each.checked for each in ledger.loops.values())
     was_not_reached = any(not each.attempt.handed for each in ledger.unfinished())
     return was_not_reached or (bool(ledger.unread()) and not has_asked)
 

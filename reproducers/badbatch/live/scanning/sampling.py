@@ -24,10 +24,10 @@ def new_loop(key: DatasetKey, loader: Loader) -> LoaderLoop:
     return LoaderLoop(key, is_stream, int(size))
 
 
-def own_order(loader: Loader, source: LoaderLoop) -> list[Sequence[int]]:
+def own_order(loader: Loader, loop: LoaderLoop) -> list[Sequence[int]]:
     """Returns batches as the loader would make them, so that they mix their samples as usual.
 
-    The first call for a source also notes their sizes. Raises `TypeError` if the sampler yields
+    The first call for a loop also notes their sizes. Raises `TypeError` if the sampler yields
     anything but positions.
     """
     size = len(loader.dataset)  # type: ignore[arg-type]
@@ -43,21 +43,21 @@ def own_order(loader: Loader, source: LoaderLoop) -> list[Sequence[int]]:
         if isinstance(sampler, _COVERING):
             weights = getattr(sampler, "weights", None)
             drawn.extend(range(size) if weights is None else weights.nonzero().flatten().tolist())
-        usual, has_own_sizes, order = source.batch_size, False, [drawn]
+        usual, has_own_sizes, order = loop.batch_size, False, [drawn]
         keeps_last = hasattr(sampler, "__len__") and not getattr(batches, "drop_last", True)
         last = len(sampler) % usual if keeps_last else 0  # type: ignore[arg-type]
-    if not source.is_counted:
-        source.batch_size, source.has_own_sizes = usual, has_own_sizes
-        source.short_size = last if last < usual and not has_own_sizes else 0
+    if not loop.is_counted:
+        loop.batch_size, loop.has_own_sizes = usual, has_own_sizes
+        loop.short_size = last if last < usual and not has_own_sizes else 0
     return order
 
 
-def own_length(loader: Loader, source: LoaderLoop) -> float:
+def own_length(loader: Loader, loop: LoaderLoop) -> float:
     """Returns the batches in one of the loader's epochs: infinity if it has no end, or none yet."""
     try:
         return feeding.own_length(loader)
     except TypeError:
-        if source.is_stream:
+        if loop.is_stream:
             return math.inf
     size = len(loader.dataset)  # type: ignore[arg-type]
     batches = loader.batch_sampler or chunks(loader.sampler, 1)
@@ -65,10 +65,10 @@ def own_length(loader: Loader, source: LoaderLoop) -> float:
     return math.inf if sum(sizes) > 2 * size else len(sizes)
 
 
-def count(order: list[Sequence[int]], loader: Loader, source: LoaderLoop, ledger: Ledger) -> None:
+def count(order: list[Sequence[int]], loader: Loader, loop: LoaderLoop, ledger: Ledger) -> None:
     """Marks the samples that the loader draws as pending. It may draw others in each epoch."""
     size = len(loader.dataset)  # type: ignore[arg-type]
-    states = source.states or bytearray(size)
+    states = loop.states or bytearray(size)
     for position in itertools.chain(*order):
         if states[position] == State.OUTSIDE:
             states[position] = State.PENDING
@@ -76,7 +76,7 @@ def count(order: list[Sequence[int]], loader: Loader, source: LoaderLoop, ledger
             if (kind := (type(base).__name__, len(base))) not in ledger.drawn:
                 ledger.drawn[kind] = bytearray(len(base))
             ledger.drawn[kind][index] = True
-    source.states, source.is_counted = states, True
+    loop.states, loop.is_counted = states, True
 
 
 def _one_epoch(batches: Iterator[Sequence[int]], size: int) -> Iterator[Sequence[int]]:

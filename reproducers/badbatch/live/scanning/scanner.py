@@ -73,7 +73,7 @@ class Scanner:
 
     def hand_out(self, batch: PendingBatch) -> None:
         self._end_setup()
-        batch.origin.source.attempt.handed += 1
+        batch.origin.loop.attempt.handed += 1
         others = (each for each in self._passes if each is not batch.origin and each.waiting)
         self._passes = [*others, batch.origin][-MAX_PASSES:]
         batch.origin.waiting.append(batch)
@@ -99,7 +99,7 @@ class Scanner:
         if guest.refusal_behind(error):
             raise error
         batch.fault = wording.of_error(error, is_of_loading=True)
-        batch.origin.source.is_used = True
+        batch.origin.loop.is_used = True
         verdicts.settle(batch, self.ledger)
         self._on_change()
 
@@ -113,7 +113,7 @@ class Scanner:
             self.begin((), [frame for frame, _ in raised_through(error)])
         self.fail(wording.of_error(error, is_fatal))
         return any(
-            x.plan.subjects or len(x.plan.rows) == x.origin.source.short_size for x in self._running
+            x.plan.subjects or len(x.plan.rows) == x.origin.loop.short_size for x in self._running
         )
 
     def finish(self) -> None:
@@ -153,22 +153,22 @@ class Scanner:
         origin = batch.origin
         # Batches of two loaders share a step if both were handed out before it began.
         self._settle(x for x in self._running if self._is_new_step or x.origin is origin)
-        if origin.source.trains:  # it may have been read ahead, before a whole evaluation
-            self._settle(x for x in self._running if x.origin.source.only_evaluates)
+        if origin.loop.trains:  # it may have been read ahead, before a whole evaluation
+            self._settle(x for x in self._running if x.origin.loop.only_evaluates)
         while (skipped := origin.waiting.popleft()) is not batch:
             skipped.fault = SKIPPED
             verdicts.settle(skipped, self.ledger)
         self._running.append(batch)
-        origin.running, origin.source.is_used, self._is_new_step = batch, True, False
-        if origin.source not in self._started:
-            self._started.add(origin.source)
-            self.on_first_step(origin.source)
+        origin.running, origin.loop.is_used, self._is_new_step = batch, True, False
+        if origin.loop not in self._started:
+            self._started.add(origin.loop)
+            self.on_first_step(origin.loop)
 
     def _settle(self, batches: Iterable[PendingBatch]) -> None:
         for batch in list(batches):
             self._running.remove(batch)
             batch.origin.running = None
-            is_whole = len(batch.plan.rows) != batch.origin.source.short_size
+            is_whole = len(batch.plan.rows) != batch.origin.loop.short_size
             verdicts.settle(batch, self.ledger)
             if batch.plan.is_control and is_whole and batch.fault:
                 self.control_batch_failed = True
@@ -190,7 +190,7 @@ class Scanner:
             self.begin((args, kwargs))
             self.keep_buffers(module)
             for batch in self._running if module.training and torch.is_grad_enabled() else ():
-                batch.origin.source.trains = True
+                batch.origin.loop.trains = True
         self._is_in_module = True
         try:
             return call(module, *args, **kwargs)
@@ -250,7 +250,7 @@ class Scanner:
     def _on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
         self.begin(())
         for batch in self._running:
-            batch.origin.source.trains = True
+            batch.origin.loop.trains = True
         self._end_setup()
         if not all_finite(roots):
             self.fail(wording.of_non_finite("the loss is"))

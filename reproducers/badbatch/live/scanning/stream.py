@@ -17,39 +17,39 @@ SEARCHED_BEYOND = 10_000  # samples, past twice the index at which a marked one 
 class Stream:
     """One pass over the stream."""
 
-    def __init__(self, source: LoaderLoop, ledger: Ledger, keeps_last: bool) -> None:
+    def __init__(self, loop: LoaderLoop, ledger: Ledger, keeps_last: bool) -> None:
         self.held: dict[int, Any] = {}  # by position: the open samples, and some companions
-        self._source, self._ledger, self._keeps_last = source, ledger, keeps_last
+        self._loop, self._ledger, self._keeps_last = loop, ledger, keeps_last
         self._waiting: list[int] = []  # for their batch to fill
-        self._probes = Probes(source)
-        if ledger.wanted is not None and source.asked is None:
-            source.asked = set()
+        self._probes = Probes(loop)
+        if ledger.wanted is not None and loop.asked is None:
+            loop.asked = set()
 
     def plans(self, samples: Iterable[Any]) -> Iterator[ScanBatch]:
         """Yields each batch to run. Its samples are in `held` until the next one is asked for."""
-        source = self._source
+        loop = self._loop
         for position, sample in enumerate(samples):
             self._take(position, sample)
-            if len(self._waiting) == source.batch_size or position % source.batch_size == 0:
+            if len(self._waiting) == loop.batch_size or position % loop.batch_size == 0:
                 yield from self._due(is_last=False)
             if self._has_all(position):
                 break
-        if self._keeps_last and not source.is_counted and source.asked is None:
-            source.short_size = len(source.states) % source.batch_size
-        source.is_counted = True
+        if self._keeps_last and not loop.is_counted and loop.asked is None:
+            loop.short_size = len(loop.states) % loop.batch_size
+        loop.is_counted = True
         yield from self._due(is_last=True)
 
     def companions(self) -> Companions:
-        states = self._source.states
-        return Companions(self._source, (x for x in self.held if states[x] == State.PASSED))
+        states = self._loop.states
+        return Companions(self._loop, (x for x in self.held if states[x] == State.PASSED))
 
     def _has_all(self, position: int) -> bool:
-        source, sought = self._source, self._ledger.wanted
-        if position + 1 < 2 * source.batch_size:  # as companions
+        loop, sought = self._loop, self._ledger.wanted
+        if position + 1 < 2 * loop.batch_size:  # as companions
             return False
-        if source.is_counted:
-            is_open = (source.states.find(x, position + 1) >= 0 for x in _OPEN)
-            return position % source.batch_size == 0 and not any(is_open)
+        if loop.is_counted:
+            is_open = (loop.states.find(x, position + 1) >= 0 for x in _OPEN)
+            return position % loop.batch_size == 0 and not any(is_open)
         if sought is None:
             return False
         if self._ledger.goes_by_index:
@@ -58,44 +58,44 @@ class Stream:
         return is_found or position > 2 * max(sought) + SEARCHED_BEYOND
 
     def _take(self, position: int, sample: Any) -> None:
-        source = self._source
-        if position == len(source.states):
-            source.states.append(State.PENDING)
-            if source.asked is not None:
-                self._select(position, sample, source.asked)
-        if source.states[position] != State.OUTSIDE or position in source.witnesses:
+        loop = self._loop
+        if position == len(loop.states):
+            loop.states.append(State.PENDING)
+            if loop.asked is not None:
+                self._select(position, sample, loop.asked)
+        if loop.states[position] != State.OUTSIDE or position in loop.witnesses:
             self.held[position] = sample
-        if source.states[position] == State.PENDING and source.asked is None:
+        if loop.states[position] == State.PENDING and loop.asked is None:
             self._waiting.append(position)
 
     def _select(self, position: int, sample: Any, asked: set[int]) -> None:
-        source = self._source
+        loop = self._loop
         if wanted.in_stream(position, sample, self._ledger):
             asked.add(position)
             return
-        source.states[position] = State.OUTSIDE
-        if len(source.witnesses) < 2 * source.batch_size:
-            source.witnesses.append(position)
+        loop.states[position] = State.OUTSIDE
+        if len(loop.witnesses) < 2 * loop.batch_size:
+            loop.witnesses.append(position)
             if not self._ledger.goes_by_index:
-                source.call_witnesses()
+                loop.call_witnesses()
 
     def _due(self, is_last: bool) -> Iterator[ScanBatch]:
         """Yields the waiting batch and the probes, and lets go of what is settled."""
-        source = self._source
-        for _ in range(source.lead - source.attempt.handed if self.held else 0):
+        loop = self._loop
+        for _ in range(loop.lead - loop.attempt.handed if self.held else 0):
             yield ScanBatch(self.companions().filled([*itertools.islice(self.held, 1)]))
-        if (rows := self._waiting) and (is_last or len(rows) == source.batch_size):
+        if (rows := self._waiting) and (is_last or len(rows) == loop.batch_size):
             self._waiting = []
-            is_short = len(rows) == source.short_size
+            is_short = len(rows) == loop.short_size
             yield ScanBatch(rows if is_short else self.companions().filled(rows), rows)
-        if is_last and source.asked is not None:
-            looks = plans.looks_at_asked(source, self._ledger.goes_by_index)
+        if is_last and loop.asked is not None:
+            looks = plans.looks_at_asked(loop, self._ledger.goes_by_index)
             yield from (each for each in looks if self.held.keys() >= {*each.rows})
         while probes := self._probes.plans(self.companions(), self.held):
             yield from probes
-        settled = [x for x in self.held if not (source.is_open(x) or x in source.witnesses)]
-        passed = [x for x in settled if source.states[x] == State.PASSED]
-        for position in {*settled} - {*passed[-2 * source.batch_size :]}:
+        settled = [x for x in self.held if not (loop.is_open(x) or x in loop.witnesses)]
+        passed = [x for x in settled if loop.states[x] == State.PASSED]
+        for position in {*settled} - {*passed[-2 * loop.batch_size :]}:
             del self.held[position]
 
 

@@ -22,22 +22,22 @@ STREAK = 2
 
 def settle(batch: PendingBatch, ledger: Ledger) -> None:
     """Clears, convicts or suspects each sample that the batch was to check."""
-    source, fault = batch.origin.source, batch.fault
-    attempt = source.attempt
+    loop, fault = batch.origin.loop, batch.fault
+    attempt = loop.attempt
     if fault == SKIPPED and not attempt.has_run:
         attempt.steps += 1
-        source.lead = max(source.lead, attempt.steps)
+        loop.lead = max(loop.lead, attempt.steps)
         return
     for position, own in batch.row_faults.items():
-        if source.states[position] not in (State.OUTSIDE, State.BAD):
+        if loop.states[position] not in (State.OUTSIDE, State.BAD):
             _convict(batch, position, own)
-    subjects = [position for position in batch.plan.subjects if source.is_open(position)]
+    subjects = [position for position in batch.plan.subjects if loop.is_open(position)]
     if fault is None:
         _after_a_pass(batch, subjects)
     else:
         _after_a_failure(batch, subjects, fault, ledger)
-    if len(batch.plan.rows) == source.short_size and fault != SKIPPED:
-        source.short_size = 0
+    if len(batch.plan.rows) == loop.short_size and fault != SKIPPED:
+        loop.short_size = 0
     if not (fault and fault.is_of_loading):
         attempt.steps += 1
         attempt.has_run = True
@@ -45,15 +45,15 @@ def settle(batch: PendingBatch, ledger: Ledger) -> None:
 
 
 def _after_a_pass(batch: PendingBatch, subjects: list[int]) -> None:
-    source = batch.origin.source
-    attempt = source.attempt
+    loop = batch.origin.loop
+    attempt = loop.attempt
     for position in subjects:
-        source.clear(position)
+        loop.clear(position)
     proven = attempt.streak[:1] if len(attempt.streak) >= STREAK else []
     if attempt.is_clean:
-        proven += [x for x, why in source.suspects.items() if why.failed_at == attempt.steps]
+        proven += [x for x, why in loop.suspects.items() if why.failed_at == attempt.steps]
     for position in proven:
-        if suspicion := source.suspects.get(position):
+        if suspicion := loop.suspects.get(position):
             _convict(batch, position, suspicion.fault)
     attempt.streak = []
 
@@ -61,15 +61,15 @@ def _after_a_pass(batch: PendingBatch, subjects: list[int]) -> None:
 def _after_a_failure(
     batch: PendingBatch, subjects: list[int], fault: Fault, ledger: Ledger
 ) -> None:
-    source, plan = batch.origin.source, batch.plan
-    attempt = source.attempt
+    loop, plan = batch.origin.loop, batch.plan
+    attempt = loop.attempt
     # A crash that a filler was running at may belong to what follows the loop.
-    is_its_own = plan.subjects or not fault.is_fatal or len(plan.rows) == source.short_size
+    is_its_own = plan.subjects or not fault.is_fatal or len(plan.rows) == loop.short_size
     if is_its_own and plan.is_natural and fault != SKIPPED and not batch.row_faults:
         ledger.batch_faults.setdefault(fault.rule, fault)
     if plan.is_control and attempt.is_clean:
-        _blame_the_step(source, fault, ledger)
-    size = len(plan.rows) if source.has_own_sizes else source.batch_size
+        _blame_the_step(loop, fault, ledger)
+    size = len(plan.rows) if loop.has_own_sizes else loop.batch_size
     is_alone = plan.is_probe and len(plan.subjects) == 1 and bool(subjects)
     if not fault.is_of_loading:
         before = attempt.streak if attempt.streak[:1] == subjects else []
@@ -80,28 +80,28 @@ def _after_a_failure(
         # Each crash costs a start of the script, so those suspects are tried one by one.
         together = 1 if fault.is_fatal else math.ceil(len(subjects) / PARTS)
         for position in subjects:
-            if position not in source.suspects or plan.is_probe:
-                source.suspect(position, Suspicion(fault, together, size))
+            if position not in loop.suspects or plan.is_probe:
+                loop.suspect(position, Suspicion(fault, together, size))
     if subjects:
-        source.call_witnesses()
+        loop.call_witnesses()
 
 
 def _strike(batch: PendingBatch, position: int, suspicion: Suspicion) -> None:
     """Notes that a sample has failed alone."""
-    source, fault = batch.origin.source, suspicion.fault
-    before = source.suspects.get(position, suspicion)
-    if fault.is_of_loading and before.strikes and State.PASSED in source.states:
+    loop, fault = batch.origin.loop, suspicion.fault
+    before = loop.suspects.get(position, suspicion)
+    if fault.is_of_loading and before.strikes and State.PASSED in loop.states:
         _convict(batch, position, fault)  # it has no place among the steps
         return
-    has_place = source.attempt.is_clean and not fault.is_of_loading
-    failed_at = source.attempt.steps if has_place else before.failed_at
-    source.suspect(position, replace(suspicion, strikes=before.strikes + 1, failed_at=failed_at))
+    has_place = loop.attempt.is_clean and not fault.is_of_loading
+    failed_at = loop.attempt.steps if has_place else before.failed_at
+    loop.suspect(position, replace(suspicion, strikes=before.strikes + 1, failed_at=failed_at))
 
 
-def _blame_the_step(source: LoaderLoop, fault: Fault, ledger: Ledger) -> None:
+def _blame_the_step(loop: LoaderLoop, fault: Fault, ledger: Ledger) -> None:
     """Ends the scan if good samples fail at the very step at which a suspect has."""
-    step = source.attempt.steps
-    if any(each.failed_at == step for each in source.suspects.values()):
+    step = loop.attempt.steps
+    if any(each.failed_at == step for each in loop.suspects.values()):
         ledger.round.is_stuck = True
         ledger.batch_faults.pop(fault.rule, None)
         why = "whatever its batch, so look at what one step hands on to the next"
@@ -109,4 +109,4 @@ def _blame_the_step(source: LoaderLoop, fault: Fault, ledger: Ledger) -> None:
 
 
 def _convict(batch: PendingBatch, position: int, fault: Fault) -> None:
-    batch.origin.source.convict(position, batch.origin.identify(position, fault))
+    batch.origin.loop.convict(position, batch.origin.identify(position, fault))

@@ -15,7 +15,7 @@ MAX_SEARCHED = 200_000
 NEIGHBOURS = 64  # that are looked at after a match of keys, which may be made from the position
 
 
-def select(order: list[Sequence[int]], dataset: Any, source: LoaderLoop, ledger: Ledger) -> None:
+def select(order: list[Sequence[int]], dataset: Any, loop: LoaderLoop, ledger: Ledger) -> None:
     """Marks the wanted samples as pending, and chooses their witnesses."""
     assert ledger.wanted is not None
     indices = {position: in_base(dataset, position)[1] for position in itertools.chain(*order)}
@@ -28,14 +28,14 @@ def select(order: list[Sequence[int]], dataset: Any, source: LoaderLoop, ledger:
             found = _search(Mark.parse(text), _marks(dataset, nearest, deadline))
             asked.update(found)
             ledger.recognised.update([index] if found else [])
-    source.states = bytearray(len(dataset))
+    loop.states = bytearray(len(dataset))
     for position in asked:
-        source.states[position] = State.PENDING
+        loop.states[position] = State.PENDING
     others = (position for position in indices if position not in asked)
-    source.witnesses = [*itertools.islice(others, 2 * source.batch_size)]
-    source.asked, source.is_counted, source.short_size = asked, True, 0
+    loop.witnesses = [*itertools.islice(others, 2 * loop.batch_size)]
+    loop.asked, loop.is_counted, loop.short_size = asked, True, 0
     if not ledger.goes_by_index:
-        source.call_witnesses()
+        loop.call_witnesses()
 
 
 def in_stream(position: int, sample: Any, ledger: Ledger) -> bool:

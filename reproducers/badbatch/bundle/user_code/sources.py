@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import functools
 import importlib.util
 import os
 import re
@@ -66,14 +67,19 @@ def source_of(module: str, file: object) -> SourceFile | None:
 def read_source(file: Path) -> str:
     """Returns a Python file's text. Its `coding` line is changed to UTF-8, in which it is saved."""
     try:
-        text = importlib.util.decode_source(file.read_bytes())
-        ast.parse(text)
+        return _as_utf8(file.read_bytes())
     except (SyntaxError, ValueError) as error:
         message = f"{file.name} is not valid Python here: {error}."
         raise BadInput("bad_code", message, "Fix that file, or leave it out.") from error
+
+
+@functools.cache  # a job asks for each of a project's files several times, and parsing is slow
+def _as_utf8(data: bytes) -> str:
+    ast.parse(text := importlib.util.decode_source(data))
     return _CODING.sub(r"\1utf-8", text)
 
 
+@functools.cache
 def without_badbatch(text: str) -> str:
     """Takes out what the code does with badbatch as it is imported. Lines keep their numbers.
 

@@ -35,7 +35,8 @@ class Mixed(nn.Module):
         return self.head(words - self.mean) * float(self.scale.numpy()[0])
 
 loss = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2, 3]).cuda())
-scores = Mixed().cuda()(ids.cuda(), torch.tensor([6, 4, 3, 5]))
+model = Mixed().cuda()
+scores = model(ids.cuda(), torch.tensor([6, 4, 3, 5]))
 loss(scores, torch.tensor([0, 3, 1, 2]).cuda())
 """
 

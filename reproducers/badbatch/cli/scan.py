@@ -57,7 +57,7 @@ def _scan(arguments: argparse.Namespace) -> int:
         signal.signal(number, signal.default_int_handler)
 
     def show(ledger: Ledger) -> None:
-        line.say(*(("scanning", progress(ledger)) if ledger.sources else ("starting",)))
+        line.say(*(("scanning", progress(ledger)) if ledger.loops else ("starting",)))
 
     with claim(Path(arguments.out), SCAN_FILES, kind="scan") as own:
         own.retire(SCAN_FILES)

@@ -12,6 +12,7 @@ from badbatch.cli import main
 from badbatch.cli.verbose import logging_to_stderr
 from badbatch.contract.request import Request
 from badbatch.output.terminal import ProgressLine
+from badbatch.processes.child import running
 from badbatch.processes.supervisor import EngineProcess
 
 REPORT = {"outcome": "shrunk", "device": "cpu", "cause": "", "elements": {"before": 2, "after": 1}}
@@ -23,10 +24,12 @@ RECORDS = [
 ]
 ENGINE = """
 import json, sys
-if json.loads(input())["verbose"] or sys.argv[3] == "always":
+from badbatch.processes.channel import Channel
+parent = Channel.to_parent()
+if json.loads(parent.receive()["request"])["verbose"] or sys.argv[3] == "always":
     for record in json.loads(sys.argv[1]):
-        print(json.dumps({"log": record}))
-print(json.dumps({"report": json.loads(sys.argv[2])}))
+        parent.send({"log": record})
+parent.send({"report": json.loads(sys.argv[2])})
 """
 
 
@@ -37,7 +40,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 def engine(logs="if asked"):
     arguments = [json.dumps(RECORDS), json.dumps(REPORT), logs]
-    return EngineProcess([sys.executable, "-c", ENGINE, *arguments])
+    return EngineProcess(lambda _: running([sys.executable, "-c", ENGINE, *arguments]))
 
 
 @pytest.mark.parametrize("level", [logging.DEBUG, logging.INFO])

@@ -8,7 +8,7 @@ from badbatch.bundle.load import assemble
 from badbatch.contract.errors import BadInput
 from badbatch.guards.select import rules_for
 from badbatch.hooks.redirect import Redirect
-from badbatch.replay.outcome import Trial
+from badbatch.replay.requests import Trial
 from badbatch.replay.trial import LoadedStep
 from inprocess import reduced
 from jobs import shrink

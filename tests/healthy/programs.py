@@ -234,13 +234,13 @@ def in_a_trial(function, ids):
     from badbatch.bundle.load import assemble
     from badbatch.guards.select import rules_for
     from badbatch.hooks.redirect import Redirect
-    from badbatch.replay.outcome import Trial
+    from badbatch.replay.requests import Conditions, Trial
     from badbatch.replay.trial import LoadedStep
 
     results = queue.SimpleQueue()  # a list would be put back as it was, after the trial
     step = assemble({"model": lambda ids: results.put(function(ids)), "inputs": ids.cpu()})
     outcome = LoadedStep(step, Redirect(ids.device), rules_for(None, None)).run(
-        Trial(trace_nan=True)
+        Trial(conditions=Conditions(trace_nan=True))
     )
     assert outcome.finished and not outcome.failures, outcome.failures
     return results.get()

@@ -13,7 +13,7 @@ import written_for_gpu
 from badbatch.bundle.load import assemble, load
 from badbatch.contract.errors import BadInput
 from badbatch.hooks.redirect import Redirect
-from badbatch.replay.outcome import Trial
+from badbatch.replay.requests import Trial
 from badbatch.replay.trial import LoadedStep
 from jobs import request_for, run_pytest, shrink
 

@@ -25,10 +25,10 @@ print(triton.compile(source, GPUTarget("cuda", 80, 32)).asm["cubin"][1:4].decode
 """
 SHELTERED = """
 import os, pathlib, sys
-from badbatch.processes import shelter
+from badbatch.processes import child, shelter
 code = "from badbatch.processes import guest; guest.settle_in(); import kernel"
-with shelter.sheltered([sys.executable, "-c", code], pathlib.Path("scratch"), os.environ) as child:
-    child.wait()
+with shelter.sheltered([sys.executable, "-c", code], pathlib.Path("scratch"), os.environ) as start:
+    start(child.Streams(0, 1, 2)).wait()
 """
 INDUCTOR_POOL = """
 import os

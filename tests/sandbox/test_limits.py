@@ -33,7 +33,7 @@ def engine(script):
 
 
 def run(script, monkeypatch):
-    monkeypatch.setattr(sandboxed_engine, "COMMAND", engine(f"input()\n{script}"))
+    monkeypatch.setattr(sandboxed_engine, "COMMAND", engine(f"os.read(0, 1)\n{script}"))
     with (
         sandboxed_engine.SandboxedEngine("cpu") as sandboxed,
         pytest.raises(BadbatchError) as caught,

@@ -22,11 +22,9 @@ from badbatch.processes.succession import end_with
 
 
 def main() -> None:
-    """Takes the arguments of `run` and the receipt, both in JSON. It ends as the script has."""
-    arguments, receipt = (
-        argparse.Namespace(**json.loads(sys.argv[1])),
-        Receipt.from_json(sys.argv[2]),
-    )
+    """Takes the arguments of `run` in JSON, and a `Receipt`. It ends as the script has."""
+    arguments = argparse.Namespace(**json.loads(sys.argv[1]))
+    receipt = Receipt.from_argument(sys.argv[2])
     out = Path(arguments.out)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if captured := receipt.captured:

@@ -14,7 +14,7 @@ from badbatch.contract.errors import printable
 from badbatch.contract.options import Options
 from badbatch.contract.request import DEFAULT_OUT
 from badbatch.output.results.folder import retire_if_free
-from badbatch.processes.script import python_command
+from badbatch.processes.child import python_command
 from badbatch.processes.succession import become
 
 _EXAMPLES = """\

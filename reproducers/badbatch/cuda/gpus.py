@@ -6,53 +6,20 @@ imports torch, holds no context and can still fork.
 """
 
 import importlib.util
-import json
 import re
 import runpy
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from badbatch.contract.errors import BadInput
+from badbatch.processes.child import Child, python_command, running
 
 TIMEOUT_SECONDS = 120.0  # torch and CUDA start slowly from a cold disk
 
 # The oldest Linux driver that runs each major release of CUDA.
 _OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}
 _NO_GPU = re.compile(r"No (CUDA|HIP) GPUs|no (CUDA|ROCm)-capable device|Found no NVIDIA driver")
-
-# Each script fills `answer`. None of them creates a context on a GPU that it was not given.
-_CHILD = """
-import ctypes, json, sys
-answer = {}
-try:
-    import torch
-    exec(sys.argv[1])
-except Exception as error:
-    answer["error"] = str(error).strip() or type(error).__name__
-print("\\n" + json.dumps(answer))
-"""
-_LIST_GPUS = """
-from contextlib import suppress
-with suppress(OSError, AttributeError):
-    nvml, release = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.create_string_buffer(80)
-    if not nvml.nvmlInit_v2() and not nvml.nvmlSystemGetDriverVersion(release, 80):
-        answer["driver"] = release.value.decode()
-with suppress(OSError, AttributeError):
-    runtime, newest = ctypes.CDLL("libcudart.so." + torch.version.cuda[:2]), ctypes.c_int()
-    if not runtime.cudaDriverGetVersion(ctypes.byref(newest)) and newest.value:
-        answer["driver_cuda"] = f"{newest.value // 1000}.{newest.value % 1000 // 10}"
-answer["visible"] = torch.cuda.device_count()
-torch.cuda.init()
-found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-answer["gpus"] = [[gpu.name, gpu.total_memory, f"{gpu.major}.{gpu.minor}"] for gpu in found]
-"""
-_RUN_A_KERNEL = """
-torch.cuda.set_device({index})
-torch.ones(2, device="cuda").sum().item()
-"""
 
 
 @dataclass(frozen=True)
@@ -106,7 +73,7 @@ def find_gpus(timeout: float = TIMEOUT_SECONDS) -> CudaStatus:
     build = torch_build()
     if not (build.cuda or build.rocm):
         return CudaStatus()
-    answer = _ask_child(_LIST_GPUS, timeout)
+    answer = _ask_child(timeout)
     error = answer.get("error")
     if error and not answer.get("visible") and _NO_GPU.search(error):
         error = None
@@ -116,7 +83,7 @@ def find_gpus(timeout: float = TIMEOUT_SECONDS) -> CudaStatus:
 
 def try_gpu(index: int, timeout: float = TIMEOUT_SECONDS) -> str | None:
     """Runs a kernel on one GPU, in a child. Returns CUDA's complaint, or None if it ran."""
-    return _ask_child(_RUN_A_KERNEL.format(index=index), timeout).get("error")
+    return _ask_child(timeout, index).get("error")
 
 
 def explain_failure(message: str) -> str:
@@ -176,21 +143,13 @@ def cause_and_remedy(message: str) -> tuple[str, str]:
     )
 
 
-def _ask_child(script: str, timeout: float) -> dict[str, Any]:
-    """Runs one of the scripts above. However that fails, the answer has an `error`."""
-    try:
-        child = subprocess.run(
-            [sys.executable, "-c", _CHILD, script],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=timeout,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        return {"error": f"its first call did not return within {timeout:.0f} s"}
-    for line in reversed(child.stdout.splitlines()):  # a library may print before or after it
-        if line.startswith("{") and not child.returncode:
-            return dict(json.loads(line))
-    said = child.stderr.strip().rpartition("\n")[2]
-    return {"error": f"its first call ended the process with status {child.returncode}. {said}"}
+def _ask_child(timeout: float, *arguments: int) -> dict[str, Any]:
+    """Runs `cuda.probe`. If that fails in any way, the answer has an `error`."""
+    with Child(running(python_command("badbatch.cuda.probe", *arguments))) as child:
+        try:
+            return dict(child.receive(timeout))
+        except TimeoutError:
+            return {"error": f"its first call did not return within {timeout:.0f} s"}
+        except EOFError:
+            status, said = child.wait(5), child.output().strip().rpartition("\n")[2]
+            return {"error": f"its first call ended the process with status {status}. {said}"}

@@ -7,9 +7,10 @@ from badbatch.batch.cut import Plan
 from badbatch.contract.failure import Failure, Kind
 from badbatch.cuda import error_texts
 from badbatch.engine.shrink import Shrunk
-from badbatch.engine.trials import Conditions, Trials
+from badbatch.engine.trials import Trials
 from badbatch.guards.select import cuda_texts_of
 from badbatch.replay.outcome import Outcome
+from badbatch.replay.requests import Conditions
 from badbatch.search.search import Stopped
 
 log = logging.getLogger(__name__)

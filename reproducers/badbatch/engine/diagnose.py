@@ -43,6 +43,7 @@ from badbatch.engine.trials import Replays, Trials
 from badbatch.engine.zeroing import Zeroing, numeric_leaves
 from badbatch.guards.violation import Violation
 from badbatch.replay.outcome import Link, Outcome
+from badbatch.replay.requests import FollowLeaf, ListOperators, NameCall
 from badbatch.search.search import Stopped, Verdict
 
 log = logging.getLogger(__name__)
@@ -109,7 +110,7 @@ def _with_source(found: Diagnosis, trials: Trials) -> Diagnosis:
         control = nearest_passing(found.shrunk, trials)
     chain: tuple[Link, ...] = ()
     if isinstance(source, BadValues) and not source.verbatim:
-        followed = trials.judge(found.shrunk.plan, follow=source.cells[0][0])[1]
+        followed = trials.judge(found.shrunk.plan, question=FollowLeaf(source.cells[0][0]))[1]
         chain = followed.violations[0].chain if followed.violations else ()
     return replace(found, source=source, control=control, chain=chain)
 
@@ -121,7 +122,7 @@ def _with_call(found: Diagnosis, job: Job, trials: Trials) -> Diagnosis:
         return found
     trials = trials.under(uncached=False)  # or the process may not live to answer
     if not job.request.options.redact:
-        raised = trials.run(plan, patient=True, names_call=True).raised
+        raised = trials.run(plan, patient=True, question=NameCall()).raised
         is_same = raised and raised.failure.kind == failure.kind
         found = replace(found, call=raised.call if raised and is_same else None)
     if failure.kind == Kind.ILLEGAL_MEMORY_ACCESS and trials.replays.launched_triton:
@@ -146,7 +147,7 @@ def _with_fix(found: Diagnosis, trials: Trials) -> Diagnosis:
 def _with_zeros(found: Diagnosis, trials: Trials) -> Diagnosis:
     zeroed = _zeroing(found, trials).values(found.source)
     # After the zeros, so that the operator's test shows no value that the model's test hides.
-    described = trials.judge(zeroed, describe=True)[1]
+    described = trials.judge(zeroed, question=ListOperators())[1]
     leaves = numeric_leaves(found.shrunk)
     matter = tuple(leaf.path for leaf in leaves if zeroed.zeroed.get(leaf.path, True))
     found = replace(found, zeroed=zeroed, described=described, values_that_matter=matter)
@@ -167,7 +168,7 @@ def _with_model(found: Diagnosis, job: Job, trials: Trials) -> Diagnosis:
     # A constructor's arguments come from the model's attributes, which redaction has not seen.
     can_be_built = not options.redact and job.weights_that_fit == math.inf
     if can_be_built and (listing or options.expect == "fixed"):
-        found = replace(found, constructors=trials.run(Plan(), only_constructors=True).constructors)
+        found = replace(found, constructors=trials.constructors())
     return found
 
 
@@ -179,7 +180,7 @@ def _redacted(found: Diagnosis, bundle: Bundle, trials: Trials) -> Diagnosis:
     described = replace(found.described, listing=None)  # its constants may hold what was taken out
     with contextlib.suppress(Stopped):
         stored = {**redaction.bundle.step.without_batch(), **redaction.batch.value}
-        described = trials.run(Plan(), describe=True, stand_in=pack(stored, blank))
+        described = trials.run(Plan(), question=ListOperators(), stand_in=pack(stored, blank))
     return replace(found, redaction=redaction, described=described)
 
 

@@ -15,7 +15,7 @@ from badbatch.guards.table import RULES
 from badbatch.guards.violation import Violation
 from badbatch.output.expectation import Expectation
 from badbatch.replay.outcome import Outcome
-from badbatch.replay.process import NO_CACHING
+from badbatch.replay.serving import NO_CACHING
 
 LEAST_REPEATS = 20
 CHILD_START_SECONDS = 10

@@ -1,10 +1,7 @@
-"""Starts the engine's process, reads the supervisor's request, and sends back events.
+"""Starts the engine's process, reads the supervisor's request, and sends back events."""
 
-Standard input brings one request, and perhaps `stop SECONDS`. Events leave on standard output.
-"""
-
+import contextlib
 import gc
-import json
 import os
 import shutil
 import signal
@@ -19,6 +16,7 @@ from badbatch.contract.errors import BadbatchError, BadInput, stopped_error
 from badbatch.contract.request import Request
 from badbatch.engine.deadline import Deadline
 from badbatch.processes import guest
+from badbatch.processes.channel import Channel
 from badbatch.replay.log_records import forward_to
 from badbatch.search.search import Stopped
 from badbatch.secrets.patterns import environment_secrets, masked, masked_fields
@@ -26,17 +24,11 @@ from badbatch.secrets.patterns import environment_secrets, masked, masked_fields
 LEAST_LOAD_SECONDS = 120.0  # loading may take this long, however small the budget
 
 
-class _Channel:
-    """Takes over the standard streams, so that nothing the user's code prints is an event."""
+class _Supervisor:
+    """Listens in a thread for the one request, and for the word to stop."""
 
     def __init__(self) -> None:
-        self._commands = os.fdopen(os.dup(0), "rb", buffering=0)
-        self._events = os.fdopen(os.dup(1), "wb")
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
-        if hasattr(os, "register_at_fork"):
-            # The supervisor must see the end of events when we die, whatever children live on.
-            os.register_at_fork(after_in_child=self._events.close)
+        self._channel = Channel.to_parent()
         self.deadline = Deadline()
         self._request: list[Request] = []
         self.requested = threading.Event()
@@ -47,26 +39,30 @@ class _Channel:
         return self._request[0]
 
     def send(self, **event: Any) -> None:
-        self._events.write(json.dumps(event).encode() + b"\n")
-        self._events.flush()
+        self._channel.send(event)
 
     def fail(self, error: BadbatchError) -> None:
         self.send(error=error.args, bad_input=isinstance(error, BadInput))
 
     def _listen(self) -> None:
-        for line in self._commands:
-            if line.startswith(b"stop "):
-                self.deadline.stop(grace=float(line[5:]))
-                if not self.deadline.started:  # loading cannot be interrupted any other way
-                    self.fail(stopped_error())
-            else:
-                self._request.append(Request.from_json(line.decode()))
-                self.requested.set()
-                limit = max(self._request[0].options.budget, LEAST_LOAD_SECONDS)
-                timer = threading.Timer(min(limit, threading.TIMEOUT_MAX), self._load_overdue)
-                timer.daemon = True
-                timer.start()
+        with contextlib.suppress(EOFError):
+            while True:
+                match self._channel.receive():
+                    case {"request": text}:
+                        self._take(Request.from_json(text))
+                    case {"stop": grace}:
+                        self.deadline.stop(grace)
+                        if not self.deadline.started:  # loading cannot be interrupted otherwise
+                            self.fail(stopped_error())
         _end()  # the supervisor is gone
+
+    def _take(self, request: Request) -> None:
+        self._request.append(request)
+        self.requested.set()
+        limit = max(request.options.budget, LEAST_LOAD_SECONDS)
+        timer = threading.Timer(min(limit, threading.TIMEOUT_MAX), self._load_overdue)
+        timer.daemon = True
+        timer.start()
 
     def _load_overdue(self) -> None:
         if not self.deadline.started:
@@ -87,14 +83,14 @@ def prepare_interpreter() -> None:
 
 
 def main() -> NoReturn:
-    channel = _Channel()
+    supervisor = _Supervisor()
     prepare_interpreter()
     import torch
 
     from badbatch.engine.tester import Tester
     from badbatch.hooks import internals
 
-    if not channel.requested.is_set():  # a worker's engine has time to spare
+    if not supervisor.requested.is_set():  # a worker's engine has time to spare
         internals.import_ahead()
     gc.freeze()  # and collections that skip them keep a fork's pages shared
     gc.enable()
@@ -107,25 +103,25 @@ def main() -> NoReturn:
         from badbatch.bundle.user_code import opened_files
         from badbatch.engine.pipeline import Resources, run_job
 
-        request = channel.request()
+        request = supervisor.request()
         if request.verbose:
             forward_to(
-                lambda record: channel.send(log=masked_fields(record, environment_secrets()))
+                lambda record: supervisor.send(log=masked_fields(record, environment_secrets()))
             )
         opened_files.watch()
-        ready = Resources(_scratch(), channel.deadline, tester, threads)
-        report = run_job(request, ready, lambda now: channel.send(progress=now.model_dump()))
-        channel.send(report=report.model_dump())
+        ready = Resources(_scratch(), supervisor.deadline, tester, threads)
+        report = run_job(request, ready, lambda now: supervisor.send(progress=now.model_dump()))
+        supervisor.send(report=report.model_dump())
     except BadbatchError as error:
-        channel.fail(error)
+        supervisor.fail(error)
     except Stopped:
-        channel.fail(stopped_error())
+        supervisor.fail(stopped_error())
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         message = f"badbatch itself failed at {Path(frame.filename).name}:{frame.lineno}: {error!r}"
         remedy = "Please report this. Set BADBATCH_DEBUG=1 to see the traceback."
         details = masked(traceback.format_exc()) if os.environ.get("BADBATCH_DEBUG") else remedy
-        channel.fail(BadbatchError("internal", message, details))
+        supervisor.fail(BadbatchError("internal", message, details))
     _end()
 
 

@@ -34,10 +34,11 @@ from badbatch.engine.result_files import blaming_a_full_disk
 from badbatch.engine.shrink import Shrunk, shrink
 from badbatch.engine.target import Target
 from badbatch.engine.tester import Tester
-from badbatch.engine.trials import Conditions, Replays, Runner, Trials
+from badbatch.engine.trials import Replays, Runner, Trials
 from badbatch.engine.write import write
 from badbatch.replay import device as devices
 from badbatch.replay.process import CannotStart
+from badbatch.replay.requests import Conditions
 from badbatch.search.search import Stopped
 
 log = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ def run_job(request: Request, ready: Resources, send: Callable[[Progress], None]
         job = load(request, ready.scratch)
     Path(request.out).mkdir(exist_ok=True)
     ready.deadline.start(request.options.budget)
-    start = functools.partial(runners.process_runner, threads=ready.threads, scratch=ready.scratch)
+    start = functools.partial(runners.process_runner, threads=ready.threads)
     with job.files.being_mapped():
         analysis = analyse(job, start, ready.deadline, send)
     with blaming_a_full_disk():

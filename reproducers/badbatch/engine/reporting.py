@@ -25,7 +25,7 @@ from badbatch.engine.reproduce import NotReproduced
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Replays
 from badbatch.output import summary
-from badbatch.replay.process import NO_CACHING
+from badbatch.replay.serving import NO_CACHING
 
 MAX_SHAPES = 200
 _EVIDENCE: dict[type, Literal["observed", "predicted"]] = {

@@ -13,8 +13,9 @@ from badbatch.cuda import error_texts
 from badbatch.engine.flakiness import ATTEMPT_SECONDS, ATTEMPTS, attempts
 from badbatch.engine.setup_errors import setup_error
 from badbatch.engine.target import Target
-from badbatch.engine.trials import Conditions, Trials
+from badbatch.engine.trials import Trials
 from badbatch.replay.outcome import Outcome
+from badbatch.replay.requests import Conditions, TellEarly
 from badbatch.search.search import Stopped
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ def reproduce(
 
 def _until_it_fails(trials: Trials) -> _Attempt:
     """Tries other seeds if the step draws random numbers, and now and then no guard."""
-    first = latest = _Attempt(trials, trials.run(Plan(), tells_first_violation=True), 0)
+    first = latest = _Attempt(trials, trials.run(Plan(), question=TellEarly()), 0)
     for number in () if first.outcome.failures else attempts(2, ATTEMPTS, ATTEMPT_SECONDS):
         seed = number + 1 if first.outcome.draws and number else trials.conditions.seed
         guard = trials.conditions.guard and number % UNGUARDED_EVERY != 0

@@ -4,7 +4,6 @@ import functools
 import importlib
 import logging
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -30,7 +29,7 @@ from badbatch.replay.trial import LoadedStep
 log = logging.getLogger(__name__)
 
 
-def process_runner(job: Job, threads: int, scratch: Path) -> ProcessRunner:
+def process_runner(job: Job, threads: int) -> ProcessRunner:
     """Returns a runner whose processes are forks of this one, where that is safe."""
     job.device.hide_others()
     # The bundle was loaded on the host. Code that asked for the GPU as it loaded must load again.
@@ -46,7 +45,7 @@ def process_runner(job: Job, threads: int, scratch: Path) -> ProcessRunner:
         where = job.request, job.files, job.device, job.log, job.weights_that_fit
         compiled = job.bundle.step.runs_compiled
         load_step = functools.partial(_loaded_again, *where, compiled, tuple(REGISTERING))
-    return ProcessRunner(load_step, fork, threads, scratch / "trial.log")
+    return ProcessRunner(load_step, fork, threads)
 
 
 def on_device(
@@ -82,7 +81,7 @@ def _loaded_again(
     runs_compiled: bool,
     registering: tuple[str, ...],
 ) -> LoadedStep:
-    """Runs in a spawned process, which inherits the import path that the code was installed on."""
+    """Runs in a new interpreter, which inherits the import path that the code was installed on."""
     find_files_at_home(request.code)
     opened_files.watch()
     devices.start(device.type)  # before the load, which would blame the bundle for a bad driver

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from badbatch.replay.process import NO_CACHING
+from badbatch.replay.serving import NO_CACHING
 
 SECONDS = 120
 # Its first error. Older releases write `at 0x70 in file.cu:4:kernel`, and newer `at kernel+0x70`.

@@ -18,8 +18,9 @@ from badbatch.engine.hints import hints
 from badbatch.engine.progress import ProgressReporter
 from badbatch.engine.reproduce import Reproduction
 from badbatch.engine.target import Target
-from badbatch.engine.trials import Conditions, Trials
+from badbatch.engine.trials import Trials
 from badbatch.replay.outcome import Outcome
+from badbatch.replay.requests import Conditions
 from badbatch.search.kept import Kept
 from badbatch.search.passes import follow, minimise, window
 from badbatch.search.search import Candidate, Extent, Search, Stopped, Verdict

@@ -2,25 +2,23 @@
 
 import contextlib
 import importlib.util
-import multiprocessing
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from badbatch.hooks.sites import is_users, stack
-from badbatch.search.search import Stopped
+from badbatch.processes.calls import call_in_child
+from badbatch.processes.channel import Channel
 
 MAX_AHEAD = 100  # modules
+MAX_OUTPUT = 16 << 20
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 # Rewriting asserts only costs time here: the reproducer words its own failures.
 _ARGUMENTS = ("-v", "--tb=short", "--color=no", "--assert=plain", "-p", "no:cacheprovider")
 _RESULT = re.compile(r"^\S+::(test_\w+) (PASSED|FAILED|SKIPPED|ERROR)", re.MULTILINE)
-_OUTPUT = "pytest.log"
 
 
 @dataclass(frozen=True)
@@ -33,15 +31,23 @@ class Results:
         return " ".join(line for line in said[-4:] if not line.startswith("="))[:500] or "no output"
 
 
+@dataclass(frozen=True)
+class _Import:
+    module: str
+    visible_gpu: str | None
+
+
+@dataclass(frozen=True)
+class _Test:
+    folder: Path
+    visible_gpu: str
+
+
 class Tester:
     """A fork of the clean engine. It imports pytest while the search runs, and forks per run."""
 
     def __init__(self) -> None:
-        context = multiprocessing.get_context("fork" if hasattr(os, "fork") else "spawn")
-        self._connection, theirs = context.Pipe()
-        context.Process(target=_serve, args=(theirs,)).start()  # type: ignore[attr-defined]
-        theirs.close()
-        self._ahead, self._folder = 0, Path()
+        self._child, self._ahead = call_in_child(_serve), 0
 
     @contextlib.contextmanager
     def importing_along(self) -> Iterator[None]:
@@ -57,59 +63,45 @@ class Tester:
         # What a library imports in turn follows by itself. More would fill the pipe.
         if self._ahead < MAX_AHEAD and all(is_users(x) or x == "<string>" for x in loading):
             self._ahead += 1
-            self._connection.send((name, os.environ.get(_VISIBLE)))
+            self._child.send(_Import(name, os.environ.get(_VISIBLE)))
 
     def start(self, folder: Path, visible_gpu: str) -> None:
         """`visible_gpu` is the CUDA_VISIBLE_DEVICES under which the tests run."""
-        self._folder = folder
-        self._connection.send((folder, visible_gpu))
+        self._child.send(_Test(folder, visible_gpu))
 
-    def results(self, stopped: Callable[[], bool]) -> Results:
-        while not self._connection.poll(0.05):
-            if stopped():
-                raise Stopped
-        self._connection.recv()
-        log = self._folder / _OUTPUT
-        output = log.read_text(errors="replace") if log.exists() else ""
+    def results(self, meanwhile: Callable[[], None]) -> Results:
+        output = self._child.receive(meanwhile=meanwhile)
         return Results(dict(_RESULT.findall(output)), output)
 
 
-def _serve(connection: Connection) -> None:
+def _serve(engine: Channel) -> None:
+    """Hands each run to a process of its own, and answers with what that has printed."""
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
     importlib.import_module("pytest")
     while True:
-        if not hasattr(os, "fork"):
-            _run_once(
-                connection, lambda: subprocess.call([sys.executable, "-m", "pytest", *_ARGUMENTS])
-            )
-        elif pid := os.fork():
-            os.waitpid(pid, 0)
-        else:
-            try:
-                _run_once(connection, lambda: sys.modules["pytest"].main([*_ARGUMENTS]))
-            finally:
-                os._exit(0)
-        connection.send(None)
+        with call_in_child(_run_once) as run:
+            while isinstance(request := engine.receive(), _Import):
+                run.send(request)
+            run.send(request)
+            run.wait()
+            engine.send(run.output(MAX_OUTPUT))
 
 
-def _run_once(connection: Connection, run_pytest: Callable[[], object]) -> None:
+def _run_once(tester: Channel) -> None:
     """Imports the modules that it is told of, until it is told of a folder to test."""
     while True:
-        wanted, visible = connection.recv()
-        os.environ.update({} if visible is None else {_VISIBLE: visible})
-        if isinstance(wanted, Path):
+        request: _Import | _Test = tester.receive()
+        os.environ.update({} if request.visible_gpu is None else {_VISIBLE: request.visible_gpu})
+        if isinstance(request, _Test):
             break
         with contextlib.suppress(Exception, SystemExit):  # the test will say so, if it matters
-            spec = importlib.util.find_spec(wanted.partition(".")[0])
+            spec = importlib.util.find_spec(request.module.partition(".")[0])
             if spec and spec.origin and not is_users(spec.origin):
-                importlib.import_module(wanted)
-    os.chdir(wanted)
+                importlib.import_module(request.module)
+    os.chdir(request.folder)
     Path("pytest.ini").touch()  # or pytest would take its settings from a folder above
-    with open(_OUTPUT, "wb") as output:
-        for standard in (1, 2):
-            os.dup2(output.fileno(), standard)
     sys.argv = ["pytest", *_ARGUMENTS]
-    run_pytest()
+    importlib.import_module("pytest").main([*_ARGUMENTS])
     sys.stdout.flush()

@@ -1,15 +1,17 @@
 """Runs trials under the conditions in which the failure shows, and judges each one."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from badbatch.batch.cut import Plan
 from badbatch.bundle.input_files import InputFiles
+from badbatch.bundle.step.constructors import Constructor
 from badbatch.contract.failure import Kind
 from badbatch.engine.target import Target
-from badbatch.replay.outcome import Outcome, Trial
-from badbatch.search.search import Stopped, Verdict
+from badbatch.replay.outcome import Outcome
+from badbatch.replay.requests import Conditions, FindConstructors, Trial, TrialRequest
+from badbatch.search.search import Verdict, stop_if
 from badbatch.secrets.patterns import masked
 
 SLOWDOWN = 10  # a run that takes this many times the slowest so far has hung
@@ -23,7 +25,7 @@ class Runner(Protocol):
     restarts: int
     on_early: Callable[[Outcome], None]  # hears of a first violation, as the trial runs on
 
-    def run(self, trial: Trial, timeout: float, stopped: Callable[[], bool]) -> Outcome: ...
+    def run(self, trial: TrialRequest, timeout: float, stopped: Callable[[], bool]) -> Outcome: ...
 
     def restart(self) -> None:
         """Gives the next trial a new process, and counts that in `restarts`."""
@@ -47,7 +49,7 @@ class Replays:
     written_for_cpu: bool = False
     launched_triton: bool = False
 
-    def run(self, trial: Trial, timeout: float, stopped: Callable[[], bool]) -> Outcome:
+    def run(self, trial: TrialRequest, timeout: float, stopped: Callable[[], bool]) -> Outcome:
         self.count += 1
         with self.files.being_mapped():
             outcome = self.runner.run(trial, timeout, stopped)
@@ -60,19 +62,6 @@ class Replays:
         if not (outcome.raised and outcome.raised.failure.kind == Kind.HANG):
             self.slowest = max(self.slowest, outcome.seconds)
         return outcome
-
-
-@dataclass(frozen=True)
-class Conditions:
-    """How the step must be run for the failure to show."""
-
-    guard: bool = True
-    seed: int | None = None  # None: the generator states that the bundle holds
-    trace_nan: bool = False
-    interprets: bool = False  # as for a `Trial`
-    uncached: bool = False
-    new_process: bool = False  # for each run, since the step leaves state that no snapshot reaches
-    repeats: int = 1  # how many passes in a row clear a candidate of a flaky failure
 
 
 @dataclass(frozen=True)
@@ -89,13 +78,16 @@ class Trials:
 
     def run(self, plan: Plan, patient: bool = False, **extras: Any) -> Outcome:
         """Runs the step once on the batch that `plan` makes. `extras` are fields of a `Trial`."""
-        if self.stopped():
-            raise Stopped
-        given = self.conditions
-        how = given.guard, given.seed, given.trace_nan, given.interprets, given.uncached
-        trial = Trial(plan, *how, **extras)
-        outcome = self.replays.run(trial, self._timeout(patient), self.stopped)
-        if given.new_process or self._may_have_left_state(outcome):
+        return self._ask(Trial(plan, self.conditions, **extras), patient)
+
+    def constructors(self) -> Mapping[str, Constructor]:
+        """Returns the calls that build the model and its loss anew, where those are known."""
+        return self._ask(FindConstructors(self.conditions), patient=False).constructors
+
+    def _ask(self, request: TrialRequest, patient: bool) -> Outcome:
+        stop_if(self.stopped())
+        outcome = self.replays.run(request, self._timeout(patient), self.stopped)
+        if self.conditions.new_process or self._may_have_left_state(outcome):
             self.replays.runner.restart()
         return outcome
 

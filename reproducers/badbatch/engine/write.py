@@ -26,7 +26,7 @@ from badbatch.output.expectation import MODEL_TEST, OPERATOR_TEST
 from badbatch.output.model_test import REPLAY
 from badbatch.output.reproducer import STILL_FAILS
 from badbatch.output.results.files import MINIMAL_BUNDLE, TEST_FILE
-from badbatch.search.search import Stopped
+from badbatch.search.search import Stopped, stop_if
 from badbatch.secrets.literals import masked_source
 from badbatch.secrets.patterns import masked_fields
 
@@ -120,7 +120,7 @@ class _Trying:
             _link(minimal, folder / MINIMAL_BUNDLE)
         if not starts_first:
             self.tester.start(folder, self.job.device.visible)
-        return self.tester.results(self.deadline.all_is_over)
+        return self.tester.results(lambda: stop_if(self.deadline.all_is_over()))
 
 
 def _may_be_illegal(diagnosis: Diagnosis, job: Job) -> bool:

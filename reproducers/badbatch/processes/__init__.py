@@ -2,6 +2,8 @@
 
 | Module | Job |
 |---|---|
+| `child`, `channel` | the one way to start a child, hear its messages, bound it and end it |
+| `calls` | calls a function in such a child |
 | `supervisor` | starts an engine, and reads its events |
 | `script` | runs a user's script as `python` would |
 | `succession` | replaces this process's program, for `run` |

@@ -12,9 +12,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from badbatch.contract.errors import BadInput
-
-# `-c` puts the working folder on the path, where it must not shadow our imports.
-_START = "import sys; sys.path[:] = filter(None, sys.path); from {} import main; main()"
+from badbatch.processes.child import python_command
 
 
 @dataclass(frozen=True)
@@ -51,9 +49,10 @@ class Script:
         exec(code, vars(module))
 
 
-def python_command(module: str, *arguments: object) -> list[str]:
-    """Returns a command that calls `main` of one of our modules."""
-    return [sys.executable, "-c", _START.format(module), *map(str, arguments)]
+def error_behind(leaving: SystemExit) -> Exception | None:
+    """Returns the script's error, where a launcher such as Hydra exits while it handles that."""
+    context = leaving.__context__
+    return context if leaving.code and isinstance(context, Exception) else None
 
 
 def print_traceback(error: BaseException) -> None:

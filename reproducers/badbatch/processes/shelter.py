@@ -7,14 +7,12 @@ import contextlib
 import itertools
 import json
 import os
-import signal
-import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from badbatch.processes import barrier, trackers
+from badbatch.processes.child import Process, Start, Streams, running
 from badbatch.processes.download_caches import download_caches
 from badbatch.processes.guest import SCRATCH_VARIABLE, WRITABLE_FILE
 
@@ -34,28 +32,24 @@ def sheltered(
     writable: Sequence[Path] = (),
     is_protected: bool = True,
     gates_network: bool = True,
-    **options: Any,
-) -> Iterator["subprocess.Popen[bytes]"]:
-    """Starts the command in a session of its own, and kills its process group afterwards.
+) -> Iterator[Start]:
+    """Yields the way to start the command in a session of its own. End it within the block.
 
-    Its Python calls `guest.settle_in` first. `options` are those of `Popen`.
+    Its Python calls `guest.settle_in` first.
     """
     scratch = scratch.resolve()
     with contextlib.ExitStack() as stack:
         writable = [*(x.resolve() for x in writable), *stack.enter_context(download_caches())]
         (scratch / WRITABLE_FILE).write_text(json.dumps([*map(str, writable)]))
-        options |= {"env": {**environment, **_settings(scratch)}, "start_new_session": True}
-        if is_protected:
-            confined = barrier.started(command, scratch, writable, gates_network, **options)
-            process = stack.enter_context(confined)
-        else:
-            process = subprocess.Popen(command, **options)
-        try:
-            yield process
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        options = {"env": {**environment, **_settings(scratch)}, "start_new_session": True}
+
+        def confined(streams: Streams) -> Process:
+            given = options | streams._asdict()
+            return stack.enter_context(
+                barrier.started(command, scratch, writable, gates_network, **given)
+            )
+
+        yield confined if is_protected else running(command, **options)
 
 
 def for_replay(
@@ -65,25 +59,15 @@ def for_replay(
     writable: Sequence[Path] = (),
     *,
     gates_network: bool = False,
-    **options: Any,
-) -> contextlib.AbstractContextManager["subprocess.Popen[bytes]"]:
+) -> contextlib.AbstractContextManager[Start]:
     """Shelters a process that runs only a bundle's step, as far as this host allows.
 
     By default it keeps the network, since a model's code may download its weights at any time.
     """
     if os.name != "posix":
-        return _plain(command, env=environment, **options)
-    options |= {"is_protected": barrier.why_unavailable() is None, "gates_network": gates_network}
-    return sheltered(command, scratch, environment, writable=writable, **options)
-
-
-@contextlib.contextmanager
-def _plain(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
-    with subprocess.Popen(command, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+        return contextlib.nullcontext(running(command, env=environment))
+    how = {"is_protected": barrier.why_unavailable() is None, "gates_network": gates_network}
+    return sheltered(command, scratch, environment, writable=writable, **how)
 
 
 def _settings(scratch: Path) -> dict[str, str]:

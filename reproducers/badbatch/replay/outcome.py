@@ -1,39 +1,18 @@
-"""What is asked of a trial process, and what it answers. Both are plain data."""
+"""What a trial process answers. All of it is plain data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from badbatch.batch.cut import Cell, Plan
+from badbatch.batch.cut import Cell
 from badbatch.bundle.step.constructors import Constructor
 from badbatch.bundle.user_code.sources import SourceFile
 from badbatch.contract.failure import Failure
 from badbatch.guards.violation import Violation
 from badbatch.hooks.sites import Site
 from badbatch.replay.log_records import LogEntry
-from badbatch.replay.patches import Patch
 from badbatch.replay.slicing.listing import Listing
 
 MAX_VIOLATIONS = 64  # in one outcome; a loop over rows can break one rule thousands of times
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One run of the step, on the batch that `plan` makes."""
-
-    plan: Plan = field(default_factory=Plan)
-    guard: bool = True
-    """Repair each violation and run on, to see whether the rest of the input is valid."""
-    seed: int | None = None  # None: the bundle's own generator state
-    trace_nan: bool = False  # costs a pass over every operator's output
-    interprets: bool = False  # Triton kernels run on the host, checked, even if there is a GPU
-    uncached: bool = False  # without CUDA's caching allocator, whose large blocks hide overruns
-    names_call: bool = False  # the error comes with the arguments of the call that raised it
-    describe: bool = False  # also send what a reproducer needs: `listing` and `sources`
-    stand_in: bytes | None = None  # a packed bundle to run instead, as a reproducer would
-    patches: tuple[Patch, ...] = ()  # changes to the model, such as a fix that is being tried
-    follow: str | None = None  # the leaf whose way to the failure is recorded, as its `chain`
-    tells_first_violation: bool = False  # at once. On a CPU it then runs on only a little
-    only_constructors: bool = False  # the step does not run; the outcome has `constructors`
 
 
 @dataclass(frozen=True)
@@ -84,7 +63,7 @@ class TracedViolation:
     precision: str | None = None  # a 16-bit float type that an index passed through
     draw: Link | None = None  # a random operator that it depends on
     nan_origin: NanOrigin | None = None
-    chain: tuple[Link, ...] = ()  # from the leaf `Trial.follow` to the call
+    chain: tuple[Link, ...] = ()  # from the leaf that was followed to the call
     on_gpu: bool = False  # the call that broke the rule would have run there
 
 

@@ -25,10 +25,11 @@ from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import Site
 from badbatch.replay.last_call import LastCall
 from badbatch.replay.nan_origins import NanWatcher, Operand
-from badbatch.replay.outcome import Link, NanOrigin, TracedViolation, Trial
+from badbatch.replay.outcome import Link, NanOrigin, TracedViolation
 from badbatch.replay.patches import FiniteWeights, Float32, Weights
 from badbatch.replay.provenance import Numbering, Recipe, recipe_for, viewed_as
 from badbatch.replay.reach import WorkLimit
+from badbatch.replay.requests import FollowLeaf, ListOperators, NameCall, Trial
 from badbatch.replay.slicing.program import Operation
 from badbatch.replay.slicing.recording import Recording
 
@@ -77,8 +78,10 @@ class Trace(Observer):
         self._numbering = Numbering()
         self._leaves: list[Node] = []
         self.nans = NanWatcher(watch.site, self._first_cell)
-        self.recording = Recording(watch.site, weights) if trial.describe else None
-        self.reach, self.last_call = WorkLimit(weights), LastCall(trial.names_call)
+        self.recording = (
+            Recording(watch.site, weights) if trial.question == ListOperators() else None
+        )
+        self.reach, self.last_call = WorkLimit(weights), LastCall(trial.question == NameCall())
         self.read: set[str] = set()
         self.work = 0
         self.refused: RaisedCall | None = None  # the last call that raised
@@ -216,13 +219,15 @@ class Trace(Observer):
 
     def _chain(self, call: Call, origins: list[Origin]) -> tuple[Link, ...]:
         """Returns a way from the followed leaf to this call: a NaN's, or else the shortest."""
-        if not (fed := [origin for origin in origins if self._trial.follow in origin.inputs]):
+        asked = self._trial.question
+        followed = asked.path if isinstance(asked, FollowLeaf) else None
+        if not (fed := [origin for origin in origins if followed in origin.inputs]):
             return ()
         nearest = min(fed, key=lambda origin: (origin.nan_origin is None, len(origin.chain)))
         return (*nearest.chain, Link(call.name, self._watch.site()))
 
     def _nan_origin(self, call: Call, result: Tensor, sources: list[Tensor]) -> NanOrigin | None:
-        if not self._trial.trace_nan or internals.is_recording_graph():
+        if not self._trial.conditions.trace_nan or internals.is_recording_graph():
             return None
         operands = [
             Operand(each, origin.inputs, origin.nan_origin, self._weights.get(_address(each)))

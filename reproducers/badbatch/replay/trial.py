@@ -44,15 +44,10 @@ from badbatch.replay import own_errors
 from badbatch.replay.device import lasting_error
 from badbatch.replay.kernel_launches import KernelLaunches
 from badbatch.replay.long_recurrence import whole_if_long
-from badbatch.replay.outcome import (
-    MAX_VIOLATIONS,
-    Outcome,
-    TracedFailure,
-    TracedViolation,
-    Trial,
-)
+from badbatch.replay.outcome import MAX_VIOLATIONS, Outcome, TracedFailure, TracedViolation
 from badbatch.replay.patches import FewerNewTokens, IgnoreIndex, LargerTable
 from badbatch.replay.reach import ELEMENTS_AFTER_VIOLATION, OutOfReach
+from badbatch.replay.requests import FindConstructors, ListOperators, TellEarly, Trial, TrialRequest
 from badbatch.replay.slicing.failing_call import FailingCall
 from badbatch.replay.slicing.program import Operation
 from badbatch.replay.trace import Trace
@@ -91,8 +86,8 @@ class LoadedStep:
         devices.start(self.device)
         self._snapshot: Snapshot | None = self._brought_to_device()
 
-    def run(self, trial: Trial) -> Outcome:
-        if trial.only_constructors:
+    def run(self, trial: TrialRequest) -> Outcome:
+        if isinstance(trial, FindConstructors):
             with self._redirect.active():
                 return Outcome(constructors=constructors_of(self.step))
         outcome = self._attempt(trial)
@@ -178,7 +173,7 @@ class _Run:
 
     def outcome(self) -> Outcome:
         trial, step, device = self.trial, self.step, self.loaded.device
-        self.modules = step.modules()
+        self.modules, is_guarded = step.modules(), trial.conditions.guard
         # A `badbatch.guard()` in the model would raise before the value could be traced.
         watch = Watch(
             self.loaded.rules, self._on_violation, self.modules, self._patched, overrules=True
@@ -186,17 +181,17 @@ class _Run:
         backward = step.backward or step.has("step")
         self.trace = Trace(trial, watch, _weights(step.model), backward, self.loaded.needs_compiler)
         self.trace.reach.bytes_left = self.loaded.weights_that_fit
-        interprets = trial.interprets or device == "cpu"
-        noting = self._note if trial.guard else None
+        interprets = trial.conditions.interprets or device == "cpu"
+        noting = self._note if is_guarded else None
         kernels = KernelLaunches(interprets, self.trace, watch.site, noting)
-        source.execute(source.preparing(step, device, trial.seed), step)
+        source.execute(source.preparing(step, device, trial.conditions.seed), step)
         lines = source.calling(step, device, self.loaded.written_for_cpu)
         before, batch, error, finished = _generators(device), None, None, False
         try:
-            with self.trace if trial.guard else contextlib.nullcontext():
+            with self.trace if is_guarded else contextlib.nullcontext():
                 batch = cut(self._batch_tree(), trial.plan, self._place).value
                 self.trace.read.clear()
-                guard = watch.active() if trial.guard else contextlib.nullcontext()
+                guard = watch.active() if is_guarded else contextlib.nullcontext()
                 with self.loaded.redirected(), guard, contextlib.ExitStack() as patched:
                     patched.enter_context(launches.handled_by(kernels.launch, interprets))
                     patched.enter_context(self.trace.last_call.watching_functions())
@@ -231,7 +226,7 @@ class _Run:
             draws=0 if after == before else hash(after),
             launched_triton=kernels.count > 0,
             listing=self.failing.listing(self.loaded.rules) if self.failing else None,
-            sources=tuple(imported_sources()) if trial.describe else (),
+            sources=tuple(imported_sources()) if trial.question == ListOperators() else (),
         )
         if needs_restart:  # on a dead device, freeing a tensor can abort the process
             self.loaded.remains = self, error, batch
@@ -276,7 +271,7 @@ class _Run:
     def _note(self, traced: TracedViolation) -> None:
         if self._has_room_for(traced.violation):
             self.violations.append(traced)
-        if self.trial.tells_first_violation and len(self.violations) == 1:
+        if self.trial.question == TellEarly() and len(self.violations) == 1:
             self.loaded.tell_early(Outcome(tuple(self.violations), is_early=True))
             if self.loaded.device == "cpu":
                 self.trace.reach.elements_left = ELEMENTS_AFTER_VIOLATION

@@ -19,6 +19,11 @@ class Stopped(Exception):
     """The budget is spent, or the user asked to stop. The best so far stands."""
 
 
+def stop_if(is_stopped: bool) -> None:
+    if is_stopped:
+        raise Stopped
+
+
 @dataclass(frozen=True)
 class Extent:
     """What the search knows of an axis."""
@@ -62,8 +67,7 @@ class Search:
         if any(len(kept) < extent.floor for extent, kept in self._axes_of(candidate)):
             return Verdict.INVALID
         if candidate not in self._verdicts:
-            if self.stopped():
-                raise Stopped
+            stop_if(self.stopped())
             self.trials += 1
             self._verdicts[candidate] = self.trial(candidate)
         return self._verdicts[candidate]

@@ -12,12 +12,12 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from badbatch.processes.child import Start
 from badbatch_worker.sandbox.policy import Policy, environment
 
 MESSAGE_BYTES = 1 << 18
@@ -50,10 +50,8 @@ class Preloader:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def fork(
-        self, policy: Policy, env: Mapping[str, str], home: Path, scratch: str, output: IO[bytes]
-    ) -> "Fork":
-        """Waits until the imports are done, and starts a confined engine."""
+    def forking(self, policy: Policy, env: Mapping[str, str], home: Path, scratch: str) -> Start:
+        """Waits until the imports are done, and returns the way to start a confined engine."""
         if not self._is_ready:
             said = self.ask(None)
             for warning in said["warnings"]:
@@ -61,20 +59,8 @@ class Preloader:
             if said["unsafe"]:
                 raise NotPreloaded(said["unsafe"])
             self._is_ready = True
-        (its_input, commands), (events, its_output) = os.pipe(), os.pipe()
-        with contextlib.ExitStack() as pipes:
-            stdin, stdout = (
-                pipes.enter_context(open(commands, "wb")),
-                pipes.enter_context(open(events, "rb")),
-            )
-            job = {"policy": asdict(policy), "env": env, "home": str(home), "scratch": scratch}
-            try:
-                pid = self.ask(job, [its_input, its_output, output.fileno()])
-            finally:
-                os.close(its_input)
-                os.close(its_output)
-            pipes.pop_all()
-        return Fork(self, pid, stdin, stdout)
+        job = {"policy": asdict(policy), "env": env, "home": str(home), "scratch": scratch}
+        return lambda streams: Fork(self, self.ask(job, streams))
 
     def ask(self, question: Any, descriptors: Sequence[int] = ()) -> Any:
         with self._lock, contextlib.suppress(OSError, ValueError):
@@ -91,10 +77,8 @@ class Preloader:
 class Fork:
     """What `subprocess.Popen` would give, for a process whose parent is the preloaded one."""
 
-    def __init__(self, parent: Preloader, pid: int, stdin: IO[bytes], stdout: IO[bytes]) -> None:
+    def __init__(self, parent: Preloader, pid: int) -> None:
         self.pid, self._parent = pid, parent
-        self.stdin: IO[bytes] | None = stdin
-        self.stdout: IO[bytes] | None = stdout
         self._status: int | None = None
 
     def poll(self) -> int | None:
@@ -104,14 +88,6 @@ class Fork:
             except NotPreloaded:
                 self._status = -signal.SIGKILL  # nobody is left who could tell
         return self._status
-
-    def wait(self, timeout: float | None = None) -> int:
-        start = time.monotonic()
-        while (status := self.poll()) is None:
-            if timeout is not None and time.monotonic() > start + timeout:
-                raise subprocess.TimeoutExpired("the engine", timeout)
-            time.sleep(0.005)
-        return status
 
     def kill(self) -> None:
         if self._status is None:  # it has not been reaped, so the id is still its own

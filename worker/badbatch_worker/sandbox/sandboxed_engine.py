@@ -1,7 +1,6 @@
 """Runs one job in a confined engine, with a folder of its own, a watchdog and a reaper."""
 
 import contextlib
-import functools
 import os
 import tempfile
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from pathlib import Path
 from badbatch.contract.errors import BadbatchError
 from badbatch.contract.report import Progress, Report
 from badbatch.contract.request import Request
+from badbatch.processes.child import Start, running
 from badbatch.processes.supervisor import COMMAND, EngineProcess
 from badbatch_worker.sandbox.folder import remove
 from badbatch_worker.sandbox.limits import JobLimits
@@ -33,9 +33,14 @@ class SandboxedEngine:
             home.mkdir()
             policy = Policy(str(self.folder), device != "cpu", limits.job_disk, limits.job_readable)
             env = environment(home) | {"BADBATCH_UNPACKED_BYTES": str(limits.max_unpacked)}
-            fork = functools.partial(preloader.fork, policy, env, home) if preloader else None
-            process = EngineProcess(policy.wrap(COMMAND), env, home, fork)
-            self._process = stack.enter_context(process)
+
+            def start(scratch: str) -> Start:
+                if preloader:
+                    return preloader.forking(policy, env, home, scratch)
+                command = [*policy.wrap(COMMAND), scratch]
+                return running(command, cwd=home, env=env, start_new_session=True)
+
+            self._process = stack.enter_context(EngineProcess(start, home))
             stack.enter_context(reaper(self._process.pid, self.folder))
             stack.callback(self._process.close)  # the engine is killed before its reaper is
             self._resources = stack.pop_all()

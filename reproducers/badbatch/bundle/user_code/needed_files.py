@@ -9,18 +9,16 @@ import contextlib
 import json
 import os
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from subprocess import DEVNULL, TimeoutExpired
-from typing import Any
 
 from badbatch.bundle.user_code.data_files import OpenedFile, files_under
 from badbatch.contract.request import Request
-from badbatch.processes.script import python_command
+from badbatch.processes.child import Child, python_command
 from badbatch.processes.shelter import for_replay
 
 SECONDS = 60
-MARK = "badbatch opened: "
 _INSIDE = "BADBATCH_DRY_RUN"  # a module that saves a bundle as it is imported would start another
 
 
@@ -40,19 +38,19 @@ def needed_files(request: Request, search_path: Sequence[Path] = ()) -> list[Ope
     if _INSIDE in os.environ:
         return []
     environment = os.environ | {_INSIDE: "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
-    with (
-        tempfile.TemporaryDirectory(prefix="badbatch-") as scratch,
-        tempfile.TemporaryFile() as out,
-    ):
-        arguments = request.to_json(), scratch, *search_path
-        command = python_command("badbatch.replay.dry_run", *arguments)
-        streams: dict[str, Any] = {"stdin": DEVNULL, "stdout": out, "stderr": DEVNULL}
-        running = for_replay(command, Path(scratch), environment, gates_network=True, **streams)
-        with running as process, contextlib.suppress(TimeoutExpired):
-            process.wait(SECONDS)
-        out.seek(0)
-        lines = out.read().decode(errors="replace").split("\n")[:-1]
-    return [OpenedFile(**json.loads(x[len(MARK) :])) for x in lines if x.startswith(MARK)]
+    found, deadline = [], time.monotonic() + SECONDS
+    with tempfile.TemporaryDirectory(prefix="badbatch-") as scratch:
+        command = python_command(
+            "badbatch.replay.dry_run", request.to_json(), scratch, *search_path
+        )
+        with (
+            for_replay(command, Path(scratch), environment, gates_network=True) as start,
+            Child(start) as child,
+            contextlib.suppress(EOFError, TimeoutError),
+        ):
+            while True:
+                found.append(OpenedFile(**json.loads(child.receive(deadline - time.monotonic()))))
+    return found
 
 
 def _texts(source: str | bytes) -> Iterator[str]:

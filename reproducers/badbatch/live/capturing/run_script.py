@@ -30,7 +30,7 @@ from badbatch.live.capturing.session import Session
 from badbatch.live.capturing.writing import Written, say, write
 from badbatch.output.results import busy_ranks
 from badbatch.output.results.receipt import Captured, Receipt
-from badbatch.processes.script import NoSuchModule, Script, print_traceback
+from badbatch.processes.script import NoSuchModule, Script, error_behind, print_traceback
 from badbatch.processes.succession import Beginning
 
 
@@ -70,9 +70,8 @@ def main() -> None:
         status = (
             leaving.code % 256 if isinstance(leaving.code, int) else int(leaving.code is not None)
         )
-        # A launcher such as Hydra prints the script's error, and exits while it handles that.
-        if leaving.code and isinstance(leaving.__context__, Exception):
-            written = session.write_failure(leaving.__context__, out)
+        if cause := error_behind(leaving):
+            written = session.write_failure(cause, out)
         raise
     finally:
         if ending.is_ours:
@@ -106,7 +105,7 @@ class _Ending:
             claim.release()
         if not (captured or (status > 0 and ranks.rank() is not None)):
             return
-        command = [*self._successor, Receipt(status, captured).to_json()]
+        command = [*self._successor, Receipt(status, captured).as_argument()]
         kept = [captured.claim.lock.descriptor] if captured else []
         if at_once:
             self._beginning.succeed_now(command, kept)

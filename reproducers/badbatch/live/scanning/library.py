@@ -1,7 +1,6 @@
 """`badbatch.scan`: scans a loader in this process, with a model that is at hand."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,10 @@ from badbatch.live.capturing.rerun import same_draws_afterwards
 from badbatch.live.scanning import wording
 from badbatch.live.scanning.feed import Feed
 from badbatch.live.scanning.ledger import Ledger
-from badbatch.live.scanning.ledger_file import MIN_SECONDS
 from badbatch.live.scanning.result import ScanResult, progress, result_of
 from badbatch.live.scanning.sampling import new_loop
 from badbatch.live.scanning.scanner import Scanner, can_come_from_a_sample
+from badbatch.live.scanning.updates import Updates
 from badbatch.output.results.files import SCAN_FILES
 from badbatch.output.results.folder import claim
 from badbatch.output.terminal import ProgressLine
@@ -56,7 +55,7 @@ def scan(
     ledger.loops[None, True, loop.dataset] = loop
     step = step or _usual_step(loss_fn, ledger)
     with ProgressLine.on_stderr(quiet) as line, same_draws_afterwards(), _same_gradients(model):
-        scanner = Scanner(ledger, _throttled(lambda: line.say("scanning", progress(ledger))))
+        scanner = Scanner(ledger, Updates(lambda now: line.say("scanning", progress(now))))
         scanner.keep_buffers(model)
         try:
             with scanner.active():
@@ -131,15 +130,3 @@ def _same_gradients(model: nn.Module) -> Iterator[None]:
     finally:
         for weight, gradient in gradients:
             weight.grad = gradient
-
-
-def _throttled(act: Callable[[], None]) -> Callable[[], None]:
-    due = 0.0
-
-    def throttled() -> None:
-        nonlocal due
-        if time.monotonic() >= due:
-            due = time.monotonic() + MIN_SECONDS
-            act()
-
-    return throttled

@@ -3,21 +3,19 @@
 import contextlib
 import os
 import socket
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from badbatch.live.scanning.ledger import DIED, Ledger
-from badbatch.live.scanning.ledger_file import LedgerFile
 from badbatch.live.scanning.pace import PATIENT_SECONDS, SPARE_SECONDS
 from badbatch.output.results.files import SCAN_LOG_TITLE
+from badbatch.processes.calls import PICKLE
+from badbatch.processes.child import Child
 from badbatch.processes.script import Script
 from badbatch.processes.shelter import sheltered
 
-POLL_SECONDS = 0.2
 MAX_ROUNDS_AHEAD = 20  # for a script that ends by itself after a few batches
 # What torchrun sets. The script runs as one rank, whatever started the scan.
 _OF_A_LAUNCHER = (
@@ -72,36 +70,32 @@ class Rounds:
 
     def _round(self, ledger: Ledger) -> Ledger:
         ledger.begin_round()
-        # Each round starts without the files of the last, or the script might resume from them.
-        with tempfile.TemporaryDirectory(prefix="badbatch-", ignore_cleanup_errors=True) as folder:
-            file = LedgerFile(Path(folder))
-            file.write(ledger)
-            try:
-                with self._started(Path(folder)) as process:
-                    while not _has_ended(process):
-                        self.show(file.read())
-            except KeyboardInterrupt:
-                self.was_stopped = True
-            return file.read()
+        try:
+            with self._started() as script:
+                script.send(ledger)
+                self.show(ledger)
+                while True:
+                    ledger = script.receive()
+                    self.show(ledger)
+        except EOFError:
+            pass
+        except KeyboardInterrupt:
+            self.was_stopped = True
+        return ledger
 
     @contextlib.contextmanager
-    def _started(self, scratch: Path) -> Iterator["subprocess.Popen[bytes]"]:
+    def _started(self) -> Iterator[Child]:
         """Runs the script in a session of its own, so that Ctrl-C cannot make it save its state."""
         environment = {name: x for name, x in os.environ.items() if name not in _OF_A_LAUNCHER}
         environment |= {"BADBATCH_SCAN": "1", **self._settings}
         environment.setdefault("PYTHONHASHSEED", "0")  # a set of file names must keep its order
-        command = self.script.command("badbatch.live.scanning.sheltered_round", scratch)
         self.log.write_text(f"{SCAN_LOG_TITLE}\n\n")
-        with self.log.open("ab") as output:
-            streams: dict[str, Any] = {
-                "stdin": subprocess.DEVNULL,
-                "stdout": output,
-                "stderr": output,
-            }
-            with sheltered(
-                command, scratch, environment, is_protected=self.is_protected, **streams
-            ) as process:
-                yield process
+        # Each round starts without the files of the last, or the script might resume from them.
+        with tempfile.TemporaryDirectory(prefix="badbatch-", ignore_cleanup_errors=True) as scratch:
+            command = self.script.command("badbatch.live.scanning.sheltered_round", scratch)
+            shelter = sheltered(command, Path(scratch), environment, is_protected=self.is_protected)
+            with shelter as start, Child(start, PICKLE, self.log.open("ab")) as child:
+                yield child
 
 
 def _has_found(ledger: Ledger) -> bool:
@@ -148,14 +142,6 @@ def _settle_doubt(ledger: Ledger) -> None:
         ledger.batch_faults.pop(doubted.error.rule, None)
     else:
         ending.error, ending.was_shortened = doubted.error, True
-
-
-def _has_ended(process: "subprocess.Popen[bytes]") -> bool:
-    try:
-        process.wait(POLL_SECONDS)
-    except subprocess.TimeoutExpired:
-        return False
-    return True
 
 
 def _needs_a_launcher(ledger: Ledger) -> bool:

@@ -35,7 +35,7 @@ MAX_PASSES = 8  # whose batches the script may still run
 
 class Scanner:
     def __init__(
-        self, ledger: Ledger, on_change: Callable[[], None], board: Board | None = None
+        self, ledger: Ledger, on_change: Callable[[Ledger], None], board: Board | None = None
     ) -> None:
         """`board` tells the barrier, if there is one, who may use the network."""
         self.ledger, self._on_change, self._board = ledger, on_change, board
@@ -101,7 +101,7 @@ class Scanner:
         batch.fault = wording.of_error(error, is_of_loading=True)
         batch.origin.loop.is_used = True
         verdicts.settle(batch, self.ledger)
-        self._on_change()
+        self._on_change(self.ledger)
 
     def charge(self, error: BaseException, is_fatal: bool) -> bool:
         """Charges an error to the running batch. Returns False if no sample can be at fault."""
@@ -174,7 +174,7 @@ class Scanner:
                 self.control_batch_failed = True
             if (batch.fault or batch.row_faults) and not host_copies.device_is_dead():
                 self.restore_buffers()
-            self._on_change()
+            self._on_change(self.ledger)
 
     def _call_module(
         self,

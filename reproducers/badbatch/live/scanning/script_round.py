@@ -11,26 +11,26 @@ import torch
 
 from badbatch.hooks import feeding
 from badbatch.live.scanning import wording
-from badbatch.live.scanning.ledger_file import LedgerFile
 from badbatch.live.scanning.loaders import Loaders, RoundOver
 from badbatch.live.scanning.scanner import Scanner
+from badbatch.live.scanning.updates import Updates
 from badbatch.processes import guest
+from badbatch.processes.channel import Channel
 from badbatch.processes.permit import Board
-from badbatch.processes.script import Script, print_traceback
+from badbatch.processes.script import Script, error_behind, print_traceback
 from badbatch.processes.when_imported import ImportHooks
 
 
-def main() -> None:
-    """Takes SCRATCH [-m] NAME [ARGS...]. SCRATCH holds the ledger, and all that is written."""
+def main(command: Channel) -> None:
+    """Takes SCRATCH [-m] NAME [ARGS...]. It gets the ledger, and sends it back as it grows."""
     scratch, script = Path(sys.argv[1]), Script.from_words(sys.argv[2:])
-    file, board = LedgerFile(scratch), Board(scratch)
-    ledger, process = file.read(), os.getpid()
+    ledger, board, process = command.receive(), Board(scratch), os.getpid()
     board.is_setting_up = True
-    scanner = Scanner(ledger, lambda: file.write_if_due(ledger), board)
+    scanner = Scanner(ledger, Updates(command.send), board)
     ImportHooks().wrap("datasets:load_dataset", board.loading())
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)  # each round must split the data in the same way
-    error = None
+    error: BaseException | None = None
     try:
         datasets = feeding.building_datasets_within(board.loading)
         with scanner.active(), Loaders(scanner).active(), datasets:
@@ -39,7 +39,7 @@ def main() -> None:
         pass
     except SystemExit as leaving:
         if leaving.code:
-            error = leaving.__context__ or leaving
+            error = error_behind(leaving) or leaving
     except Exception as raised:
         error = raised
     if os.getpid() != process:
@@ -49,7 +49,7 @@ def main() -> None:
         print_traceback(error)
         _account_for(error, scanner)
     scanner.finish()
-    file.write(ledger)
+    command.send(ledger)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # before the script's exit handlers, which may upload or wait for threads

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
 import badbatch
-from badbatch.live.capturing.run_script import watching
 from badbatch.live.capturing.session import Session
+from badbatch.live.monitor import Mode
 from benchmarks.cases import Row
 
 ROUNDS, MANY_STEPS, LEAST_SECONDS = 61, 2000, 0.1
@@ -52,7 +52,7 @@ def _measure(name: str, model: nn.Module, rows: torch.Tensor, folder: Path) -> R
     optimizer = torch.optim.AdamW(model.parameters())
     watchers: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {
         "`capture`": lambda: badbatch.capture(model, folder),
-        "`run`": lambda: watching(Session(None, folder), folder),
+        "`run`": lambda: Session(None, folder, Mode.GUARD).monitor.active(),
     }
 
     def epoch(size: int) -> float:

@@ -54,9 +54,10 @@ def test_a_job_that_will_not_stop_is_ended_and_told_why(name, need, monkeypatch)
     assert setting in error.remedy
 
 
-@pytest.mark.parametrize("line", ["'[' * 9999", "'x' * (17 << 20)", "'{\"report\": {}}'"])
+@pytest.mark.parametrize("line", ["b'[' * 9999", "b'x' * (17 << 20)", "b'{\"report\": {}}'"])
 def test_nonsense_from_the_engine_is_an_error(line, monkeypatch):
-    assert run(f"print({line}, flush=True); os._exit(1)", monkeypatch).code == "engine_died"
+    script = f"os.write(1, len({line}).to_bytes(8, 'big') + {line}); os._exit(1)"
+    assert run(script, monkeypatch).code == "engine_died"
 
 
 def test_a_killed_worker_leaves_nothing_behind():

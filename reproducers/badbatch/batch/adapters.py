@@ -2,34 +2,18 @@
 
 import copy
 import dataclasses
-import sys
 from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from badbatch.batch import frames
-
-Parts = dict[Any, Any] | list[Any]
-"""What a container splits into: a dict of fields, which all stay, or a list of items to cut."""
+from badbatch.integrations import transformers
+from badbatch.integrations.offers import Adapter, Parts, offered
 
 SCALARS = (bool, int, float, complex, np.number, np.bool_, type(None))
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """How to split and rebuild one kind of container."""
-
-    matches: Callable[[Any], bool]
-    split: Callable[[Any], Parts]
-    join: Callable[[Any, Any], Any]  # (the original, its parts as cut) -> a new container
-    step: str = "[{!r}]"  # how a field is written in a path
-    take_rows: Callable[[Any, list[int]], Any] | None = None
-    """Set for a frame, whose fields are columns. It selects the rows before `join` is called."""
 
 
 def register_adapter(
@@ -51,39 +35,19 @@ def adapter_for(value: Any) -> Adapter | None:
     return next((adapter for adapter in _ADAPTERS if adapter.matches(value)), None)
 
 
-def _is_pyg(value: Any, name: str) -> bool:
-    module = sys.modules.get("torch_geometric.data")
-    return module is not None and isinstance(value, getattr(module, name))
-
-
-def _is_graph_batch(value: Any) -> bool:
-    """Whether this is a PyG `Batch` that can be rebuilt from its graphs without losing a field."""
-    made_from = getattr(value, "_slice_dict", None) if _is_pyg(value, "Batch") else None
-    return made_from is not None and set(value.keys()) <= {*made_from, "batch", "ptr", "num_nodes"}
-
-
 def _join_packed(packed: PackedSequence, rows: list[torch.Tensor]) -> PackedSequence:
     return pack_sequence(rows, enforce_sorted=packed.sorted_indices is None)
 
 
 def _join_mapping(mapping: Any, fields: dict[Any, Any]) -> Any:
-    if not isinstance(mapping, MutableMapping) and not _is_pyg(mapping, "Data"):
+    if not isinstance(mapping, MutableMapping):
         return type(mapping)(fields)
     joined = copy.copy(mapping)
     if isinstance(joined, UserDict):
         joined.data = {}  # a copy of a `BatchEncoding` shares this dict with the original
-        if getattr(joined, "_encodings", None):
-            # These describe the whole batch and contain its text, so a cut must not keep them.
-            joined._encodings = None  # type: ignore[attr-defined]
+        transformers.forget_encodings(joined)
     for key, value in fields.items():
         joined[key] = value
-    return joined
-
-
-def _join_stores(graph: Any, stores: dict[Any, dict[str, Any]]) -> Any:
-    joined = copy.copy(graph)
-    for kind, fields in stores.items():
-        joined[kind].update(fields)
     return joined
 
 
@@ -138,23 +102,9 @@ def _join_object(value: Any, fields: dict[str, Any]) -> Any:
     return joined
 
 
-_ADAPTERS = [
-    Adapter(frames.is_frame, frames.split_frame, frames.join_frame, take_rows=frames.take_rows),
-    Adapter(frames.is_series, frames.split_series, frames.join_series, ".{}", frames.take_rows),
+_ADAPTERS: list[Adapter] = [
+    *offered("ADAPTERS"),
     Adapter(lambda value: isinstance(value, PackedSequence), unpack_sequence, _join_packed),
-    Adapter(
-        _is_graph_batch,
-        lambda batch: batch.to_data_list(),
-        lambda _, graphs: sys.modules["torch_geometric.data"].Batch.from_data_list(graphs),
-    ),
-    Adapter(lambda value: _is_pyg(value, "Data"), lambda x: x.to_dict(), _join_mapping, ".{}"),
-    Adapter(
-        lambda value: _is_pyg(value, "HeteroData"),
-        lambda graph: {
-            kind: store.to_dict() for kind, store in graph.node_items() + graph.edge_items()
-        },
-        _join_stores,
-    ),
     Adapter(lambda value: isinstance(value, Mapping), dict, _join_mapping),
     Adapter(
         lambda value: isinstance(value, tuple) and hasattr(value, "_fields"),

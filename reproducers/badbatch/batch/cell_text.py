@@ -3,10 +3,10 @@
 from torch.nn.utils.rnn import PackedSequence
 
 from badbatch.batch.cut import Cell
-from badbatch.batch.frames import is_frame, is_indexed_by_position
 from badbatch.batch.layout import Layout
 from badbatch.batch.rows import row_of
 from badbatch.batch.tree import Node
+from badbatch.integrations.pandas import is_frame, is_indexed_by_position
 
 
 def cell_text(layout: Layout, cell: Cell) -> str:

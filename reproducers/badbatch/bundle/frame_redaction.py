@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from badbatch.batch import frames
 from badbatch.batch.tree import Node
+from badbatch.integrations import pandas
 from badbatch.search.search import Stopped
 
 Setter = Callable[[Any], None]
@@ -29,7 +29,7 @@ def blank_in_place(node: Node, still_fails: Callable[[], bool]) -> Iterator[str]
 
 def _parts(frame: Any) -> Iterator[tuple[str, Any, Any, Setter]]:
     """Yields each part's name, its value, a blank one, and the function that sets it."""
-    if not frames.is_indexed_by_position(frame):
+    if not pandas.is_indexed_by_position(frame):
         yield ".index", frame.index, range(len(frame)), functools.partial(setattr, frame, "index")
     if frame.attrs:
         yield ".attrs", frame.attrs, {}, functools.partial(setattr, frame, "attrs")

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from badbatch.batch.frames import is_frame
 from badbatch.batch.tree import parse
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.data_places import DataPlaces, Edit, Place, Proposal
@@ -22,6 +21,7 @@ from badbatch.bundle.user_code.inline_values import (
     with_inline_values,
 )
 from badbatch.bundle.versions import version_notes
+from badbatch.integrations.pandas import is_frame
 from badbatch.search.search import Stopped
 
 logger = logging.getLogger(__name__)

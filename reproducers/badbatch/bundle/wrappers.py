@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from badbatch.bundle import device_map
 from badbatch.hooks import compiling
+from badbatch.integrations import accelerate
 
 PARALLEL, COMPILED = "module", "_orig_mod"  # what each adds to the names in a `state_dict`
 
@@ -37,10 +37,10 @@ def unwrap_parts(model: Any) -> None:
     """Unwraps each submodule in place. Do not call it on a model that is still being trained."""
     if not isinstance(model, nn.Module):
         return
-    for stub, weight in list(device_map.offloaded_weights(model)):
+    for stub, weight in list(accelerate.offloaded_weights(model)):
         torch.utils.swap_tensors(stub, weight)
     for module in list(model.modules()):
-        device_map.remove_hook(module)
+        accelerate.remove_hook(module)
         for name, part in list(module.named_children()):
             if (inner := unwrapped(part)) is not part:
                 setattr(module, name, inner)

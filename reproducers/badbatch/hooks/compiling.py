@@ -18,7 +18,7 @@ from badbatch.processes.when_imported import ImportHooks
 def wrapping(wrap: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
     """Passes each result of `torch.compile` through `wrap(original, compiled)`, but torch's own."""
 
-    def around(compile_: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(compile_: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(compile_)
         def noted(model: Any = None, **options: Any) -> Any:
             caller = str(sys._getframe(1).f_globals.get("__name__"))
@@ -30,7 +30,7 @@ def wrapping(wrap: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManag
 
         return noted
 
-    return wrapped(torch, "compile", around)
+    return wrapped(torch, "compile", wrapper)
 
 
 @contextlib.contextmanager

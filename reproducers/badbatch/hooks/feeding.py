@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from badbatch.hooks.redirect import replaced
 from badbatch.hooks.sites import is_users
+from badbatch.processes.patching import around, wrapped
 
 Loader = DataLoader[Any]
 
@@ -28,10 +28,8 @@ def replacing_batches(
     A framework plans its epoch by the loader's length, so it is told `length`. The user's own code
     is told the real one.
     """
-    make = DataLoader.__init__
 
-    @functools.wraps(make)  # Lightning reads its signature
-    def made(loader: Loader, *args: Any, **kwargs: Any) -> None:
+    def made(make: Any, loader: Loader, *args: Any, **kwargs: Any) -> None:
         make(loader, *args, **kwargs)
         on_made(loader)
 
@@ -39,12 +37,11 @@ def replacing_batches(
         real = own_length(loader)
         return real if is_users(sys._getframe(1).f_code.co_filename) else length(loader, real)
 
-    hooks = {
-        "__init__": made,
-        "__iter__": lambda loader: _SizedIterator(batches(loader), loader),
-        "__len__": measured,
-    }
-    with replaced((DataLoader, name, hook) for name, hook in hooks.items()):
+    with (
+        wrapped(DataLoader, "__init__", around(made)),  # it keeps the signature, for Lightning
+        wrapped(DataLoader, "__iter__", lambda _: lambda own: _SizedIterator(batches(own), own)),
+        wrapped(DataLoader, "__len__", lambda _: measured),
+    ):
         yield
 
 

@@ -168,10 +168,6 @@ def running_node() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
-def _refuse_unpacking(_: None) -> torch.Tensor:
-    raise NotImplementedError("a scan cannot differentiate a graph after its backward pass")
-
-
 def import_ahead() -> None:
     """Imports now what attention layers would import in each trial process, for half a second."""
     importlib.import_module("torch.fx.experimental.symbolic_shapes")

@@ -1,27 +1,18 @@
-"""Reports each batch that a `DataLoader` yields, with the indices that it was made from."""
+"""Reports each batch that a loader yields, with the indices that it was made from."""
 
 import contextlib
 import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
-from badbatch.hooks.redirect import replaced
-from badbatch.processes.patching import around, wrapped
-
-
-@dataclass(frozen=True, eq=False)
-class LoadedBatch:
-    value: Any
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
-    indices: tuple[Any, ...]  # for an iterable data set, the positions in its stream
-    samples: list[Any] | None = None  # those of a stream, if this process collated them
+from badbatch.integrations.offers import BatchSource, LoadedBatch, offered
+from badbatch.processes.patching import Wrapper, around, wrapped
+from badbatch.processes.when_imported import ImportHooks
 
 
 @contextlib.contextmanager
@@ -65,7 +56,10 @@ def watching(on_batch: Callable[[LoadedBatch], None]) -> Iterator[None]:
         wrapped(LoaderIterator, "_reset", around(on_reset)),
         wrapped(LoaderIterator, "_next_index", around(on_next_index)),
         wrapped(LoaderIterator, "__next__", around(on_next)),
+        contextlib.closing(ImportHooks()) as libraries,
     ):
+        for source in offered("LOADERS"):
+            libraries.wrap(source.iterator, _reporting(source, on_batch))
         yield
 
 
@@ -73,6 +67,16 @@ def raised(error: BaseException) -> bool:
     """Returns whether the error came out of a loader."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(frame.f_globals.get("__name__") == LoaderIterator.__module__ for frame in frames)
+
+
+def _reporting(source: BatchSource, on_batch: Callable[[LoadedBatch], None]) -> Wrapper:
+    def batches(own: Any, loader: Any) -> Iterator[Any]:
+        for batch in source.batches(loader, own(loader)):
+            if batch.indices:
+                on_batch(batch)
+            yield batch.value
+
+    return around(batches)
 
 
 @contextlib.contextmanager
@@ -89,7 +93,7 @@ def _collated_samples(iterator: Any) -> Iterator[list[Any]]:
         samples.extend(given)
         return collate(given)
 
-    with replaced(iter([(fetcher, "collate_fn", noting)])):
+    with wrapped(fetcher, "collate_fn", lambda _: noting):
         yield samples
 
 

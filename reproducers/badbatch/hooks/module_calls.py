@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,19 +10,19 @@ from torch import nn
 
 from badbatch.processes.patching import wrapped
 
-Wrapper = Callable[[Callable[..., Any], nn.Module, tuple[Any, ...], dict[str, Any]], Any]
-"""Gets the original `__call__`, the module and its arguments, and must make the call itself."""
+Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
+"""Gets the module, its arguments, and a function that makes the call."""
 
 
-def wrapping(wrapper: Wrapper) -> AbstractContextManager[None]:
-    """Sends module calls to `wrapper`, except those that `torch.compile` is tracing."""
+def wrapping(handler: Handler) -> AbstractContextManager[None]:
+    """Sends module calls to `handler`, except those that `torch.compile` is tracing."""
 
-    def around(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return original(module, *args, **kwargs)
-            return wrapper(original, module, args, kwargs)
+            return handler(module, args, kwargs, partial(original, module, *args, **kwargs))
 
         return call
 
-    return wrapped(nn.Module, "__call__", around)
+    return wrapped(nn.Module, "__call__", wrapper)

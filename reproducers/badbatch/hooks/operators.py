@@ -79,7 +79,8 @@ def paused() -> AbstractContextManager[Any]:
     return torch._C._ExcludeDispatchKeyGuard(_both_keys())
 
 
-def not_listening() -> AbstractContextManager[Any]:
+def unheard() -> AbstractContextManager[Any]:
+    """Hides a block from every listener."""
     return torch._C._ExcludeDispatchKeyGuard(_key(_LISTEN).as_set)
 
 
@@ -143,7 +144,7 @@ def _intercept(key: _Key, call: Call) -> Any:
 def _listen(key: _Key, call: Call) -> Any:
     with paused():
         endings = [listener(call) for _, listener in key.subscribers]
-    with not_listening():  # a handler still gets this call, and those inside a composite
+    with unheard():  # a handler still gets this call, and those inside a composite
         result = call.run()
     for ending in filter(None, endings):
         ending(result)

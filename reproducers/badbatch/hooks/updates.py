@@ -1,8 +1,8 @@
 """Reports each backward pass and each update by an optimizer, or keeps updates from happening."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,29 +18,29 @@ from badbatch.processes.patching import wrapped
 
 BACKWARD_CODE = torch.autograd.backward.__code__  # torch's own, whatever wraps it later
 
-Wrapper = Callable[[list[torch.Tensor], Callable[[], None]], None]
+_IS_IN_BACKWARD = ContextVar("is_in_backward", default=False)
+
+Handler = Callable[[list[torch.Tensor], Callable[[], None]], None]
 """Gets the tensors that backward starts from, and a function that runs it."""
 
 
-def wrapping_backward(wrapper: Wrapper) -> contextlib.AbstractContextManager[None]:
-    """Sends this thread's calls of `backward` to `wrapper`, except those within another."""
-    thread, is_running = threading.get_ident(), False
+def wrapping_backward(handler: Handler) -> contextlib.AbstractContextManager[None]:
+    """Sends the calls of `backward` to `handler`, except those within another."""
 
-    def around(original: Callable[..., None]) -> Callable[..., None]:
+    def wrapper(original: Callable[..., None]) -> Callable[..., None]:
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            nonlocal is_running
-            if is_running or threading.get_ident() != thread:
+            if _IS_IN_BACKWARD.get():
                 return original(tensors, *args, **kwargs)
-            is_running = True
+            token = _IS_IN_BACKWARD.set(True)
             try:
-                return wrapper([*tensors_in(tensors)], lambda: original(tensors, *args, **kwargs))
+                return handler([*tensors_in(tensors)], lambda: original(tensors, *args, **kwargs))
             finally:
-                is_running = False
+                _IS_IN_BACKWARD.reset(token)
 
         internals.hide_from_compiler(backward)
         return backward
 
-    return wrapped(torch.autograd, "backward", around)
+    return wrapped(torch.autograd, "backward", wrapper)
 
 
 def before_each(listener: Callable[[Optimizer], None]) -> contextlib.AbstractContextManager[Any]:

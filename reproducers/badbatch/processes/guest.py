@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from badbatch.processes import libc, permit, refusals, trackers
+from badbatch.integrations import trackers
+from badbatch.processes import libc, permit, refusals
 from badbatch.processes.file_gate import landlock_abi
 from badbatch.processes.refusals import Refusal
 from badbatch.processes.shadow_files import ShadowFiles
@@ -42,7 +43,8 @@ def settle_in() -> None:
     scratch, hooks = Path(os.environ[SCRATCH_VARIABLE]), ImportHooks()
     writable = json.loads((scratch / WRITABLE_FILE).read_text())
     ShadowFiles(scratch, [*map(Path, writable)]).install(hooks)
-    trackers.switch_off(hooks, scratch)
+    for path, wrapper in trackers.wrappers(scratch).items():
+        hooks.wrap(path, wrapper)
     _refuse_uploads(hooks, scratch)
     _carry_permits(hooks)
     if sys.platform == "linux" and landlock_abi() == 1:  # it refuses every rename across folders

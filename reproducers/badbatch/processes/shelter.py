@@ -11,7 +11,8 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from badbatch.processes import barrier, trackers
+from badbatch.integrations import trackers
+from badbatch.processes import barrier
 from badbatch.processes.child import Process, Start, Streams, running
 from badbatch.processes.download_caches import download_caches
 from badbatch.processes.guest import SCRATCH_VARIABLE, WRITABLE_FILE

@@ -21,15 +21,13 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from badbatch.bundle.step.step import Step
+from badbatch.integrations import lightning, transformers
 
 MAX_PROBED = 8  # arguments
 MAX_SMALL_BYTES = 256 << 20  # such a model is built for real; the meta device is slow to start
 FIRST_GUESS = 8
 _SCALARS = (bool, int, float, str, type(None))
 _MISSING = inspect.Parameter.empty
-# What a config of transformers holds that builds no layer.
-_NO_SETTINGS = {"architectures", "dtype", "id2label", "label2id", "task_specific_params"}
-_NO_SETTINGS |= {"transformers_version", "name_or_path", "problem_type", "training"}
 
 
 @dataclass(frozen=True)
@@ -103,8 +101,8 @@ class _Writer:
             return f"({items},)" if len(value) == 1 else f"({items})"
         if type(value) is dict:
             return f"{{{', '.join(f'{self.of(k)}: {self.of(x)}' for k, x in value.items())}}}"
-        if hasattr(value, "to_diff_dict") and not isinstance(value, type):
-            return self.call(type(value), _config_arguments(value))
+        if transformers.is_config(value):
+            return self.call(type(value), transformers.config_arguments(value))
         if isinstance(value, nn.Module) or dataclasses.is_dataclass(type(value)):
             return self.call(type(value), _stored_arguments(value))
         return self.reference(value)
@@ -190,7 +188,8 @@ def _structure(model: nn.Module) -> dict[tuple[str, ...], Any]:
             found[path, name] = tensor.dtype
             found |= {(path, name, str(dim)): size for dim, size in enumerate(tensor.shape)}
         for name, value in vars(module).items():
-            if type(value) in _SCALARS and not (name.startswith("_") or name in _NO_SETTINGS):
+            is_setting = not (name.startswith("_") or name in transformers.NO_SETTINGS)
+            if is_setting and type(value) in _SCALARS:
                 found[path, name] = value
     return found
 
@@ -215,23 +214,11 @@ def _stored_arguments(value: Any) -> dict[str, Any]:
 
 
 def _attribute(value: Any, name: str) -> Any:
-    recorded = getattr(value, "hparams", None)  # Lightning's
-    if isinstance(recorded, Mapping) and name in recorded:
-        return recorded[name]
+    if name in (saved := lightning.saved_arguments(value)):
+        return saved[name]
     found = getattr(value, name, getattr(value, f"_{name}", _MISSING))
     # `dropout=0.1` is often kept as a layer of the same name.
     return found.p if isinstance(found, nn.Dropout) else found
-
-
-def _config_arguments(config: Any) -> dict[str, Any]:
-    usual = type(config)().to_dict()
-    changed = {
-        name: value
-        for name, value in config.to_dict().items()
-        if name in usual and value != usual[name] and not name.startswith("_")
-    }
-    labels = {"num_labels": config.num_labels} if "id2label" in changed else {}
-    return {name: x for name, x in changed.items() if name not in _NO_SETTINGS} | labels
 
 
 def _parameters(kind: type) -> list[inspect.Parameter]:

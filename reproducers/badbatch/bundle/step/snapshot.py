@@ -37,6 +37,17 @@ class Snapshot:
                 else:
                     self._undo.append(_undo_writes(value, always=copy_weights))
 
+    @classmethod
+    def of_buffers(cls, model: torch.nn.Module) -> "Snapshot":
+        """Covers only the values of the buffers, for a model that its script goes on using."""
+        snapshot = cls((), copy_weights=False)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                if internals.has_values(buffer):
+                    saved = buffer.detach().to("cpu", copy=True)
+                    snapshot._undo.append(partial(_refill_buffer, module, name, saved))
+        return snapshot
+
     def restore(self) -> bool:
         """False if something changed that has no copy, so that only a new process will do."""
         for undo in self._undo:
@@ -76,6 +87,13 @@ def _undo_for(value: Any) -> Undo | None:
     if type(value) is random.Random:
         return partial(value.setstate, value.getstate())
     return None
+
+
+def _refill_buffer(module: torch.nn.Module, name: str, saved: torch.Tensor) -> None:
+    now = getattr(module, name, None)  # the step may have put another tensor in its place
+    if torch.is_tensor(now) and (now.shape, now.dtype) == (saved.shape, saved.dtype):
+        with torch.inference_mode():
+            now.copy_(saved)
 
 
 def _refill(container: Any, add: Callable[[Any], None], contents: Any) -> None:

@@ -11,8 +11,13 @@ import functools
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
+
+import torch
+
+from badbatch.live.policy import Policy, StepCall
 
 _SOURCE = b"""
 #include <pthread.h>
@@ -46,18 +51,26 @@ void disarm(void) { sigaction(SIGABRT, &before, 0); }
 """
 
 
-@contextlib.contextmanager
-def rescued_by(rescue: Callable[[], None]) -> Iterator[None]:
-    """Calls `rescue` in this thread if the block aborts. The process then ends as it would have."""
-    if (library := _library()) is None:
-        yield
-        return
-    library.arm(callback := ctypes.CFUNCTYPE(None)(rescue))
-    try:
-        yield
-    finally:
-        library.disarm()
-        del callback
+@dataclass
+class RescueFromAborts(Policy):
+    """Calls `rescue` in this thread if a step aborts. The process then ends as it would have."""
+
+    rescue: Callable[[], None]
+    _has_compiled: bool = False
+
+    def on_compile(self) -> None:
+        self._has_compiled = True
+
+    def on_step(self, call: StepCall, run: Callable[[], Any]) -> Any:
+        may_abort = self._has_compiled and not torch.cuda.is_initialized()
+        if not (may_abort and (library := _library())):
+            return run()
+        library.arm(callback := ctypes.CFUNCTYPE(None)(self.rescue))
+        try:
+            return run()
+        finally:
+            library.disarm()
+            del callback
 
 
 @functools.cache

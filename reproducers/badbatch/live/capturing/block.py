@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch import nn
 
-from badbatch.live.capturing import host_copies
+from badbatch.live import host_copies
 from badbatch.live.capturing.session import Session
 
 P = ParamSpec("P")
@@ -39,7 +39,8 @@ class capture:
 
     def __enter__(self) -> "capture":
         is_recording = self._blocks or self._session is Session.of_run
-        self._blocks.append(contextlib.nullcontext() if is_recording else self._session.active())
+        monitor = self._session.monitor
+        self._blocks.append(contextlib.nullcontext() if is_recording else monitor.active())
         self._blocks[-1].__enter__()
         return self
 
@@ -63,7 +64,8 @@ class capture:
         def captured(*args: P.args, **kwargs: P.kwargs) -> R:
             with self:
                 given: tuple[Any, ...] = args
-                if len(given) == 2 and not kwargs and isinstance(given[0], nn.Module):
+                is_step = len(given) == 2 and not kwargs and isinstance(given[0], nn.Module)
+                if is_step and self._session.monitor.is_here:
                     self._session.recorder.enter_function(function, *given)
                 return function(*args, **kwargs)
 

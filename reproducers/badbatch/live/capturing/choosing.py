@@ -7,85 +7,79 @@ equals, the shortest wins.
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from badbatch.guards.violation import Violation
-from badbatch.live.capturing import rerun
-from badbatch.live.capturing.blame import Blame, comes_from_tensors, for_error
-from badbatch.live.capturing.draft import Draft, scratch_folder
-from badbatch.live.capturing.excerpt_step import excerpt_steps
+from badbatch.live.capturing import rerun, suspects
+from badbatch.live.capturing.blames import Blame, ModelCall, OwnStatements, Until
+from badbatch.live.capturing.excerpts import bound_excerpts
 from badbatch.live.capturing.recorder import Recorder
-from badbatch.live.capturing.scopes import Scope, raised_through, users_scopes
-from badbatch.live.capturing.ties import untied_leaves
+from badbatch.live.capturing.suspects import Suspect
+from badbatch.live.samples.ties import untied_leaves
+from badbatch.live.scopes import Scope, comes_from_tensors, raised_through, users_scopes
 
 log = logging.getLogger(__name__)
 
 
 def for_failure(recorder: Recorder, error: BaseException) -> list[Blame]:
     """Returns what to write for an error: the best step, and a plainer one in case that fails."""
-    plain = for_error(recorder, error)
-    is_compiled = plain and plain.step and not plain.call and plain.step.compiled_call
-    is_settled = recorder.enclosing or is_compiled or (plain and (plain.late or plain.backward))
+    if suspects.is_late(recorder, error):
+        recent = list(suspects.of_late_error(recorder))
+        return [next(filter(rerun.breaks_a_rule_on_the_host, recent), recent[-1])]
+    plain, best = suspects.of_error(recorder, error), None
     is_of_tensors = plain or comes_from_tensors(error)
-    best = None
-    if is_of_tensors and not (is_settled or isinstance(error, torch.OutOfMemoryError)):
+    is_settled = recorder.enclosing or _is_whole(plain) or isinstance(error, torch.OutOfMemoryError)
+    if is_of_tensors and not is_settled:
         frames = raised_through(error)
         inside = max((n + 1 for n, (x, _) in enumerate(frames) if recorder.step_in(x)), default=0)
-        with recorder.paused(), scratch_folder() as folder:
-            candidates = _candidates(recorder, plain, users_scopes(frames[inside:]), to_loss=False)
-            best = next((x for x in candidates if x is plain or _raises(x, error, folder)), None)
+        candidates = _candidates(recorder, plain, users_scopes(frames[inside:]), to_loss=False)
+        best = next((x for x in candidates if isinstance(x, ModelCall) or _raises(x, error)), None)
     return [each for each in (best, None if best is plain else plain) if each]
 
 
-def for_non_finite(recorder: Recorder, plain: Blame, scopes: list[Scope]) -> Blame | None:
+def for_non_finite(recorder: Recorder, plain: ModelCall, scopes: list[Scope]) -> Blame | None:
     """Returns a step that was seen to give a loss or a gradient that is not finite."""
-    with recorder.paused(), scratch_folder() as folder:
-        for each in (*_candidates(recorder, plain, scopes, to_loss=True), plain):
-            blame = replace(each, backward=True, check_finite=True)
-            if isinstance(_error_of(blame, folder), FloatingPointError):
-                return blame
+    for each in (*_candidates(recorder, plain, scopes, to_loss=True), plain):
+        blame = replace(each, until=Until.FINITE_GRADIENTS)
+        if isinstance(rerun.error_of(blame), FloatingPointError):
+            return blame
     return None
 
 
+def _is_whole(plain: Suspect | None) -> bool:
+    """Returns whether no excerpt can do better: it failed in backward, or in compiled code."""
+    if not isinstance(plain, ModelCall):
+        return False
+    return plain.until is Until.BACKWARD or bool(plain.step.compiled_call and not plain.loss)
+
+
 def _candidates(
-    recorder: Recorder, plain: Blame | None, scopes: Iterable[Scope], to_loss: bool
-) -> Iterator[Blame]:
+    recorder: Recorder, plain: Suspect | None, scopes: Iterable[Scope], to_loss: bool
+) -> Iterator[ModelCall | OwnStatements]:
     """Yields the likeliest steps first. `plain` is among them where it is the whole statement."""
-    whole = plain.step if plain and (plain.call is None or plain.call.link) else None
-    steps = [plain.step] if to_loss and plain else []
+    steps = [plain.step] if to_loss and plain and plain.step else []
     steps += [step for step in reversed(recorder.steps) if step not in steps]
     for scope in scopes:
         try:
-            found = list(excerpt_steps(scope, to_loss))
+            found = list(bound_excerpts(scope, to_loss))
         except Exception as error:  # such as a source file that has been edited since its import
             log.debug("no excerpt of %s: %r", scope.code.co_filename, error)
             continue
-        blames = [Blame(step, excerpt=each) for each in found for step in steps]
-        if plain and whole and found and found[0].only_calls(whole.state.model):
+        blames: list[ModelCall | OwnStatements] = [
+            OwnStatements(step, each) for each in found for step in steps
+        ]
+        if isinstance(plain, ModelCall) and found and found[0].only_calls(plain.step.state.model):
             blames.insert(0, plain)
         yield from sorted(blames, key=lambda each: untied_leaves(each.batch, recorder.batches))
 
 
-def _raises(blame: Blame, error: BaseException, folder: Path) -> bool:
+def _raises(blame: OwnStatements, error: BaseException) -> bool:
     """Returns whether the excerpt raises the same kind of error at the same line."""
-    assert blame.excerpt
     if blame.excerpt.updates_weights:  # a rerun would spoil the weights that are to be saved
         return True
-    if (again := _error_of(blame, folder)) is None:
+    if (again := rerun.error_of(blame)) is None:
         return False
     places = ((frame.f_code.co_filename, line) for frame, line in raised_through(again))
     is_alike = isinstance(again, Violation | type(error))
     return is_alike and (blame.excerpt.file, blame.excerpt.scope.line) in places
-
-
-def _error_of(blame: Blame, folder: Path) -> Exception | None:
-    if blame.step is None or rerun.is_sharded(blame.step.state.model):
-        return None
-    try:
-        keys = Draft(blame, folder, placed=rerun.stand_in).keys()
-    except Exception as error:
-        log.debug("a step cannot be put together: %r", error)
-        return None
-    return rerun.error_of(keys, blame.step)

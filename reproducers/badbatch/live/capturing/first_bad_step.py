@@ -5,24 +5,26 @@ update, since the weights are then still as they were, and since an update that 
 the script skips does no harm.
 """
 
-import contextlib
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
-from badbatch.hooks import internals, updates
+from badbatch.hooks import internals
 from badbatch.hooks.finite import all_finite
 from badbatch.hooks.sites import is_ours, is_users, stack
-from badbatch.live.capturing import blame, choosing, loss_history
-from badbatch.live.capturing.blame import Blame
-from badbatch.live.capturing.recorder import Recorder
-from badbatch.live.capturing.scopes import Scope, users_scopes
+from badbatch.live import monitor
+from badbatch.live.capturing import choosing, loss_history, suspects
+from badbatch.live.capturing.blames import ModelCall
+from badbatch.live.capturing.recorder import Recorder, is_plain_pass
 from badbatch.live.capturing.writing import Written, say, write
+from badbatch.live.policy import Policy, StepCall
+from badbatch.live.scopes import Scope, users_scopes
 from badbatch.output.results.files import FIRST_BAD_STEP
 
 MAX_LOSSES = 1000
@@ -30,13 +32,13 @@ MAX_LOSSES = 1000
 
 @dataclass(frozen=True)
 class _BackwardPass:
-    plain: Blame
+    plain: ModelCall
     scopes: list[Callable[[], Scope]]
     loss: torch.Tensor  # read only later, so that backward does not wait for the device
 
 
 @dataclass
-class FirstBadStep:
+class FirstBadStep(Policy):
     recorder: Recorder
     folder: Path
     step: str | None = None  # its name, once there is one
@@ -48,18 +50,16 @@ class FirstBadStep:
     _latest: _BackwardPass | None = None
     _suspect: _BackwardPass | None = None  # the first whose loss was not finite
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        with updates.wrapping_backward(self._on_backward), updates.before_each(self._on_update):
-            yield
-
-    def on_step(self) -> None:
+    def on_step(self, call: StepCall, run: Callable[[], Any]) -> Any:
         """Holds the calling frames, since a `training_step` has returned when backward starts."""
-        self._settle()
-        frames = stack() if torch.is_grad_enabled() and not self.step else ()
-        self._callers = [frame for frame, _ in frames if is_users(frame.f_code.co_filename)]
+        if is_plain_pass():
+            with self.recorder.stepping_aside():
+                self._settle()
+            frames = stack() if torch.is_grad_enabled() and not self.step else ()
+            self._callers = [frame for frame, _ in frames if is_users(frame.f_code.co_filename)]
+        return run()
 
-    def _on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
+    def on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
         if self._is_watching():
             with self.recorder.stepping_aside():
                 self._note_pass(roots)
@@ -68,7 +68,7 @@ class FirstBadStep:
     def _note_pass(self, roots: list[torch.Tensor]) -> None:
         self._settle()
         callers, self._callers = self._callers, []
-        plain = blame.for_backward(self.recorder)
+        plain = suspects.of_backward(self.recorder)
         if plain and len(roots) == 1 and roots[0].numel() == 1 and internals.has_values(roots[0]):
             scopes = users_scopes((frame, frame.f_lineno) for frame in callers)
             kept = [scope.for_later() for scope in scopes]
@@ -77,12 +77,12 @@ class FirstBadStep:
     def _settle(self) -> _BackwardPass | None:
         """Reads the loss of the latest pass, and lets go of its batch unless that is not finite."""
         latest, self._latest = self._latest, None
-        if latest and latest.plain.step:
+        if latest:
             self.losses.append((latest.plain.step.name, loss := latest.loss.item()))
             self._suspect = self._suspect or (None if math.isfinite(loss) else latest)
         return latest
 
-    def _on_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def on_update(self, optimizer: torch.optim.Optimizer) -> None:
         # A fused optimizer is told of an overflow by the scaler, and then skips the update itself.
         if not self._is_watching() or getattr(optimizer, "found_inf", False):
             return
@@ -108,9 +108,9 @@ class FirstBadStep:
         say(f"warning: the gradients of {step.name} are not finite, and the optimizer uses them.")
         if found:
             note = "This is the first bad step: the first update whose gradients were not finite."
-            found = replace(found, notes=(note,), loss_growth=loss_history.growth(self.losses))
+            how = FIRST_BAD_STEP, [note], loss_history.growth(self.losses)
             frames = [frame for frame, _ in stack() if not is_ours(frame.f_code.co_filename)]
-            self.written = write(self.recorder, found, self.folder, frames, FIRST_BAD_STEP)
+            self.written = write(self.recorder, found, self.folder, frames, *how)
 
     def _is_watching(self) -> bool:
-        return self.step is None and self.recorder.is_between_steps()
+        return self.step is None and is_plain_pass() and not monitor.is_in_step()

@@ -1,22 +1,77 @@
-"""Defines code that capture has written in a module with a file, so that a bundle can embed it."""
+"""Makes a step of the user's statements, in a module with a file, so that a bundle can embed it."""
 
+import contextlib
 import importlib.util
 import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
+from typing import Any
 
 _NAME = "captured_step"
 
+_STEP = '''\
+"""The statements of your script that lead to the failure, as a step."""
+{imports}
 
-def module(source: str, folder: Path) -> ModuleType:
-    file = folder / f"{_NAME}.py"
-    file.write_text(source, encoding="utf-8")
-    spec = importlib.util.spec_from_file_location(_NAME, file)
-    assert spec is not None
-    made = sys.modules[_NAME] = importlib.util.module_from_spec(spec)
-    exec(compile(source, file, "exec"), vars(made))
-    return made
+def statements({parameters}):
+{body}
+
+def step({signature}):
+    return statements({arguments})
+'''
+
+_PLACING = '''
+
+def moved(code, lines):
+    """Gives code the place that it has in your script, so that a failure points there."""
+    parts = tuple(moved(x, lines) if type(x) is type(code) else x for x in code.co_consts)
+    first = code.co_firstlineno + lines
+    return code.replace(co_filename={file!r}, co_firstlineno=first, co_consts=parts)
 
 
-def forget() -> None:
-    sys.modules.pop(_NAME, None)
+statements.__code__ = moved(statements.__code__, {line} - statements.__code__.co_firstlineno)
+'''
+
+
+@dataclass(frozen=True)
+class Statements:
+    """The body of a function."""
+
+    lines: Sequence[str]
+    parameters: Sequence[str]
+    place: tuple[str, int] | None = None  # the user's file, and the number of the first line
+    imports: Mapping[str, str] = field(default_factory=dict)  # modules, by the name it has for each
+
+    def as_step(self, signature: str, arguments: str, folder: Path) -> Callable[..., Any]:
+        """Returns a function of `signature`, which runs the statements with `arguments`."""
+        indent = "" if self.lines[0][:1].isspace() else "    "
+        imports = (f"import {x}" + ("" if x == y else f" as {y}") for y, x in self.imports.items())
+        source = _STEP.format(
+            imports="".join(f"\n{each}" for each in imports) + "\n",
+            parameters=", ".join(self.parameters),
+            body="".join(f"{indent}{line}\n" if line else "\n" for line in self.lines),
+            signature=signature,
+            arguments=arguments,
+        )
+        if self.place:
+            source += _PLACING.format(file=self.place[0], line=self.place[1] - 1)
+        file = folder / f"{_NAME}.py"
+        file.write_text(source, encoding="utf-8")
+        spec = importlib.util.spec_from_file_location(_NAME, file)
+        assert spec is not None
+        module = sys.modules[_NAME] = importlib.util.module_from_spec(spec)
+        exec(compile(source, file, "exec"), vars(module))
+        step: Callable[..., Any] = module.step
+        return step
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yields a folder for generated code, which is forgotten afterwards."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield Path(folder)
+        finally:
+            sys.modules.pop(_NAME, None)

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from badbatch.batch.nested import map_leaves
-from badbatch.bundle import device_map
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.hooks import internals
-from badbatch.live.capturing import host_copies
+from badbatch.integrations import accelerate
+from badbatch.live import host_copies
 
 MAX_ITEMS = 1024  # a longer list or dict is a table, such as a vocabulary, and no state
 MAX_DEPTH = 3
@@ -58,7 +58,7 @@ class ModelState:
         for value in (value for module, _ in plain for value in vars(module).values()):
             _within(lambda leaf: held.setdefault(id(leaf), leaf), value)
         twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module, _ in plain}
-        offloaded = {id(stub): x for stub, x in device_map.offloaded_weights(self.model)}
+        offloaded = {id(stub): x for stub, x in accelerate.offloaded_weights(self.model)}
 
         def twin(value: Any) -> Any:
             if isinstance(value, _NotHeld):
@@ -77,16 +77,10 @@ class ModelState:
         for module, attributes in plain:
             state = vars(twins[id(module)])
             state.update({name: _within(twin, value) for name, value in attributes.items()})
-            if forward_is_wrapped(module):
-                del state["forward"], state["_original_forward"]
-            device_map.remove_hook(twins[id(module)])
+            accelerate.remove_autocast(twins[id(module)])
+            accelerate.remove_hook(twins[id(module)])
         model: nn.Module = twin(self.model)
         return model
-
-
-def forward_is_wrapped(module: nn.Module) -> bool:
-    """Returns whether Accelerate has put autocast around `forward`. That cannot be pickled."""
-    return "_original_forward" in vars(module) and "forward" in vars(module)
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

@@ -3,40 +3,65 @@
 The script may go on afterwards, so the rerun shares the model's weights and changes nothing.
 """
 
-import contextlib
-import random
-from collections.abc import Iterator, Mapping
-from typing import Any
+import logging
 
-import numpy as np
 import torch
 from torch import nn
 
+from badbatch.batch.nested import map_batch
 from badbatch.bundle.load import assemble
 from badbatch.bundle.step import source
 from badbatch.guards.block import guard
+from badbatch.guards.violation import Violation
 from badbatch.hooks import internals, updates
-from badbatch.live.capturing import host_copies, ranks
-from badbatch.live.capturing.recorder import RecordedStep
+from badbatch.hooks.redirect import Redirect
+from badbatch.live import host_copies, monitor
+from badbatch.live.capturing import ranks
+from badbatch.live.capturing.blames import Blame, ModelCall, OwnStatements
+from badbatch.live.capturing.draft import Draft
+from badbatch.live.capturing.generated import scratch_folder
+
+log = logging.getLogger(__name__)
 
 
-def error_of(keys: Mapping[str, Any], recorded: RecordedStep) -> Exception | None:
-    """Returns what the step raises. Its tensors must be those that `stand_in` gives."""
-    device = "cuda" if recorded.cuda_rng_states else "cpu"
-    gradients = torch.set_grad_enabled(bool(keys.get("backward")))
-    try:
-        with gradients, same_draws_afterwards(), ranks.alone(), updates.withheld(), guard():
-            torch.set_rng_state(keys["rng_state"])
-            for index, state in recorded.cuda_rng_states.items():
-                torch.cuda.set_rng_state(state, index)
-            step = assemble(keys)
-            source.execute(source.calling(step, device), step)
-    except Exception as error:
-        return error
+def error_of(blame: ModelCall | OwnStatements) -> Exception | None:
+    """Returns what the step raises, on the device that it ran on. None too if it cannot be run."""
+    recorded = blame.step
+    if _is_sharded(recorded.state.model):
+        return None
+    with monitor.paused(), scratch_folder() as folder, host_copies.same_draws_afterwards():
+        try:
+            step = assemble(blame.keys(Draft(recorded, folder, _stand_in)))
+        except Exception as error:
+            log.debug("a step cannot be put together: %r", error)
+            return None
+        torch.set_rng_state(recorded.keys["rng_state"])
+        for index, state in recorded.cuda_rng_states.items():
+            torch.cuda.set_rng_state(state, index)
+        lines = source.calling(step, "cuda" if recorded.cuda_rng_states else "cpu")
+        try:
+            with torch.set_grad_enabled(step.backward), ranks.alone(), updates.withheld(), guard():
+                source.execute(lines, step)
+        except Exception as error:
+            return error
     return None
 
 
-def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+def breaks_a_rule_on_the_host(blame: Blame) -> bool:
+    """Tries the step's forward pass, where the device that it ran on may be dead."""
+    try:
+        with monitor.paused(), scratch_folder() as folder, host_copies.same_draws_afterwards():
+            keys = blame.keys(Draft(blame.step, folder)) | {"backward": False}
+            with torch.no_grad(), Redirect("cpu").active(), guard():
+                step = assemble(keys)
+                batch = map_batch(host_copies.copied, step.batch)
+                source.execute(source.calling(step, "cpu"), step, batch)
+    except Exception as error:
+        return isinstance(error, Violation)
+    return False
+
+
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a copy on the device that it came from; of a weight, an alias with no gradient."""
     if type(tensor) is nn.Parameter:
         return nn.Parameter(tensor.detach(), tensor.requires_grad)
@@ -46,21 +71,9 @@ def stand_in(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to(tensor.device if gpu is None else f"cuda:{gpu}", copy=True)
 
 
-def is_sharded(model: nn.Module) -> bool:
+def _is_sharded(model: nn.Module) -> bool:
     """Returns whether the model cannot run without the other ranks."""
     classes = (each for module in model.modules() for each in type(module).__mro__)
     return any(each.__module__.startswith("torch.distributed") for each in classes) or not all(
         map(internals.has_values, model.parameters())
     )
-
-
-@contextlib.contextmanager
-def same_draws_afterwards() -> Iterator[None]:
-    """Restores the generators of torch, NumPy and Python."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([] if host_copies.device_is_dead() else internals.gpus_in_use()):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -1,33 +1,24 @@
 """The process of `badbatch run`: the user's script as `__main__`, guarded and recorded."""
 
 import atexit
-import contextlib
 import functools
 import json
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
-from badbatch.batch.nested import map_tensors, tensors_in
-from badbatch.guards.block import must_stop
-from badbatch.guards.select import rules_for
-from badbatch.guards.table import BadArgument
-from badbatch.guards.violation import Violation
-from badbatch.guards.watch import Watch
 from badbatch.hooks import loaders
-from badbatch.hooks.functions import FunctionCall
-from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import stack
-from badbatch.live.capturing import blame, host_copies, ranks
+from badbatch.live import host_copies
+from badbatch.live.capturing import ranks, suspects
+from badbatch.live.capturing.aborts import RescueFromAborts
 from badbatch.live.capturing.destination import destination
 from badbatch.live.capturing.recorder import Recorder
 from badbatch.live.capturing.session import Session
 from badbatch.live.capturing.writing import Written, say, write
+from badbatch.live.monitor import Mode
 from badbatch.output.results import busy_ranks
 from badbatch.output.results.receipt import Captured, Receipt
 from badbatch.processes.script import NoSuchModule, Script, error_behind, print_traceback
@@ -41,18 +32,18 @@ def main() -> None:
     """
     out, script = Path(sys.argv[1]), Script.from_words(sys.argv[3:])
     ending = _Ending(out, json.loads(sys.argv[2]))
-    session = Session.of_run = Session(None, out)
+    session = Session.of_run = Session(None, out, Mode.GUARD)
     destination(out).stays_claimed = True
     status, written = 1, None
 
     def write_running_step() -> None:
-        blamed, frames = blame.Blame(session.recorder.running), [frame for frame, _ in stack()]
-        if ending.is_ours and (last := write(session.recorder, blamed, out, frames)):
+        blame, frames = suspects.of_running_operator(session.recorder), [x for x, _ in stack()]
+        if blame and ending.is_ours and (last := write(session.recorder, blame, out, frames)):
             ending.arrange(-signal.SIGABRT, last, at_once=True)
 
-    session.recorder.on_abort = write_running_step
+    session.policies.append(RescueFromAborts(write_running_step))
     try:
-        with watching(session, out):
+        with session.monitor.active():
             script.execute()
         status = 0
     except NoSuchModule as error:
@@ -115,16 +106,6 @@ class _Ending:
             self._beginning.succeed_at_exit(command, kept)
 
 
-@contextlib.contextmanager
-def watching(session: Session, out: Path) -> Iterator[None]:
-    # Noting each operator's site would slow every step, and the replay finds it anyway.
-    watch = Watch(
-        rules_for(None, None), _ViolationHandler(session.recorder, out), places_backward=False
-    )
-    with watch.active(), session.active():
-        yield
-
-
 def _why_not_captured(recorder: Recorder, error: Exception) -> str:
     if ranks.only_lost_its_peer(error):
         return f"rank {ranks.rank()} only lost its peer. See the rank that failed first."
@@ -142,41 +123,3 @@ def _why_not_captured(recorder: Recorder, error: Exception) -> str:
         "nothing was captured, since no step of the model could be tied to this error. If a batch "
         "caused it, put the step in a function `(model, batch)` under `@badbatch.capture()`."
     )
-
-
-@dataclass
-class _ViolationHandler:
-    """Stops only a call that would kill the device. All others end as they would unguarded."""
-
-    recorder: Recorder
-    out: Path
-    process: int = field(default_factory=os.getpid)
-    warned: set[tuple[str, str, str | None]] = field(default_factory=set)
-
-    def __call__(self, violation: Violation, found: BadArgument, call: Call) -> bool:
-        if must_stop(violation, call):
-            raise violation
-        place = violation.kind, violation.op, violation.line
-        if place in self.warned or os.getpid() != self.process:
-            return False
-        is_limit = violation.kind.is_limit
-        # A user's function may have effects, so it is not run to see whether it would pass.
-        goes_on = is_limit or isinstance(call, FunctionCall)
-        if goes_on or any(x.is_cuda for x in tensors_in(call.args)) or _host_accepts(call):
-            say(f"warning: {violation}\nThe script goes on, unless this device refuses the call.")
-            if not self.warned and (blamed := blame.for_running_operator(self.recorder)):
-                write(self.recorder, blamed, self.out, [frame for frame, _ in stack()])
-            self.warned.add(place)
-        return False
-
-
-def _host_accepts(call: Call) -> bool:
-    try:
-        args, kwargs = map_tensors(lambda x: x.detach().clone(), (call.args, dict(call.kwargs)))
-        if "generator" in kwargs:
-            kwargs["generator"] = None  # the script's own must not advance
-        with torch.random.fork_rng([]):
-            call.operator(*args, **kwargs)
-    except Exception:
-        return False
-    return True

@@ -1,9 +1,8 @@
 """Joins what `run` and `capture` both do: record the steps, and write the one that is to blame."""
 
-import contextlib
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -12,17 +11,21 @@ from torch import nn
 
 from badbatch.contract.errors import BadInput
 from badbatch.hooks.finite import all_finite
-from badbatch.live.capturing import choosing, host_copies, ranks
+from badbatch.live import host_copies
+from badbatch.live.capturing import choosing, ranks, suspects
 from badbatch.live.capturing.destination import destination
 from badbatch.live.capturing.first_bad_step import FirstBadStep
 from badbatch.live.capturing.recorder import Recorder
-from badbatch.live.capturing.scopes import raised_through
+from badbatch.live.capturing.violations import WarnOfViolations
 from badbatch.live.capturing.writing import Written, say, write
+from badbatch.live.monitor import Mode, Monitor
+from badbatch.live.scopes import raised_through
 from badbatch.output.results.files import BUNDLE, of_rank
 
 # An error is known again by this attribute. Its id may be used anew, and to hold the error itself
 # would keep its step's memory.
 _MARK = "_badbatch_mark"
+_LATE = "The error came late, so the weights may be newer than the failing step."
 
 
 class Session:
@@ -30,19 +33,17 @@ class Session:
 
     of_run: ClassVar["Session | None"] = None
 
-    def __init__(self, model: nn.Module | None, folder: Path) -> None:
-        self.recorder = Recorder(model, on_step=self._on_step)
-        self.first_bad: FirstBadStep = FirstBadStep(self.recorder, folder)
-        self._latest: tuple[str, Written] | None = None  # with the mark of its error
-
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        with self.recorder.active(), self.first_bad.active():
-            yield
+    def __init__(self, model: nn.Module | None, folder: Path, mode: Mode = Mode.WATCH) -> None:
+        self.recorder = Recorder()
+        self.first_bad = FirstBadStep(self.recorder, folder)
+        self.policies = [self.first_bad, self.recorder, WarnOfViolations(self.recorder, folder)]
+        self.monitor = Monitor(self.policies, mode, model)
+        self._latest: tuple[tuple[str, int], Written] | None = None  # with its error and its step
 
     def write_failure(self, error: BaseException, folder: Path) -> Written | None:
         """Writes the step behind `error`. Returns None if there is none, or none can be written."""
-        if self._latest and self._latest[0] == vars(error).get(_MARK):
+        # A script may raise one error object again and again, so the step must be the same too.
+        if self._latest and self._latest[0] == (vars(error).get(_MARK), self.recorder.count):
             return _as_bundle(self._latest[1], folder, shutil.copyfile)
         if ranks.only_lost_its_peer(error):
             return None
@@ -52,17 +53,14 @@ class Session:
             self.first_bad.written = None
         else:
             frames, notes = [frame for frame, _ in raised_through(error)], self._notes()
-            blames = (replace(x, notes=notes) for x in choosing.for_failure(self.recorder, error))
-            written = next(
-                filter(None, (write(self.recorder, x, folder, frames) for x in blames)), None
-            )
+            if suspects.is_late(self.recorder, error) and not host_copies.device_is_dead():
+                notes = (_LATE, *notes)
+            blames = choosing.for_failure(self.recorder, error)
+            tries = (write(self.recorder, x, folder, frames, notes=notes) for x in blames)
+            written = next(filter(None, tries), None)
         vars(error)[_MARK] = mark = uuid.uuid4().hex
-        self._latest = (mark, written) if written else None
+        self._latest = ((mark, self.recorder.count), written) if written else None
         return written
-
-    def _on_step(self) -> None:
-        self._latest = None  # a script may raise one error object again and again
-        self.first_bad.on_step()
 
     def _has_recovered(self) -> bool:
         """Returns whether the script has put finite weights back, as from a checkpoint."""

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from badbatch.hooks import internals
-from badbatch.live.capturing import host_copies
+from badbatch.live import host_copies
 from badbatch.processes import host_memory
 
 COPY_SHARE = 0.005  # of the run's time may go into copying

@@ -2,30 +2,25 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 
-from badbatch.bundle.load import assemble
 from badbatch.bundle.record import Capture, Samples
 from badbatch.bundle.saving import save_with
-from badbatch.bundle.step import source
 from badbatch.bundle.step.placement import Placement, reachable_tensors
 from badbatch.bundle.step.step import BATCH_KEYS
 from badbatch.guards import faults
-from badbatch.guards.block import guard
-from badbatch.guards.violation import Violation
-from badbatch.hooks.redirect import Redirect
-from badbatch.live.capturing import host_copies
-from badbatch.live.capturing.blame import Blame, late_blame
+from badbatch.live import host_copies, monitor
+from badbatch.live.capturing.blames import Blame
 from badbatch.live.capturing.destination import destination
-from badbatch.live.capturing.draft import Draft, scratch_folder
+from badbatch.live.capturing.draft import Draft
+from badbatch.live.capturing.generated import scratch_folder
 from badbatch.live.capturing.recorder import RecordedStep, Recorder
-from badbatch.live.capturing.rerun import same_draws_afterwards
-from badbatch.live.capturing.samples import samples_of
+from badbatch.live.samples.rows import samples_of
 from badbatch.output.results.files import BUNDLE
 
 
@@ -41,23 +36,23 @@ def write(
     folder: Path,
     frames: Sequence[FrameType],
     name: str = BUNDLE,
+    notes: Sequence[str] = (),
+    loss_growth: str | None = None,
 ) -> Written | None:
     """Writes the blamed call as a bundle. It never raises, which would hide the user's error.
 
     `frames` are searched for what tells more of the samples, such as a tokenizer.
     """
     try:
-        with recorder.paused(), scratch_folder() as scratch:
-            blame = _first_to_fail(recorder, scratch) if blame.late else blame
-            draft = Draft(blame, scratch)
-            keys = draft.keys()
+        with monitor.paused(), scratch_folder() as scratch:
+            keys = blame.keys(draft := Draft(blame.step, scratch))
             gpus = map(host_copies.gpu_of, reachable_tensors(keys))
             gpu = next((index for index in gpus if index is not None), None)
-            seen = Capture(_samples(recorder, keys, frames), blame.loss_growth)
+            seen = Capture(_samples(recorder, keys, frames), loss_growth)
             if gpu is not None:
                 keys |= _gpu_keys(keys, blame.step, gpu)
             with destination(folder).placing(name) as path:
-                save_with(path, keys, draft.notes, seen)
+                save_with(path, keys, [*draft.notes, *notes], seen)
     except Exception as error:
         say(f"could not write a bundle to {folder}: {error}")
         return None
@@ -74,7 +69,7 @@ def _samples(
 ) -> Samples | None:
     batch = {key: keys[key] for key in BATCH_KEYS if key in keys}
     try:
-        with same_draws_afterwards():
+        with host_copies.same_draws_afterwards():
             return samples_of(batch, recorder.batches, frames)
     except Exception as error:  # it loads samples again, which runs the user's code
         say(f"could not tell which samples the batch holds: {faults.describe(error)}")
@@ -93,27 +88,3 @@ def _gpu_keys(keys: dict[str, Any], step: RecordedStep | None, gpu: int) -> dict
     added = {"on_gpu": Placement(on_gpu(model), on_gpu([*map(keys.get, BATCH_KEYS)])).as_key()}
     state = step.cuda_rng_states.get(gpu) if step and "rng_state" in keys else None
     return added if state is None else {**added, "cuda_rng_state": state}
-
-
-def _first_to_fail(recorder: Recorder, scratch: Path) -> Blame:
-    """Finds the call that a late error came from, by trying the recent ones on the host."""
-    suspects = []
-    for blame in map(late_blame, recorder.steps):
-        unlinked = blame.call and not blame.call.link
-        suspects += [blame, replace(blame, call=None)] if unlinked else [blame]
-    return next((each for each in suspects if _breaks_a_rule(each, scratch)), suspects[-1])
-
-
-def _breaks_a_rule(blame: Blame, scratch: Path) -> bool:
-    keys = Draft(blame, scratch).keys() | {"backward": False}
-    try:
-        with torch.random.fork_rng([]), torch.no_grad(), Redirect("cpu").active(), guard():
-            step = assemble(keys)
-            source.execute(
-                source.calling(step, "cpu"),
-                step,
-                host_copies.map_batch(host_copies.copied, step.batch),
-            )
-    except Exception as error:
-        return isinstance(error, Violation)
-    return False

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from badbatch.hooks import feeding
 from badbatch.hooks.feeding import Loader
 from badbatch.hooks.sites import stack
-from badbatch.live.capturing.identifiers import Identifier, in_base
+from badbatch.live.samples.identifiers import Identifier, in_base
 from badbatch.live.scanning import plans, sampling, wanted
 from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop, State
 from badbatch.live.scanning.pending import Pass, PendingBatch

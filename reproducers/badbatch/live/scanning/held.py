@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from badbatch.hooks.feeding import Loader
 from badbatch.hooks.sites import is_ours, stack
-from badbatch.live.capturing.identifiers import is_table, stored_row
-from badbatch.live.capturing.scopes import at_hand, attributes_of, parts_of
+from badbatch.integrations.datasets import content, is_table
 from badbatch.live.scanning.ledger import DatasetKind, Ledger
+from badbatch.live.scopes import at_hand, attributes_of, parts_of
 
 MAX_DEPTH = 4  # of data sets that wrap others
 
@@ -62,7 +62,7 @@ class HeldData:
                 continue
             if is_table(dataset):  # each `map` makes a new one, and only the last can feed a model
                 if columns and columns.issubset(dataset.column_names):
-                    kinds[_content(dataset, columns)] = kind
+                    kinds[content(dataset, columns)] = kind
             elif key in self._loaded or not any(x != name and n == size for x, n in read):
                 kinds[key] = kind  # and not the raw form of one that has a loader
         self._ledger.held = self._earlier | Counter(kinds.values())
@@ -99,9 +99,3 @@ def _within(dataset: Any, depth: int) -> Iterator[Any]:
 
 def _wraps(values: Any) -> bool:
     return bool(values) and _is_dataset(values[0])
-
-
-def _content(table: Any, columns: set[str]) -> str:
-    """Tells a table from others, whichever further columns it has."""
-    rows = (stored_row(table, index) for index in (0, len(table) // 2, len(table) - 1))
-    return repr((len(table), [[row[name] for name in sorted(columns)] for row in rows]))

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 
 MAX_FAILURES_WITHOUT_A_PASS = 3
 
@@ -144,14 +144,21 @@ class LoaderLoop:
             self.states[position] = self.states[position] or State.PENDING
 
 
+class End(Enum):
+    """What ended the script."""
+
+    ITS_OWN = auto()  # its last line, or an error that no batch is to blame for
+    BY_A_BATCH = auto()
+    IDLE = auto()  # the scan did, since it had nothing more to show
+
+
 @dataclass
 class Round:
     """How one start of the script went."""
 
     passes: int = 0  # over any loader
     was_shortened: bool = False  # one of them had fewer batches than under `python`
-    was_idle: bool = False  # the scan ended the script, which had nothing more to show
-    was_cut_short: bool = False  # a batch ended it
+    end: End = End.ITS_OWN
     is_stuck: bool = False  # it fails at a certain step, whatever the batch
     error: Fault | None = None  # that ended it, and that no batch is to blame for
     refusal: str | None = None  # of the barrier's, that ended it: "change out/best.pt"

@@ -13,8 +13,9 @@ from badbatch.batch.nested import map_tensors
 from badbatch.contract.errors import BadInput
 from badbatch.contract.request import StrPath
 from badbatch.hooks.finite import all_finite
-from badbatch.live.capturing import host_copies
-from badbatch.live.capturing.rerun import same_draws_afterwards
+from badbatch.live import host_copies
+from badbatch.live.host_copies import same_draws_afterwards
+from badbatch.live.monitor import Mode, Monitor
 from badbatch.live.scanning import wording
 from badbatch.live.scanning.feed import Feed
 from badbatch.live.scanning.ledger import Ledger
@@ -58,7 +59,7 @@ def scan(
         scanner = Scanner(ledger, Updates(lambda now: line.say("scanning", progress(now))))
         scanner.keep_buffers(model)
         try:
-            with scanner.active():
+            with Monitor([scanner], Mode.REHEARSE).active():
                 _run(scanner, Feed(scanner, loop, loader), lambda batch: step(model, batch))
         except KeyboardInterrupt:
             was_stopped = True

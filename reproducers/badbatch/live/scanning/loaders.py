@@ -13,11 +13,12 @@ import torch
 from badbatch.hooks import feeding
 from badbatch.hooks.feeding import Loader
 from badbatch.hooks.sites import line_of, stack
-from badbatch.live.capturing.scopes import attributes_of
+from badbatch.integrations import datasets
+from badbatch.live import monitor
 from badbatch.live.scanning import plans, sampling
 from badbatch.live.scanning.feed import Feed
 from badbatch.live.scanning.held import HeldData, kind_of
-from badbatch.live.scanning.ledger import DatasetKey, DatasetKind, LoaderLoop
+from badbatch.live.scanning.ledger import DatasetKey, DatasetKind, End, LoaderLoop
 from badbatch.live.scanning.pace import PATIENT_SECONDS, Pace
 from badbatch.live.scanning.scanner import Scanner
 
@@ -44,8 +45,7 @@ class Loaders:
 
     def _key(self, dataset: Any) -> DatasetKey:
         """Names a data set so that the next round, which makes it anew, finds it again."""
-        # A `Trainer` makes its Hugging Face data set anew for each evaluation.
-        identity = attributes_of(dataset).get("_fingerprint") or id(dataset)
+        identity = datasets.fingerprint(dataset) or id(dataset)
         if identity not in self._keys:
             kind = kind_of(dataset)
             self._keys[identity] = (*kind, self._alike[kind]), dataset
@@ -53,7 +53,7 @@ class Loaders:
         return self._keys[identity][0]
 
     def _on_made(self, loader: Loader) -> None:
-        if not self._scanner.is_loading:
+        if not monitor.is_paused():
             self._key(loader.dataset)
             self._held.note_made(loader)
 
@@ -76,7 +76,7 @@ class Loaders:
         return min(real, self._lengths[key])
 
     def _batches(self, loader: Loader) -> Iterator[Any]:
-        if self._scanner.is_loading:  # a data set that is itself made of loaders
+        if monitor.is_paused():  # a data set that is itself made of loaders
             return feeding.own_batches(loader)
         key, loops = self._key(loader.dataset), self._ledger.loops
         self._held.note_opened(loader)
@@ -115,7 +115,7 @@ class Loaders:
         began = time.monotonic()
         for batch in feed.batches(most, wants_more):
             if self._scanner.control_batch_failed:
-                ledger.round.was_cut_short = True
+                ledger.round.end = End.BY_A_BATCH
                 raise RoundOver
             is_useful = bool(batch.plan.subjects) or (least > 1 and feed.handed <= least)
             self._pace.note(time.monotonic(), is_useful)  # it may be the only one that is taken
@@ -131,5 +131,5 @@ class Loaders:
         if self._pace.is_over():
             self._held.look_around()
             if self._pace.is_over():  # unless that has shown more to wait for
-                self._ledger.round.was_idle = True
+                self._ledger.round.end = End.IDLE
                 raise RoundOver

@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 
-from badbatch.live.scanning.ledger import DIED, SKIPPED, DatasetKey, DatasetKind, Ledger, LoaderLoop
+from badbatch.live.scanning.ledger import (
+    DIED,
+    SKIPPED,
+    DatasetKey,
+    DatasetKind,
+    End,
+    Ledger,
+    LoaderLoop,
+)
 from badbatch.output.summary import counted
 
 Names = Mapping[DatasetKey, str]
@@ -54,7 +62,7 @@ def others(ledger: Ledger, names: Names) -> Iterator[str]:
                 f"The script itself passes over {counted(len(skipped), 'sample')} of the "
                 f"{names[loop.dataset]} loader, such as dataset[{skipped[0]}]."
             )
-    if ledger.round.was_idle and ledger.wanted is None:
+    if ledger.round.end is End.IDLE and ledger.wanted is None:
         yield "The script was ended early, so any data that it would load later was not seen."
     yield from ledger.notes
 
@@ -62,9 +70,9 @@ def others(ledger: Ledger, names: Names) -> Iterator[str]:
 def may_read_more(ledger: Ledger) -> bool:
     """Returns whether the script might read another of its data sets, if it ran as written."""
     ending = ledger.round
-    is_whole = not any((ending.was_shortened, ending.was_idle, ending.was_cut_short))
+    is_whole = ending.end is End.ITS_OWN and not ending.was_shortened
     if ledger.goes_by_index and any(each.checked for each in ledger.relevant()):
-        is_whole = not ending.was_cut_short or any(each.bad for each in ledger.relevant())
+        is_whole = ending.end is not End.BY_A_BATCH or any(each.bad for each in ledger.relevant())
     return bool(ledger.unread()) and not (is_whole and not (ending.error or ending.refusal))
 
 

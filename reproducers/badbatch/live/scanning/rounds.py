@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from badbatch.live.scanning.ledger import DIED, Ledger
+from badbatch.live.scanning.ledger import DIED, End, Ledger
 from badbatch.live.scanning.pace import PATIENT_SECONDS, SPARE_SECONDS
 from badbatch.output.results.files import SCAN_LOG_TITLE
 from badbatch.processes.calls import PICKLE
@@ -99,7 +99,7 @@ class Rounds:
 
 
 def _has_found(ledger: Ledger) -> bool:
-    return ledger.round.was_cut_short or _has_bad(ledger)
+    return ledger.round.end is End.BY_A_BATCH or _has_bad(ledger)
 
 
 def _is_worth_another(ledger: Ledger, left_before: int) -> bool:
@@ -107,8 +107,8 @@ def _is_worth_another(ledger: Ledger, left_before: int) -> bool:
     if any(each.is_hopeless for each in unfinished):
         return False
     if ledger.wanted is not None:
-        return bool(unfinished) or (ledger.round.was_cut_short and not _has_bad(ledger))
-    if ledger.round.was_cut_short or any(
+        return bool(unfinished) or (ledger.round.end is End.BY_A_BATCH and not _has_bad(ledger))
+    if ledger.round.end is End.BY_A_BATCH or any(
         x.suspects or (x.is_counted and not x.left) for x in unfinished
     ):
         return True
@@ -136,9 +136,9 @@ def _may_be_our_doing(ledger: Ledger) -> bool:
 def _settle_doubt(ledger: Ledger) -> None:
     """Forgets an error that whole epochs have got past, and keeps one that they did not reach."""
     doubted, ending = ledger.doubted, ledger.round
-    if not (doubted and doubted.error) or ending.error or ending.was_cut_short:
+    if not (doubted and doubted.error) or ending.error or ending.end is End.BY_A_BATCH:
         return
-    if ending.passes > doubted.passes or not ending.was_idle:
+    if ending.passes > doubted.passes or ending.end is not End.IDLE:
         ledger.batch_faults.pop(doubted.error.rule, None)
     else:
         ending.error, ending.was_shortened = doubted.error, True

@@ -10,7 +10,7 @@ from torch.utils import data
 
 from badbatch.hooks import feeding
 from badbatch.hooks.feeding import Loader
-from badbatch.live.capturing.identifiers import in_base
+from badbatch.live.samples.identifiers import in_base
 from badbatch.live.scanning.ledger import DatasetKey, Ledger, LoaderLoop, State
 from badbatch.live.scanning.plans import chunks
 

@@ -1,8 +1,6 @@
 """Watches the steps of a scan, and charges each fault to the batch that is running."""
 
 import contextlib
-import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -10,66 +8,45 @@ from typing import Any
 import torch
 from torch import nn
 
-from badbatch.guards.block import must_stop
-from badbatch.guards.select import rules_for
+from badbatch.bundle.step.snapshot import Snapshot
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
-from badbatch.guards.watch import Watch
-from badbatch.hooks import compiling, internals, module_calls, operators, updates
+from badbatch.hooks import operators
 from badbatch.hooks.finite import all_finite
 from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import stack
-from badbatch.live.capturing import host_copies
-from badbatch.live.capturing.blame import comes_from_tensors
-from badbatch.live.capturing.outside_calls import LOSSES
-from badbatch.live.capturing.scopes import at_hand, raised_through
+from badbatch.live import host_copies, monitor
+from badbatch.live.policy import Policy, StepCall, is_loss
 from badbatch.live.scanning import verdicts, wording
 from badbatch.live.scanning.gradients import leaves_of, were_finite
 from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop
 from badbatch.live.scanning.pending import Lineup, Pass, PendingBatch
+from badbatch.live.scopes import at_hand, comes_from_tensors, raised_through
 from badbatch.processes import guest
 from badbatch.processes.permit import Board
 
 MAX_PASSES = 8  # whose batches the script may still run
 
 
-class Scanner:
+class Scanner(Policy):
     def __init__(
         self, ledger: Ledger, on_change: Callable[[Ledger], None], board: Board | None = None
     ) -> None:
         """`board` tells the barrier, if there is one, who may use the network."""
         self.ledger, self._on_change, self._board = ledger, on_change, board
         self.on_first_step: Callable[[LoaderLoop], None] = lambda _: None
-        self.is_loading = False  # what runs now is the data set's code, and no step
         self.control_batch_failed = False  # a batch that passed before has failed
         self._passes: list[Pass] = []  # the one that handed out the latest batch is last
         self._running: list[PendingBatch] = []
         self._is_new_step = False  # a batch has been handed out since the last one began
         self._started: set[LoaderLoop] = set()
-        self._buffers: dict[nn.Module, list[tuple[nn.Module, str, torch.Tensor]]] = {}
-        self._owner, self._is_in_module = (os.getpid(), threading.get_ident()), False
-
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        losses = [operator for name in LOSSES for operator in internals.overloads(name)]
-        with (
-            Watch(rules_for(None, None), self._on_violation, places_backward=False).active(),
-            module_calls.wrapping(self._call_module),
-            operators.listening(losses, lambda _: self._on_loss),
-            updates.wrapping_backward(self._on_backward),
-            updates.withheld(),
-            compiling.running_eagerly(),  # no rule sees into a fused kernel
-        ):
-            yield
+        self._buffers: dict[nn.Module, Snapshot] = {}
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        before, self.is_loading = self.is_loading, True
-        try:
-            with self._board.loading() if self._board else contextlib.nullcontext():
-                yield
-        finally:
-            self.is_loading = before
+        """Marks a block as the data set's own code, which is no step and may use the network."""
+        with monitor.paused(), self._board.loading() if self._board else contextlib.nullcontext():
+            yield
 
     def hand_out(self, batch: PendingBatch) -> None:
         self._end_setup()
@@ -121,11 +98,8 @@ class Scanner:
 
     def restore_buffers(self) -> None:
         """Puts back what the models held when they were first called, such as a running mean."""
-        with torch.inference_mode():
-            for module, name, before in (x for kept in self._buffers.values() for x in kept):
-                now = getattr(module, name, None)
-                if torch.is_tensor(now) and (now.shape, now.dtype) == (before.shape, before.dtype):
-                    now.copy_(before)
+        for snapshot in self._buffers.values():
+            snapshot.restore()
 
     def _end_setup(self) -> None:
         if self._board:
@@ -176,53 +150,31 @@ class Scanner:
                 self.restore_buffers()
             self._on_change(self.ledger)
 
-    def _call_module(
-        self,
-        call: Callable[..., Any],
-        module: nn.Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        is_elsewhere = self.is_loading or (os.getpid(), threading.get_ident()) != self._owner
-        if self._is_in_module or is_elsewhere:
-            return call(module, *args, **kwargs)
-        if next(module.parameters(), None) is not None:
-            self.begin((args, kwargs))
-            self.keep_buffers(module)
-            for batch in self._running if module.training and torch.is_grad_enabled() else ():
+    def on_step(self, call: StepCall, run: Callable[[], Any]) -> Any:
+        if next(call.module.parameters(), None) is not None:
+            self.begin((call.args, call.kwargs))
+            self.keep_buffers(call.module)
+            for batch in self._running if call.module.training and torch.is_grad_enabled() else ():
                 batch.origin.loop.trains = True
-        self._is_in_module = True
-        try:
-            return call(module, *args, **kwargs)
-        finally:
-            self._is_in_module = False
+        return run()
 
     def keep_buffers(self, model: nn.Module) -> None:
         if model not in self._buffers:
-            self._buffers[model] = [
-                (module, name, buffer.detach().to("cpu", copy=True))
-                for module in model.modules()
-                for name, buffer in module.named_buffers(recurse=False)
-                if internals.has_values(buffer)
-            ]
+            self._buffers[model] = Snapshot.of_buffers(model)
 
-    def _on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
+    def on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
         """Notes the fault, and has the call repaired so that the step goes on."""
-        if self.is_loading or os.getpid() != self._owner[0] or violation.doubtful:
+        if violation.doubtful:
             return False
-        if not self._is_in_module:
+        if not monitor.is_in_step():
             self.begin(call.args)
         if violation.kind.is_limit or not self._running:
             text = f"No sample is to blame for this: {str(violation).splitlines()[0]}"
             self.ledger.faults[text] = None
-        else:
-            with operators.paused():
-                self._locate(violation, found)
-            if found.repaired is not None:
-                return True
-        if must_stop(violation, call):
-            raise violation
-        return False
+            return False
+        with operators.paused():
+            self._locate(violation, found)
+        return found.repaired is not None
 
     def _locate(self, violation: Violation, found: BadArgument) -> None:
         for batch in self._running:
@@ -241,13 +193,16 @@ class Scanner:
                 return
         self.fail(wording.of_violation(violation, None, violation.value))
 
+    def on_operator(self, call: Call) -> Callable[[Any], None] | None:
+        return self._on_loss if is_loss(call) else None
+
     def _on_loss(self, loss: Any) -> None:
         """Checks a loss that no backward pass will get, as in validation."""
         is_scalar = torch.is_tensor(loss) and loss.ndim == 0  # else the script may yet mask it
-        if is_scalar and not (loss.requires_grad or self.is_loading or all_finite([loss])):
+        if is_scalar and not (loss.requires_grad or all_finite([loss])):
             self.fail(wording.of_non_finite("the loss is"))
 
-    def _on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
+    def on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
         self.begin(())
         for batch in self._running:
             batch.origin.loop.trains = True

@@ -10,7 +10,10 @@ import numpy as np
 import torch
 
 from badbatch.hooks import feeding
+from badbatch.integrations import datasets
+from badbatch.live.monitor import Mode, Monitor
 from badbatch.live.scanning import wording
+from badbatch.live.scanning.ledger import End
 from badbatch.live.scanning.loaders import Loaders, RoundOver
 from badbatch.live.scanning.scanner import Scanner
 from badbatch.live.scanning.updates import Updates
@@ -27,13 +30,13 @@ def main(command: Channel) -> None:
     ledger, board, process = command.receive(), Board(scratch), os.getpid()
     board.is_setting_up = True
     scanner = Scanner(ledger, Updates(command.send), board)
-    ImportHooks().wrap("datasets:load_dataset", board.loading())
+    ImportHooks().wrap(datasets.DOWNLOADER, board.loading())
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)  # each round must split the data in the same way
     error: BaseException | None = None
     try:
-        datasets = feeding.building_datasets_within(board.loading)
-        with scanner.active(), Loaders(scanner).active(), datasets:
+        building = feeding.building_datasets_within(board.loading)
+        with Monitor([scanner], Mode.REHEARSE).active(), Loaders(scanner).active(), building:
             script.execute()
     except RoundOver:
         pass
@@ -58,7 +61,7 @@ def main(command: Channel) -> None:
 def _account_for(error: BaseException, scanner: Scanner) -> None:
     ending = scanner.ledger.round
     if scanner.charge(error, is_fatal=True):
-        ending.was_cut_short = True
+        ending.end = End.BY_A_BATCH
     elif refusal := guest.refusal_behind(error):
         ending.refusal = str(refusal)
     else:

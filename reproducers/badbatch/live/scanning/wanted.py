@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from badbatch.live.capturing.identifiers import in_base
-from badbatch.live.capturing.marks import Mark, mark_of
+from badbatch.live.samples.identifiers import in_base
+from badbatch.live.samples.marks import Mark, mark_of
 from badbatch.live.scanning.ledger import Ledger, LoaderLoop, State
 
 SEARCH_SECONDS = 20.0  # in each data set. What is not found by then is left to a whole scan

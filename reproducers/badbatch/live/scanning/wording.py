@@ -5,8 +5,8 @@ import torch
 from badbatch.engine.diagnosis.facts import short_name
 from badbatch.guards.violation import Violation, number
 from badbatch.hooks.sites import line_of, stack
-from badbatch.live.capturing.scopes import raised_through
 from badbatch.live.scanning.ledger import Fault
+from badbatch.live.scopes import raised_through
 
 MAX_MESSAGE = 200
 

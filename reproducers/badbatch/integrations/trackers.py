@@ -1,9 +1,9 @@
 """Keeps a second start of the user's code from showing up as a run in an experiment tracker."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
-
-from badbatch.processes.when_imported import ImportHooks
+from typing import Any
 
 
 def environment(scratch: Path) -> dict[str, str]:
@@ -19,10 +19,10 @@ def environment(scratch: Path) -> dict[str, str]:
     }
 
 
-def switch_off(hooks: ImportHooks, scratch: Path) -> None:
-    """Overrules what the script itself tells a tracker."""
+def wrappers(scratch: Path) -> dict[str, Callable[[Any], Any]]:
+    """Returns those that overrule what the script itself tells a tracker, by "module:function"."""
     uri = environment(scratch)["MLFLOW_TRACKING_URI"]
-    hooks.wrap("wandb:init", lambda init: lambda *a, **k: init(*a, **k | {"mode": "disabled"}))
-    hooks.wrap(
-        "mlflow:set_tracking_uri", lambda own: functools.wraps(own)(lambda *_, **__: own(uri))
-    )
+    return {
+        "wandb:init": lambda init: lambda *a, **k: init(*a, **k | {"mode": "disabled"}),
+        "mlflow:set_tracking_uri": lambda own: functools.wraps(own)(lambda *_, **__: own(uri)),
+    }

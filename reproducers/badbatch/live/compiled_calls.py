@@ -1,4 +1,4 @@
-"""Makes a step of the call of a compiled function, inside which no call of a module can be seen."""
+"""Describes the call of a compiled function, inside which no call of a module can be seen."""
 
 import contextlib
 import functools
@@ -6,20 +6,10 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-
-from badbatch.hooks import compiling
-from badbatch.live.capturing import generated
-
-_STEP = '''\
-def step(model, inputs, function):
-    """Calls the function that was compiled."""
-    return function({arguments})
-'''
 
 
 @dataclass(frozen=True)
@@ -29,17 +19,12 @@ class CompiledCall:
     arguments: tuple[str, ...]  # their source, in terms of `model` and `inputs`
     model_global: str | None  # the script's variable by which the function reaches the model
 
-    def keys(self, model: nn.Module, scratch: Path) -> dict[str, Any]:
-        """Returns the bundle's keys that make this call, with `model` in place of its own."""
-        source = _STEP.format(arguments=", ".join(self.arguments))
-        step = functools.partial(generated.module(source, scratch).step, function=self.function)
-        keys = {"step": step, "compiled": {"step": compiling.options_of(self.compiled) or {}}}
-        return keys | ({"globals": {self.model_global: model}} if self.model_global else {})
-
 
 Described = tuple[CompiledCall, nn.Module, dict[str, Any]]  # with its model and other arguments
 
-Handler = Callable[[Callable[[], Described | None], Callable[[], Any]], Any]
+Describe = Callable[[], Described | None]
+
+Handler = Callable[[Describe, Callable[[], Any]], Any]
 """Gets a way to describe the call, and a way to make it."""
 
 

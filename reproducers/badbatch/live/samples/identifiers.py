@@ -10,14 +10,14 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from badbatch.batch.frames import is_frame
-from badbatch.live.capturing.scopes import at_hand, attributes_of
+from badbatch.integrations.datasets import all_columns, is_table
+from badbatch.integrations.pandas import is_frame
+from badbatch.live.scopes import at_hand, attributes_of
 
 MAX_KEYS = 6
 MAX_LENGTH = 200
 
 _ID_NAME = re.compile(r"(?i)(.*_)?(id|uid|guid|idx|index|key)")
-_TABLE = ("datasets.arrow_dataset", "Dataset")
 _PATH = re.compile(r"\S*[/\\].*|.*\.\w{2,5}")
 
 
@@ -46,7 +46,8 @@ class Identifier:
 
     def __call__(self, dataset: Any, index: int, sample: Any) -> dict[str, str | int]:
         found: dict[str, str | int] = {}
-        fields = (*_in_sample(sample), *_in_dataset(dataset, index), *self._lost(dataset, index))
+        columns = all_columns(dataset, index, self.tables) if is_table(dataset) else ()
+        fields = (*_in_sample(sample), *_in_dataset(dataset, index), *columns)
         for name, value in fields:
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
             is_id = type(value) is int and _ID_NAME.fullmatch(name)
@@ -54,26 +55,6 @@ class Identifier:
                 found[name] = value[:MAX_LENGTH] if isinstance(value, str) else value
         by_use = sorted(found.items(), key=lambda item: not identifies(*item))
         return dict(by_use[:MAX_KEYS])
-
-    def _lost(self, dataset: Any, index: int) -> Iterator[tuple[str, Any]]:
-        """Yields the columns that `set_format` hides, and those that a `Trainer` has removed."""
-        if not is_table(dataset):
-            return
-        own = stored_row(dataset, index)
-        for table in (dataset, *self.tables):
-            row = stored_row(table, index) if len(table) == len(dataset) else {}
-            if own.keys() <= row.keys() and all(row[name] == own[name] for name in own):
-                for name, value in row.items():  # an image or a sound is stored with its path
-                    yield name, value.get("path") if isinstance(value, dict) else value
-
-
-def is_table(value: Any) -> bool:
-    return any((x.__module__, x.__name__) == _TABLE for x in type(value).__mro__)
-
-
-def stored_row(table: Any, index: int) -> dict[str, Any]:
-    """Returns a row as it is stored, with no transform and nothing decoded."""
-    return dict(table.with_format("arrow")[index].to_pylist()[0])
 
 
 def identifies(name: str, value: Any) -> bool:

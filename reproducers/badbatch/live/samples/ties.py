@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from badbatch.batch.tree import Node, parse
-from badbatch.hooks.loaders import LoadedBatch
+from badbatch.integrations.offers import LoadedBatch
 
 Pairs = list[tuple[Node, Node]]  # a leaf of the step, and the equal leaf of a loader's batch
 

@@ -1,15 +1,13 @@
-"""Makes a bundle's step from the user's own statements, for a failure that is more than one call.
+"""Finds the user's statements behind a failure that is more than one call, with their values.
 
 A loss on `logits.view(-1, C)`, a metric or a sampling call then fails at the user's line, and is
 explained in the coordinates of their own variables.
 """
 
 import ast
-import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -21,33 +19,14 @@ from badbatch.batch.tree import parse
 from badbatch.bundle.user_code.excerpt import Excerpt, excerpts, root_name
 from badbatch.bundle.user_code.rewriting import returning_loss, with_attributes_as_names
 from badbatch.bundle.wrappers import unwrapped
-from badbatch.live.capturing import generated, host_copies
-from badbatch.live.capturing.model_state import ModelState
-from badbatch.live.capturing.recorder import RecordedStep
-from badbatch.live.capturing.scopes import Scope, attributes_of
-from badbatch.output.literals import text_literal
-
-Placed = Callable[[torch.Tensor], torch.Tensor]
+from badbatch.live.capturing.generated import Statements
+from badbatch.live.scopes import Scope, attributes_of
 
 MAX_QUOTED = 200  # characters
 
-_SOURCE = '''\
-"""The statements of your script that lead to the failure, as a step."""
-
-{imports}
-STATEMENTS = {statements}
-
-# They keep the numbers of their lines, so that a failure points into your own file.
-exec(compile("\\n" * {blank_lines} + STATEMENTS, {file!r}, "exec"))
-
-
-def step(model, inputs, /, **constants):
-    return statements({models}, **inputs, **constants)
-'''
-
 
 @dataclass(frozen=True)
-class ExcerptStep:
+class BoundExcerpt:
     """An excerpt, with the values that it reads from its scope."""
 
     excerpt: Excerpt
@@ -81,41 +60,18 @@ class ExcerptStep:
         place = f"line {first}" if first == last else f"lines {first} to {last}"
         return f"{place} of {self.file}" + (f", `{text}`" if len(text) <= MAX_QUOTED else "")
 
-    def keys(self, step: RecordedStep, placed: Placed, folder: Path) -> dict[str, Any]:
-        """Returns the bundle's keys. The modes and the generators are those before `step`."""
-        states = {
-            name: step.state if model is step.state.model else ModelState(model)
-            for name, model in self.models.items()
-        }
-        models = {name: state.rebuilt(placed) for name, state in states.items()}
-        return {
-            **{key: value for key, value in step.keys.items() if value is not None},
-            "model": nn.ModuleDict(models) if len(models) > 1 else next(iter(models.values())),
-            "inputs": host_copies.map_batch(placed, dict(self.inputs)),
-            "step": functools.partial(
-                generated.module(self._source(), folder).step, **self.constants
-            ),
-        }
-
-    def _source(self) -> str:
-        lines = self.excerpt.lines
-        indent = "" if lines[0][:1].isspace() else "    "
-        parameters = ", ".join([*self.models, *self.inputs, *self.constants])
-        body = "".join(f"{indent}{line}\n" if line else "\n" for line in lines)
-        several = len(self.models) > 1
-        return _SOURCE.format(
-            imports="".join(f"import {x.__name__} as {name}\n" for name, x in self.imports.items()),
-            statements=text_literal(f"def statements({parameters}):\n{body}"),
-            blank_lines=self.excerpt.first_line - 2,
-            file=self.file,
-            models=", ".join(f"{x}=model[{x!r}]" if several else f"{x}=model" for x in self.models),
-        )
+    @property
+    def statements(self) -> Statements:
+        parameters = [*self.models, *self.inputs, *self.constants]
+        imports = {name: module.__name__ for name, module in self.imports.items()}
+        place = self.file, self.excerpt.first_line
+        return Statements(self.excerpt.lines, parameters, place, imports)
 
 
-def excerpt_steps(scope: Scope, to_loss: bool = False) -> Iterator[ExcerptStep]:
-    """Yields the steps that end at the scope's line, the shortest first.
+def bound_excerpts(scope: Scope, to_loss: bool = False) -> Iterator[BoundExcerpt]:
+    """Yields the excerpts that end at the scope's line, the shortest first.
 
-    With `to_loss`, that line starts backward or returns the loss, and each step returns the loss.
+    With `to_loss`, that line starts backward or returns the loss, and each returns the loss.
     """
     source = returning_loss(scope.source(), scope.line) if to_loss else scope.source()
     source, values = with_attributes_as_names(source, scope.values, _parts_to_name)
@@ -136,7 +92,7 @@ def excerpt_steps(scope: Scope, to_loss: bool = False) -> Iterator[ExcerptStep]:
             return  # from here on, the statements would load another batch
         inputs = {name: x for name, x in data.items() if name not in fixed and _holds_tensors(x)}
         if inputs and found.first_line > 1:
-            yield ExcerptStep(
+            yield BoundExcerpt(
                 found,
                 scope,
                 {name: models[name] for name in read if name in models},

@@ -14,7 +14,7 @@ import torch
 
 from badbatch.batch.nested import map_leaves
 from badbatch.hooks.sites import Frames, is_users
-from badbatch.live.capturing.host_copies import is_large_on_gpu
+from badbatch.live.host_copies import is_large_on_gpu
 
 MAX_PARTS = 64  # a longer list or dict is no batch, and no output of a model
 
@@ -82,6 +82,13 @@ def users_scopes(frames: Frames) -> list[Scope]:
 def raised_through(error: BaseException) -> list[tuple[FrameType, int]]:
     """Returns the frames of an error's traceback, the innermost first."""
     return list(traceback.walk_tb(error.__traceback__))[::-1]
+
+
+def comes_from_tensors(error: BaseException) -> bool:
+    """Returns whether the error is of a kind that operators, metrics and distributions raise."""
+    return isinstance(
+        error, RuntimeError | IndexError | ValueError | AssertionError | ArithmeticError
+    )
 
 
 def at_hand(frames: Iterable[FrameType], is_wanted: Callable[[Any], bool]) -> list[Any]:

@@ -1,19 +1,17 @@
 """Keeps the latest batches of all loaders, since a trainer may read several ahead of its step."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-import torch
-
+from badbatch.batch.nested import map_batch, tensors_in
 from badbatch.hooks import internals, operators
-from badbatch.hooks.loaders import LoadedBatch
 from badbatch.hooks.observer import unobserved
-from badbatch.live.capturing import host_copies
+from badbatch.integrations.offers import LoadedBatch
+from badbatch.live import host_copies
 
 LEAST_BATCHES, MAX_BATCHES = 2, 64
-MAX_DEPTH = 4
+MAX_DEPTH = 5
 MAX_BYTES = 256 << 20
 MAX_TENSORS = 192  # each tensor from a worker holds a file descriptor open
 
@@ -29,13 +27,13 @@ class RecentBatches:
         return iter([batch for batch, _, _ in self._kept])
 
     def add(self, batch: LoadedBatch) -> None:
-        tensors = list(_tensors(batch.value))
+        tensors = list(tensors_in(batch.value, MAX_DEPTH, opens_objects=True))
         size = sum(x.nbytes for x in tensors if internals.has_values(x))
         if not tensors:
             size = MAX_BYTES  # it is unknown
         if any(x.is_cuda for x in tensors):
             with operators.paused(), unobserved():
-                batch = replace(batch, value=host_copies.map_batch(host_copies.copied, batch.value))
+                batch = replace(batch, value=map_batch(host_copies.copied, batch.value))
         self._kept.append((batch, size, len(tensors)))
         self._bytes += size
         self._tensors += len(tensors)
@@ -48,13 +46,3 @@ class RecentBatches:
         return (
             len(self._kept) > MAX_BATCHES or self._bytes > MAX_BYTES or self._tensors > MAX_TENSORS
         )
-
-
-def _tensors(value: Any, depth: int = MAX_DEPTH) -> Iterator[torch.Tensor]:
-    """Yields a batch's tensors. It runs at each step, so it reads objects without any adapter."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth and not isinstance(value, str | int | float):
-        fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        for part in value if isinstance(value, list | tuple) else fields.values():
-            yield from _tensors(part, depth - 1)

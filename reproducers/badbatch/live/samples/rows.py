@@ -9,12 +9,12 @@ from torch.utils.data import IterableDataset, default_collate
 
 from badbatch.batch.tree import Node, Place, parse
 from badbatch.bundle.record import RowSample, Samples
-from badbatch.hooks.loaders import LoadedBatch
-from badbatch.live.capturing import tokens
-from badbatch.live.capturing.identifiers import Identifier, in_base, in_stream
-from badbatch.live.capturing.marks import Mark, mark_of
-from badbatch.live.capturing.row_order import is_concatenated, match_rows, row_places
-from badbatch.live.capturing.ties import Pairs, source_of
+from badbatch.integrations.offers import LoadedBatch
+from badbatch.live.samples import tokens
+from badbatch.live.samples.identifiers import Identifier, in_base, in_stream
+from badbatch.live.samples.marks import Mark, mark_of
+from badbatch.live.samples.row_order import is_concatenated, match_rows, row_places
+from badbatch.live.samples.ties import Pairs, source_of
 
 
 def samples_of(

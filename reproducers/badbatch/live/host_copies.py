@@ -1,14 +1,14 @@
-"""Copies tensors to the host, where they outlive the device."""
+"""Copies tensors and generators to the host, where they outlive the device."""
 
-from collections.abc import Callable
+import contextlib
+import random
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from badbatch.batch.adapters import adapter_for
-from badbatch.batch.nested import map_leaves
-from badbatch.batch.tree import MAX_DEPTH
 from badbatch.bundle.step.snapshot import SMALL_BYTES
 from badbatch.hooks import internals
 
@@ -60,20 +60,16 @@ def without_values(tensor: torch.Tensor) -> torch.Tensor:
     return _like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
 
 
-def map_batch(change: Callable[[torch.Tensor], Any], batch: Any, depth: int = MAX_DEPTH) -> Any:
-    """Returns a batch of the same types, with each of its tensors changed."""
-
-    def changed(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return change(leaf)
-        if not depth or (adapter := adapter_for(leaf)) is None:
-            return leaf
-        try:
-            return adapter.join(leaf, map_batch(change, adapter.split(leaf), depth - 1))
-        except (TypeError, ValueError, AttributeError):
-            return leaf  # a container that cannot be rebuilt must not stop the training
-
-    return map_leaves(changed, batch, depth)
+@contextlib.contextmanager
+def same_draws_afterwards() -> Iterator[None]:
+    """Restores the generators of torch, NumPy and Python."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([] if device_is_dead() else internals.gpus_in_use()):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,11 @@
-"""Splits and rebuilds pandas objects. pandas is only used if the user's code has imported it."""
+"""pandas: splits a DataFrame or a Series into columns, and rebuilds it."""
 
 import sys
 from typing import Any
 
 import numpy as np
+
+from badbatch.integrations.offers import Adapter
 
 Array = np.ndarray[Any, Any]
 
@@ -13,20 +15,20 @@ def is_frame(value: Any) -> bool:
     return _is_pandas(value, "DataFrame") and len(value.columns) > 0 and value.columns.is_unique
 
 
-def is_series(value: Any) -> bool:
+def _is_series(value: Any) -> bool:
     return _is_pandas(value, "Series")
 
 
-def take_rows(value: Any, rows: list[int]) -> Any:
+def _take_rows(value: Any, rows: list[int]) -> Any:
     """Returns some rows of a DataFrame or a Series. They keep their index labels."""
     return value.iloc[rows]
 
 
-def split_frame(frame: Any) -> dict[Any, Array]:
+def _split_frame(frame: Any) -> dict[Any, Array]:
     return {name: _values(column) for name, column in frame.items()}
 
 
-def join_frame(frame: Any, columns: dict[Any, Array]) -> Any:
+def _join_frame(frame: Any, columns: dict[Any, Array]) -> Any:
     """Returns a copy of `frame` with new values in its numeric columns, and the same dtypes."""
     joined = frame.copy()
     for number, (dtype, values) in enumerate(zip(frame.dtypes, columns.values(), strict=True)):
@@ -35,11 +37,11 @@ def join_frame(frame: Any, columns: dict[Any, Array]) -> Any:
     return joined
 
 
-def split_series(series: Any) -> dict[str, Array]:
+def _split_series(series: Any) -> dict[str, Array]:
     return {"values": _values(series)}
 
 
-def join_series(series: Any, fields: dict[str, Array]) -> Any:
+def _join_series(series: Any, fields: dict[str, Array]) -> Any:
     values = fields["values"]
     if values.dtype == object:
         return series.copy()
@@ -65,3 +67,9 @@ def _values(column: Any) -> Array:
 
 def _typed(values: Array, dtype: Any) -> Any:
     return values if isinstance(dtype, np.dtype) else sys.modules["pandas"].array(values, dtype)
+
+
+ADAPTERS = [
+    Adapter(is_frame, _split_frame, _join_frame, take_rows=_take_rows),
+    Adapter(_is_series, _split_series, _join_series, ".{}", _take_rows),
+]

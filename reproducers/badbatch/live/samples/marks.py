@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from badbatch.live.capturing.identifiers import Identifier, identifies
-from badbatch.live.capturing.scopes import attributes_of
+from badbatch.live.samples.identifiers import Identifier, identifies
+from badbatch.live.scopes import attributes_of
 
 MAX_DEPTH = 6
 _DIGITS = 16

@@ -1,6 +1,6 @@
-"""Takes out the hooks that Accelerate puts on a model for `device_map`.
+"""Accelerate: takes out what it puts on a model, for `device_map` and for mixed precision.
 
-They would hide the layer and the line that fail, and may read weights from a folder of the run.
+That would hide the layer and the line that fail, and may read weights from a folder of the run.
 """
 
 from collections.abc import Iterator
@@ -10,6 +10,16 @@ import torch
 from torch import nn
 
 _ADDED = ("_hf_hook", "_old_forward", "forward", "to", "cuda", "hf_device_map")
+
+
+def has_autocast(module: nn.Module) -> bool:
+    """Returns whether autocast has been put around `forward`. That cannot be pickled."""
+    return "_original_forward" in vars(module) and "forward" in vars(module)
+
+
+def remove_autocast(module: nn.Module) -> None:
+    if has_autocast(module):
+        del vars(module)["forward"], vars(module)["_original_forward"]
 
 
 def remove_hook(module: nn.Module) -> None:

@@ -1,0 +1,38 @@
+"""Hugging Face Datasets, whose data sets are Arrow tables."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+DOWNLOADER = "datasets:load_dataset"
+
+_TABLE = ("datasets.arrow_dataset", "Dataset")
+
+
+def is_table(value: Any) -> bool:
+    return any((x.__module__, x.__name__) == _TABLE for x in type(value).__mro__)
+
+
+def fingerprint(value: Any) -> str | None:
+    """Returns what a table is known by, since a `Trainer` makes it anew for each evaluation."""
+    return vars(value).get("_fingerprint") if is_table(value) else None
+
+
+def content(table: Any, columns: Iterable[str]) -> str:
+    """Tells a table from others by these columns, whichever further ones it has."""
+    rows = (_stored_row(table, index) for index in (0, len(table) // 2, len(table) - 1))
+    return repr((len(table), [[row[name] for name in sorted(columns)] for row in rows]))
+
+
+def all_columns(table: Any, index: int, others: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """Yields a row, with the columns that `set_format` hides, or that only `others` still have."""
+    own = _stored_row(table, index)
+    for each in (table, *others):
+        row = _stored_row(each, index) if len(each) == len(table) else {}
+        if own.keys() <= row.keys() and all(row[name] == own[name] for name in own):
+            for name, value in row.items():  # an image or a sound is stored with its path
+                yield name, value.get("path") if isinstance(value, dict) else value
+
+
+def _stored_row(table: Any, index: int) -> dict[str, Any]:
+    """Returns a row as it is stored, with no transform and nothing decoded."""
+    return dict(table.with_format("arrow")[index].to_pylist()[0])

@@ -5,14 +5,15 @@ import os
 import pty
 import subprocess
 import sys
-import termios
 from pathlib import Path
 
 import pytest
+from rich.text import Text
 
 from badbatch import Report
 from badbatch.contract.report import Progress
-from badbatch.output.terminal import REMINDER_SECONDS, ProgressLine, ending
+from badbatch.output.progress import REMINDER_SECONDS, ProgressLine
+from badbatch.output.terminal import ending
 from jobs import BADBATCH
 
 COMMANDS = ["", "run", "scan", "shrink", "explain", "doctor", "serve", "worker", "token"]
@@ -49,17 +50,19 @@ def test_help_has_examples_and_documented_flags_and_imports_no_torch(words):
 
 def test_a_terminal_gets_one_line_that_never_wraps_and_is_then_erased(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
     ours, theirs = pty.openpty()
-    if hasattr(termios, "tcsetwinsize"):
-        termios.tcsetwinsize(theirs, (24, 80))
     with open(theirs, "w") as stream, open(ours, "rb", buffering=0) as screen:
         with ProgressLine(stream) as line:
             line.show(Progress(phase="shrinking", trials=3, elements=1200))
             line.say("queued", "\x1b[2J" + "why " * 50)
-        print(file=stream, flush=True)
-        _, first, second, last = screen.readline().decode().split("\r\x1b[K")
-    assert (first, len(second), last) == ("shrinking: 1,200 elements, 3 trials", 79, "\r\n")
-    assert second.isprintable()
+            line.say("scanning", "1 of 2", 0.5)
+        print(end="\0", file=stream, flush=True)
+        sent = b"".join(iter(lambda: screen.read(1), b"\0")).decode()
+    assert sent.endswith("\x1b[2K") and "\x1b[2J" not in sent
+    first, second, *_, last = (Text.from_ansi(x).plain.strip() for x in sent.split("\r\x1b[2K")[1:])
+    assert (first, len(second)) == ("shrinking: 1,200 elements, 3 trials", 80)
+    assert last.startswith("scanning: 1 of 2 ") and "\u2501" in last
 
 
 def test_a_pipe_gets_a_line_for_each_phase_and_a_reminder():

@@ -11,7 +11,7 @@ import badbatch
 from badbatch.cli import main
 from badbatch.cli.verbose import logging_to_stderr
 from badbatch.contract.request import Request
-from badbatch.output.terminal import ProgressLine
+from badbatch.output.progress import ProgressLine
 from badbatch.processes.child import running
 from badbatch.processes.supervisor import EngineProcess
 
@@ -77,4 +77,4 @@ def test_on_a_terminal_a_record_replaces_the_progress_line(monkeypatch):
             line.say("shrinking")
             logging.getLogger("badbatch.batch").debug("refused")
         shown = screen.readline().decode().split("\r\x1b[K")
-    assert shown == ["", "shrinking", "badbatch.batch: refused\r\n"]
+    assert shown[0].endswith("shrinking") and shown[1:] == ["badbatch.batch: refused\r\n"]

@@ -57,7 +57,6 @@ def test_the_pytest_file_rebuilds_each_container_alone(name, tmp_path):
     result = shrink_case(name, tmp_path)
     assert result.report.test_verified
     assert "def test_operator" in result.test_file
-    assert "load_minimal" not in result.test_file
 
 
 def test_the_operators_of_a_misaligned_view_make_that_view(tmp_path):

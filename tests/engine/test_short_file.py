@@ -14,7 +14,7 @@ from torch import nn
 
 from badbatch.bundle.load import assemble
 from badbatch.bundle.step.constructors import constructors_of
-from badbatch.replay.slicing.tensor_source import of_tensor
+from badbatch.bundle.tensor_literals import of_tensor
 from inprocess import reduced
 from jobs import badbatch, run_pytest, shrink, shrink_case
 

@@ -68,7 +68,7 @@ def test_a_model_may_take_80_percent_of_the_gpu(given_as, tmp_path, monkeypatch)
     monkeypatch.setenv("CUDA_FAKE_LOG", str(log := tmp_path / "cuda.log"))
     result = shrink({**bundle, "inputs": torch.tensor([1, 12])}, tmp_path, code=CODE, device="cuda")
     assert (result.report.evidence, result.report.test_verified) == ("observed", True)
-    assert "load_minimal" not in result.test_file  # so the trial with zeroed weights ran too
+    assert "MINIMAL" not in result.test_file  # so the trial with zeroed weights ran too
     events = [line.split() for line in log.read_text().splitlines()]
     assert "refused_MB" not in {event for _, event, _ in events}
     # The simulator counts memory for each process, so one that idles with weights would not show.

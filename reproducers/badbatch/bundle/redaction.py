@@ -1,7 +1,6 @@
 """Removes the user's data from a bundle, wherever a trial shows that the step does not need it."""
 
 import logging
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +22,7 @@ from badbatch.bundle.user_code.inline_values import (
 from badbatch.bundle.versions import version_notes
 from badbatch.integrations.pandas import is_frame
 from badbatch.search.search import Stopped
+from badbatch.search.subsets import Accepting
 
 logger = logging.getLogger(__name__)
 
@@ -131,12 +131,7 @@ def _most_redacted(
     build: Callable[[Sequence[Edit]], dict[str, Any]],
     still_fails: StillFails,
 ) -> tuple[dict[str, Any], bool]:
-    """Returns what `build` makes of the edits that keep the failure, and whether a trial ran it.
-
-    All edits are tried at once. A group that loses the failure is halved, and a single edit that
-    does is replaced by smaller ones. The queue takes large groups first, so that one large value
-    that is needed cannot use up the trials of the rest.
-    """
+    """Returns what `build` makes of the edits that keep the failure, and whether that was run."""
 
     def built(edits: Sequence[Edit]) -> dict[str, Any] | None:
         try:
@@ -145,27 +140,22 @@ def _most_redacted(
             logger.debug("The objects cannot be rebuilt after these edits: %r", error)
             return None
 
-    accepted: list[Edit] = []
-    queue, trials = deque([first] if first else []), 0
+    def holds(edits: list[Edit]) -> bool:
+        return (candidate := built(edits)) is not None and still_fails(candidate)
+
+    def smaller(edit: Edit) -> list[Edit]:
+        logger.debug("Cannot %s %s", edit.action, edit.places[0].label)
+        return places.instead_of(edit)
+
+    search = Accepting.among(first)
     try:
-        while queue and trials < MAX_TRIALS:
-            trials += 1
-            candidate = built([*accepted, *queue[0]])
-            holds = candidate is not None and still_fails(candidate)
-            group = queue.popleft()
-            if holds:
-                accepted += group
-            elif len(group) > 1:
-                queue += (group[: len(group) // 2], group[len(group) // 2 :])
-            else:
-                logger.debug("Cannot %s %s", group[0].action, group[0].places[0].label)
-                queue += filter(None, [places.instead_of(group[0])])
+        search.run(holds, smaller, MAX_TRIALS)
     except Stopped:
         # A leak cannot be taken back, so whatever has not been shown to be needed goes.
-        if closed := built([*accepted, *(edit for group in queue for edit in group)]):
+        if closed := built([*search.accepted, *search.left]):
             return closed, False
-    places.kept += (f"{edit.places[0].label} (not tried)" for group in queue for edit in group)
-    return build(accepted), True
+    places.kept += (f"{edit.places[0].label} (not tried)" for edit in search.left)
+    return build(search.accepted), True
 
 
 def _stored_proposals(places: DataPlaces, root: Mapping[str, Any]) -> Iterator[Proposal]:

@@ -48,7 +48,8 @@ def _scan(arguments: argparse.Namespace) -> int:
     from badbatch.live.scanning.ledger import Ledger
     from badbatch.live.scanning.result import progress, result_of
     from badbatch.live.scanning.rounds import Rounds
-    from badbatch.output.terminal import ProgressLine, table
+    from badbatch.output.progress import ProgressLine
+    from badbatch.output.terminal import table
 
     script = script_of(arguments, "scan")
     wanted = None if arguments.samples is None else _wanted(arguments.samples)
@@ -57,7 +58,10 @@ def _scan(arguments: argparse.Namespace) -> int:
         signal.signal(number, signal.default_int_handler)
 
     def show(ledger: Ledger) -> None:
-        line.say(*(("scanning", progress(ledger)) if ledger.loops else ("starting",)))
+        if ledger.loops:
+            line.say("scanning", *progress(ledger))
+        else:
+            line.say("starting")
 
     with claim(Path(arguments.out), SCAN_FILES, kind="scan") as own:
         own.retire(SCAN_FILES)

@@ -22,7 +22,7 @@ def logging_to_stderr(verbose: bool) -> Iterator[None]:
     if not (verbose and sys.stderr):
         yield
         return
-    from badbatch.output.terminal import is_interactive
+    from badbatch.output.progress import is_interactive
 
     # On a terminal the cursor is at the end of the progress line, so a record erases that first.
     # The next change of progress draws the line again, below the record.

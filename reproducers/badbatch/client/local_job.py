@@ -28,7 +28,7 @@ def prepared(claim: ResultFolder, quiet: bool = False) -> Iterator[Callable[[Req
     with claim.staging() as staged, local_engine(staged) as engine:
         # Imported only now, so that pydantic loads while the engine imports torch.
         from badbatch.output.display import shown
-        from badbatch.output.terminal import ProgressLine
+        from badbatch.output.progress import ProgressLine
 
         def run(request: Request) -> "Report":
             verbose = logging.getLogger("badbatch").isEnabledFor(logging.DEBUG)

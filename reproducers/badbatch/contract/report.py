@@ -89,6 +89,48 @@ class Shape(_Model):
     after: list[int]
 
 
+class BlamedValue(_Model):
+    """One value of the batch as uploaded."""
+
+    path: str
+    at: list[int]
+    value: bool | int | float | str
+    """A number, or "NaN", "inf" or "-inf"."""
+
+
+class Limit(_Model):
+    """The value that reached the failing call, and the range that the call takes."""
+
+    argument: str
+    value: int | float | str
+    low: int | float | str
+    high: int | float | str
+
+
+class StatedClaim(_Model):
+    """What `cause` says, as data."""
+
+    source: Literal[
+        "values",
+        "weight",
+        "length",
+        "sizes",
+        "random_draw",
+        "computed",
+        "any_input",
+        "growing_loss",
+        "unknown",
+    ]
+    limit: Limit | None = None
+    """None where no rule covers the failure."""
+    values: list[BlamedValue] = Field(default_factory=list)
+    """The first ones, for the source `values`."""
+    names: list[str] = Field(default_factory=list)
+    """Of the weight, the axes, the random operator or the leaves that it was computed from."""
+    passes_at: int | None = None
+    """For the source `length`: the longest that passes."""
+
+
 class Report(_Model):
     """What badbatch found."""
 
@@ -103,6 +145,8 @@ class Report(_Model):
     failure: Failure | None = None
     cause: str
     """One sentence: which value broke which limit."""
+    claim: StatedClaim | None = None
+    """Given for the outcome `shrunk`."""
     fingerprint: str | None = None
     """Equal for the same failure of the same model, whatever the batch or the line number."""
     chain: list[str] = Field(default_factory=list)

@@ -13,12 +13,15 @@ from badbatch.batch.cell_text import cell_text
 from badbatch.batch.cut import Cell, Plan
 from badbatch.engine.diagnosis.claims import BadValues, ComputedFrom, Control
 from badbatch.engine.diagnosis.facts import Facts
-from badbatch.engine.diagnosis.regions import blank_region, value_text
+from badbatch.engine.diagnosis.regions import blank_region
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
 from badbatch.engine.zeroing import numeric_leaves
 from badbatch.guards.violation import POSITIVE, number
+from badbatch.output.wording import value_text
 from badbatch.replay.outcome import Outcome, TracedViolation
+from badbatch.search.passes import halve
+from badbatch.search.subsets import search_among
 
 Edits = Mapping[Cell, float]
 
@@ -111,12 +114,9 @@ class ValueSearch:
     def _fewest(self, edits: Edits) -> Edits:
         """Halves a set of edits for as long as one half is enough for the step to pass."""
         items = [(cell, value) for cell, value in edits.items() if value != self._value(cell)]
-        while len(items) > 1:
-            halves = items[: len(items) // 2], items[len(items) // 2 :]
-            if not (enough := next((half for half in halves if self._passes(dict(half))), None)):
-                break
-            items = enough
-        return dict(items)
+        search = search_among(items, lambda some: self._passes(dict(some)))
+        halve(search, 0)
+        return dict(items[at] for at in search.best[0])
 
     def _passing_edits(self, cells: Sequence[Cell]) -> Edits | None:
         """Returns ordinary values of the same leaf for `cells`, if the step passes with them."""

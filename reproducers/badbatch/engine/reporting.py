@@ -20,6 +20,7 @@ from badbatch.engine.diagnosis.log_match import compare
 from badbatch.engine.diagnosis.offenders import offenders
 from badbatch.engine.diagnosis.picture import picture
 from badbatch.engine.diagnosis.samples import led_by, samples
+from badbatch.engine.diagnosis.stated import stated
 from badbatch.engine.load import Job
 from badbatch.engine.reproduce import NotReproduced
 from badbatch.engine.shrink import Shrunk
@@ -105,6 +106,7 @@ def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
         device=job.device.name,
         failure=target.failure,
         cause=led_by(cause(facts, diagnosis.source), named, is_stream) + access,
+        claim=stated(facts, diagnosis.source),
         call=diagnosis.call,
         fingerprint=fingerprint(target.failure, job.bundle.step.model),
         chain=chain(facts, diagnosis.chain),

@@ -23,7 +23,7 @@ def sanitized(test_file: Path, visible_gpu: str) -> str | None:
     """Returns the first invalid access of the file's `run_model`, in one sentence."""
     if not (program := shutil.which("compute-sanitizer")):
         return None
-    code = f"import runpy; runpy.run_path({test_file.name!r})['run_model']()"
+    code = f"import runpy; runpy.run_path({str(test_file)!r})['run_model']()"
     # A harmless error of the API would use up the one report.
     options = ["--tool", "memcheck", "--print-limit", "1", "--report-api-errors", "no"]
     command = [program, *options, sys.executable, "-Bc", code]

@@ -16,7 +16,7 @@ from badbatch.processes.channel import Channel
 MAX_AHEAD = 100  # modules
 MAX_OUTPUT = 16 << 20
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
-# Rewriting asserts only costs time here: the reproducer words its own failures.
+# Rewriting asserts only costs time here: the file words its own failures.
 _ARGUMENTS = ("-v", "--tb=short", "--color=no", "--assert=plain", "-p", "no:cacheprovider")
 _RESULT = re.compile(r"^\S+::(test_\w+) (PASSED|FAILED|SKIPPED|ERROR)", re.MULTILINE)
 

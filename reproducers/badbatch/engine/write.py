@@ -1,9 +1,9 @@
 """Stage 6: writes the result files. The pytest file is run before it is handed out."""
 
 import os
+import re
 import tempfile
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,16 +15,16 @@ from badbatch.contract.failure import Kind
 from badbatch.contract.report import Report, masked_report
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.diagnose import Diagnosis
+from badbatch.engine.drafts import Drafts, TestDraft
 from badbatch.engine.load import Job
 from badbatch.engine.reporting import Analysis, report_of
-from badbatch.engine.reproducers import TestDraft, candidates
 from badbatch.engine.result_files import write_minimal, write_reports
 from badbatch.engine.sanitizer import sanitized
 from badbatch.engine.shareable import shareable
 from badbatch.engine.tester import Results, Tester
-from badbatch.output.expectation import MODEL_TEST, OPERATOR_TEST
-from badbatch.output.model_test import REPLAY
-from badbatch.output.reproducer import STILL_FAILS
+from badbatch.output.pytest_file.expectation import Expectation
+from badbatch.output.pytest_file.model_test import REPLAY
+from badbatch.output.pytest_file.writer import MODEL_TEST, OPERATOR_TEST
 from badbatch.output.results.files import MINIMAL_BUNDLE, TEST_FILE
 from badbatch.search.search import Stopped, stop_if
 from badbatch.secrets.literals import masked_source
@@ -46,7 +46,7 @@ def write(
         try:
             with job.files.being_mapped():
                 shared = shareable(job, diagnosis, diagnosis.zeroed)
-                chosen, problem = trying.first_good(candidates(analysis, diagnosis, shared, report))
+                chosen, problem = trying.first_good(Drafts(analysis, diagnosis, shared, report))
         except FileChanged:
             if trying.has_minimal:  # it may hold a mixture of two checkpoints
                 (out / MINIMAL_BUNDLE).unlink()
@@ -67,7 +67,7 @@ def write(
 
 @dataclass
 class _Trying:
-    """Runs candidates for the pytest file, and writes minimal.pt meanwhile."""
+    """Runs drafts of the pytest file, and writes minimal.pt meanwhile."""
 
     job: Job
     diagnosis: Diagnosis
@@ -77,36 +77,39 @@ class _Trying:
     has_minimal: bool = False
     latest: Path | None = None  # the file that ran last, with all that it needs beside it
 
-    def first_good(self, offered: Iterator[TestDraft]) -> tuple[TestDraft, str | None]:
+    def first_good(self, drafts: Drafts) -> tuple[TestDraft, str | None]:
         """Returns the first that does as expected. If none does, the very first, and why."""
         failed: list[tuple[TestDraft, str]] = []
-        listing_fails = False
-        for candidate in (each for each in offered if not (listing_fails and each.listing)):
-            try:
-                results = self._run(candidate)
-            except Stopped:
-                return candidate, "The job was stopped before the pytest file had run."
-            if set(results.statuses.values()) == {"SKIPPED"}:
-                return candidate, "The pytest file skips here; `pytest -rs` prints what it needs."
-            if _is_as_expected(results, self.job.request.options.expect == "fixed"):
-                return candidate, None
-            listing_fails |= results.statuses.get(OPERATOR_TEST, "PASSED") != "PASSED"
-            failed.append((candidate, results.last_words()))
-        candidate, complaint = failed[0]
-        return candidate, f"The pytest file did not do as expected here: {complaint}"
+        for listing in (self.diagnosis.described.listing, None):
+            for draft in drafts.with_listing(listing):
+                try:
+                    results = self._run(draft)
+                except Stopped:
+                    return draft, "The job was stopped before the pytest file had run."
+                if set(results.statuses.values()) == {"SKIPPED"}:
+                    return draft, "The pytest file skips here; `pytest -rs` prints what it needs."
+                if _is_as_expected(results, drafts.expectation):
+                    return draft, None
+                failed.append((draft, results.last_words()))
+                if results.statuses.get(OPERATOR_TEST, "PASSED") != "PASSED":
+                    break  # and go on without that test
+            else:
+                break
+        draft, complaint = failed[0]
+        return draft, f"The pytest file did not do as expected here: {complaint}"
 
     def sanitized(self) -> str | None:
         has_time = self.latest and not self.deadline.all_is_over()
         return sanitized(self.latest, self.job.device.visible) if self.latest and has_time else None
 
-    def _run(self, candidate: TestDraft) -> Results:
+    def _run(self, draft: TestDraft) -> Results:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         minimal = Path(self.job.request.out, MINIMAL_BUNDLE)
-        write_sources(candidate.project, folder)
+        write_sources(draft.project, folder)
         self.latest = folder / TEST_FILE
-        self.latest.write_text(candidate.text, encoding="utf-8")
+        self.latest.write_text(draft.text, encoding="utf-8")
         # Both touch every weight, so for a large model one waits for the other.
-        starts_first = not candidate.reads_minimal and self.job.weight_bytes < LARGE_BYTES
+        starts_first = not draft.reads_minimal and self.job.weight_bytes < LARGE_BYTES
         if starts_first:
             self.tester.start(folder, self.job.device.visible)
         if not self.has_minimal:
@@ -114,9 +117,9 @@ class _Trying:
             self.has_minimal = True
             if self.job.weight_bytes >= LARGE_BYTES:
                 mapping.release()
-        if candidate.replay:
-            add_entry(minimal, REPLAY, candidate.replay)
-        if candidate.reads_minimal:
+        if draft.replay:
+            add_entry(minimal, REPLAY, draft.replay)
+        if draft.reads_minimal:
             _link(minimal, folder / MINIMAL_BUNDLE)
         if not starts_first:
             self.tester.start(folder, self.job.device.visible)
@@ -131,12 +134,11 @@ def _may_be_illegal(diagnosis: Diagnosis, job: Job) -> bool:
     return job.device.type == "cuda" and bool(is_illegal)
 
 
-def _is_as_expected(results: Results, fixed: bool) -> bool:
-    wanted = {OPERATOR_TEST: "PASSED", MODEL_TEST: "FAILED" if fixed else "PASSED"}
+def _is_as_expected(results: Results, expect: Expectation) -> bool:
+    wanted = {OPERATOR_TEST: "PASSED", MODEL_TEST: "FAILED" if expect.fixed else "PASSED"}
     agrees = all(status == wanted[name] for name, status in results.statuses.items())
-    return (
-        agrees and MODEL_TEST in results.statuses and (STILL_FAILS in results.output or not fixed)
-    )
+    is_same_error = not expect.fixed or re.search(expect.pattern, results.output) is not None
+    return agrees and MODEL_TEST in results.statuses and is_same_error
 
 
 def _link(source: Path, target: Path) -> None:

@@ -18,7 +18,8 @@ from badbatch.engine.diagnosis.claims import BadValues, Claim, Control
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
 from badbatch.search.passes import sweep
-from badbatch.search.search import Candidate, Extent, Search, Stopped, Verdict
+from badbatch.search.search import Stopped, Verdict
+from badbatch.search.subsets import search_among
 
 MAX_EMBEDDED_BYTES = 1 << 20
 MAX_WEIGHT_TRIALS = 60
@@ -143,16 +144,10 @@ def _is_odd(tensor: torch.Tensor) -> bool:
 def _needed(tensors: list[torch.Tensor], works: Callable[[frozenset[int]], bool]) -> frozenset[int]:
     """Finds the tensors that must keep their values by delta debugging, the largest first."""
     order = sorted(range(len(tensors)), key=lambda number: -tensors[number].nbytes)
-
-    def chosen(candidate: Candidate) -> frozenset[int]:
-        return frozenset(order[position] for position in candidate[0])
-
-    search = Search(
-        lambda candidate: Verdict.FAILS if works(chosen(candidate)) else Verdict.PASSES,
-        lambda candidate: sum(tensors[number].nbytes for number in chosen(candidate)),
+    search = search_among(
+        order, lambda kept: works(frozenset(kept)), 0, lambda n: tensors[n].nbytes
     )
     search.stopped = lambda: search.trials >= MAX_WEIGHT_TRIALS
-    search.add_axes([Extent(len(tensors), floor=0)])
     with contextlib.suppress(Stopped):
         sweep(search, 0)
-    return chosen(search.best)
+    return frozenset(order[at] for at in search.best[0])

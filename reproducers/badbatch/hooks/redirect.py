@@ -1,6 +1,6 @@
 """Runs code that was written for some GPU on the device at hand, which may be a CPU.
 
-Reproducers embed these definitions as source. They may use nothing of badbatch.
+The pytest file embeds these definitions as source. They may use nothing of badbatch.
 """
 
 import contextlib

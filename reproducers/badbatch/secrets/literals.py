@@ -4,6 +4,7 @@ Only literals and comments change. A literal is judged by the name that the code
 """
 
 import ast
+import contextlib
 import io
 import itertools
 import re
@@ -55,13 +56,12 @@ def masked_source(source: str, known: Collection[str] = ()) -> str:
 
 
 def masked_file(data: bytes, known: Collection[str] = ()) -> bytes:
-    """Does the same for the contents of a Python file, in the file's own encoding."""
-    try:
+    """Does the same for the contents of a Python file, in the encoding that it declares."""
+    encoding = "utf-8"
+    with contextlib.suppress(SyntaxError):  # Python cannot import it, but it may hold a secret
         encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-        source = data.decode(encoding)
-    except (SyntaxError, UnicodeDecodeError):
-        source = data.decode(encoding := "latin-1")
-    return masked_source(source, known).encode(encoding, errors="backslashreplace")
+    source = masked_source(data.decode(encoding, errors="replace"), known)
+    return source.encode(encoding, errors="backslashreplace")
 
 
 def masked_string(value: str, known: Collection[str] = ()) -> str:

@@ -8,8 +8,6 @@ import contextlib
 import dataclasses
 import importlib
 import inspect
-import json
-import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +18,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from badbatch.bundle.literals import literal
 from badbatch.bundle.step.step import Step
 from badbatch.integrations import lightning, transformers
 
@@ -88,19 +87,9 @@ class _Writer:
     modules: dict[str, str] = field(default_factory=dict)
 
     def of(self, value: Any) -> str:
-        if type(value) is str:
-            return json.dumps(value) if value.isascii() else ascii(value)
-        if type(value) is float and not math.isfinite(value):
-            return f'float("{value}")'
-        if type(value) in _SCALARS or isinstance(value, torch.dtype):
-            return str(value)
-        if type(value) in (list, tuple):
-            items = ", ".join(map(self.of, value))
-            if type(value) is list:
-                return f"[{items}]"
-            return f"({items},)" if len(value) == 1 else f"({items})"
-        if type(value) is dict:
-            return f"{{{', '.join(f'{self.of(k)}: {self.of(x)}' for k, x in value.items())}}}"
+        return literal(value, self._object)
+
+    def _object(self, value: Any) -> str:
         if transformers.is_config(value):
             return self.call(type(value), transformers.config_arguments(value))
         if isinstance(value, nn.Module) or dataclasses.is_dataclass(type(value)):

@@ -16,7 +16,8 @@ import ast
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from badbatch.bundle.user_code.parsed_script import Definition, names_bound_by, statements_in
+from badbatch.bundle.user_code.names import Definition, binds, changes, reads, root_name, stored_in
+from badbatch.bundle.user_code.parsed_script import statements_in
 
 MAX_STARTS = 12
 _SCOPES = (ast.For, ast.While, ast.FunctionDef, ast.Module)
@@ -49,7 +50,7 @@ def excerpts(
         return
     earlier = [x for x in statements_in(scope) if not _is_compound(x) and x.lineno < failing.lineno]
     certain = {id(x) for node in around for x in ast.iter_child_nodes(node)}
-    kept = _feeding(failing, earlier, certain, fixed, bool(_reads(failing) & {*optimizers}))
+    kept = _feeding(failing, earlier, certain, fixed, bool(reads(failing) & {*optimizers}))
     calls = [
         x for node in kept for x in ast.walk(node) if isinstance(x, ast.Call) and is_model_call(x)
     ]
@@ -61,17 +62,17 @@ def excerpts(
         some = _without_applied([x for x in kept if x.lineno >= start], call, fixed)
         inner = [x for x in around if _spans(x, some[0].lineno)][-1]  # the block that holds them
         blocks = [x for x in statements_in(inner) if _is_compound(x) and _holds_any(x, some)]
-        reads, first = _free_names(some, blocks), min(x.lineno for x in (*some, *blocks))
-        is_stale = any(_is_overwritten(name, some, earlier, fixed) for name in reads)
+        needed, first = _free_names(some, blocks), min(x.lineno for x in (*some, *blocks))
+        is_stale = any(_is_overwritten(name, some, earlier, fixed) for name in needed)
         if not is_stale and (lines := _blanked(source.split("\n"), inner, some, first)):
-            yield Excerpt(first, lines, reads, tuple(calls))
+            yield Excerpt(first, lines, needed, tuple(calls))
 
 
 def _is_overwritten(
     name: str, kept: list[ast.stmt], earlier: list[ast.stmt], fixed: Collection[str]
 ) -> bool:
     """Returns whether the variable has changed since the excerpt's first statement read it."""
-    first_read = next((x.lineno for x in kept if name in _reads(x)), kept[0].lineno)
+    first_read = next((x.lineno for x in kept if name in reads(x)), kept[0].lineno)
     changes = (x for x in earlier if x.lineno >= first_read and not _only_moves(x))
     return any(name in _writes(x, fixed) for x in changes)
 
@@ -92,12 +93,12 @@ def _feeding(
     needs_gradients: bool,
 ) -> list[ast.stmt]:
     """Returns `failing` and the statements that it depends on. `certain` ones always ran."""
-    kept, needed = [failing], _reads(failing)
+    kept, needed = [failing], reads(failing)
     for node in reversed(earlier):
         if _writes(node, fixed) & needed or (needs_gradients and _calls_backward(node)):
             kept.insert(0, node)
-            replaced = set(names_bound_by(node)) if id(node) in certain else set()
-            needed = (needed - replaced) | _reads(node)
+            replaced = set(binds(node)) if id(node) in certain else set()
+            needed = (needed - replaced) | reads(node)
     return kept
 
 
@@ -106,9 +107,9 @@ def _without_applied(kept: list[ast.stmt], call: int, fixed: Collection[str]) ->
     left: list[ast.stmt] = []
     for node in kept[:-1]:
         written = _writes(node, fixed)
-        is_new = all(written.isdisjoint(_reads(x) | _writes(x, fixed)) for x in left)
-        is_computed = any(_writes(x, fixed) & _reads(node) for x in left) or _spans(node, call)
-        if is_computed or not (written and is_new and written <= _reads(node)):
+        is_new = all(written.isdisjoint(reads(x) | _writes(x, fixed)) for x in left)
+        is_computed = any(_writes(x, fixed) & reads(node) for x in left) or _spans(node, call)
+        if is_computed or not (written and is_new and written <= reads(node)):
             left.append(node)
     return [*left, kept[-1]]
 
@@ -117,9 +118,11 @@ def _free_names(kept: list[ast.stmt], blocks: list[ast.stmt]) -> frozenset[str]:
     free: set[str] = set()
     bound: set[str] = set()
     for node in sorted((*kept, *blocks), key=lambda node: node.lineno):
-        parts = list(_header(node)) if _is_compound(node) else [node]
-        free |= {name for part in parts for name in _reads(part)} - bound
-        bound |= {name for part in parts for name in _names(part, ast.Store)}
+        parts: list[ast.stmt | ast.expr] = [*_header(node)] if _is_compound(node) else [node]
+        stored = {name for part in parts for name in stored_in(part)}
+        targets = stored if _is_compound(node) else set()  # apart, `x` in `as x` looks like a read
+        free |= {name for part in parts for name in reads(part)} - bound - targets
+        bound |= stored
     return frozenset(free)
 
 
@@ -141,47 +144,20 @@ def _blanked(
     return tuple(lines[first - 1 : last])
 
 
-def _reads(node: ast.AST) -> set[str]:
-    """Returns the names that a statement reads, apart from the variables of its comprehensions."""
-    local = {x.arg for x in ast.walk(node) if isinstance(x, ast.arg)}
-    for each in ast.walk(node):
-        local |= _names(each.target, ast.Store) if isinstance(each, ast.comprehension) else set()
-    updated = _names(node.target, ast.Store) if isinstance(node, ast.AugAssign) else set()
-    return (_names(node, ast.Load) - local) | updated
-
-
 def _writes(node: ast.stmt, fixed: Collection[str]) -> set[str]:
     """Returns the names that a statement binds, or changes as in `x[0] = 1` and `x.clamp_(0)`."""
-    changed: list[ast.expr] = [
-        x for x in ast.walk(node) if isinstance(x, ast.Subscript | ast.Attribute) and _is_store(x)
-    ]
-    match node:
-        case ast.Expr(ast.Call(ast.Attribute() as method)):
-            changed.append(method)
-    return {*names_bound_by(node), *filter(None, map(root_name, changed))} - {*fixed}
+    return {*binds(node), *filter(None, map(root_name, changes(node)))} - {*fixed}
 
 
-def root_name(node: ast.expr) -> str | None:
-    """Returns `model` for `model.layers[0].weight`."""
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None
-
-
-def _names(node: ast.AST, context: type[ast.expr_context]) -> set[str]:
-    return {x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, context)}
-
-
-def _header(node: ast.stmt) -> Iterator[ast.AST]:
-    return (x for x in ast.iter_child_nodes(node) if isinstance(x, ast.expr | ast.withitem))
+def _header(node: ast.stmt) -> Iterator[ast.expr]:
+    """Yields the expressions in the first line of an `if`, a `with` or a loop."""
+    for part in ast.iter_child_nodes(node):
+        parts = ast.iter_child_nodes(part) if isinstance(part, ast.withitem) else [part]
+        yield from (each for each in parts if isinstance(each, ast.expr))
 
 
 def _calls_backward(node: ast.stmt) -> bool:
     return any(isinstance(x, ast.Attribute) and x.attr == "backward" for x in ast.walk(node))
-
-
-def _is_store(node: ast.Subscript | ast.Attribute) -> bool:
-    return isinstance(node.ctx, ast.Store)
 
 
 def _is_compound(node: ast.stmt) -> bool:

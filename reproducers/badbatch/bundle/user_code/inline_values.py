@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
+from badbatch.bundle.literals import literal
 from badbatch.bundle.user_code.parsed_script import ParsedScript
 from badbatch.bundle.user_code.pickling import Pickler
 
@@ -14,7 +15,7 @@ MAX_LITERAL_ITEMS = 16
 
 
 def is_literal(value: Any) -> bool:
-    """Returns whether the value is short, and its `repr` is Python that gives the same value."""
+    """Returns whether the value is short, and its literal needs no import."""
     if type(value) in (tuple, list):
         return len(value) <= MAX_LITERAL_ITEMS and all(map(is_literal, value))
     finite = type(value) is float and abs(value) < float("inf")
@@ -102,7 +103,7 @@ def _assignments(script: ParsedScript) -> dict[str, ast.expr]:
 
 def _expression_for(value: Any) -> str:
     if is_literal(value):
-        return repr(value)
+        return literal(value)
     Pickler(stream := io.BytesIO(), protocol=4).dump(value)
     return inline_pickle(stream.getvalue())
 

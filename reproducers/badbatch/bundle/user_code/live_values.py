@@ -17,15 +17,9 @@ from typing import IO, Any
 import torch
 
 from badbatch.bundle.user_code.inline_values import inline_pickle, is_literal
+from badbatch.bundle.user_code.names import Definition, Import, ReadTime
 from badbatch.bundle.user_code.needed_modules import absolute_module
-from badbatch.bundle.user_code.parsed_script import (
-    Definition,
-    Import,
-    ParsedScript,
-    ReadTime,
-    Statement,
-    import_of,
-)
+from badbatch.bundle.user_code.parsed_script import ParsedScript, Statement, import_of
 from badbatch.bundle.user_code.pickling import MAIN, code_named_by_pickle, name_in_main
 from badbatch.bundle.user_code.slicer import Recipe
 from badbatch.bundle.user_code.sources import without_badbatch

@@ -8,7 +8,8 @@ import types
 from collections.abc import Iterable
 from pathlib import Path
 
-from badbatch.bundle.user_code.parsed_script import Definition, ParsedScript, Statement, script_text
+from badbatch.bundle.user_code.names import Definition
+from badbatch.bundle.user_code.parsed_script import ParsedScript, Statement, script_text
 from badbatch.bundle.user_code.pickling import MAIN
 from badbatch.bundle.user_code.setup_statements import SetupStatements
 from badbatch.bundle.user_code.slicer import Slicer

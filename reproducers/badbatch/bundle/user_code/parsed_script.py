@@ -2,19 +2,18 @@
 
 import ast
 import copy
-import symtable
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
 
-Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
-Import = ast.Import | ast.ImportFrom
-
-ReadTime = Literal["definition", "init", "call"]
-"""When a statement reads a global: as it runs, inside an `__init__`, or inside another function."""
-
-_COMPREHENSIONS = ("listcomp", "setcomp", "dictcomp", "genexpr")
+from badbatch.bundle.user_code.names import (
+    Definition,
+    Import,
+    ReadTime,
+    binds,
+    imported_name,
+    reads_with_times,
+)
 
 
 @dataclass(frozen=True, order=True)
@@ -33,7 +32,7 @@ class ParsedScript:
         self.tree, self._lines = ast.parse(text), text.split("\n")
         self.bindings: dict[str, list[ast.stmt]] = defaultdict(list)
         for node in statements_in(self.tree):
-            for name in dict.fromkeys(names_bound_by(node)):
+            for name in dict.fromkeys(binds(node)):
                 self.bindings[name].append(node)
 
     def statement(self, node: ast.stmt) -> Statement:
@@ -46,7 +45,7 @@ class ParsedScript:
             text = ast.unparse(node)
         else:
             text = "\n".join(line.removeprefix(indent) for line in lines)
-        return Statement(first, text, tuple(_globals_read_by(node)))
+        return Statement(first, text, reads_with_times(node))
 
     def future_imports(self) -> list[Statement]:
         nodes = (each for each in self.tree.body if isinstance(each, ast.ImportFrom))
@@ -60,17 +59,6 @@ def statements_in(node: ast.AST) -> Iterator[ast.stmt]:
             yield child
         if not isinstance(child, Definition | ast.expr):
             yield from statements_in(child)
-
-
-def names_bound_by(node: ast.stmt) -> Iterator[str]:
-    if isinstance(node, Definition):
-        yield node.name
-    elif isinstance(node, Import):
-        yield from map(imported_name, node.names)
-    elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
-        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        names = (name for each in targets for name in ast.walk(each) if isinstance(name, ast.Name))
-        yield from (name.id for name in names if isinstance(name.ctx, ast.Store))
 
 
 def import_of(name: str, node: Import) -> Import:
@@ -91,21 +79,3 @@ def script_text(statements: Iterable[Statement]) -> str:
             lines += [""] * (each.line - 1 - len(lines)) + each.text.split("\n")
         previous = each.line
     return "\n".join(lines) + "\n"
-
-
-def _globals_read_by(node: ast.stmt) -> Iterator[tuple[str, ReadTime]]:
-    def reads(table: symtable.SymbolTable, when: ReadTime) -> Iterator[tuple[str, ReadTime]]:
-        for symbol in table.get_symbols():
-            if symbol.is_global() and (symbol.is_referenced() or symbol.is_declared_global()):
-                yield symbol.get_name(), when
-        for inner in table.get_children():
-            runs_later = inner.get_type() == "function" and inner.get_name() not in _COMPREHENSIONS
-            later: ReadTime = "init" if inner.get_name() == "__init__" else "call"
-            yield from reads(inner, later if runs_later and when == "definition" else when)
-
-    if not isinstance(node, Import):
-        yield from reads(symtable.symtable(ast.unparse(node), "script", "exec"), "definition")
-
-
-def imported_name(alias: ast.alias) -> str:
-    return alias.asname or alias.name.partition(".")[0]

@@ -9,14 +9,11 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
+from badbatch.bundle.user_code.names import Definition, Import, ReadTime, binds, changes
 from badbatch.bundle.user_code.parsed_script import (
-    Definition,
-    Import,
     ParsedScript,
-    ReadTime,
     Statement,
     import_of,
-    names_bound_by,
     statements_in,
 )
 from badbatch.bundle.user_code.slicer import Recipe
@@ -128,10 +125,8 @@ def _statements_setting(name: str, tree: ast.Module) -> Iterator[ast.stmt]:
     )
     for node in (node for scope in (tree, *sharing) for node in statements_in(scope)):
         is_call = isinstance(node, ast.Expr)
-        changes = (
-            _method_called(node) in _SETUP_METHODS if is_call else isinstance(node, _Assignment)
-        )
-        if changes and name in _names_set_by(node):
+        sets = _method_called(node) in _SETUP_METHODS if is_call else isinstance(node, _Assignment)
+        if sets and name in _names_set_by(node):
             yield node
 
 
@@ -142,15 +137,10 @@ def _is_setup(node: ast.stmt) -> bool:
 
 def _names_set_by(node: ast.stmt) -> Iterator[str]:
     """Yields the names that it binds or modifies, as `config.width = 4` modifies `config`."""
-    yield from names_bound_by(node)
+    yield from binds(node)
     if isinstance(node, ast.If | ast.Try):
         yield from (name for each in statements_in(node) for name in _names_set_by(each))
-    modified = list(node.targets) if isinstance(node, ast.Assign) else []
-    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        modified = [node.value.func]
-    for each in modified:
-        if isinstance(each, ast.Attribute | ast.Subscript) and isinstance(each.value, ast.Name):
-            yield each.value.id
+    yield from (each.id for each in changes(node) if isinstance(each, ast.Name))
 
 
 def _method_called(node: ast.stmt) -> str | None:

@@ -9,7 +9,8 @@ that set it (`setup_statements`), or carried with the value that it has now (`li
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from badbatch.bundle.user_code.parsed_script import ReadTime, Statement
+from badbatch.bundle.user_code.names import ReadTime
+from badbatch.bundle.user_code.parsed_script import Statement
 
 
 @dataclass(frozen=True)

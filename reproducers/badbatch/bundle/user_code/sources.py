@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from badbatch.bundle.user_code.data_files import OpenedFile
+from badbatch.bundle.user_code.names import Import, imported_name
 from badbatch.bundle.user_code.opened_files import opened_files
-from badbatch.bundle.user_code.parsed_script import Import, imported_name
 from badbatch.bundle.user_code.pickling import MAIN
 from badbatch.contract.errors import BadInput
 from badbatch.hooks.sites import is_users

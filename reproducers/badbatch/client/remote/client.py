@@ -18,9 +18,9 @@ from badbatch.client.remote.upload import Upload
 from badbatch.contract.options import takes_options
 from badbatch.contract.request import DEFAULT_OUT, Request, StrPath
 from badbatch.output.display import Report, shown
+from badbatch.output.progress import ProgressLine
 from badbatch.output.results.files import RESULT_FILES
 from badbatch.output.results.folder import ResultFolder, claim, writing_to
-from badbatch.output.terminal import ProgressLine
 
 JOBS = "/v1/jobs"
 POLL_SECONDS = 1.0  # how stale the progress line may be; a job's end is seen at once

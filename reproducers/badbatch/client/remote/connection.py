@@ -9,7 +9,7 @@ import tenacity
 
 from badbatch.client.remote.problem import Problem, error_for
 from badbatch.contract.errors import BadbatchError, BadInput
-from badbatch.output.terminal import ProgressLine
+from badbatch.output.progress import ProgressLine
 
 T = TypeVar("T")
 

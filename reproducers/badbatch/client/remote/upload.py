@@ -18,7 +18,7 @@ from badbatch.contract.checkpoint_files import files_of
 from badbatch.contract.errors import BadInput
 from badbatch.contract.request import FACTORY, Request
 from badbatch.hooks.sites import python_files
-from badbatch.output.terminal import ProgressLine
+from badbatch.output.progress import ProgressLine
 from badbatch.secrets.literals import masked_file
 from badbatch.secrets.patterns import environment_secrets
 
@@ -54,7 +54,7 @@ class Upload:
         assert isinstance(self._form.stream, httpx.SyncByteStream)
         sent, size = 0, int(self.headers["Content-Length"])
         for chunk in self._form.stream:
-            line.say("uploading", f"{sent / size:.0%} of {_amount(size)}")
+            line.say("uploading", f"{sent / size:.0%} of {_amount(size)}", sent / size)
             yield chunk
             sent += len(chunk)
 

@@ -4,7 +4,6 @@ Every number here is of the batch as the user gave it.
 """
 
 import math
-import re
 
 from badbatch.batch.cell_text import cell_text
 from badbatch.batch.cut import Cell
@@ -21,9 +20,10 @@ from badbatch.engine.diagnosis.claims import (
     RandomDraw,
     TooLong,
 )
-from badbatch.engine.diagnosis.facts import Facts, short_name
-from badbatch.engine.diagnosis.regions import blank_region, value_text
+from badbatch.engine.diagnosis.facts import Facts
+from badbatch.engine.diagnosis.regions import blank_region
 from badbatch.guards.violation import Violation, number
+from badbatch.output.wording import error_line, limit, short_name, value_at, value_text
 from badbatch.replay.outcome import NanOrigin, TracedViolation
 
 MAX_SHOWN = 4  # values, leaves or rows that a sentence lists
@@ -43,20 +43,19 @@ def cause(facts: Facts, source: Claim | None) -> str:
         if (
             source.verbatim
             and not is_offset
-            and (limit := _limit_on_cell(facts, source.cells[0], traced.violation))
+            and (broken := _limit_on_cell(facts, source.cells[0], traced.violation))
         ):
-            return f"{_cells(facts, source.cells[:1])}; {limit}"
-    return f"{_what_happened(facts, source, traced)}; {_limit(facts, traced.violation)}"
+            return f"{_cells(facts, source.cells[:1])}; {broken}"
+    return f"{_what_happened(facts, source, traced)}; {limit(traced.violation, facts.classes)}"
 
 
 def unexplained(facts: Facts, violation: Violation) -> str:
     """Says which value broke which limit, before anything is known of its source."""
-    return f"{_offending(violation)}; {_limit(facts, violation)}"
+    return f"{_offending(violation)}; {limit(violation, facts.classes)}"
 
 
 def _offending(violation: Violation) -> str:
-    at = list(violation.coordinates or ()) or ""
-    return f"{violation.argument}{at} is {number(violation.value)}"
+    return value_at(violation.argument, violation.coordinates, violation.value)
 
 
 def _what_happened(facts: Facts, source: Claim | None, traced: TracedViolation) -> str:
@@ -90,8 +89,7 @@ def _what_happened(facts: Facts, source: Claim | None, traced: TracedViolation) 
 def _without_rule(facts: Facts, source: Claim | None) -> str:
     """No rule names a limit here, so the error speaks for itself."""
     failure = facts.failure
-    said = (failure.message.strip().splitlines() or [failure.kind])[0]
-    said = re.sub(r"^kernel, \S+, ", "", said)[:200].rstrip(".:")  # the path of Inductor's code
+    said = error_line(failure.message) or failure.kind
     place = " at ".join(filter(None, [facts.layer(failure.module or ""), failure.line]))
     error = said + (f" (in {place})" if place else "")
     then = f", and {error}" if failure.kind == Kind.NOT_FINITE else f"; then: {error}"
@@ -103,8 +101,8 @@ def _without_rule(facts: Facts, source: Claim | None) -> str:
         case BadWeight():
             return f"{_weight(facts, source)}{then}"
         case TooLong():
-            limit = f"the step passes up to {source.passes_at}"
-            return f"{_length(facts, source)}, and {limit}: {error}"
+            passes = f"the step passes up to {source.passes_at}"
+            return f"{_length(facts, source)}, and {passes}: {error}"
         case AnyInput():
             return (
                 f"{error}; every input that was tried fails, so no value of the batch is at fault"
@@ -113,24 +111,12 @@ def _without_rule(facts: Facts, source: Claim | None) -> str:
     return f"{error}; before that, {_nan(facts, facts.nan_origin)}" if facts.nan_origin else error
 
 
-def _limit(facts: Facts, violation: Violation) -> str:
-    if violation.kind is Kind.ACCESS_OUT_OF_BOUNDS:
-        low, high = map(int, violation.valid)
-        text = "that tensor has 1 element" if high == 0 else f"that tensor has {high + 1} elements"
-        return f"{text} from there to the end of its storage" if low < 0 else text
-    name = short_name(violation.op)
-    if violation.module:
-        layer = facts.layer(violation.module)
-        name = layer if name.startswith("embedding") else f"{name} in {layer}"
-    return f"{name} takes {violation.limit}"
-
-
 def _limit_on_cell(facts: Facts, cell: Cell, violation: Violation) -> str | None:
     """Returns the limit that the cell's own value breaks, if it breaks one as it stands."""
     low, high = violation.valid
     value = facts.value_at(cell)
     if not low <= value <= high:
-        return _limit(facts, violation)
+        return limit(violation, facts.classes)
     # In a batch of graphs an index is shifted on its way, and its own limit is its graph's.
     for axis in facts.layout.axes:
         for field in axis.dependents:

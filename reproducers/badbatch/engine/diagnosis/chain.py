@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from badbatch.engine.diagnosis.facts import Facts, short_name
+from badbatch.engine.diagnosis.facts import Facts
+from badbatch.output.wording import short_name
 from badbatch.replay.outcome import Link
 
 FIRST_LINES, LAST_LINES = 3, 5  # of a longer chain; the middle is the model's usual work

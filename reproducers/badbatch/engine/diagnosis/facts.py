@@ -10,8 +10,9 @@ import numpy as np
 
 from badbatch.batch.cut import Cell
 from badbatch.batch.layout import Layout
-from badbatch.contract.failure import Failure, layer_name
+from badbatch.contract.failure import Failure
 from badbatch.hooks.sites import Site
+from badbatch.output import wording
 from badbatch.replay.outcome import NanOrigin, TracedViolation
 from badbatch.search.search import Candidate
 
@@ -54,17 +55,7 @@ class Facts:
         return next(leading_there, self.traced)
 
     def layer(self, path: str) -> str:
-        """Returns a layer's path and class, such as "words (Embedding)"."""
-        name = layer_name(path)
-        return f"{name} ({self.classes[path]})" if path in self.classes else name
+        return wording.layer(path, self.classes)
 
     def call(self, op: str, site: Site) -> str:
-        """Returns an operator and its place, such as "softmax in mix (Attention) at net.py:9"."""
-        module = f" in {self.layer(site.module)}" if site.module else ""
-        return short_name(op) + module + (f" at {site.line}" if site.line else "")
-
-
-def short_name(op: str) -> str:
-    """Returns the name that a user knows: "nll_loss" for "aten.nll_loss_forward"."""
-    name = op.removeprefix("aten.").strip("_").removeprefix("native_").removesuffix("_forward")
-    return "to" if name == "to_copy" else name
+        return wording.call(op, site, self.classes)

@@ -7,7 +7,7 @@ import numpy as np
 
 from badbatch.batch.cut import Cell
 from badbatch.engine.diagnosis.facts import Facts
-from badbatch.guards.violation import number
+from badbatch.output.wording import value_text
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,3 @@ def blank_region(facts: Facts, cells: Sequence[Cell]) -> Region | None:
         for cell_path, at in cells
     )
     return Region(path, tuple(index), value) if covers and slice(None) in index else None
-
-
-def value_text(value: float) -> str:
-    return str(value) if isinstance(value, bool) else number(value)

@@ -16,7 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from badbatch.batch.tree import parse
-from badbatch.bundle.user_code.excerpt import Excerpt, excerpts, root_name
+from badbatch.bundle.user_code.excerpt import Excerpt, excerpts
+from badbatch.bundle.user_code.names import root_name
 from badbatch.bundle.user_code.rewriting import returning_loss, with_attributes_as_names
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.live.capturing.generated import Statements

@@ -16,16 +16,16 @@ from badbatch.hooks.finite import all_finite
 from badbatch.live import host_copies
 from badbatch.live.host_copies import same_draws_afterwards
 from badbatch.live.monitor import Mode, Monitor
-from badbatch.live.scanning import wording
+from badbatch.live.scanning import faults
 from badbatch.live.scanning.feed import Feed
 from badbatch.live.scanning.ledger import Ledger
 from badbatch.live.scanning.result import ScanResult, progress, result_of
 from badbatch.live.scanning.sampling import new_loop
 from badbatch.live.scanning.scanner import Scanner, can_come_from_a_sample
 from badbatch.live.scanning.updates import Updates
+from badbatch.output.progress import ProgressLine
 from badbatch.output.results.files import SCAN_FILES
 from badbatch.output.results.folder import claim
-from badbatch.output.terminal import ProgressLine
 
 StepFunction = Callable[[nn.Module, Any], Any]
 
@@ -56,7 +56,7 @@ def scan(
     ledger.loops[None, True, loop.dataset] = loop
     step = step or _usual_step(loss_fn, ledger)
     with ProgressLine.on_stderr(quiet) as line, same_draws_afterwards(), _same_gradients(model):
-        scanner = Scanner(ledger, Updates(lambda now: line.say("scanning", progress(now))))
+        scanner = Scanner(ledger, Updates(lambda now: line.say("scanning", *progress(now))))
         scanner.keep_buffers(model)
         try:
             with Monitor([scanner], Mode.REHEARSE).active():
@@ -80,7 +80,7 @@ def _run(scanner: Scanner, feed: Feed, step: Callable[[Any], Any]) -> None:
         try:
             loss = step(batch.value)
             if torch.is_tensor(loss) and loss.numel() == 1 and not all_finite([loss]):
-                scanner.fail(wording.of_non_finite("the loss is"))
+                scanner.fail(faults.of_non_finite("the loss is"))
         except Exception as error:
             if host_copies.device_is_dead() or not can_come_from_a_sample(error):
                 raise

@@ -15,7 +15,6 @@ from badbatch.output.summary import counted
 from badbatch.output.terminal import table
 
 MAX_SHOWN = 8  # samples of each cause
-BAR_WIDTH = 20
 
 
 class BadSample(BaseModel):
@@ -108,14 +107,14 @@ def result_of(ledger: Ledger, was_stopped: bool, name: str | None = None) -> Sca
     )
 
 
-def progress(ledger: Ledger) -> str:
+def progress(ledger: Ledger) -> tuple[str, float | None]:
+    """Says how far the scan has come, and returns the share that is done if that is known."""
     loops = ledger.relevant()
     checked, total = _counts(loops)
     bad = sum(len(each.bad) for each in loops)
     if not (total and all(each.is_counted for each in loops)):
-        return f"{counted(checked, 'sample')}, {bad:,} bad"
-    bar = ("#" * (BAR_WIDTH * checked // total)).ljust(BAR_WIDTH, "-")
-    return f"[{bar}] {checked:,} of {total:,}, {bad:,} bad"
+        return f"{counted(checked, 'sample')}, {bad:,} bad", None
+    return f"{checked:,} of {total:,}, {bad:,} bad", checked / total
 
 
 def _counts(loops: list[LoaderLoop]) -> tuple[int, int]:

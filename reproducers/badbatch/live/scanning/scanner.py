@@ -17,7 +17,7 @@ from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import stack
 from badbatch.live import host_copies, monitor
 from badbatch.live.policy import Policy, StepCall, is_loss
-from badbatch.live.scanning import verdicts, wording
+from badbatch.live.scanning import faults, verdicts
 from badbatch.live.scanning.gradients import leaves_of, were_finite
 from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop
 from badbatch.live.scanning.pending import Lineup, Pass, PendingBatch
@@ -75,7 +75,7 @@ class Scanner(Policy):
     def fail_to_load(self, batch: PendingBatch, error: Exception) -> None:
         if guest.refusal_behind(error):
             raise error
-        batch.fault = wording.of_error(error, is_of_loading=True)
+        batch.fault = faults.of_error(error, is_of_loading=True)
         batch.origin.loop.is_used = True
         verdicts.settle(batch, self.ledger)
         self._on_change(self.ledger)
@@ -88,7 +88,7 @@ class Scanner(Policy):
             return False
         if not host_copies.device_is_dead():
             self.begin((), [frame for frame, _ in raised_through(error)])
-        self.fail(wording.of_error(error, is_fatal))
+        self.fail(faults.of_error(error, is_fatal))
         return any(
             x.plan.subjects or len(x.plan.rows) == x.origin.loop.short_size for x in self._running
         )
@@ -185,13 +185,13 @@ class Scanner(Policy):
                 # A transposed tensor can have the same values in the same order only by chance.
                 if batch.origin.stacks_rows and own.shape[:1] == (len(rows),):
                     is_bad = found.bad.reshape(own.shape).cpu()
-                    for row, fault in wording.of_rows(violation, path, own, is_bad).items():
+                    for row, fault in faults.of_rows(violation, path, own, is_bad).items():
                         batch.row_faults.setdefault(rows[row], fault)
                 else:
-                    fault = wording.of_violation(violation, f"a value of {path}", violation.value)
+                    fault = faults.of_violation(violation, f"a value of {path}", violation.value)
                     batch.fault = batch.fault or fault
                 return
-        self.fail(wording.of_violation(violation, None, violation.value))
+        self.fail(faults.of_violation(violation, None, violation.value))
 
     def on_operator(self, call: Call) -> Callable[[Any], None] | None:
         return self._on_loss if is_loss(call) else None
@@ -200,7 +200,7 @@ class Scanner(Policy):
         """Checks a loss that no backward pass will get, as in validation."""
         is_scalar = torch.is_tensor(loss) and loss.ndim == 0  # else the script may yet mask it
         if is_scalar and not (loss.requires_grad or all_finite([loss])):
-            self.fail(wording.of_non_finite("the loss is"))
+            self.fail(faults.of_non_finite("the loss is"))
 
     def on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
         self.begin(())
@@ -208,12 +208,12 @@ class Scanner(Policy):
             batch.origin.loop.trains = True
         self._end_setup()
         if not all_finite(roots):
-            self.fail(wording.of_non_finite("the loss is"))
+            self.fail(faults.of_non_finite("the loss is"))
         # A reentrant checkpoint hides its weights from the graph.
         leaves = [*leaves_of(roots), *(x for model in self._buffers for x in model.parameters())]
         run()
         if not (were_finite(leaves) or _scales_its_loss()):
-            self.fail(wording.of_non_finite("the gradients are"))
+            self.fail(faults.of_non_finite("the gradients are"))
 
 
 def can_come_from_a_sample(error: BaseException) -> bool:

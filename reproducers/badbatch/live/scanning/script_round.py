@@ -12,7 +12,7 @@ import torch
 from badbatch.hooks import feeding
 from badbatch.integrations import datasets
 from badbatch.live.monitor import Mode, Monitor
-from badbatch.live.scanning import wording
+from badbatch.live.scanning import faults
 from badbatch.live.scanning.ledger import End
 from badbatch.live.scanning.loaders import Loaders, RoundOver
 from badbatch.live.scanning.scanner import Scanner
@@ -65,5 +65,5 @@ def _account_for(error: BaseException, scanner: Scanner) -> None:
     elif refusal := guest.refusal_behind(error):
         ending.refusal = str(refusal)
     else:
-        detail = f"{type(error).__name__}: {wording.message(error)}"
-        ending.error = replace(wording.of_error(error), detail=detail)
+        detail = f"{type(error).__name__}: {faults.message(error)}"
+        ending.error = replace(faults.of_error(error), detail=detail)

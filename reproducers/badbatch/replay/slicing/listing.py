@@ -1,6 +1,7 @@
 """Writes a program as lines of plain PyTorch, with the user's own lines as comments."""
 
 import builtins
+import functools
 import keyword
 import re
 import sys
@@ -9,8 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from badbatch.bundle.tensor_literals import TensorSource, of_tensor, of_zeros
 from badbatch.hooks import internals
-from badbatch.replay.slicing import tensor_source
 from badbatch.replay.slicing.endings import Runner
 from badbatch.replay.slicing.program import Operation, Program, Value, zeros
 from badbatch.replay.slicing.spellings import spellings
@@ -18,7 +19,7 @@ from badbatch.replay.slicing.spellings import spellings
 MAX_LINES = 22  # about, once the long ones are wrapped
 MAX_NAME = 28
 _TAKEN = {*keyword.kwlist, *dir(builtins), "torch", "pytest", "F", "l", "I", "O"}
-_TAKEN |= {*sys.stdlib_module_names, "numpy", "inf", "nan", "Path", "Any"}  # a test may import them
+_TAKEN |= {*sys.stdlib_module_names, "Path", "Any"}  # a test may import them
 
 
 @dataclass(frozen=True)
@@ -110,8 +111,13 @@ def _lines(program: Program, chosen: Mapping[Operation, int]) -> list[str]:
     return ["".join(x if x.isprintable() else " " for x in line) for line in lines]
 
 
+@functools.lru_cache(maxsize=1024)
+def source_of(value: Value) -> TensorSource | None:
+    return of_zeros(value.shape, value.dtype) if value.data is None else of_tensor(value.data)
+
+
 def _constant(value: Value, name: str) -> Iterator[str]:
-    if (source := tensor_source.of_value(value)) is None:
+    if (source := source_of(value)) is None:
         raise TypeError(f"{name} has no short form")
     if value.made_by:
         yield f"# This starts from an intermediate value: a result of {value.made_by.strip('_')}."

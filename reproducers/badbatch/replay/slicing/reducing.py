@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from badbatch.replay.slicing import tensor_source
 from badbatch.replay.slicing.endings import Ending, Runner, makes_nan
+from badbatch.replay.slicing.listing import source_of
 from badbatch.replay.slicing.program import Operation, Program, Value
 from badbatch.search.passes import sweep
 from badbatch.search.search import Candidate, Extent, Search, Stopped, Verdict
@@ -189,7 +189,7 @@ def _extremes(value: Value) -> Value:
 
 
 def _is_short(value: Value) -> bool:
-    return tensor_source.of_value(value) is not None
+    return source_of(value) is not None
 
 
 def _is_slow(operation: Operation) -> bool:

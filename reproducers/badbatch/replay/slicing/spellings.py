@@ -3,15 +3,14 @@
 A way is only a proposal: it is used if the program still fails in the same way.
 """
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from badbatch.bundle.literals import literal, refuse
 from badbatch.hooks import internals
 from badbatch.replay.slicing.program import Operation, Value
-from badbatch.replay.slicing.tensor_source import number
 
 _INFIX = {
     "add": "+",
@@ -63,7 +62,7 @@ def spellings(operation: Operation, names: Mapping[Value, str], output: int) -> 
     args, kwargs = operation.arguments({value: _Name(name) for value, name in names.items()})
     parameters, defaults = internals.signature(operation.operator)
     named = {**defaults, **dict(zip(parameters, args, strict=False)), **kwargs}
-    listed = [*map(literal, args), *(f"{name}={literal(x)}" for name, x in kwargs.items())]
+    listed = [*map(_argument, args), *(f"{name}={_argument(x)}" for name, x in kwargs.items())]
     name, which = operation.name, f"[{output}]" if operation.returns_several else ""
     if operation.operator.namespace == "aten":
         if not output:
@@ -77,24 +76,12 @@ def spellings(operation: Operation, names: Mapping[Value, str], output: int) -> 
     yield f"torch.ops.{path}({', '.join(listed)}){which}"
 
 
-def literal(value: Any) -> str:
-    """Raises `TypeError` for a value that has no literal."""
-    match value:
-        case (
-            _Name() | bool() | int() | None | torch.dtype() | torch.memory_format() | torch.layout()
-        ):
-            return str(value)
-        case float():
-            return number(value)
-        case str():
-            return json.dumps(value) if value.isascii() else ascii(value)
-        case list() | tuple():
-            return f"[{', '.join(map(literal, value))}]"
-    raise TypeError(f"a {type(value).__name__} has no literal")
-
-
 class _Name(str):
     """A variable, which is written without quotes."""
+
+
+def _argument(value: Any) -> str:
+    return literal(value, lambda part: str(part) if isinstance(part, _Name) else refuse(part))
 
 
 def _reads_well_as_method(name: str) -> bool:
@@ -102,7 +89,7 @@ def _reads_well_as_method(name: str) -> bool:
 
 
 def _idioms(name: str, named: Mapping[str, Any], listed: list[str]) -> Iterator[str]:
-    texts = {key: literal(value) for key, value in named.items()}
+    texts = {key: _argument(value) for key, value in named.items()}
     if name in _INFIX and len(listed) == 2:
         yield f" {_INFIX[name]} ".join(listed)
     elif name in _PUBLIC and not (name == "view" and "size" not in texts):

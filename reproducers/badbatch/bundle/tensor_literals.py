@@ -1,6 +1,5 @@
 """Writes a tensor as a short expression, which may need a few assignments after it."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from badbatch.replay.slicing.program import Value
+from badbatch.bundle.literals import number_literal
 
 MAX_PLAIN = 8  # values that are listed even if they follow a pattern
 MAX_CHARACTERS = 240  # of a list of values
@@ -28,26 +27,16 @@ class TensorSource:
         return [f"{name} = {self.expression}", *(name + each for each in self.assignments)]
 
 
-@functools.lru_cache(maxsize=1024)
-def of_value(value: Value) -> TensorSource | None:
-    return _zeros(value.shape, value.dtype) if value.data is None else of_tensor(value.data)
-
-
-def of_tensor(tensor: torch.Tensor) -> TensorSource | None:
-    """Returns None if there is no short way to write it."""
+def of_tensor(tensor: torch.Tensor, room: int = MAX_CHARACTERS) -> TensorSource | None:
+    """Returns None if it follows no pattern, and its values take more characters than `room`."""
     dtype = tensor.dtype
     if not tensor.numel():
-        return _zeros(tensor.shape, dtype)
+        return of_zeros(tensor.shape, dtype)
     if dtype.is_complex or tensor.is_quantized:
         return None
     is_narrow = dtype.is_floating_point and dtype.itemsize < 4  # NumPy lacks most of those
-    return _of_array((tensor.float() if is_narrow else tensor).numpy(force=True), dtype)
-
-
-def number(value: Any) -> str:
-    """NumPy prints the fewest digits that read back the same in the value's own type."""
-    text = str(value)
-    return {"nan": "torch.nan", "inf": "torch.inf", "-inf": "-torch.inf"}.get(text, text)
+    values = (tensor.float() if is_narrow else tensor).numpy(force=True)
+    return _of_array(values, dtype) or _listed(values, dtype, room)
 
 
 def _of_array(values: Array, dtype: torch.dtype) -> TensorSource | None:
@@ -57,7 +46,7 @@ def _of_array(values: Array, dtype: torch.dtype) -> TensorSource | None:
     return next(filter(None, (way(values, dtype) for way in ways)), None)
 
 
-def _zeros(shape: Sequence[int], dtype: torch.dtype, function: str = "zeros") -> TensorSource:
+def of_zeros(shape: Sequence[int], dtype: torch.dtype, function: str = "zeros") -> TensorSource:
     sizes = ", ".join(map(str, shape)) or "()"
     typed = "" if dtype is torch.float32 else f", dtype={dtype}"
     return TensorSource(f"torch.{function}({sizes}{typed})")
@@ -65,8 +54,8 @@ def _zeros(shape: Sequence[int], dtype: torch.dtype, function: str = "zeros") ->
 
 def _filled(shape: tuple[int, ...], value: Any, dtype: torch.dtype) -> TensorSource:
     if value in (0, 1):
-        return _zeros(shape, dtype, "ones" if value else "zeros")
-    return TensorSource(f"torch.full({shape}, {number(value)}{_typed(dtype)})")
+        return of_zeros(shape, dtype, "ones" if value else "zeros")
+    return TensorSource(f"torch.full({shape}, {number_literal(value)}{_typed(dtype)})")
 
 
 def _constant(values: Array, dtype: torch.dtype) -> TensorSource | None:
@@ -118,11 +107,11 @@ def _nearly_counting(values: Array, dtype: torch.dtype) -> TensorSource | None:
     return TensorSource(_arange(0, 1, values.shape, dtype), assignments) if assignments else None
 
 
-def _listed(values: Array, dtype: torch.dtype) -> TensorSource | None:
+def _listed(values: Array, dtype: torch.dtype, room: int = MAX_CHARACTERS) -> TensorSource | None:
     def nested(part: Any) -> str:
-        return f"[{', '.join(map(nested, part))}]" if part.ndim else number(part)
+        return f"[{', '.join(map(nested, part))}]" if part.ndim else number_literal(part)
 
-    if 3 * values.size > MAX_CHARACTERS or len(text := nested(values)) > MAX_CHARACTERS:
+    if 3 * values.size > room or len(text := nested(values)) > room:
         return None
     return TensorSource(f"torch.tensor({text}{_typed(dtype)})")
 
@@ -145,7 +134,7 @@ def _runs(values: Array, differs: Array) -> Iterator[str]:
         length = len(same) if same.all() else int(same.argmin())
         left[start : start + length] = False
         last = str(column) if length == 1 else f"{column}:{column + length}"
-        yield f"[{', '.join([*map(str, row), last])}] = {number(flat[start])}"
+        yield f"[{', '.join([*map(str, row), last])}] = {number_literal(flat[start])}"
 
 
 def _arange(start: int, step: int, shape: tuple[int, ...], dtype: torch.dtype) -> str:

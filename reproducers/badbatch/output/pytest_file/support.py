@@ -1,40 +1,36 @@
-"""Picks the functions of ours that a reproducer must carry, and the imports that it needs."""
+"""Picks the functions of ours that the file must carry, and the imports that it needs."""
 
 import ast
 import functools
 import re
+import sys
 from pathlib import Path
 
-# Read as text: importing the harness would import pytest.
+from badbatch.bundle.user_code.names import reads
+
+# Read as text: importing the helpers would import pytest.
 _SUPPORT = (
-    "output/test_helpers.py",
+    "output/pytest_file/helpers.py",
     "bundle/step/runtime.py",
     "bundle/packing.py",
     "hooks/redirect.py",
 )
-_MODULES = {
-    *("ast", "atexit", "base64", "collections", "contextlib", "functools", "io", "json"),
-    *("logging", "os", "pickle", "pkgutil", "random", "re", "shutil", "signal", "subprocess"),
-    *("sys", "tempfile", "traceback", "types", "zipfile", "zlib", "importlib", "mmap"),
-    "linecache",
-}
 _NAMES = {
     "collections.abc": ("Callable", "Iterable", "Iterator"),
-    "math": ("inf", "nan"),
     "pathlib": ("Path",),
     "typing": ("Any",),
 }
 
 
 def _names_in(code: str) -> set[str]:
-    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}
+    return {name for statement in ast.parse(code).body for name in reads(statement)}
 
 
 @functools.cache
 def _definitions() -> dict[str, str]:
     found = {}
     for file in _SUPPORT:
-        text = (Path(__file__).parents[1] / file).read_text(encoding="utf-8")
+        text = (Path(__file__).parents[2] / file).read_text(encoding="utf-8")
         for node in ast.parse(text).body:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 first = min(each.lineno for each in (node, *node.decorator_list))
@@ -55,13 +51,13 @@ def support_for(code: str) -> list[str]:
 
 def imports_for(code: list[str]) -> str:
     used = _names_in("\n".join(code))
-    standard = [f"import {name}" for name in sorted(used & _MODULES)]
+    standard = [f"import {name}" for name in sorted(used & sys.stdlib_module_names)]
     standard += [
         f"from {module} import {', '.join(names)}"
         for module, offered in _NAMES.items()
         if (names := [name for name in offered if name in used])
     ]
-    libraries = [f"import {name}" for name in ("numpy", "pytest", "torch") if name in used]
+    libraries = [f"import {name}" for name in ("pytest", "torch") if name in used]
     if "F" in used:
         libraries.append("import torch.nn.functional as F")
     return "\n\n".join("\n".join(group) for group in (standard, libraries) if group)

@@ -1,20 +1,18 @@
-"""Defines `Expectation`: how the tests of a reproducer know the failure."""
+"""Defines `Expectation`: how the tests know the failure."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
-
-MODEL_TEST, OPERATOR_TEST = "test_model", "test_operator"
 
 
 @dataclass(frozen=True)
 class Expectation:
-    fields: dict[str, Any]  # for `test_helpers.is_expected`
-    output: str  # a pattern for what a process prints as it fails
+    pattern: str  # for the error's text, or for all that an isolated process prints as it fails
     device: str
     isolate: bool  # the failure would harm the process
     repeats: int
-    timeout: float
+    error: str = ""  # the name of the exception's class
+    hang_seconds: float | None = None  # after which the step counts as hung, if that is its failure
+    is_late: bool = False  # cuBLAS or cuDNN may raise first, and only a later call says why
     is_predicted: bool = False
     until: tuple[int, int] | None = None  # the first release of torch that does not fail
     may_pass: str | None = None  # why the tests skip if nothing fails
@@ -22,8 +20,12 @@ class Expectation:
     environment: Mapping[str, str] = field(default_factory=dict)  # for the child process
 
     @property
-    def setting_environment(self) -> list[str]:
-        return [f'os.environ["{name}"] = "{value}"' for name, value in self.environment.items()]
+    def preparing(self) -> list[str]:
+        """The first statements of an isolated process."""
+        lines = [f'os.environ["{name}"] = "{value}"' for name, value in self.environment.items()]
+        if self.hang_seconds:
+            lines.append(f"faulthandler.dump_traceback_later({self.hang_seconds:.0f}, exit=True)")
+        return lines
 
     @property
     def skip_mark(self) -> str | None:

@@ -1,23 +1,18 @@
-"""Says what went wrong in a step of a scan."""
+"""Makes a `Fault` of what went wrong in a step of a scan."""
 
 import torch
 
-from badbatch.engine.diagnosis.facts import short_name
-from badbatch.guards.violation import Violation, number
+from badbatch.guards.violation import Violation
 from badbatch.hooks.sites import line_of, stack
 from badbatch.live.scanning.ledger import Fault
 from badbatch.live.scopes import raised_through
-
-MAX_MESSAGE = 200
+from badbatch.output import wording
 
 
 def of_violation(violation: Violation, name: str | None, value: float) -> Fault:
     """`name` is that of the offending value in the loader's batch, if it is there."""
-    place = _at(violation.line)
-    if module := violation.module:
-        place = f", in layer {module}{place}" if module.isdigit() else f", in {module}{place}"
-    rule = f"{short_name(violation.op)} takes {violation.limit}{place}"
-    return Fault(rule, f"{name or violation.argument} is {number(value)}")
+    rule = wording.limit(violation) + _at(violation.line)
+    return Fault(rule, wording.value_at(name or violation.argument, None, value))
 
 
 def of_rows(
@@ -46,11 +41,7 @@ def of_error(error: BaseException, is_fatal: bool = False, is_of_loading: bool =
 
 
 def message(error: BaseException) -> str:
-    """Returns one line of the error's text. A loader's worker puts its traceback before it."""
-    lines = str(error).replace("\\n", "\n").strip().splitlines() or [""]
-    is_of_worker = "DataLoader worker process" in lines[0] and len(lines) > 1
-    line = lines[-1].partition(": ")[2] if is_of_worker else lines[0]
-    return line[:MAX_MESSAGE].rstrip(".:")
+    return wording.error_line(str(error).replace("\\n", "\n"))  # a `KeyError` escapes its lines
 
 
 def _at(line: str | None) -> str:

@@ -4,6 +4,9 @@ PYTHON ?= python3
 # What pip installs first. For another build: make TORCH="torch --index-url URL"
 TORCH ?= torch==2.13.0
 
+# The tests use only its core. Its dependencies would bring spaCy, and a torchvision for another torch.
+FASTAI := fastai "fastprogress<1.1"
+
 BIN := .venv/bin
 READY := .venv/.ready
 
@@ -28,7 +31,7 @@ bytecode: $(READY)
 	$(BIN)/python -m compileall -q reproducers api worker
 
 # The tests that start no engine or service, and take moments each.
-QUICK := tests/search tests/test_parsers.py tests/batch/test_{cut,edits}.py \
+QUICK := tests/search tests/test_parsers.py tests/test_children.py tests/batch/test_{cut,edits}.py \
 	tests/guards/test_{doubt,faults,limits,log,table,values}.py tests/engine/test_diagnosis.py \
 	tests/files/test_{formats,redaction,save,scripts,secret_patterns}.py tests/logs \
 	tests/scan/test_library.py tests/service/test_{settings,store,uploads}.py
@@ -77,6 +80,7 @@ $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check $(TORCH)
 	$(BIN)/pip install --quiet --disable-pip-version-check -e ".[dev]"
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps $(FASTAI)
 	touch $@
 
 # The simulator replaces the CUDA runtime of this very wheel, so it has an environment of its own.

@@ -106,7 +106,7 @@ def _run_job(client: httpx.Client, number: int, deadline: float) -> dict[str, An
 
 
 def _is_right(job: dict[str, Any], number: int) -> bool:
-    return job["status"] == "done" and f" is {9 + number};" in job["report"]["cause"]
+    return job["status"] == "done" and job["report"]["claim"]["limit"]["value"] == 9 + number
 
 
 def _changed(client: httpx.Client, job: dict[str, Any]) -> bool:

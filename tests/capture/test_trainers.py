@@ -3,6 +3,9 @@ import lightning
 import pytest
 import torch
 import transformers
+from fastai.data.core import DataLoaders
+from fastai.data.load import DataLoader as FastaiLoader
+from fastai.learner import Learner
 from ignite.engine import create_supervised_trainer
 from torch.nn import functional as F
 from training import CLASSES, WORDS, Net, batches, notes_of, opened, reported, shrunk
@@ -75,3 +78,13 @@ def test_ignite(tmp_path):
     with pytest.raises(IndexError), badbatch.capture(model, tmp_path) as capture:
         trainer.run(list(batches(label=9)))
     assert "step 3 (at `iteration` 3)" in notes_of(capture.path)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_fastai_names_the_sample_of_its_own_loader(tmp_path, workers):
+    rows = [row for batch in batches(label=9) for row in zip(*batch, strict=True)]
+    loader = FastaiLoader(rows, bs=6, shuffle=True, num_workers=workers)
+    learner = Learner(DataLoaders(loader, loader), Net(), loss_func=F.cross_entropy)
+    with pytest.raises(IndexError), badbatch.capture(out=tmp_path) as capture:
+        learner.fit(1)
+    assert [sample.index for sample in reported(capture.path).samples] == [14]

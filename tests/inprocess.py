@@ -41,8 +41,9 @@ def analysed(model, inputs, *, axis=(), runner=InProcessRunner, deadline=None, *
 def reduced(model, inputs, **keys):
     """Returns the report's fields, with the smallest `inputs` and `targets`, also `redacted`."""
     analysis = analysed(model, inputs, **keys)
-    report, diagnosis, layout = report_of(analysis), analysis.result, analysis.job.layout
+    report, layout = report_of(analysis), analysis.job.layout
     assert report.outcome == "shrunk", report.cause
+    diagnosis = analysis.result.diagnosis
     return SimpleNamespace(
         **dict(report),
         **cut(layout.root, diagnosis.shrunk.plan).value,

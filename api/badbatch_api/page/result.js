@@ -9,8 +9,6 @@ import { imageCard } from "./image.js";
 import { batchPicture } from "./picture.js";
 import { card, facts, prose, table } from "./widgets.js";
 
-const MAX_CELLS = 1000; // that a report lists
-
 const HEADLINES = {
   not_reproduced: "The failure did not reproduce",
   too_flaky: "Too flaky to shrink",
@@ -71,13 +69,22 @@ function place({ op, kind, module, line }) {
   return [h("code", op ?? kind), at("in", module), at("at", line)];
 }
 
-function wholeBatch({ count, rows, cells }) {
-  const text = `${counted(count, "value")} out of range`;
-  if (rows.length === 0) return text;
+function wholeBatch({ count, rows, complete, guessed_rows }) {
   const named = `row${rows.length > 1 ? "s" : ""} ${listed(rows)}`;
-  if (cells.length >= Math.min(count, MAX_CELLS)) return `${text}, in ${named}`;
-  // Rows without cells are all the overlong ones. Otherwise only one source has been looked for.
-  return `${text}, from ${named}${cells.length > 0 ? " and perhaps others" : ""}`;
+  return [
+    count ? `${counted(count, "value")} at fault` : `the fault is in ${named}`,
+    count > 0 && rows.length > 0 && `in ${named}`,
+    complete === false && "and perhaps more",
+    guessed_rows && `if rows run along ${guessed_rows}`,
+  ]
+    .filter(Boolean)
+    .join(", ");
+}
+
+function trial({ fix_tested, fix_falls_short }) {
+  if (fix_tested) return h("span.badge.good", "Tried: the step then passes");
+  if (fix_falls_short) return [h("span.badge.warn", "Tried"), ` ${fix_falls_short}.`];
+  return h("span.badge.idle", "Not tried");
 }
 
 function sample({ index, row, keys, text }) {
@@ -87,17 +94,14 @@ function sample({ index, row, keys, text }) {
 }
 
 function findings(report) {
-  const { failure, chain, likely_fix, fix_tested, offenders, control, rate, matches_log } = report;
-  const tried = fix_tested
-    ? h("span.badge.good", "Tried: the step then passes")
-    : h("span.badge.idle", "Not tried");
+  const { failure, chain, likely_fix, offenders, control, rate, matches_log } = report;
   const lines = {
     "Samples to open": report.samples?.length > 0 && h("ul.bullets", report.samples.map(sample)),
     Where: failure && place(failure),
     "Failing call": report.call && h("code", report.call),
     "compute-sanitizer": report.sanitizer,
     "From input to failure": chain?.length > 0 && h("ol.bullets", chain.map((step) => h("li", step))),
-    "Likely fix": likely_fix && [prose(likely_fix), " ", tried],
+    "Likely fix": likely_fix && [prose(likely_fix), " ", trial(report)],
     "Whole batch": offenders && wholeBatch(offenders),
     "Nearest that passes": control,
     Rate: rate !== null && `fails on about ${Math.round(rate * 100)}% of runs, whatever the seed`,

@@ -116,6 +116,8 @@ def segments_of(
     dim = own[1]
     if dependent.kind == "counts":
         bounds = np.cumsum([0, *values])
+    elif dependent.kind == "ends":
+        bounds = np.append(0, values)
     else:
         bounds = values if dim.extra else np.append(values, target[1].size)
     rows = np.arange(len(bounds) - 1) // dim.scale % dim.axis_size

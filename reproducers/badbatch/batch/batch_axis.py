@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from badbatch.batch.dependent_fields import integers
+from badbatch.batch.dependent_fields import DIVIDERS, integers
 from badbatch.batch.graphs import edge_lists
 from badbatch.batch.padding import is_mask, is_padded
 from badbatch.batch.structure import Structure
@@ -33,6 +33,12 @@ def find(structure: Structure) -> int | None:
                 return votes[0][0]
             possible &= set(evidence(structure))
     return None
+
+
+def is_guessed(structure: Structure, number: int) -> bool:
+    """Whether only the convention speaks for this batch axis, and the batch has others."""
+    evidence = (_described_rows, _labelled, _sequence_first, _padded_rows, _listed)
+    return len(structure.axes) > 1 and not any(number in each(structure) for each in evidence)
 
 
 def has_one_row(structure: Structure) -> bool:
@@ -75,7 +81,7 @@ def _never_samples(structure: Structure) -> Iterator[int | None]:
                 yield structure.axis_at((each.path, 0))
         nodes = [structure.nodes[dim.paths[0]] for dim in axis.dims]
         is_indexed = any(
-            dependent.kind in ("offsets", "counts")
+            dependent.kind in DIVIDERS
             or (dependent.kind == "positions" and structure.axis_at((dependent.path, 0)) != number)
             for dependent in axis.dependents
         )
@@ -135,6 +141,22 @@ def _sequence_first(structure: Structure) -> Iterator[int | None]:
 
     if any(map(shows_it, leaves)) and not any(axes_of(leaf) == [outer] for leaf in leaves):
         yield inner
+
+
+def _padded_rows(structure: Structure) -> Iterator[int | None]:
+    """Yields the leading axis of each image, and of each matrix that is padded row by row."""
+    for leaf in _data_leaves(structure):
+        is_matrix = leaf.is_array and len(leaf.shape) > 1
+        if is_matrix and (len(leaf.shape) > 3 or is_padded(leaf, 0, 1)):
+            yield leading_axis(structure, leaf)
+
+
+def _listed(structure: Structure) -> Iterator[int | None]:
+    """Yields the axes along the outermost lists and frames."""
+    for number, axis in enumerate(structure.axes):
+        nodes = (structure.nodes.get(dim.label) for dim in axis.dims)
+        if any(x and (x.is_list or x.is_frame) and not x.within for x in nodes):
+            yield number
 
 
 def _outermost(structure: Structure) -> Iterator[int | None]:

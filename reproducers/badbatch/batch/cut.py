@@ -11,6 +11,7 @@ import torch
 
 from badbatch.batch.dependent_fields import DependentField, indices_of, rewrite
 from badbatch.batch.edits import fitted, plain_number
+from badbatch.batch.remap import Remap
 from badbatch.batch.tree import Node, Place
 from badbatch.search.kept import Kept
 
@@ -28,6 +29,7 @@ class Plan:
     """The leaves to fill with zeros, each with the cells that keep their values."""
     edits: Mapping[Cell, float] = field(default_factory=dict)
     """New values for single cells. They are written last, as `edits.fitted` converts them."""
+    remaps: tuple[Remap, ...] = ()  # these come first, and so see the values as given
 
     def along(self, node: Node, dim: int) -> Kept:
         """Returns the indices that are kept of one dimension of a node."""
@@ -82,6 +84,8 @@ def count_elements(node: Node, plan: Plan) -> int:
 
 
 def _cut_leaf(node: Node, plan: Plan) -> Node:
+    for remap in plan.remaps:
+        node = replace(node, value=remap.applied(node))
     shape = tuple(len(plan.along(node, dim)) for dim in range(len(node.shape)))
     if node.members is not None:
         # Edits may make members equal or reorder them. The node still indexes them as cut.

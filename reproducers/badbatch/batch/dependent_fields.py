@@ -16,12 +16,14 @@ from badbatch.batch.tree import Node, Place
 from badbatch.search.kept import Kept
 
 Integers = np.ndarray[Any, np.dtype[np.int64]]
-FieldKind = Literal["lengths", "positions", "offsets", "counts", "rows", "stride"]
+FieldKind = Literal["lengths", "positions", "offsets", "ends", "counts", "rows", "stride"]
+DIVIDERS = ("offsets", "ends", "counts")  # the kinds that divide a flat target among rows
 
 _WORDS: dict[FieldKind, str] = {
     "lengths": "lengths along",
     "positions": "indices into",
     "offsets": "offsets into",
+    "ends": "where each row ends in",
     "counts": "each row's number of items in",
     "stride": "the number of rows per key in",
     "rows": "each item's row in",
@@ -40,7 +42,8 @@ class DependentField:
 
     - `lengths`: how much of a padded target each row uses;
     - `positions`: indices into the target;
-    - `offsets` or `counts`: where each row starts in a flat target, or how many items it has there;
+    - `offsets`, `ends` or `counts`: where each row starts or ends in a flat target, or its number
+      of items there;
     - `rows`: for each item of a flat dimension, the index of its row in the target;
     - `stride`: how many rows each key has in a key-major target.
     """
@@ -123,7 +126,18 @@ def likely_dependents(root: Node, offenders: Collection[str]) -> list[DependentF
                 _table_readings(leaf, images if _may_repeat_rows(leaf, values) else []),
             )
         dependents += islice(readings, 1)
-    return dependents
+    nodes = {leaf.path: leaf for leaf in (*leaves, *lists)}
+    return [each for each in dependents if not _has_rival(each, dependents, nodes)]
+
+
+def _has_rival(field: DependentField, fields: list[DependentField], nodes: dict[str, Node]) -> bool:
+    """Whether it merely ascends as offsets do, where counts add up to that very length."""
+    size = nodes[field.target[0]].shape[0]
+    if field.kind != "offsets" or field.values(leaf := nodes[field.path])[-1] == size:
+        return False
+    rivals = (x for x in fields if x.kind == "counts" and nodes[x.target[0]].shape[0] == size)
+    is_other = any(nodes[x.path].shape != leaf.shape for x in rivals)
+    return is_other and not _named("offsets", leaf)
 
 
 def possible_dependents(leaf: Node, target: Place, size: int) -> Iterator[DependentField]:
@@ -203,6 +217,9 @@ def _readings(
     """Yields what a vector may describe among `others`, with the likeliest reading first."""
     if values[0] == 0 and len(values) > 1 and np.diff(values).min() >= 0:
         yield from _ascending_readings(leaf, values, others)
+    elif 1 < len(values) < values[-1] and np.diff(values).min() >= 0:
+        flats = (node for node in others if node.shape[0] == values[-1] and node.is_array)
+        yield from (DependentField("ends", leaf.path, (x.path, 0)) for x in flats if not offends)
     if not offends or _named("lengths", leaf):
         yield from _size_readings(leaf, values, others)
 

@@ -7,7 +7,7 @@ from itertools import chain, combinations
 
 from badbatch.batch.axis import Axis, Dim, Group
 from badbatch.batch.cut import Plan
-from badbatch.batch.dependent_fields import DependentField
+from badbatch.batch.dependent_fields import DIVIDERS, DependentField
 from badbatch.batch.layout import Layout
 from badbatch.batch.row_columns import possible_columns
 from badbatch.batch.tree import Node
@@ -40,8 +40,8 @@ def all_dims(layout: Layout, dependents: Sequence[DependentField]) -> list[Dim]:
         else:
             paths = tuple(path for dim in each for path in dim.paths)
             dims.append(replace(each[0], label=pattern if each[1:] else each[0].label, paths=paths))
-    dividers = {x.path: x for x in dependents if x.kind in ("offsets", "counts")}
-    sizes = {x.size for x in dims if x.label not in dividers or dividers[x.label].kind == "counts"}
+    dividers = {x.path: x for x in dependents if x.kind in DIVIDERS}
+    sizes = {x.size for x in dims if x.label not in dividers or dividers[x.label].kind != "offsets"}
     return [
         _divider_dim(dim, dividers[dim.label], layout, sizes) if dim.label in dividers else dim
         for dim in dims
@@ -68,7 +68,7 @@ def by_size(
             alone = dim.label if layout.nodes[dim.paths[0]].is_set else ""
             groups.setdefault((dim.axis_size, alone), []).append(dim)
     # Rows cannot be dropped before the flat axes that they divide are known.
-    flat = {dependent.target for dependent in dependents if dependent.kind in ("offsets", "counts")}
+    flat = {dependent.target for dependent in dependents if dependent.kind in DIVIDERS}
     flat |= {(dependent.path, 0) for dependent in dependents if dependent.kind == "rows"}
     for (size, _), group in groups.items():
         others = (dim for dim in dims if dim.size != size)
@@ -138,7 +138,7 @@ def in_step_with(
         tuple(dim for dim in partners.values() if dim.axis_size * dim.scale == each)
         for each in sorted({dim.axis_size * dim.scale for dim in partners.values()})
     )
-    dividers = {each.path for each in dependents if each.kind in ("offsets", "counts")}
+    dividers = {each.path for each in dependents if each.kind in DIVIDERS}
 
     def both_orders(group: Group) -> tuple[Group, Group]:
         by_key = (replace(x, scale=1, blocks=x.scale) if x.label in dividers else x for x in group)
@@ -181,7 +181,7 @@ def with_dependents(dims: Group, dependents: Iterable[DependentField]) -> Axis:
 def _divider_dim(dim: Dim, dependent: DependentField, layout: Layout, sizes: set[int]) -> Dim:
     """Returns the dimension of offsets or counts, with its closing offset and its keys noted."""
     blocks = layout.nodes[dependent.keys].shape[0] if dependent.keys else 1
-    if dependent.kind == "counts":
+    if dependent.kind != "offsets":
         return replace(dim, blocks=blocks)
     if dependent.keys:
         return replace(dim, blocks=blocks, extra=dim.size % blocks)

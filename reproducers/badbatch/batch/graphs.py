@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from badbatch.batch.dependent_fields import integers
+from badbatch.batch.dependent_fields import indices_of, integers
 from badbatch.batch.structure import Structure
 from badbatch.batch.tree import Node
+from badbatch.search.kept import Kept
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,16 @@ def edge_lists(structure: Structure) -> Iterator[EdgeList]:
         if (edges is None or edges != nodes) and integers(leaf) is not None:
             nodes = _smallest_that_fits(structure, leaf, edges) if nodes is None else nodes
             yield EdgeList(leaf.path, dim, edges, nodes)
+
+
+def edges_among(structure: Structure, graph: EdgeList, nodes: Kept) -> Kept:
+    """Returns the edges that keep both ends. An end that is out of range belongs to no node."""
+    assert graph.nodes is not None
+    ends, size = integers(structure.nodes[graph.path]), structure.axes[graph.nodes].size
+    assert ends is not None
+    stays = (np.isin(ends, indices_of(nodes)) | (ends < 0) | (ends >= size)).all(1 - graph.dim)
+    bounds = np.flatnonzero(np.diff(stays, prepend=False, append=False)).tolist()
+    return Kept.joining(zip(bounds[::2], bounds[1::2], strict=True))
 
 
 def _smallest_that_fits(structure: Structure, pairs: Node, edges: int | None) -> int | None:

@@ -1,6 +1,6 @@
 """Holds the axes of a batch, and converts a candidate of the search into a plan for a cut."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -47,11 +47,23 @@ class Layout(Structure):
         return 0 if flat or is_edges or any(dim.ragged for dim in self.axes[number].dims) else 1
 
     def settle(self, candidate: Candidate) -> Candidate:
-        """Returns the candidate without the flat items whose rows it drops."""
+        """Returns the candidate without the flat items and the edges that lose their owner."""
         settled = list(candidate)
         for each in self.segments:
             settled[each.flat] &= each.items_of(settled[each.rows])
+        for graph in self.graphs:
+            # Moved to another node instead, they would pile up there and make a fault of their own.
+            if graph.edges is not None and graph.nodes is not None:
+                settled[graph.edges] &= graphs.edges_among(self, graph, settled[graph.nodes])
         return tuple(settled)
+
+    def whole(self, cuts: Mapping[int, Kept]) -> Candidate:
+        """Returns the candidate that keeps everything, but for these `cuts` by axis."""
+        full = (Kept.first(axis.size) for axis in self.axes)
+        kept = tuple(cuts.get(number, each) for number, each in enumerate(full))
+        # An axis that repeats indices has lost nothing.
+        is_grown = any(len(each) > axis.size for each, axis in zip(kept, self.axes, strict=True))
+        return kept if is_grown else self.settle(kept)
 
     def plan(self, candidate: Candidate) -> Plan:
         kept: dict[Place, Kept] = {}
@@ -72,8 +84,11 @@ class Layout(Structure):
     def describe(self, candidate: Candidate) -> Iterator[KeptAxis]:
         """Yields the axes as the report lists them. A flat axis is listed once per kept row."""
         plan = self.plan(candidate)
-        # The user indexes a table with a row column as a whole, so it is listed as a whole.
-        flats = {each.flat: each for each in self.segments if each.dependent.column is None}
+        # Row numbers in a column, and running totals, are read against the whole flat tensor.
+        by_row = (
+            x for x in self.segments if x.dependent.column is None and x.dependent.kind != "ends"
+        )
+        flats = {each.flat: each for each in by_row}
         for number, (axis, kept) in enumerate(zip(self.axes, candidate, strict=False)):
             dims = [str(x) for x in axis.dims if any(self.is_alive(p, plan) for p in x.paths)]
             if number in flats:

@@ -65,5 +65,6 @@ def _choices(layout: Layout, axis: Axis, kind: str) -> list[str]:
     dim = axis.dims[0]
     node = layout.nodes[dim.paths[0]]
     record = layout.parent_of(node)
-    fields = [node.name, record.name if record else "", dim.label, str(dim)]
-    return [kind, *(f"{field} {kind}" for field in fields if field)]
+    fields = [node.name, record.name if record else "", dim.label]
+    numbered = f"dimension {dim.dim} of {dim.label}"
+    return [kind, *(f"{field} {kind}" for field in fields if field), numbered]

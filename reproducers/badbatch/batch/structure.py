@@ -6,6 +6,7 @@ from functools import cached_property
 
 from badbatch.batch.axis import Axis, Dim, Segments, segments_of
 from badbatch.batch.cut import Cell
+from badbatch.batch.dependent_fields import DIVIDERS
 from badbatch.batch.tree import Node, Place
 
 
@@ -44,7 +45,7 @@ class Structure:
         found = []
         for dependent in (each for axis in self.axes for each in axis.dependents):
             own, target = self.owners.get((dependent.path, 0)), self.owners[dependent.target]
-            if own and own[0] != target[0] and dependent.kind in ("offsets", "counts", "rows"):
+            if own and own[0] != target[0] and dependent.kind in (*DIVIDERS, "rows"):
                 values = dependent.values(self.nodes[dependent.path])
                 found.append(segments_of(dependent, values, own, target))
         return found

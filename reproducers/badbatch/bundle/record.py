@@ -44,6 +44,8 @@ class Capture:
 
     samples: Samples | None = None
     loss_growth: str | None = None  # since when the loss had been growing, in words
+    set_by: Mapping[str, str] = field(default_factory=dict)
+    """For each leaf that the script drew at random, the statement that did, with its place."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Record:
     versions: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     has_bytecode: bool = False  # the pickle holds bytecode, so it needs the same Python
-    capture: Capture = Capture()
+    capture: Capture = field(default_factory=Capture)
     rules: tuple[tuple[str, str], ...] = ()  # each target, and its check as "module:name"
     secrets: tuple[str, ...] = ()  # in the pickle, and known only by a name outside it
 
@@ -114,7 +116,8 @@ def _parsed(stream: IO[bytes]) -> Record:
 
 def _capture(fields: Mapping[str, Any]) -> Capture:
     samples, growth = fields.get("samples"), fields.get("loss_growth")
-    return Capture(_samples(samples) if samples else None, str(growth) if growth else None)
+    set_by = {path: str(text) for path, text in fields.get("set_by", {}).items()}
+    return Capture(_samples(samples) if samples else None, str(growth) if growth else None, set_by)
 
 
 def _samples(fields: Mapping[str, Any]) -> Samples:

@@ -51,7 +51,7 @@ class Kind(str, Enum):
     @property
     def is_survivable(self) -> bool:
         """Whether the process is known to be as good as new afterwards."""
-        return self in (Kind.OUT_OF_MEMORY, Kind.LAUNCH_LIMIT)
+        return self in (Kind.OUT_OF_MEMORY, Kind.LAUNCH_LIMIT, Kind.NOT_FINITE)
 
 
 _KINDS = {kind.value: kind for kind in Kind}
@@ -91,6 +91,7 @@ class Failure:
         line = f"at {self.line}" if self.line else ""
         is_result = self.kind == Kind.NOT_FINITE and not (self.op or self.line)
         what = "the step's loss and gradients" if is_result else self.op or self.kind
+        what = "an allocation" if what == Kind.OUT_OF_MEMORY else what
         return " ".join(filter(None, [what, module, line]))
 
 

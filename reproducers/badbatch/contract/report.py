@@ -47,13 +47,18 @@ class Elements(_Model):
 
 
 class Offenders(_Model):
-    """The values of the whole batch that break the same rule. An innocent batch has none."""
+    """The values and the rows of the whole batch that are at fault. An innocent batch has none."""
 
     count: int
+    """0 where rows are at fault, and no single value."""
     rows: list[int] = Field(default_factory=list)
     """Their indices along the batch axis, where that is known."""
     cells: list[tuple[str, list[int]]] = Field(default_factory=list)
     """The path and coordinates of the first ones that were traced or tried."""
+    complete: bool | None = None
+    """Whether a run has shown that there are no others."""
+    guessed_rows: str | None = None
+    """The dimension that is taken to count the rows, where only convention speaks for it."""
 
 
 class Sample(_Model):
@@ -112,7 +117,11 @@ class StatedClaim(_Model):
 
     source: Literal[
         "values",
+        "batching",
         "weight",
+        "counter",
+        "unusual_size",
+        "too_few_frames",
         "length",
         "sizes",
         "random_draw",
@@ -126,9 +135,9 @@ class StatedClaim(_Model):
     values: list[BlamedValue] = Field(default_factory=list)
     """The first ones, for the source `values`."""
     names: list[str] = Field(default_factory=list)
-    """Of the weight, the axes, the random operator or the leaves that it was computed from."""
+    """Of the weight, the counter, the axes, the random operator or the leaves behind it."""
     passes_at: int | None = None
-    """For the source `length`: the longest that passes."""
+    """Where the source is a size: the nearest that passes."""
 
 
 class Report(_Model):
@@ -148,7 +157,7 @@ class Report(_Model):
     claim: StatedClaim | None = None
     """Given for the outcome `shrunk`."""
     fingerprint: str | None = None
-    """Equal for the same failure of the same model, whatever the batch or the line number."""
+    """Equal for the same failure in the same statement of a model, whatever the batch."""
     chain: list[str] = Field(default_factory=list)
     """For a computed value: the operators from the input to the failing call, line by line."""
     offenders: Offenders | None = None
@@ -159,9 +168,13 @@ class Report(_Model):
     control: str | None = None
     """The nearest input that passes."""
     likely_fix: str | None = None
-    """Offered only if it passed in a trial, or if no trial can apply it."""
+    """Offered only if it cured the failure in a trial, or if no trial can apply it."""
+    fix_kind: str | None = None
+    """A name for that kind of fix, such as `ignore_index`."""
     fix_tested: bool = False
-    """`likely_fix` was applied in a trial, and the step passed."""
+    """`likely_fix` was applied to the batch as given, and the step passed."""
+    fix_falls_short: str | None = None
+    """Where it cured this failure and the step was not seen to pass: what is left."""
     values_that_matter: list[str] = Field(default_factory=list)
     """The parts of the batch that could not be replaced by zeros."""
     matches_log: bool | None = None

@@ -1,29 +1,26 @@
 """Finds the input values that cause a failure, by changing them in the smallest batch.
 
-A trace or an equal number only suggests a value. It is blamed once the step has been seen to pass
+A trace or an equal number only suggests a value. It is suspect once the step has been seen to pass
 with another value in its place.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from badbatch.batch.cell_text import cell_text
 from badbatch.batch.cut import Cell, Plan
-from badbatch.engine.diagnosis.claims import BadValues, ComputedFrom, Control
+from badbatch.engine.diagnosis.claims import BadValues, ComputedFrom, Control, Edits
 from badbatch.engine.diagnosis.facts import Facts
 from badbatch.engine.diagnosis.regions import blank_region
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
 from badbatch.engine.zeroing import numeric_leaves
-from badbatch.guards.violation import POSITIVE, number
-from badbatch.output.wording import value_text
+from badbatch.guards.violation import POSITIVE
 from badbatch.replay.outcome import Outcome, TracedViolation
 from badbatch.search.passes import halve
 from badbatch.search.subsets import search_among
-
-Edits = Mapping[Cell, float]
 
 FEW_CELLS = 8  # in a leaf this small, each cell is changed by itself
 MAX_CELLS = 20_000  # a larger leaf is not searched
@@ -36,6 +33,7 @@ class ValueSearch:
     facts: Facts
     shrunk: Shrunk
     trials: Trials
+    base: Plan  # the batch that is changed: the smallest, or its rows uncut
 
     @property
     def traced(self) -> TracedViolation | None:
@@ -68,18 +66,13 @@ class ValueSearch:
             values = self.facts.values(cells[0][0])
             bad = [cell for cell in cells if not np.isfinite(values[cell[1]])]
             if bad and (edits := self._passing_edits(bad)):
-                return self._claim(bad, edits)
+                return self._claim([edits])
         return None
 
     def needed_values(self) -> BadValues | None:
         """Finds the few cells from which the failure is computed."""
-        found: dict[Cell, float] = {}
-        control: Edits = {}
-        for cells in self._leaves():
-            for edits in self._needed_in(cells):
-                found |= edits
-                control = control or edits
-        return self._claim(list(found), control) if found else None
+        found = [edits for cells in self._leaves() for edits in self._needed_in(cells)]
+        return self._claim(found) if found else None
 
     def feeding_leaves(self) -> ComputedFrom | None:
         """Finds the leaves that the offending value depends on, where no cell stands out."""
@@ -121,7 +114,7 @@ class ValueSearch:
     def _passing_edits(self, cells: Sequence[Cell]) -> Edits | None:
         """Returns ordinary values of the same leaf for `cells`, if the step passes with them."""
         tried: list[Edits] = [{cell: self._value(cell) for cell in cells}]
-        for edits in _ordinary_values(self.facts, self.shrunk.plan, cells):
+        for edits in _ordinary_values(self.facts, self.base, cells):
             if edits not in tried and self._passes(edits):
                 return edits
             tried.append(edits)
@@ -135,33 +128,26 @@ class ValueSearch:
         return bool(seen) and seen[0].values != self.traced.values
 
     def _with_valid(self, cells: Sequence[Cell], traced: TracedViolation) -> Control | None:
-        violation, whole = traced.violation, self.facts.violation_from(cells[0])
-        valid = violation.valid[1] if violation.value > violation.valid[1] else violation.valid[0]
-        if not self._passes(edits := dict.fromkeys(cells, valid)):
-            return None
-        place, value = cell_text(self.facts.layout, cells[0]), self._value(cells[0])
-        is_as_given = whole and whole.violation.valid == violation.valid
-        if is_as_given and number(value) == number(violation.value):
-            text = f"{place} fails as {number(value)}, and passes as {number(valid)}"
-        else:  # the cut has changed the value or its limit, so its numbers are not the user's
-            text = f"the smallest batch passes once {place} is in range"
-        return Control(self._plan(edits), text)
+        low, high = traced.violation.valid
+        edits = dict.fromkeys(cells, high if traced.violation.value > high else low)
+        text = f"the smallest batch passes once {self._named(edits)} is in range"
+        return Control(self._plan(edits), text) if self._passes(edits) else None
 
-    def _claim(self, cells: Sequence[Cell], edits: Edits) -> BadValues:
-        (cell, value), *more = edits.items()
-        place = cell_text(self.facts.layout, cell)
-        if more or any(field.path == cell[0] for field, _ in self.shrunk.plan.dependents):
-            text = f"the smallest batch passes with other values in {cell[0]}"
-        else:
-            text = f"{place} fails as {value_text(self._value(cell))}, and the smallest batch "
-            text += f"passes with {value_text(value)} there"
-        return BadValues(tuple(cells), Control(self._plan(edits), text))
+    def _claim(self, repairs: Sequence[Edits]) -> BadValues:
+        text = f"the smallest batch passes once {self._named(repairs[0])} is changed"
+        control = Control(self._plan(repairs[0]), text) if self.base == self.shrunk.plan else None
+        cells = tuple(cell for edits in repairs for cell in edits)
+        return BadValues(cells, control, repairs=tuple(repairs))
+
+    def _named(self, edits: Edits) -> str:
+        first, *more = edits
+        return f"each bad value of {first[0]}" if more else cell_text(self.facts.layout, first)
 
     def _value(self, cell: Cell) -> float:
         return self.facts.value_at(cell)
 
     def _plan(self, edits: Edits) -> Plan:
-        return replace(self.shrunk.plan, edits=edits)
+        return replace(self.base, edits=edits)
 
     def _passes(self, edits: Edits) -> bool:
         return bool(edits) and self.trials.passes(self._plan(edits))

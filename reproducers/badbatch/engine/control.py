@@ -10,7 +10,6 @@ from badbatch.engine.trials import Trials
 from badbatch.search.kept import Kept
 
 MAX_NEIGHBOURS = 10
-MAX_ROWS = 2  # one at fault, and one that a batch norm needs beside it
 
 
 def nearest_passing(shrunk: Shrunk, trials: Trials) -> Control | None:
@@ -27,28 +26,10 @@ def shorter(shrunk: Shrunk, trials: Trials) -> tuple[int, int, Control] | None:
         changed = [axis for axis, kept in enumerate(candidate) if kept != best[axis]]
         if len(changed) == 1 and candidate[changed[0]] & best[changed[0]] == candidate[changed[0]]:
             axis, length = changed[0], len(candidate[changed[0]])
-            text = f"along {layout.axes[axis].name}, {len(best[axis])} fails, {length} passes"
+            text = f"the smallest batch passes with {length} along {layout.axes[axis].name}"
             control = Control(layout.plan(candidate), text)
             return (axis, length, control) if trials.passes(control.plan) else None
     return None
-
-
-def needed_rows(shrunk: Shrunk, trials: Trials) -> tuple[int, ...]:
-    """Returns the kept rows without which the whole batch passes, where others can go freely."""
-    layout, axis = shrunk.layout, shrunk.layout.batch_axis
-    if axis is None or shrunk.needs_seed or shrunk.rate < 1 or len(shrunk.best[axis]) > MAX_ROWS:
-        return ()
-    rows, kept = range(layout.axes[axis].size), shrunk.best[axis]
-
-    def without(row: int) -> Plan:
-        whole = [Kept.first(each.size) for each in layout.axes]
-        whole[axis] = Kept.of([each for each in rows if each != row])
-        return layout.plan(layout.settle(tuple(whole)))
-
-    other = next((row for row in rows if row not in kept), None)
-    if other is None or not trials.fails(without(other), patient=True):
-        return ()
-    return tuple(row for row in kept if trials.passes(without(row), patient=True))
 
 
 def doubled(shrunk: Shrunk) -> Iterator[Plan]:
@@ -70,7 +51,7 @@ def neighbours(shrunk: Shrunk) -> Iterator[Control]:
             shift = direction * (kept[len(kept) - 1] + 1 - kept[0])
             if kept[0] + shift >= 0 and kept[len(kept) - 1] + shift < layout.axes[axis].size:
                 moved = Kept(tuple((start + shift, stop + shift) for start, stop in kept.spans))
-                text = f"along {layout.axes[axis].name}, index {kept[0]} fails, {moved[0]} passes"
+                text = f"the smallest batch passes at index {moved[0]} of {layout.axes[axis].name}"
                 yield Control(
                     layout.plan(layout.settle((*best[:axis], moved, *best[axis + 1 :]))), text
                 )

@@ -1,4 +1,4 @@
-"""Says when each part of a job must stop: first the search, then the diagnosis, then the test."""
+"""Says when each part of a job must stop: the search, the diagnosis, the audit, the test."""
 
 import math
 import time
@@ -31,6 +31,10 @@ class Deadline:
 
     def diagnosis_is_over(self) -> bool:
         return time.monotonic() >= self._diagnosis_ends
+
+    def audit_is_over(self) -> bool:
+        """It has half of the time that the diagnosis leaves for the rest."""
+        return time.monotonic() >= (self._diagnosis_ends + self._all_ends) / 2
 
     def all_is_over(self) -> bool:
         return time.monotonic() >= self._all_ends

@@ -1,7 +1,6 @@
-"""Stage 5: runs variations of the smallest batch, to establish why it fails and what would help."""
+"""Stage 5: runs variations of the smallest batch, to see what its failure needs."""
 
 import contextlib
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -19,39 +18,32 @@ from badbatch.engine.control import (
     MAX_NEIGHBOURS,
     doubled,
     nearest_passing,
-    needed_rows,
     neighbours,
 )
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.diagnosis.claims import (
     AnyInput,
-    BadValues,
     Claim,
     Control,
-    Fix,
     GrowingLoss,
     RandomDraw,
 )
 from badbatch.engine.diagnosis.facts import Facts
-from badbatch.engine.diagnosis.fixes import proposals
-from badbatch.engine.diagnosis.offenders import offenders
 from badbatch.engine.load import Job
 from badbatch.engine.redact import Redaction, redact
 from badbatch.engine.shrink import Shrunk
-from badbatch.engine.sources import find_source
+from badbatch.engine.sources import suggestions
 from badbatch.engine.trials import Replays, Trials
 from badbatch.engine.zeroing import Zeroing, numeric_leaves
 from badbatch.guards.violation import Violation
-from badbatch.replay.outcome import Link, Outcome
-from badbatch.replay.requests import FollowLeaf, ListOperators, NameCall
-from badbatch.search.search import Stopped, Verdict
-
-log = logging.getLogger(__name__)
+from badbatch.replay.outcome import Outcome
+from badbatch.replay.requests import ListOperators, NameCall
+from badbatch.search.search import Stopped
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The established claims. Whatever a stop cut short keeps its default, which claims nothing."""
+    """What is true of the smallest batch. Whatever a stop cut short keeps its default."""
 
     shrunk: Shrunk
     confirmation: Confirmation
@@ -60,9 +52,6 @@ class Diagnosis:
     described: Outcome  # its run, with the failing operators and the code that it imported
     source: Claim | None = None
     control: Control | None = None
-    chain: tuple[Link, ...] = ()  # from the source to the failing call
-    fix: Fix | None = None
-    needed_rows: tuple[int, ...] = ()  # the whole batch passes without them, and no other
     values_that_matter: tuple[str, ...] | None = None  # the leaves that zeros cannot replace
     blank: frozenset[int] = frozenset()  # the ids of the step's tensors that can be zeros
     constructors: Mapping[str, Constructor] = field(default_factory=dict)
@@ -70,7 +59,6 @@ class Diagnosis:
     access: Violation | None = None  # what Triton's interpreter makes of an illegal access
     redaction: Redaction | None = None
     is_complete: bool = False
-    was_interrupted: bool = False
 
 
 def diagnose(
@@ -92,27 +80,21 @@ def diagnose(
             found = replace(found, source=GrowingLoss(growth))
         else:
             found = _with_source(found, trials)
-            if job.capture.samples and offenders(facts, found.source) is None:
-                found = replace(found, needed_rows=needed_rows(shrunk, trials))
         found = found if target.traced else _with_call(found, job, trials)
-        found = _with_zeros(_with_fix(found, trials), trials)
+        found = _with_zeros(found, trials)
         found = _with_model(found, job, trials)
         found = replace(found, is_complete=True)
     if job.request.options.redact:
         found = _redacted(found, job.bundle, trials)
-    return replace(found, was_interrupted=deadline.interrupted)
+    return found
 
 
 def _with_source(found: Diagnosis, trials: Trials) -> Diagnosis:
-    source = find_source(found.facts, found.shrunk, trials)
+    source = next(suggestions(found.facts, found.shrunk, trials), None)
     control = getattr(source, "control", None)
     if not (control or isinstance(source, RandomDraw)):  # there, a cut passes by luck
         control = nearest_passing(found.shrunk, trials)
-    chain: tuple[Link, ...] = ()
-    if isinstance(source, BadValues) and not source.verbatim:
-        followed = trials.judge(found.shrunk.plan, question=FollowLeaf(source.cells[0][0]))[1]
-        chain = followed.violations[0].chain if followed.violations else ()
-    return replace(found, source=source, control=control, chain=chain)
+    return replace(found, source=source, control=control)
 
 
 def _with_call(found: Diagnosis, job: Job, trials: Trials) -> Diagnosis:
@@ -129,18 +111,6 @@ def _with_call(found: Diagnosis, job: Job, trials: Trials) -> Diagnosis:
         seen = trials.under(guard=True, interprets=True).run(plan, patient=True).violations
         accesses = (x.violation for x in seen if x.violation.kind is Kind.ACCESS_OUT_OF_BOUNDS)
         found = replace(found, access=next(accesses, None))
-    return found
-
-
-def _with_fix(found: Diagnosis, trials: Trials) -> Diagnosis:
-    """Takes the first fix that a trial bears out, or that no trial can apply."""
-    for proposal in proposals(found.facts, found.source):
-        if proposal.plan is None:
-            return replace(found, fix=Fix(proposal.text, tested=False))
-        verdict, outcome = trials.judge(proposal.plan, patient=True, patches=proposal.patches)
-        if verdict is Verdict.PASSES:
-            return replace(found, fix=Fix(proposal.text, tested=True))
-        log.debug("the fix `%s` still gives %s", proposal.text, outcome.failures[0].place)
     return found
 
 

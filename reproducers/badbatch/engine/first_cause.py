@@ -16,7 +16,7 @@ def first_cause(job: Job, target: Target) -> str | None:
     facts = Facts(target.failure, violations, None, job.layout, (), job.bundle.step.classes())
     if not traced.verbatim:
         return unexplained(facts, traced.violation)
-    text = cause(facts, BadValues(traced.cells[:1], None, verbatim=True))
+    text = cause(facts, BadValues(traced.cells[:1], None, verbatim=True), (), job.capture.set_by)
     captured = job.capture.samples
     named = samples(captured, job.layout, traced.cells[:1], ())
     return led_by(text, job.shareable(named), bool(captured and captured.is_stream))

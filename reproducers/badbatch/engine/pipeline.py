@@ -1,4 +1,4 @@
-"""A job as a line of stages: load, reproduce, shrink, confirm, diagnose and write.
+"""A job as a line of stages: load, reproduce, shrink, confirm, diagnose, audit and write.
 
 Each stage is a function that returns a frozen value, and none changes another's.
 """
@@ -16,9 +16,10 @@ from badbatch.contract.failure import Kind
 from badbatch.contract.report import Progress, Report
 from badbatch.contract.request import Request
 from badbatch.engine import flakiness, runners
+from badbatch.engine.audit.stage import Audited, audit
 from badbatch.engine.confirm import Confirmation, Refuted, confirm
 from badbatch.engine.deadline import Deadline
-from badbatch.engine.diagnose import Diagnosis, diagnose
+from badbatch.engine.diagnose import diagnose
 from badbatch.engine.first_cause import first_cause
 from badbatch.engine.load import Job, load
 from badbatch.engine.progress import ProgressReporter
@@ -112,7 +113,7 @@ def _compiled(job: Job) -> Job | None:
 
 def _stages(
     job: Job, replays: Replays, deadline: Deadline, progress: ProgressReporter
-) -> Diagnosis | TooFlaky | NotReproduced | MixesDevices:
+) -> Audited | TooFlaky | NotReproduced | MixesDevices:
     conditions = Conditions(guard=not job.bundle.step.runs_compiled)  # it would break up the graph
     first = Trials(replays, lambda: deadline.interrupted, conditions)
     reproduction = reproduce(job.bundle, first)
@@ -136,9 +137,9 @@ def _stages(
         return NotReproduced(1, shrunk.target.failure)
 
     progress.show("diagnosing", shrunk.layout, shrunk.best)
-    diagnosis = diagnose(job, shrunk, confirmation, replays, deadline)
+    audited = audit(diagnose(job, shrunk, confirmation, replays, deadline), replays, deadline)
     progress.show("testing", shrunk.layout, shrunk.best)
-    return diagnosis
+    return audited
 
 
 def _is_only_slowed(shrunk: Shrunk, trials: Trials) -> bool:

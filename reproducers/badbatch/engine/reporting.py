@@ -2,28 +2,29 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
+from badbatch.batch.layout import Layout
 from badbatch.batch.left_whole import left_whole
 from badbatch.contract.failure import Failure, Kind
-from badbatch.contract.report import Elements, Offenders, Report, Sample, Shape
+from badbatch.contract.report import Elements, Report, Sample, Shape
 from badbatch.engine import flakiness
+from badbatch.engine.audit.stage import Audited, Fix
+from badbatch.engine.audit.verdict import Verdict
 from badbatch.engine.confirm import Confirmed, Predicted, Refuted, Skipped
-from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.diagnosis.cause import cause, unexplained
 from badbatch.engine.diagnosis.chain import chain
-from badbatch.engine.diagnosis.claims import BadValues
 from badbatch.engine.diagnosis.fingerprint import fingerprint
 from badbatch.engine.diagnosis.log_match import compare
-from badbatch.engine.diagnosis.offenders import offenders
 from badbatch.engine.diagnosis.picture import picture
 from badbatch.engine.diagnosis.samples import led_by, samples
 from badbatch.engine.diagnosis.stated import stated
 from badbatch.engine.load import Job
 from badbatch.engine.reproduce import NotReproduced
 from badbatch.engine.shrink import Shrunk
+from badbatch.engine.target import Target
 from badbatch.engine.trials import Replays
 from badbatch.output import summary
 from badbatch.replay.serving import NO_CACHING
@@ -46,7 +47,7 @@ class Analysis:
     """What came of the stages that replay the step, and what they cost."""
 
     job: Job  # with the device that it ended on
-    result: Diagnosis | TooFlaky | NotReproduced
+    result: Audited | TooFlaky | NotReproduced
     replays: Replays
     trials: int
     history: tuple[tuple[int, int], ...]
@@ -55,7 +56,7 @@ class Analysis:
 def report_of(analysis: Analysis) -> Report:
     """Returns the report as it stands before the pytest file has run."""
     job, result = analysis.job, analysis.result
-    if isinstance(result, Diagnosis):
+    if isinstance(result, Audited):
         return _shrunk(analysis, result)
     if isinstance(result, TooFlaky):
         text = f"It fails on under {flakiness.LEAST_RATE:.0%} of runs, which is too few to shrink."
@@ -87,35 +88,37 @@ def report_of(analysis: Analysis) -> Report:
     )
 
 
-def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
-    job, shrunk, facts = analysis.job, diagnosis.shrunk, diagnosis.facts
-    target, layout = shrunk.target, shrunk.layout
+def _shrunk(analysis: Analysis, audited: Audited) -> Report:
+    job, diagnosis, verdict = analysis.job, audited.diagnosis, audited.verdict
+    shrunk, target, layout = diagnosis.shrunk, diagnosis.shrunk.target, diagnosis.shrunk.layout
+    facts = replace(diagnosis.facts, failure=_placed(target))
     matches_log: bool | None = None
     log_notes: list[str] = []
     if job.log:
         violation = target.traced.violation if target.traced else None
         matches_log, *log_notes = compare(job.log, target.failure, violation)
     uncut = left_whole(layout, shrunk.best)
-    found = offenders(facts, diagnosis.source) if target.is_of_whole_batch else None
-    named = job.shareable(_samples(job, diagnosis, found))
+    found, named = verdict.offenders, job.shareable(_samples(job, layout, verdict))
+    if found and named:  # the loader has shown which axis counts the samples
+        found = found.model_copy(update={"guessed_rows": None})
+    said = cause(facts, verdict.source, found.rows if found else (), job.capture.set_by)
     is_stream = bool(job.capture.samples and job.capture.samples.is_stream)
     access = f". In the smallest batch, {unexplained(facts, x)}" if (x := diagnosis.access) else ""
     return Report(
         outcome="shrunk",
         evidence=_EVIDENCE.get(type(diagnosis.confirmation)),
         device=job.device.name,
-        failure=target.failure,
-        cause=led_by(cause(facts, diagnosis.source), named, is_stream) + access,
-        claim=stated(facts, diagnosis.source),
+        failure=facts.failure,
+        cause=led_by(said, named, is_stream) + access,
+        claim=stated(facts, verdict.source),
         call=diagnosis.call,
-        fingerprint=fingerprint(target.failure, job.bundle.step.model),
-        chain=chain(facts, diagnosis.chain),
+        fingerprint=fingerprint(target.original, job.bundle.step.model),
+        chain=chain(facts, audited.chain),
         offenders=found,
         samples=named,
         picture=None if job.request.options.redact else picture(facts, found),
-        control=diagnosis.control.text if diagnosis.control else None,
-        likely_fix=diagnosis.fix.text if diagnosis.fix else None,
-        fix_tested=bool(diagnosis.fix and diagnosis.fix.tested),
+        control=verdict.control or (diagnosis.control.text if diagnosis.control else None),
+        **_fix_fields(audited.fix),
         values_that_matter=list(diagnosis.values_that_matter or ()),
         matches_log=matches_log,
         rate=None if shrunk.rate == 1 else round(shrunk.rate, 3),
@@ -128,22 +131,48 @@ def _shrunk(analysis: Analysis, diagnosis: Diagnosis) -> Report:
         checks=max(0, analysis.replays.count - analysis.trials),
         restarts=shrunk.restarts,
         seconds=0,
-        other_failures=list(shrunk.other_failures),
-        notes=[*_setup_notes(analysis), *log_notes, *_caveats(job, diagnosis, uncut)],
+        other_failures=_other_failures(audited),
+        notes=[*_setup_notes(analysis), *log_notes, *_caveats(job, audited, uncut)],
     )
 
 
-def _samples(job: Job, diagnosis: Diagnosis, found: Offenders | None) -> list[Sample]:
-    source = diagnosis.source
-    cells = list(source.cells if isinstance(source, BadValues) else ())
-    cells += [(path, tuple(at)) for path, at in found.cells] if found else []
-    rows = found.rows if found else diagnosis.needed_rows
-    if not (found or rows):  # values that a failure needs may be in every row, as padding is
-        cells = [cell for cell in cells if not math.isfinite(diagnosis.facts.value_at(cell))]
-    named = samples(job.capture.samples, diagnosis.shrunk.layout, cells, rows)
+def _placed(target: Target) -> Failure:
+    """Returns the failure with its place. Memory runs out elsewhere as the batch is cut."""
+    raised, failure = target.original.raised, target.failure
+    if failure.kind == Kind.OUT_OF_MEMORY and raised and raised.site:
+        return replace(failure, module=raised.site.module, line=raised.site.line)
+    return failure
+
+
+def _samples(job: Job, layout: Layout, verdict: Verdict) -> list[Sample]:
+    if not (found := verdict.offenders):
+        return []
+    cells = [(path, tuple(at)) for path, at in found.cells]
+    named = samples(job.capture.samples, layout, cells, found.rows)
     # The cause is about the first cell, so its sample leads.
-    first = samples(job.capture.samples, diagnosis.shrunk.layout, cells[:1], ())
+    first = samples(job.capture.samples, layout, cells[:1], ())
     return sorted(named, key=lambda each: each not in first)
+
+
+def _fix_fields(fix: Fix | None) -> dict[str, Any]:
+    if fix is None:
+        return {}
+    effect, result = fix.effect, None
+    if effect and effect.left:
+        result = f"this failure is then gone, and the batch goes on to fail in {effect.left.place}"
+    elif effect and not effect.is_finished:
+        result = "this failure is then gone. The batch is too large to run to its end here"
+    return {
+        "likely_fix": fix.proposal.text,
+        "fix_kind": fix.proposal.kind,
+        "fix_tested": bool(effect and effect.passes),
+        "fix_falls_short": result,
+    }
+
+
+def _other_failures(audited: Audited) -> list[Failure]:
+    left = [audited.fix.effect.left] if audited.fix and audited.fix.effect else []
+    return [*dict.fromkeys(filter(None, [*left, *audited.diagnosis.shrunk.other_failures]))]
 
 
 def _shapes(shrunk: Shrunk) -> Iterator[Shape]:
@@ -167,7 +196,9 @@ def _setup_notes(analysis: Analysis) -> Iterator[str]:
             "The step creates tensors on the host and mixes them with those on the GPU. "
             "The replay moved them to the GPU."
         )
-    redaction = analysis.result.redaction if isinstance(analysis.result, Diagnosis) else None
+    redaction = (
+        analysis.result.diagnosis.redaction if isinstance(analysis.result, Audited) else None
+    )
     yield from (redaction.bundle if redaction else analysis.job.bundle).notes
 
 
@@ -184,16 +215,16 @@ def _what_to_try(job: Job) -> Iterator[str]:
     yield "CUDA reports errors late, so try the batch before this one."
 
 
-def _caveats(job: Job, diagnosis: Diagnosis, uncut: list[str]) -> Iterator[str]:
-    shrunk = diagnosis.shrunk
-    ended = "was stopped" if diagnosis.was_interrupted else "ran out of budget"
+def _caveats(job: Job, audited: Audited, uncut: list[str]) -> Iterator[str]:
+    diagnosis, shrunk = audited.diagnosis, audited.diagnosis.shrunk
+    ended = "was stopped" if audited.was_interrupted else "ran out of budget"
     if isinstance(diagnosis.confirmation, Skipped):
         yield f"The job {ended} before the result had run without badbatch's own checks."
     if isinstance(diagnosis.confirmation, Refuted):
         yield "The result did not fail in the same way in a new process, without badbatch's checks."
     if not shrunk.is_complete:
         yield f"The search {ended}, so a smaller batch may fail too."
-    if not diagnosis.is_complete:
+    if not audited.is_complete:
         yield f"The job {ended} before all checks had run. What they would have shown is left out."
     if uncut:
         yield (
@@ -220,7 +251,7 @@ def _caveats(job: Job, diagnosis: Diagnosis, uncut: list[str]) -> Iterator[str]:
         yield "The failure did not show under badbatch's own checks, so the search left them off."
     if data := [each.file for each in diagnosis.described.sources if not each.is_code]:
         yield f"The code opens these files, which travel with it: {', '.join(data)}."
-    if shrunk.target.original.was_cut_short:
+    if shrunk.target.original.was_cut_short and not (audited.fix and audited.fix.effect):
         yield "To save time, the whole batch ran only a little past the failure. It may have more."
     if shrunk.needs_seed:
         yield "The failure depends on random numbers. minimal.pt holds a state that fails."

@@ -95,6 +95,7 @@ class _Shrinker:
             trials.stopped,
             lambda: self._show("shrinking"),
             only_sizes_matter=not (self.target.traced and self.target.traced.inputs),
+            is_monotone=self.target.grows_with_size,
             count_reached=lambda: next((x.run for x in self.outcome.violations[:1]), 0),
         )
 
@@ -155,10 +156,18 @@ class _Shrinker:
     def _minimise(self) -> None:
         search, layout = self.search, self.layout
         new = range(len(search.best), len(layout.axes))
-        search.add_axes(Extent(layout.axes[number].size, layout.floor(number)) for number in new)
+        search.add_axes(Extent(layout.axes[number].size, self._floor(number)) for number in new)
         search.accepts(self._resumed())
         follow(search, *hints(self.outcome, layout, search.best))
         minimise(search)
+
+    def _floor(self, axis: int) -> int:
+        size, traced = self.layout.axes[axis].size, self.target.traced
+        if traced and self.target.keeps_limit and size == traced.violation.valid[1] + 1:
+            return (
+                self.layout.floor(axis) if axis in self.layout.indices_at(traced.cells[0]) else size
+            )
+        return self.layout.floor(axis)
 
     def _prefer_longest_row(self) -> None:
         """Swaps a row that fails only through its padding for the one that set the width."""

@@ -1,10 +1,11 @@
-"""Establishes where a failure comes from: a value, a weight, a length, a draw, or any input."""
+"""Suggests where a failure comes from: a value, a weight, a counter, a size or a random draw."""
 
 import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
-from itertools import combinations
+from dataclasses import replace
+from itertools import combinations, islice
 
 from badbatch.batch.cut import Plan
 from badbatch.batch.lengths import real_lengths
@@ -15,47 +16,102 @@ from badbatch.engine.diagnosis.claims import (
     BadWeight,
     Claim,
     Control,
+    Counter,
     ProductOfSizes,
     RandomDraw,
+    Shifted,
+    TooFewFrames,
     TooLong,
 )
 from badbatch.engine.diagnosis.facts import Facts
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
+from badbatch.engine.unusual_size import unusual_size
 from badbatch.replay.outcome import TracedViolation
-from badbatch.replay.patches import FiniteWeights
+from badbatch.replay.patches import FiniteWeights, SetCounter
+from badbatch.replay.requests import ListCounters
 from badbatch.search.kept import Kept
 
 log = logging.getLogger(__name__)
 
 MAX_FACTORS = 3
+MAX_COUNTERS = 4
 
 
-def find_source(facts: Facts, shrunk: Shrunk, trials: Trials) -> Claim | None:
-    """Returns the first claim that a run bears out, or None. The most specific are tried first."""
-    source = next(filter(None, (attempt() for attempt in _attempts(facts, shrunk, trials))), None)
-    log.debug("the source is %s", type(source).__name__ if source else "not known")
-    return source
+def suggestions(facts: Facts, shrunk: Shrunk, trials: Trials) -> Iterator[Claim]:
+    """Yields the claims that the smallest batch bears out, the most specific first."""
+    seen = []
+    for attempt in _attempts(facts, shrunk, trials):
+        if (claim := attempt()) and claim not in seen:
+            log.debug("the smallest batch suggests %s", type(claim).__name__)
+            seen.append(claim)
+            yield claim
 
 
 def _attempts(facts: Facts, shrunk: Shrunk, trials: Trials) -> Iterator[Callable[[], Claim | None]]:
-    values, traced = ValueSearch(facts, shrunk, trials), facts.traced
+    values, traced = ValueSearch(facts, shrunk, trials, shrunk.plan), facts.traced
     too_long = functools.cache(lambda: _too_long(facts, shrunk, trials))
+    unusual = functools.partial(unusual_size, facts.layout, shrunk.best)
     if traced and traced.violation.kind.is_limit:
         yield lambda: _product_of_sizes(facts, shrunk, trials)
         return
-    if facts.failure.kind not in (Kind.OUT_OF_MEMORY, Kind.HANG):
-        yield values.refused_value
-        yield lambda: _bad_weight(shrunk, trials)
-        yield values.non_finite_values
-        yield lambda: _random_draw(shrunk)
-        # Where positions are counted from the ids, padding in place of any one token passes too.
-        if traced and _counts_up(traced):
-            yield too_long
-        if not _is_everywhere(facts):
-            yield values.needed_values
-    yield too_long
+    if facts.failure.kind in (Kind.OUT_OF_MEMORY, Kind.HANG):
+        yield from (unusual, too_long)
+        return
+    yield lambda: _shifted(shrunk)
+    yield values.refused_value
+    yield lambda: _bad_weight(shrunk, trials)
+    yield values.non_finite_values
+    yield lambda: _too_few_frames(facts)
+    yield lambda: _random_draw(shrunk)
+    yield lambda: _counter(shrunk, trials)
+    # Where positions are counted from the ids, padding in place of any one token passes too.
+    if traced and _counts_up(traced):
+        yield too_long
+    if not _is_everywhere(facts):
+        yield values.needed_values
+    yield from (too_long, unusual)
+    if traced and not _is_everywhere(facts) and _has_other_limit(traced, shrunk):
+        yield replace(values, base=_whole_rows(shrunk)).needed_values
     yield values.feeding_leaves
+
+
+def _has_other_limit(whole: TracedViolation, shrunk: Shrunk) -> bool:
+    """Under the limit that a cut has left, even an ordinary value may fail."""
+    return any(x.violation.valid != whole.violation.valid for x in shrunk.outcome.violations[:1])
+
+
+def _whole_rows(shrunk: Shrunk) -> Plan:
+    layout, axis = shrunk.layout, shrunk.layout.batch_axis
+    return layout.plan(layout.whole({} if axis is None else {axis: shrunk.best[axis]}))
+
+
+def _shifted(shrunk: Shrunk) -> Shifted | None:
+    traced = next(iter(shrunk.outcome.violations), None)
+    is_shifted = traced and traced.is_shifted and traced.cells and not traced.verbatim
+    return Shifted(traced.cells[0]) if traced and is_shifted else None
+
+
+def _too_few_frames(facts: Facts) -> TooFewFrames | None:
+    origin = facts.first_nan_origin
+    return TooFewFrames(origin.misalignment) if origin and origin.misalignment else None
+
+
+def _counter(shrunk: Shrunk, trials: Trials) -> Counter | None:
+    """A counter is suspect if the numbers in the failure change with it."""
+    if shrunk.outcome.nan_origin or shrunk.outcome.needs_restart:
+        return None
+    # A step that raises may not get as far as moving it.
+    plan = shrunk.layout.plan(shrunk.passing[0]) if shrunk.passing else shrunk.plan
+    counters = trials.run(plan, question=ListCounters()).counters
+    for name, value in islice((each for each in counters.items() if each[1]), MAX_COUNTERS):
+        moved = trials.run(shrunk.plan, patches=(SetCounter(name, value + 1),)).failures[:1]
+        if (
+            moved == [shrunk.target.failure]
+            and moved[0].message != shrunk.outcome.failures[0].message
+        ):
+            return Counter(name, value)
+    return None
 
 
 def _counts_up(traced: TracedViolation) -> bool:
@@ -82,7 +138,7 @@ def _bad_weight(shrunk: Shrunk, trials: Trials) -> BadWeight | None:
     patches = (FiniteWeights(origin.weight),)
     if not trials.passes(shrunk.plan, patches=patches):
         return None
-    control = Control(shrunk.plan, "the same batch passes once the weights are finite", patches)
+    control = Control(shrunk.plan, "the smallest batch passes once the weights are finite", patches)
     return BadWeight(origin.weight, origin.what, control)
 
 
@@ -106,9 +162,7 @@ def _too_long(facts: Facts, shrunk: Shrunk, trials: Trials) -> TooLong | None:
     lengths = real_lengths(layout, axis)
     if not (cut and (lengths or not cut.inputs)) and not _is_limit(shrunk, trials, axis, length):
         return None
-    if lengths is None:
-        return TooLong(axis, length, (0,) if layout.has_one_row else None, control)
-    return TooLong(axis, length, tuple(n for n, x in enumerate(lengths) if x > length), control)
+    return TooLong(axis, length, control)
 
 
 def _is_limit(shrunk: Shrunk, trials: Trials, axis: int, length: int) -> bool:

@@ -8,6 +8,8 @@ from badbatch.engine.descent import why_made_by_cut
 from badbatch.replay.outcome import MAX_VIOLATIONS, Outcome, TracedViolation
 from badbatch.search.search import Verdict
 
+BARE_OPERATORS = 2  # `cross_entropy` is two
+
 
 @dataclass(frozen=True)
 class Target:
@@ -21,6 +23,14 @@ class Target:
         return cls(original, frozenset(original.failures))
 
     @property
+    def keeps_limit(self) -> bool:
+        """A bare operator has no model, so only its arguments can show the user's own limit."""
+        is_lookup = self.traced and self.traced.verbatim and not self.traced.table
+        return (
+            bool(is_lookup) and self.original.finished and self.original.operators <= BARE_OPERATORS
+        )
+
+    @property
     def failure(self) -> Failure:
         return self.original.failures[0]
 
@@ -28,6 +38,21 @@ class Target:
     def traced(self) -> TracedViolation | None:
         """The violation in the whole batch, or None for a failure that no rule covers."""
         return next(iter(self.original.violations), None)
+
+    @property
+    def grows_with_size(self) -> bool:
+        """Whether it is memory that ran out, or a size that is too large for a kernel."""
+        if not self.traced:
+            return self.failure.kind == Kind.OUT_OF_MEMORY
+        violation = self.traced.violation
+        is_size = violation.kind in (Kind.LAUNCH_LIMIT, Kind.SIZE_LIMIT)
+        return is_size and violation.value > violation.valid[1]
+
+    @property
+    def has_seen_all(self) -> bool:
+        """Whether `original` holds every violation of the whole batch."""
+        has_room = len(self.original.violations) < MAX_VIOLATIONS
+        return self.is_of_whole_batch and self.original.finished and has_room
 
     def narrowed_to(self, accepted: Outcome) -> "Target":
         return replace(self, tolerated=frozenset(accepted.failures))
@@ -55,6 +80,8 @@ class Target:
             return f"once repaired, it goes on to fail anew: {_quoted(later)}"
         if outcome.nan_origin != self.original.nan_origin:
             return "its NaN is made at another place"
+        if _is_from_nothing(outcome) and not _is_from_nothing(self.original):
+            return "its NaN comes from a tensor that the cut has left empty"
         return next(iter(self._made_by_cut(outcome).values()), None)
 
     def evidence(self, outcome: Outcome) -> Evidence:
@@ -97,13 +124,16 @@ class Target:
         """Returns the reason for each violation of the cut's own making, by its number."""
         if not (whole := self.violations_in(self.original)):
             return {}
-        has_all = self.original.finished and len(self.original.violations) < MAX_VIOLATIONS
         reasons = {
-            number: why_made_by_cut(each, whole, has_all and self.is_of_whole_batch)
+            number: why_made_by_cut(each, whole, self.has_seen_all)
             for number, each in enumerate(outcome.violations)
             if each.violation.failure == self.failure
         }
         return {number: reason for number, reason in reasons.items() if reason}
+
+
+def _is_from_nothing(outcome: Outcome) -> bool:
+    return bool(outcome.nan_origin and outcome.nan_origin.from_nothing)
 
 
 def _quoted(failure: Failure) -> str:

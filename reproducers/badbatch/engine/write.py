@@ -1,4 +1,4 @@
-"""Stage 6: writes the result files. The pytest file is run before it is handed out."""
+"""Stage 7: writes the result files. The pytest file is run before it is handed out."""
 
 import os
 import re
@@ -13,6 +13,7 @@ from badbatch.bundle.user_code.sources import write_sources
 from badbatch.contract.errors import FileChanged
 from badbatch.contract.failure import Kind
 from badbatch.contract.report import Report, masked_report
+from badbatch.engine.audit.stage import Audited
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.drafts import Drafts, TestDraft
@@ -40,7 +41,8 @@ def write(
     """`started` is when the job began, by `time.monotonic`."""
     job, report = analysis.job, masked_report(report_of(analysis), analysis.job.secrets)
     out = Path(job.request.out)
-    if isinstance(diagnosis := analysis.result, Diagnosis):
+    if isinstance(analysis.result, Audited):
+        diagnosis = analysis.result.diagnosis
         report = report.model_copy(update={"test_expects": job.request.options.expect})
         trying = _Trying(job, diagnosis, tester, scratch, deadline)
         try:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -166,6 +167,13 @@ def running_node() -> int | None:
     """Returns the number of the autograd node whose backward is running, if any."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+def running_backward() -> str | None:
+    """Returns the forward operator whose backward is running, if any: "sqrt" for SqrtBackward0."""
+    node = torch._C._current_autograd_node()
+    name = None if node is None else re.sub(r"Backward\d*$", "", node.name())
+    return name and re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
 def import_ahead() -> None:

@@ -1,14 +1,16 @@
 """Tells which code is the user's, and finds the module and line that a frame is in."""
 
+import dis
 import functools
 import itertools
 import os
 import sys
 import sysconfig
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 Frames = Iterable[tuple[FrameType, int]]
 
@@ -17,6 +19,7 @@ STEP_FILE = "<the replayed step>"  # the file name of the code that a trial exec
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
+_CODE_AT: dict[str, CodeType] = {}  # the function of each line that has been a site
 
 
 @dataclass(frozen=True)
@@ -27,18 +30,40 @@ class Site:
 
 def site_of(frames: Frames, modules: Mapping[int, str]) -> Site:
     """Returns the module and line of a stack, innermost frame first. `modules` is by id."""
-    module, places = None, []
+    module, places = None, dict[tuple[str, int], CodeType]()
     for frame, line in frames:
-        places.append((frame.f_code.co_filename, line))
+        places.setdefault((frame.f_code.co_filename, line), frame.f_code)
         if module is None and frame.f_code.co_varnames[:1] == ("self",):
             module = modules.get(id(frame.f_locals.get("self")))
-    return Site(module or "", line_of(places))
+    if (place := place_of(places)) is None:
+        return Site(module or "")
+    _CODE_AT[name := _name_of(place)] = places[place]
+    return Site(module or "", name)
+
+
+def statement_at(line: str | None) -> str:
+    """Describes a site's line in a way that survives a move: by its function and its names."""
+    if line is None or line not in _CODE_AT:
+        return ""
+    code, wanted, number = _CODE_AT[line], int(line.rpartition(":")[2]), None
+    starts, names = dict(dis.findlinestarts(code)), defaultdict[int | None, set[str]](set)
+    for each in dis.get_instructions(code):
+        number = starts.get(each.offset, number)
+        if each.opcode in dis.hasname or each.opcode in dis.haslocal:
+            names[number].update(each.argval if type(each.argval) is tuple else [each.argval])
+    own = names[wanted]
+    twins = sum(x == own for at, x in names.items() if at is not None and at < wanted)
+    return " ".join([code.co_name, *sorted(own), str(twins)])
 
 
 def line_of(places: Iterable[tuple[str, int]]) -> str | None:
     """Returns the place that `place_of` picks, as "model.py:31"."""
     place = place_of(places)
-    return place and f"{os.path.basename(place[0])}:{place[1]}"
+    return place and _name_of(place)
+
+
+def _name_of(place: tuple[str, int]) -> str:
+    return f"{os.path.basename(place[0])}:{place[1]}"
 
 
 def place_of(places: Iterable[tuple[str, int]]) -> tuple[str, int] | None:

@@ -8,7 +8,6 @@ from badbatch.contract.report import KeptAxis, Offenders, Report, Sample
 from badbatch.output.results.files import RESULT_FILES, TEST_FILE
 
 MAX_LISTED = 8
-MAX_CELLS = 1000  # that a report lists
 
 
 def headline(report: Report) -> str:
@@ -83,19 +82,17 @@ def meaning(report: Report) -> str:
 
 
 def likely_fix(report: Report) -> str | None:
-    tried = "Tried: the step then passes." if report.fix_tested else "Not tried."
+    result = "the step then passes" if report.fix_tested else report.fix_falls_short
+    tried = f"Tried: {result}." if result else "Not tried."
     return report.likely_fix and f"{report.likely_fix} {tried}"
 
 
 def offenders(found: Offenders) -> str:
-    text = f"{counted(found.count, 'value')} out of range"
-    if not found.rows:
-        return text
     rows = f"{'rows' if len(found.rows) > 1 else 'row'} {listed(found.rows)}"
-    if len(found.cells) >= min(found.count, MAX_CELLS):
-        return f"{text}, in {rows}"
-    # Rows without cells are all the overlong ones. Otherwise only one source has been looked for.
-    return f"{text}, from {rows}" + (" and perhaps others" if found.cells else "")
+    text = f"{counted(found.count, 'value')} at fault" if found.count else f"the fault is in {rows}"
+    text += f", in {rows}" if found.count and found.rows else ""
+    text += ", and perhaps more" if found.complete is False else ""
+    return text + (f", if rows run along {found.guessed_rows}" if found.guessed_rows else "")
 
 
 def sample(found: Sample) -> str:

@@ -4,14 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from badbatch.batch.cut import Cell
+from badbatch.hooks import internals
 from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import Site
-from badbatch.replay.outcome import NanOrigin
+from badbatch.replay.outcome import Misalignment, NanOrigin
 
 _CASTS = ("aten._to_copy", "aten.to")
+_CTC = "aten._ctc_loss"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Operand:
     inputs: frozenset[str]
     nan_origin: NanOrigin | None
     weight: str | None
+    from_nothing: bool  # it descends from a reduction of an empty tensor
 
 
 @dataclass
@@ -39,7 +43,8 @@ class NanWatcher:
             )
             carried = (x.nan_origin or self._held(call, x, result) for x in carriers)
             return next(filter(None, carried), None)
-        if "empty" in call.name or result.element_size() < 2 or _is_finite(result):
+        is_scratch = "empty" in call.name or (call.name == _CTC and result.ndim > 1)
+        if is_scratch or result.element_size() < 2 or _is_finite(result):
             return None
         what, bad = _non_finite(result)
         known = (
@@ -51,7 +56,14 @@ class NanWatcher:
         if inherited := next((each for each in earlier if each.what == what), None):
             return inherited
         inputs = frozenset().union(*(each.inputs for each in operands))
-        return self._noted(self._made(what, call, bad, inputs, next(iter(earlier), None)))
+        origin = replace(
+            self._made(what, call, bad, inputs),
+            after=next(iter(earlier), None),
+            backward_of=internals.running_backward(),
+            from_nothing=any(x.from_nothing or not x.tensor.numel() for x in operands),
+            misalignment=_misalignment(call, bad) if call.name == _CTC else None,
+        )
+        return self._noted(origin)
 
     def _held(self, call: Call, operand: Operand, result: Tensor) -> NanOrigin | None:
         """Returns the origin of a NaN that no operator made, as a weight or the batch held it."""
@@ -63,22 +75,27 @@ class NanWatcher:
         place = operand.weight or (cell[0] if cell else origin.place)
         return self._noted(replace(origin, place=place, weight=operand.weight, cell=cell))
 
-    def _made(
-        self,
-        what: str,
-        call: Call,
-        bad: Tensor,
-        inputs: frozenset[str],
-        after: NanOrigin | None = None,
-    ) -> NanOrigin:
+    def _made(self, what: str, call: Call, bad: Tensor, inputs: frozenset[str]) -> NanOrigin:
         at = tuple(map(int, np.unravel_index(int(bad.flatten().byte().argmax()), bad.shape)))
         op, site = call.name, self.site()
-        return NanOrigin(what, (op, site), op, site, tuple(bad.shape), at, inputs, after=after)
+        return NanOrigin(what, (op, site), op, site, tuple(bad.shape), at, inputs)
 
     def _noted(self, origin: NanOrigin) -> NanOrigin:
         if origin.what == "NaN" or not (self.latest and self.latest.what == "NaN"):
             self.latest = origin
         return origin
+
+
+def _misalignment(call: Call, bad: Tensor) -> Misalignment | None:
+    """Returns the lengths of the first row whose loss is `bad`, if they are the reason."""
+    named, row = call.named(), int(bad.byte().argmax())
+    frames, counts = (
+        torch.as_tensor(named[x]).tolist() for x in ("input_lengths", "target_lengths")
+    )
+    targets = named["targets"]
+    labels = (targets[row] if targets.ndim == 2 else targets[sum(counts[:row]) :])[: counts[row]]
+    needed = counts[row] + int((labels.diff() == 0).sum())
+    return Misalignment(row, counts[row], needed, frames[row]) if needed > frames[row] else None
 
 
 def _is_finite(tensor: Tensor) -> bool:

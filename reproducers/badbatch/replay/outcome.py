@@ -13,6 +13,7 @@ from badbatch.replay.log_records import LogEntry
 from badbatch.replay.slicing.listing import Listing
 
 MAX_VIOLATIONS = 64  # in one outcome; a loop over rows can break one rule thousands of times
+MAX_LISTED_VIOLATIONS = 4096  # where the trial has asked for them
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,16 @@ class Link:
 
     op: str
     site: Site
+
+
+@dataclass(frozen=True)
+class Misalignment:
+    """A row of a CTC loss whose labels do not fit into its frames."""
+
+    row: int
+    labels: int
+    needed: int  # frames: one for each label, and a blank between two equal ones
+    frames: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,14 @@ class NanOrigin:
     weight: str | None = None  # the weight or buffer that already held it
     cell: Cell | None = field(default=None, compare=False)  # or the place in the batch that did
     after: "NanOrigin | None" = field(default=None, compare=False)  # the infinity that led to it
+    backward_of: str | None = field(default=None, compare=False)  # if a backward pass made it
+    from_nothing: bool = field(default=False, compare=False)  # as from a sum over an empty tensor
+    misalignment: Misalignment | None = field(default=None, compare=False)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the batch or a weight held it already, so that no operator made it."""
+        return bool(self.cell or self.weight)
 
 
 @dataclass(frozen=True)
@@ -60,10 +79,13 @@ class TracedViolation:
     lookalikes: tuple[Cell, ...] = ()
     """Where the trail is lost: cells that equal the first value. A hint, and no evidence."""
     weight: str | None = None  # the weight or buffer that the tensor is, or is a part of
+    table: str | None = None  # the weight or buffer that it indexes
+    is_shifted: bool = False  # batching has added to the values, as PyG does to a node's number
     precision: str | None = None  # a 16-bit float type that an index passed through
     draw: Link | None = None  # a random operator that it depends on
     nan_origin: NanOrigin | None = None
     chain: tuple[Link, ...] = ()  # from the leaf that was followed to the call
+    operators: int = 0  # that had run before it
     on_gpu: bool = False  # the call that broke the rule would have run there
 
 
@@ -75,6 +97,7 @@ class TracedFailure:
     type: str = ""  # of the exception, or the signal's name
     by_torch: bool = False  # torch raised it, as for a shape that does not fit
     nan_origin: NanOrigin | None = None  # of the last NaN made before it
+    site: Site | None = None  # where memory ran out, which is no part of that failure's identity
     in_backward: bool = False
     by_compiler: bool = False  # `torch.compile` or a higher-order operator raised it
     by_system: bool = False  # an `OSError`: a file, a socket or a download was not to be had
@@ -92,11 +115,15 @@ class Outcome:
     violations: tuple[TracedViolation, ...] = ()
     raised: TracedFailure | None = None
     finished: bool = False  # the step ran to its end
-    was_cut_short: bool = False  # after it had told of its first violation
+    was_cut_short: bool = False  # to save time or memory
     is_early: bool = False  # it only tells of the first violation; the whole outcome follows
     needs_restart: bool = False  # the process must not serve another trial
     read: frozenset[str] = frozenset()  # leaves that an operator read
     work: int = 0  # a digest of the operators that ran, and their shapes
+    operators: int = 0  # how many of those there were, without views
+    elements: int = 0  # that they computed
+    statements: tuple[str, ...] = ()  # `statement_at` the first failure, and at the NaN behind it
+    counters: Mapping[str, int] = field(default_factory=dict)  # with their values before the step
     draws: int = 0  # a digest of the generators' state afterwards; 0 if nothing was drawn
     redirected: bool = False  # the code asked for a CUDA device that it did not get
     written_for_cpu: bool = False  # it ran on the GPU only once the tensors it creates were moved

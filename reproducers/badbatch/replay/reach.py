@@ -13,6 +13,7 @@ from badbatch.hooks.operators import Call
 from badbatch.replay.patches import Weights
 
 ELEMENTS_AFTER_VIOLATION = 1 << 25  # that a hasty run computes; a fraction of a second
+ELEMENTS_OF_WHOLE_RUN = 1 << 31  # that the audit may compute on a CPU; about a minute
 
 
 class OutOfReach(BaseException):
@@ -39,6 +40,11 @@ class WorkLimit:
                     self.bytes_left -= tensor.nbytes
         if min(self.elements_left, self.bytes_left) < 0:
             raise OutOfReach
+
+
+def whole_run_elements() -> float:
+    """A batch that filled a GPU must not fill the host: autograd may keep most that is computed."""
+    return min(ELEMENTS_OF_WHOLE_RUN, memory_bytes() / 8)
 
 
 def memory_bytes() -> float:

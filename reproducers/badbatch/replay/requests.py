@@ -41,7 +41,17 @@ class ListOperators:
     """Asks for what a pytest file needs: the outcome's `listing` and `sources`."""
 
 
-Question = TellEarly | FollowLeaf | NameCall | ListOperators
+@dataclass(frozen=True)
+class ListCounters:
+    """Asks for the outcome's `counters`."""
+
+
+@dataclass(frozen=True)
+class ListViolations:
+    """Asks for many more violations than usual. On a CPU, a very large step ends early."""
+
+
+Question = TellEarly | FollowLeaf | NameCall | ListOperators | ListCounters | ListViolations
 
 
 @dataclass(frozen=True)

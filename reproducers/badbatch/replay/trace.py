@@ -26,7 +26,7 @@ from badbatch.hooks.sites import Site
 from badbatch.replay.last_call import LastCall
 from badbatch.replay.nan_origins import NanWatcher, Operand
 from badbatch.replay.outcome import Link, NanOrigin, TracedViolation
-from badbatch.replay.patches import FiniteWeights, Float32, Weights
+from badbatch.replay.patches import Weights
 from badbatch.replay.provenance import Numbering, Recipe, recipe_for, viewed_as
 from badbatch.replay.reach import WorkLimit
 from badbatch.replay.requests import FollowLeaf, ListOperators, NameCall, Trial
@@ -52,6 +52,8 @@ class Origin:
     draw: Link | None = None
     nan_origin: NanOrigin | None = None
     chain: tuple[Link, ...] = ()
+    is_shifted: bool = False
+    from_nothing: bool = False
 
 
 _UNKNOWN = Origin()
@@ -73,7 +75,7 @@ class Trace(Observer):
     ) -> None:
         super().__init__(lets_compile)
         self._trial, self._watch, self._weights, self._backward = trial, watch, weights, backward
-        self._patches = [x for x in trial.patches if isinstance(x, Float32 | FiniteWeights)]
+        self._is_batching = True  # the batch's containers are being put together
         self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
         self._numbering = Numbering()
         self._leaves: list[Node] = []
@@ -83,7 +85,7 @@ class Trace(Observer):
         )
         self.reach, self.last_call = WorkLimit(weights), LastCall(trial.question == NameCall())
         self.read: set[str] = set()
-        self.work = 0
+        self.work = self.operators = self.elements = 0
         self.refused: RaisedCall | None = None  # the last call that raised
 
     def add_leaf(self, leaf: Node) -> None:
@@ -95,8 +97,17 @@ class Trace(Observer):
                 with unobserved():
                     self.recording.add_leaf(leaf.path, leaf.value)
 
+    def end_batching(self) -> None:
+        self._is_batching, self.operators = False, 0
+        self.read.clear()
+
     def observe(self, call: Call) -> Any:
-        for patch in self._patches if isinstance(call.operator, internals.Operator) else ():
+        for patch in self._trial.patches if isinstance(call.operator, internals.Operator) else ():
+            if self._is_batching:
+                paths = self._inputs_of([*tensors_in(call.args)])
+                call = patch.while_batching(
+                    call, [x.pattern for x in self._leaves if x.path in paths]
+                )
             call = patch.before_kernel(call, self._weights)
         operation = None
         if self.recording:
@@ -139,7 +150,15 @@ class Trace(Observer):
         slot = next((number for number, each in enumerate(tensors) if each is found.tensor), 0)
         on_gpu = any(each.is_cuda for each in tensors)
         self.read |= self._inputs_of(tensors)  # the kernel will only be given a repaired copy
-        return self._with_source(TracedViolation(violation, slot, on_gpu=on_gpu), found)
+        table = (
+            self._weights.get(_address(tensors[0]))
+            if slot and internals.has_values(tensors[0])
+            else None
+        )
+        traced = TracedViolation(
+            violation, slot, table=table, operators=self.operators, on_gpu=on_gpu
+        )
+        return self._with_source(traced, found)
 
     def _run_noted(self, call: Call) -> Any:
         if not isinstance(call.operator, internals.Operator):
@@ -161,6 +180,7 @@ class Trace(Observer):
             shape=tuple(tensor.shape),
             inputs=origin.inputs,
             weight=self._weights.get(_address(tensor)),
+            is_shifted=origin.is_shifted,
             precision=origin.precision,
             draw=origin.draw,
             nan_origin=origin.nan_origin,
@@ -187,7 +207,7 @@ class Trace(Observer):
     def _follow(self, call: Call, result: Any) -> None:
         results = [each for each in tensors_in(result) if internals.has_values(each)]
         self.work = hash((self.work, *(each.shape for each in results)))
-        if self._backward:
+        if self._backward or self._trial.conditions.trace_nan:  # a model may call `grad` itself
             self._watch.remember_site()
         sources = list(filter(internals.has_values, tensors_in((call.args, call.kwargs))))
         origins = [self._origin(source) for source in sources]
@@ -198,10 +218,16 @@ class Trace(Observer):
             return
         if call.operator.is_view and {*map(_address, results)} <= {*map(_address, sources)}:
             return  # a view shares its storage, and so what is known of that
+        self.operators += 1
+        self.elements += sum(each.numel() for each in results)
         if call.name.endswith("_like") or call.name.startswith("aten.new_"):
             sources, origins, inputs = [], [], frozenset()  # these read only a shape and a type
         steps = 1 + max((origin.steps for origin in origins if origin.recipe), default=MAX_STEPS)
         draw, chain = self._draw(call, origins), self._chain(call, origins)
+        shifts = self._is_batching and call.name == "aten.add"
+        is_shifted = shifts or any(origin.is_shifted for origin in origins)
+        reads_nothing = bool(sources) and not any(source.numel() for source in sources)
+        from_nothing = reads_nothing or any(origin.from_nothing for origin in origins)
         for number, tensor in enumerate(results):
             before = self._origins.get(tensor.untyped_storage())  # set if written in place
             recipe = before.recipe if before else None
@@ -209,8 +235,10 @@ class Trace(Observer):
                 recipe = recipe_for(call, tensor, self._numbers)
             nan_origin = self._nan_origin(call, tensor, sources) or (before or _UNKNOWN).nan_origin
             precision = _precision(tensor, sources, origins)
-            origin = Origin(inputs, recipe, steps, precision, draw, nan_origin, chain)
-            self._origins[tensor.untyped_storage()] = origin
+            self._origins[tensor.untyped_storage()] = Origin(
+                *(inputs, recipe, steps, precision, draw, nan_origin, chain, is_shifted),
+                from_nothing=from_nothing and tensor.numel() > 0,
+            )
 
     def _draw(self, call: Call, origins: list[Origin]) -> Link | None:
         if torch.Tag.nondeterministic_seeded in call.operator.tags and "attention" not in call.name:
@@ -230,8 +258,8 @@ class Trace(Observer):
         if not self._trial.conditions.trace_nan or internals.is_recording_graph():
             return None
         operands = [
-            Operand(each, origin.inputs, origin.nan_origin, self._weights.get(_address(each)))
-            for each, origin in zip(sources, map(self._origin, sources), strict=True)
+            Operand(each, x.inputs, x.nan_origin, self._weights.get(_address(each)), x.from_nothing)
+            for each, x in zip(sources, map(self._origin, sources), strict=True)
         ]
         return self.nans.origin_of(call, result, operands)
 

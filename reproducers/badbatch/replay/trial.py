@@ -37,17 +37,31 @@ from badbatch.hooks import internals
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.hooks.redirect import Redirect
-from badbatch.hooks.sites import site_of
+from badbatch.hooks.sites import site_of, statement_at
 from badbatch.processes import guest
 from badbatch.replay import device as devices
 from badbatch.replay import own_errors
+from badbatch.replay.counters import noting_counters
 from badbatch.replay.device import lasting_error
 from badbatch.replay.kernel_launches import KernelLaunches
 from badbatch.replay.long_recurrence import whole_if_long
-from badbatch.replay.outcome import MAX_VIOLATIONS, Outcome, TracedFailure, TracedViolation
-from badbatch.replay.patches import FewerNewTokens, IgnoreIndex, LargerTable
-from badbatch.replay.reach import ELEMENTS_AFTER_VIOLATION, OutOfReach
-from badbatch.replay.requests import FindConstructors, ListOperators, TellEarly, Trial, TrialRequest
+from badbatch.replay.outcome import (
+    MAX_LISTED_VIOLATIONS,
+    MAX_VIOLATIONS,
+    Outcome,
+    TracedFailure,
+    TracedViolation,
+)
+from badbatch.replay.reach import ELEMENTS_AFTER_VIOLATION, OutOfReach, whole_run_elements
+from badbatch.replay.requests import (
+    FindConstructors,
+    ListCounters,
+    ListOperators,
+    ListViolations,
+    TellEarly,
+    Trial,
+    TrialRequest,
+)
 from badbatch.replay.slicing.failing_call import FailingCall
 from badbatch.replay.slicing.program import Operation
 from badbatch.replay.trace import Trace
@@ -170,6 +184,7 @@ class _Run:
     trial: Trial
     violations: list[TracedViolation] = field(default_factory=list)
     failing: FailingCall | None = None
+    counters: dict[str, int] = field(default_factory=dict)
 
     def outcome(self) -> Outcome:
         trial, step, device = self.trial, self.step, self.loaded.device
@@ -181,6 +196,8 @@ class _Run:
         backward = step.backward or step.has("step")
         self.trace = Trace(trial, watch, _weights(step.model), backward, self.loaded.needs_compiler)
         self.trace.reach.bytes_left = self.loaded.weights_that_fit
+        if trial.question == ListViolations() and device == "cpu":
+            self.trace.reach.elements_left = whole_run_elements()
         interprets = trial.conditions.interprets or device == "cpu"
         noting = self._note if is_guarded else None
         kernels = KernelLaunches(interprets, self.trace, watch.site, noting)
@@ -190,14 +207,15 @@ class _Run:
         try:
             with self.trace if is_guarded else contextlib.nullcontext():
                 batch = cut(self._batch_tree(), trial.plan, self._place).value
-                self.trace.read.clear()
+                self.trace.end_batching()
                 guard = watch.active() if is_guarded else contextlib.nullcontext()
                 with self.loaded.redirected(), guard, contextlib.ExitStack() as patched:
                     patched.enter_context(launches.handled_by(kernels.launch, interprets))
                     patched.enter_context(self.trace.last_call.watching_functions())
                     for patch in trial.patches:
-                        if isinstance(patch, FewerNewTokens):
-                            patched.enter_context(patch.on(step.model))
+                        patched.enter_context(patch.around(step.model))
+                    if trial.question == ListCounters():
+                        patched.enter_context(noting_counters(step.model, self.counters))
                     source.execute(lines, step, batch)
             finished = True
         except _Unrepairable:
@@ -223,6 +241,9 @@ class _Run:
             needs_restart=needs_restart,
             read=frozenset(self.trace.read),
             work=self.trace.work,
+            operators=self.trace.operators,
+            elements=self.trace.elements,
+            counters=self.counters,
             draws=0 if after == before else hash(after),
             launched_triton=kernels.count > 0,
             listing=self.failing.listing(self.loaded.rules) if self.failing else None,
@@ -232,7 +253,7 @@ class _Run:
             self.loaded.remains = self, error, batch
         else:  # both lie on reference cycles, and would hold the step's memory into the next trial
             del error, self.trace
-        return outcome
+        return _with_statements(outcome)
 
     def _batch_tree(self) -> Node:
         """Returns the batch to cut: the job's own, unless a stand-in has brought one."""
@@ -247,12 +268,13 @@ class _Run:
     def _patched(self, call: Call) -> Call:
         for patch in self.trial.patches:
             call = (
-                patch.before_check(call) if isinstance(patch, LargerTable | IgnoreIndex) else call
+                patch.before_check(call) if isinstance(call.operator, internals.Operator) else call
             )
         return whole_if_long(call, self.trace)
 
     def _on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
-        if self._has_room_for(violation):
+        is_forgiven = any(patch.forgives(violation.failure) for patch in self.trial.patches)
+        if self._has_room_for(violation) and not is_forgiven:
             with unobserved():
                 self._note(self.trace.traced(violation, found, call))
                 if recording := self.trace.recording:
@@ -265,8 +287,9 @@ class _Run:
         return True
 
     def _has_room_for(self, violation: Violation) -> bool:
-        met = [traced.violation.failure for traced in self.violations]
-        return len(met) < MAX_VIOLATIONS or violation.failure not in met
+        most = MAX_LISTED_VIOLATIONS if self.trial.question == ListViolations() else MAX_VIOLATIONS
+        met = (traced.violation.failure for traced in self.violations)
+        return len(self.violations) < most or violation.failure not in met
 
     def _note(self, traced: TracedViolation) -> None:
         if self._has_room_for(traced.violation):
@@ -301,8 +324,7 @@ class _Run:
             else error_texts.kind_of(message) or name
         )
         if kind == Kind.OUT_OF_MEMORY:  # which allocation is one too many moves with the size
-            where = f"\n(in {site.module})" if message and site.module else ""
-            failure = Failure(kind, message=message + where)
+            failure = Failure(kind, message=message)
         else:
             failure = Failure(
                 kind if built else Kind.INVALID_BATCH, op, site.module, site.line, message
@@ -315,7 +337,7 @@ class _Run:
         may_be_ours = built and not op and kind == name  # no operator or device has claimed it
         refusal = guest.refusal_behind(error) if may_be_ours else None
         return TracedFailure(
-            *(failure, name, by_torch, nan_origin, in_backward, by_compiler, by_system, call),
+            *(failure, name, by_torch, nan_origin, site, in_backward, by_compiler, by_system, call),
             own_place=own_errors.place_of_own(error) if may_be_ours else None,
             refusal=str(refusal) if refusal else None,
             globals_read=own_errors.globals_behind(error),
@@ -341,6 +363,12 @@ class _Run:
             needs_views = found is not None and found.kind is Kind.ALIGNMENT_LIMIT
             program = recording.program(operation)
             self.failing = FailingCall(program, offender, on_gpu, in_backward, needs_views)
+
+
+def _with_statements(outcome: Outcome) -> Outcome:
+    lines = [failure.line for failure in outcome.failures[:1]]
+    lines += [origin.site.line] if (origin := outcome.nan_origin) and not origin.is_held else []
+    return replace(outcome, statements=tuple(map(statement_at, lines)))
 
 
 def _weights(model: Any) -> dict[int, str]:

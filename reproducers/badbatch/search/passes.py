@@ -24,6 +24,8 @@ def minimise(search: Search) -> None:
     def on_each_axis(move: Callable[[Search, int], None]) -> Callable[[Search], None]:
         def run(search: Search) -> None:
             for axis in range(len(search.best)):
+                if move is thin and search.is_monotone and axis not in search.by_length:
+                    search.by_length[axis] = _only_length_matters(search, axis, at_any_length=True)
                 if move in (halve, trim) or not _is_counted(search, axis):
                     move(search, axis)
 
@@ -101,7 +103,7 @@ def scan_lengths(search: Search, axis: int) -> None:
 
 def sweep(search: Search, axis: int) -> None:
     """Deletes ever smaller chunks, down to single indices, which shows the axis minimal."""
-    if _only_length_matters(search, axis):
+    if search.by_length.get(axis) or _only_length_matters(search, axis):
         return
     chunk = len(search.best[axis])
     while chunk:
@@ -118,13 +120,13 @@ def trade_off(search: Search) -> None:
     )
     for longer, shorter in islice(pairs, MAX_PAIRS):
         size, kept = search.extents[longer].size, search.best[longer]
-        for count in _spread(len(kept) + 1, size):
-            grown = {longer: kept.restored(count, size)}
-            # The most of the other axis that is still a gain: if that passes, less would too.
-            most = _longest_gain(search, grown, shorter)
-            if not most:
-                break
-            if search.accepts(grown | {shorter: window(search, shorter, most)}):
+        grown = ({longer: kept.restored(count, size)} for count in _spread(len(kept) + 1, size))
+        # The most of the other axis that is still a gain: if that passes, less would too.
+        splits = [(_longest_gain(search, each, shorter), each) for each in grown]
+        if search.is_monotone:  # of those that leave the other axis as long, the longest will do
+            splits = [*dict(splits).items()]
+        for most, each in splits:
+            if most and search.accepts(each | {shorter: window(search, shorter, most)}):
                 return
 
 
@@ -217,10 +219,10 @@ def _is_counted(search: Search, axis: int) -> bool:
     return all(search.judge(each) is Verdict.PASSES for each in cuts)
 
 
-def _only_length_matters(search: Search, axis: int) -> bool:
+def _only_length_matters(search: Search, axis: int, at_any_length: bool = False) -> bool:
     """Whether random indices fail at this length and pass at one less, three times over."""
     count, size = len(search.best[axis]), search.extents[axis].size
-    if not search.only_sizes_matter or count < SWEEP_ALWAYS_BELOW:
+    if not search.only_sizes_matter or count < (2 if at_any_length else SWEEP_ALWAYS_BELOW):
         return False
     chance = random.Random(0)
 

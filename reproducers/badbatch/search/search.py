@@ -44,6 +44,8 @@ class Search:
     on_trial: Callable[[], None] = lambda: None
     only_sizes_matter: bool = False
     """The failure seems not to depend on values, so passes may test that and skip work."""
+    is_monotone: bool = False
+    """The failure is a size past a limit, so a part of a batch that passes needs no trial."""
     count_reached: Callable[[], int] = lambda: 0
     """In the best candidate, the offending index is the last of so many consecutive ones."""
 
@@ -51,6 +53,8 @@ class Search:
     best: Candidate = ()
     anchors: dict[int, int] = field(default_factory=dict)
     """For some axes, an index that the failure is thought to need."""
+    by_length: dict[int, bool] = field(default_factory=dict)
+    """For the axes that were tested: whether any indices do as well as these, if as many."""
     trials: int = 0
     _verdicts: dict[Candidate, Verdict] = field(default_factory=dict)
 
@@ -67,6 +71,8 @@ class Search:
         if any(len(kept) < extent.floor for extent, kept in self._axes_of(candidate)):
             return Verdict.INVALID
         if candidate not in self._verdicts:
+            if self.is_monotone and any(self._is_within(candidate, x) for x in self.passing()):
+                return Verdict.PASSES
             stop_if(self.stopped())
             self.trials += 1
             self._verdicts[candidate] = self.trial(candidate)
@@ -102,6 +108,12 @@ class Search:
         """Takes a failing candidate that is no larger, and that no pass would have proposed."""
         self.best = candidate
         self.forget()
+
+    def _is_within(self, part: Candidate, whole: Candidate) -> bool:
+        return all(
+            len(own) <= len(other) if self.by_length.get(axis) else own & other == own
+            for axis, (own, other) in enumerate(zip(part, whole, strict=True))
+        )
 
     def _weight(self, candidate: Candidate) -> tuple[int, int]:
         return self.elements(candidate), sum(map(len, candidate))

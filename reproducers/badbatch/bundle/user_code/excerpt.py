@@ -13,13 +13,16 @@ values are taken from the failed frame. `y` has been moved already, so that line
 """
 
 import ast
-from collections.abc import Callable, Collection, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from badbatch.bundle.user_code.names import Definition, binds, changes, reads, root_name, stored_in
 from badbatch.bundle.user_code.parsed_script import statements_in
 
 MAX_STARTS = 12
+_DRAW = re.compile(r"\b(rand\w*|multinomial|poisson|bernoulli)\(")
+_INDEX_DRAW = re.compile(r"\b(randint|randrange|multinomial)")
 _SCOPES = (ast.For, ast.While, ast.FunctionDef, ast.Module)
 
 
@@ -29,6 +32,8 @@ class Excerpt:
     lines: tuple[str, ...]  # as they stand in the file, with the other statements blank
     reads: frozenset[str]  # the names whose values it needs before it starts
     model_calls: tuple[ast.Call, ...]
+    draws: Mapping[str, ast.stmt]  # for each of `reads` that was drawn at random, where
+    redraws: bool  # it draws indices before the model's call, so a replay would get other ones
 
 
 def excerpts(
@@ -45,10 +50,25 @@ def excerpts(
     """
     tree = ast.parse(source)
     around = [tree, *(x for x in ast.walk(tree) if isinstance(x, ast.stmt) and _spans(x, line))]
-    failing, scope = around[-1], next(x for x in reversed(around) if isinstance(x, _SCOPES))
-    if not isinstance(failing, ast.stmt) or _is_compound(failing):
-        return
-    earlier = [x for x in statements_in(scope) if not _is_compound(x) and x.lineno < failing.lineno]
+    outer = [x for x in around if not isinstance(x, ast.stmt) or _is_compound(x)]
+    scope = next(x for x in reversed(outer) if isinstance(x, _SCOPES))
+    simple = [x for x in statements_in(scope) if not _is_compound(x)]
+    for number, failing in enumerate(simple):
+        if _spans(failing, line):  # with semicolons, any of several may be the one
+            yield from _ending_at(
+                failing, simple[:number], outer, source, is_model_call, fixed, optimizers
+            )
+
+
+def _ending_at(
+    failing: ast.stmt,
+    earlier: list[ast.stmt],
+    around: Sequence[ast.AST],
+    source: str,
+    is_model_call: Callable[[ast.Call], bool],
+    fixed: Collection[str],
+    optimizers: Collection[str],
+) -> Iterator[Excerpt]:
     certain = {id(x) for node in around for x in ast.iter_child_nodes(node)}
     kept = _feeding(failing, earlier, certain, fixed, bool(reads(failing) & {*optimizers}))
     calls = [
@@ -57,15 +77,23 @@ def excerpts(
     if not calls:
         return
     call = min(each.lineno for each in calls)
-    starts = [x.lineno for x in kept if x.lineno <= call]
+    starts = sorted({x.lineno for x in kept if x.lineno <= call})
     for start in starts[::-1][:MAX_STARTS]:
         some = _without_applied([x for x in kept if x.lineno >= start], call, fixed)
         inner = [x for x in around if _spans(x, some[0].lineno)][-1]  # the block that holds them
         blocks = [x for x in statements_in(inner) if _is_compound(x) and _holds_any(x, some)]
         needed, first = _free_names(some, blocks), min(x.lineno for x in (*some, *blocks))
         is_stale = any(_is_overwritten(name, some, earlier, fixed) for name in needed)
-        if not is_stale and (lines := _blanked(source.split("\n"), inner, some, first)):
-            yield Excerpt(first, lines, needed, tuple(calls))
+        if not is_stale:
+            lines = _blanked(source.split("\n"), inner, some, first)
+            redraws = any(_INDEX_DRAW.search(ast.unparse(x)) for x in some if x.lineno < call)
+            yield Excerpt(first, lines, needed, tuple(calls), _draws(needed, earlier), redraws)
+
+
+def _draws(names: Collection[str], earlier: list[ast.stmt]) -> dict[str, ast.stmt]:
+    setting = (x for x in earlier if not _only_moves(x))
+    latest = {name: node for node in setting for name in binds(node) if name in names}
+    return {name: node for name, node in latest.items() if _DRAW.search(ast.unparse(node))}
 
 
 def _is_overwritten(
@@ -126,22 +154,26 @@ def _free_names(kept: list[ast.stmt], blocks: list[ast.stmt]) -> frozenset[str]:
     return frozenset(free)
 
 
-def _blanked(
-    lines: list[str], block: ast.AST, kept: list[ast.stmt], first: int
-) -> tuple[str, ...] | None:
-    """Returns the lines from `first` on, or None if a dropped statement shares one with another."""
-    last = kept[-1].end_lineno or first
-    for node in statements_in(block):
-        if first <= node.lineno <= last and not _holds_any(node, kept):
-            line = lines[node.lineno - 1]
-            if line[: node.col_offset].strip() or _holds_line(kept, node.end_lineno):
-                return None
-            is_nested = node.col_offset > len(lines[first - 1]) - len(lines[first - 1].lstrip())
-            for number in range(node.lineno, (node.end_lineno or 0) + 1):
-                lines[number - 1] = ""
-            if is_nested and line:  # it may be all that its branch holds
-                lines[node.lineno - 1] = " " * node.col_offset + "pass"
+def _blanked(lines: list[str], block: ast.AST, kept: list[ast.stmt], first: int) -> tuple[str, ...]:
+    """Returns the lines from `first` on, without the statements that are dropped."""
+    last, margin = kept[-1].end_lineno or first, _indent(lines[first - 1])
+    dropped = [
+        x for x in statements_in(block) if first <= x.lineno <= last and not _holds_any(x, kept)
+    ]
+    for node in reversed(dropped):  # so that the columns of earlier ones stay right
+        end = node.end_lineno or node.lineno
+        before = lines[node.lineno - 1].encode()[: node.col_offset].decode()
+        after = lines[end - 1].encode()[node.end_col_offset :].decode().partition(";")[2].lstrip()
+        after = "" if after.startswith("#") or _is_compound(node) else after
+        # It may be all that its branch holds.
+        is_alone = not (after or before.rstrip().endswith(";")) and len(before) > margin
+        left = (before + (after or ("pass" if is_alone else ""))).rstrip("; \t")
+        lines[node.lineno - 1 : end] = [left, *[""] * (end - node.lineno)]
     return tuple(lines[first - 1 : last])
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
 
 
 def _writes(node: ast.stmt, fixed: Collection[str]) -> set[str]:
@@ -170,7 +202,3 @@ def _spans(node: ast.AST, line: int) -> bool:
 
 def _holds_any(node: ast.stmt, kept: list[ast.stmt]) -> bool:
     return any(x in kept for x in ast.walk(node))
-
-
-def _holds_line(kept: list[ast.stmt], line: int | None) -> bool:
-    return any(_spans(node, line or 0) for node in kept)

@@ -1,13 +1,29 @@
-"""What badbatch may say about the source of a failure. Each claim carries the run that showed it.
+"""What badbatch may say about the source of a failure.
 
-`engine.sources` proposes claims and runs the trials. A claim that no run bore out is never built.
+`engine.sources` suggests claims from runs of the smallest batch. Only one that `engine.audit` has
+seen to hold for the whole batch reaches the report.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from badbatch.batch.cut import Cell, Plan
-from badbatch.replay.outcome import Link
+from badbatch.batch.remap import Remap
+from badbatch.replay.outcome import Link, Misalignment
 from badbatch.replay.patches import Patch
+from badbatch.search.kept import Kept
+
+Edits = Mapping[Cell, float]
+
+
+@dataclass(frozen=True)
+class Change:
+    """A change to the whole batch, or to the model."""
+
+    edits: Edits = field(default_factory=dict)
+    remaps: tuple[Remap, ...] = ()
+    cuts: Mapping[int, Kept] = field(default_factory=dict)  # by axis
+    patches: tuple[Patch, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -26,6 +42,41 @@ class BadValues:
     cells: tuple[Cell, ...]
     control: Control | None  # None where a trace leads to them, and a later fault hides the pass
     verbatim: bool = False  # the first is itself the value that the operator refuses
+    repairs: tuple[Edits, ...] = ()  # for computed values: each is enough for the step to pass
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """This value is valid, and batching adds to it until it is not."""
+
+    cell: Cell
+
+
+@dataclass(frozen=True)
+class Counter:
+    """The failure follows a whole number in the model that each step moves."""
+
+    name: str
+    value: int
+
+
+@dataclass(frozen=True)
+class UnusualSize:
+    """One row has far more items than any other, or far fewer."""
+
+    row: int
+    where: str  # what has that size
+    size: int
+    nearest: int  # of the other rows' sizes
+    axis: int
+    usual: Kept  # the indices of that axis which give the row the size `nearest`
+
+
+@dataclass(frozen=True)
+class TooFewFrames:
+    """A CTC loss is infinite, since the labels of a row do not fit into its frames."""
+
+    lengths: Misalignment
 
 
 @dataclass(frozen=True)
@@ -43,7 +94,6 @@ class TooLong:
 
     axis: int
     passes_at: int
-    rows: tuple[int, ...] | None  # those too long without their padding; None if it has none
     control: Control
 
 
@@ -83,7 +133,11 @@ class GrowingLoss:
 
 Claim = (
     BadValues
+    | Shifted
     | BadWeight
+    | Counter
+    | UnusualSize
+    | TooFewFrames
     | TooLong
     | ProductOfSizes
     | RandomDraw
@@ -91,9 +145,3 @@ Claim = (
     | AnyInput
     | GrowingLoss
 )
-
-
-@dataclass(frozen=True)
-class Fix:
-    text: str
-    tested: bool  # it was applied in a trial, and the step passed

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,17 @@ class Facts:
     def traced(self) -> TracedViolation | None:
         """The first violation in the whole batch, or None for a failure that no rule covers."""
         return next(iter(self.violations), None)
+
+    @cached_property
+    def offending(self) -> frozenset[float]:
+        """The distinct values that the operator refuses; of very many, the first and the last."""
+        return frozenset(value for each in self.violations for value in each.values)
+
+    @property
+    def first_nan_origin(self) -> NanOrigin | None:
+        """Where the infinity was made that the NaN came of, or else the NaN."""
+        origin = self.nan_origin
+        return origin.after if origin and origin.after and not origin.after.is_held else origin
 
     def values(self, path: str) -> Array:
         """Returns a leaf's values in the batch as the user gave it."""

@@ -6,16 +6,17 @@ from typing import Any
 
 from torch import nn
 
-from badbatch.contract.failure import Failure
+from badbatch.replay.outcome import Outcome
 
 LENGTH = 16
 
 
-def fingerprint(failure: Failure, model: Any) -> str:
+def fingerprint(outcome: Outcome, model: Any) -> str:
     """A model counts as the same if its layers have the same paths and classes."""
     if isinstance(model, nn.Module):
         layers = [(name, type(module).__name__) for name, module in model.named_modules()]
     else:
         layers = [("", getattr(model, "__qualname__", type(model).__name__))]
-    described = json.dumps([failure.kind, failure.op, failure.module, layers])
+    failure = outcome.failures[0]
+    described = json.dumps([failure.kind, failure.op, failure.module, outcome.statements, layers])
     return hashlib.sha256(described.encode()).hexdigest()[:LENGTH]

@@ -1,7 +1,9 @@
 """Words a set of cells as the slice of a tensor that holds one value, such as a masked row."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice, product
 
 import numpy as np
 
@@ -21,6 +23,23 @@ class Region:
     def __str__(self) -> str:
         shown = ", ".join(":" if isinstance(each, slice) else str(each) for each in self.index)
         return f"{self.path}[{shown}] is all {value_text(self.value)}"
+
+    def cells(self, facts: Facts, most: int) -> list[Cell]:
+        sizes = zip(self.index, facts.values(self.path).shape, strict=True)
+        places = product(*(range(size) if isinstance(x, slice) else [x] for x, size in sizes))
+        return [(self.path, at) for at in islice(places, most)]
+
+
+def box_text(cells: Sequence[Cell]) -> str | None:
+    """Returns "targets[5, 70:73, 41:44]", if the cells are exactly such a slice."""
+    if len({path for path, _ in cells}) > 1:
+        return None
+    spans = [(min(each), max(each) + 1) for each in zip(*(at for _, at in cells), strict=True)]
+    shown = ", ".join(
+        str(start) if stop == start + 1 else f"{start}:{stop}" for start, stop in spans
+    )
+    is_full = math.prod(stop - start for start, stop in spans) == len(cells)
+    return f"{cells[0][0]}[{shown}]" if is_full else None
 
 
 def blank_region(facts: Facts, cells: Sequence[Cell]) -> Region | None:

@@ -25,6 +25,16 @@ def stated(facts: Facts, source: claims.Claim | None) -> StatedClaim:
                 for x in cells[: 1 if verbatim else MAX_SHOWN]
             ]
             return StatedClaim(source="values", limit=limit, values=values)
+        case claims.Shifted(cell):
+            valid = BlamedValue(path=cell[0], at=list(cell[1]), value=facts.value_at(cell))
+            return StatedClaim(source="batching", limit=limit, values=[valid])
+        case claims.Counter(name):
+            return StatedClaim(source="counter", limit=limit, names=[name])
+        case claims.UnusualSize(axis=axis, nearest=nearest):
+            names = [axes[axis].name]
+            return StatedClaim(source="unusual_size", limit=limit, names=names, passes_at=nearest)
+        case claims.TooFewFrames(lengths):
+            return StatedClaim(source="too_few_frames", limit=limit, passes_at=lengths.needed)
         case claims.BadWeight(name):
             return StatedClaim(source="weight", limit=limit, names=[name])
         case claims.TooLong(axis, passes_at):

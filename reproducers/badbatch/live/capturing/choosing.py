@@ -71,7 +71,13 @@ def _candidates(
         ]
         if isinstance(plain, ModelCall) and found and found[0].only_calls(plain.step.state.model):
             blames.insert(0, plain)
-        yield from sorted(blames, key=lambda each: untied_leaves(each.batch, recorder.batches))
+        yield from sorted(
+            blames, key=lambda x: (_redraws(x), untied_leaves(x.batch, recorder.batches))
+        )
+
+
+def _redraws(blame: ModelCall | OwnStatements) -> bool:
+    return isinstance(blame, OwnStatements) and blame.excerpt.excerpt.redraws
 
 
 def _raises(blame: OwnStatements, error: BaseException) -> bool:

@@ -62,6 +62,15 @@ class BoundExcerpt:
         return f"{place} of {self.file}" + (f", `{text}`" if len(text) <= MAX_QUOTED else "")
 
     @property
+    def set_by(self) -> dict[str, str]:
+        """For each input that was drawn at random, the statement that drew it, by its path."""
+        draws = ((name, node) for name, node in self.excerpt.draws.items() if name in self.inputs)
+        return {
+            f"inputs[{name!r}]": f"`{ast.unparse(node)[:MAX_QUOTED]}` at {self.file}:{node.lineno}"
+            for name, node in draws
+        }
+
+    @property
     def statements(self) -> Statements:
         parameters = [*self.models, *self.inputs, *self.constants]
         imports = {name: module.__name__ for name, module in self.imports.items()}

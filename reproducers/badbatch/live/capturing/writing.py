@@ -15,7 +15,7 @@ from badbatch.bundle.step.placement import Placement, reachable_tensors
 from badbatch.bundle.step.step import BATCH_KEYS
 from badbatch.guards import faults
 from badbatch.live import host_copies, monitor
-from badbatch.live.capturing.blames import Blame
+from badbatch.live.capturing.blames import Blame, OwnStatements
 from badbatch.live.capturing.destination import destination
 from badbatch.live.capturing.draft import Draft
 from badbatch.live.capturing.generated import scratch_folder
@@ -48,7 +48,8 @@ def write(
             keys = blame.keys(draft := Draft(blame.step, scratch))
             gpus = map(host_copies.gpu_of, reachable_tensors(keys))
             gpu = next((index for index in gpus if index is not None), None)
-            seen = Capture(_samples(recorder, keys, frames), loss_growth)
+            set_by = blame.excerpt.set_by if isinstance(blame, OwnStatements) else {}
+            seen = Capture(_samples(recorder, keys, frames), loss_growth, set_by)
             if gpu is not None:
                 keys |= _gpu_keys(keys, blame.step, gpu)
             with destination(folder).placing(name) as path:

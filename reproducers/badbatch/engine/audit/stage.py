@@ -1,0 +1,102 @@
+"""Takes the first claim that the whole batch bears out, and then the first fix that cures it."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from badbatch.engine.audit import values
+from badbatch.engine.audit.verdict import Verdict
+from badbatch.engine.audit.verdicts import verdict_on
+from badbatch.engine.audit.whole import Effect, Whole
+from badbatch.engine.deadline import Deadline
+from badbatch.engine.diagnose import Diagnosis
+from badbatch.engine.diagnosis.claims import BadValues, Claim, GrowingLoss
+from badbatch.engine.fixes.fault import Fault, Proposal
+from badbatch.engine.fixes.proposals import proposals
+from badbatch.engine.sources import suggestions
+from badbatch.engine.trials import Replays, Trials
+from badbatch.replay.outcome import Link
+from badbatch.replay.requests import FollowLeaf
+from badbatch.search.search import Stopped
+
+log = logging.getLogger(__name__)
+
+MAX_FIXES = 6  # that are tried
+
+
+@dataclass(frozen=True)
+class Fix:
+    proposal: Proposal
+    effect: Effect | None  # None if no trial can apply it
+
+
+@dataclass(frozen=True)
+class Audited:
+    """What the report may say. Whatever a stop cut short keeps its default, which says nothing."""
+
+    diagnosis: Diagnosis
+    verdict: Verdict
+    chain: tuple[Link, ...] = ()  # from the source to the failing call
+    fix: Fix | None = None
+    is_complete: bool = False
+    was_interrupted: bool = False
+
+
+def audit(diagnosis: Diagnosis, replays: Replays, deadline: Deadline) -> Audited:
+    shrunk, found = diagnosis.shrunk, Audited(diagnosis, _without_a_run(diagnosis))
+    whole = Whole(diagnosis.facts, shrunk, shrunk.trials(Trials(replays, deadline.audit_is_over)))
+    with contextlib.suppress(Stopped):
+        if diagnosis.is_complete and shrunk.target.is_of_whole_batch:
+            found = replace(found, verdict=next(_verdicts(diagnosis, whole)))
+            found = replace(found, chain=_chain(whole, found.verdict.source))
+            found = replace(found, fix=_fix(whole, found.verdict))
+        found = replace(found, is_complete=diagnosis.is_complete)
+    return replace(found, was_interrupted=deadline.interrupted)
+
+
+def _without_a_run(diagnosis: Diagnosis) -> Verdict:
+    """Returns the claim if the first replay alone has shown it."""
+    source = diagnosis.source
+    if not (isinstance(source, BadValues) and source.verbatim):
+        return Verdict(source if isinstance(source, GrowingLoss) else None)
+    is_whole = diagnosis.shrunk.target.is_of_whole_batch
+    return values.as_traced(diagnosis.facts, source) if is_whole else Verdict(source)
+
+
+def _verdicts(diagnosis: Diagnosis, whole: Whole) -> Iterator[Verdict]:
+    """The last claim is that of no source, which always holds."""
+    for claim in _claims(diagnosis, whole):
+        if verdict := verdict_on(whole, claim):
+            yield verdict
+        log.debug("the whole batch refutes %s", type(claim).__name__)
+
+
+def _claims(diagnosis: Diagnosis, whole: Whole) -> Iterator[Claim | None]:
+    if diagnosis.source:
+        yield diagnosis.source
+        later = suggestions(whole.facts, whole.shrunk, whole.trials)
+        yield from (each for each in later if each != diagnosis.source)
+    yield None
+
+
+def _chain(whole: Whole, source: Claim | None) -> tuple[Link, ...]:
+    if not isinstance(source, BadValues) or source.verbatim:
+        return ()
+    followed = whole.trials.run(whole.shrunk.plan, question=FollowLeaf(source.cells[0][0]))
+    return followed.violations[0].chain if followed.violations else ()
+
+
+def _fix(whole: Whole, verdict: Verdict) -> Fix | None:
+    fault = Fault(whole.facts, verdict.source, verdict.offenders, verdict.repair)
+    for proposal in islice(proposals(fault), MAX_FIXES):
+        effects = []
+        for effect in map(whole.after, proposal.changes):
+            if not effect.is_gone or effect.is_echoed:
+                log.debug("the whole batch refutes the fix `%s`", proposal.text)
+                break
+            effects.append(effect)
+        else:
+            return Fix(proposal, min(effects, key=lambda each: each.passes, default=None))
+    return None

@@ -1,0 +1,107 @@
+"""Runs the batch as given with one change, and says what became of the failure."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from badbatch.batch.cut import Plan
+from badbatch.contract.failure import Failure, Kind
+from badbatch.engine.diagnosis.claims import Change
+from badbatch.engine.diagnosis.facts import Facts
+from badbatch.engine.shrink import Shrunk
+from badbatch.engine.trials import Trials
+from badbatch.replay.outcome import Outcome, TracedViolation
+from badbatch.replay.requests import ListViolations
+from badbatch.search.kept import Kept
+
+COSTLY_ELEMENTS = 1 << 26  # computed in one run; about a second on a CPU
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What a change does to the whole batch."""
+
+    is_there: bool  # the failure still shows
+    is_gone: bool  # the step gets past it, and meets no failure that the change has made
+    same: tuple[TracedViolation, ...]  # of the same fault, also where other lines meet it
+    left: Failure | None  # the first that it goes on to meet
+    is_finished: bool
+    is_echoed: bool  # an offending value breaks a rule elsewhere, as an id does as a label
+
+    @property
+    def passes(self) -> bool:
+        return self.is_gone and self.is_finished and not self.left
+
+
+@dataclass(frozen=True)
+class Whole:
+    facts: Facts
+    shrunk: Shrunk
+    trials: Trials
+    cuts: Mapping[int, Kept] = field(default_factory=dict)  # hold for every run
+    _seen: list[tuple[Change, Effect]] = field(default_factory=list)
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a run is worth its time only for a sentence that has no other evidence."""
+        original = self.shrunk.target.original
+        is_large = original.was_cut_short or original.elements > COSTLY_ELEMENTS
+        return self.trials.replays.on_cpu and is_large
+
+    @property
+    def rows(self) -> range:
+        layout = self.facts.layout
+        return range(0 if layout.batch_axis is None else layout.axes[layout.batch_axis].size)
+
+    def only(self, rows: Collection[int]) -> "Whole":
+        assert self.facts.layout.batch_axis is not None
+        return replace(self, cuts={self.facts.layout.batch_axis: Kept.of(rows)})
+
+    def without(self, rows: Collection[int]) -> "Whole":
+        return self.only([row for row in self.rows if row not in rows])
+
+    def after(self, change: Change = Change()) -> Effect:  # noqa: B008
+        change = replace(change, cuts={**self.cuts, **change.cuts})
+        if seen := next((effect for each, effect in self._seen if each == change), None):
+            return seen
+        layout = self.facts.layout
+        plan = layout.plan(layout.whole(change.cuts))
+        outcome = self._run(replace(plan, edits=change.edits, remaps=change.remaps), change)
+        self._seen.append((change, effect := self._effect(outcome)))
+        return effect
+
+    def _run(self, plan: Plan, change: Change) -> Outcome:
+        # Without a target a trial gets the longest timeout, as the first replay did.
+        trials = replace(self.trials, target=None)
+        for _ in range(trials.conditions.repeats):
+            outcome = trials.run(plan, patches=change.patches, question=ListViolations())
+            if outcome.failures:
+                break
+        return outcome
+
+    def _effect(self, outcome: Outcome) -> Effect:
+        target = self.shrunk.target
+        same = tuple(filter(self._is_same_fault, outcome.violations))
+        is_there = bool(same) or target.failure in outcome.failures
+        # This device may be smaller or slower than the user's, which says nothing of the change.
+        others = [x for x in outcome.failures if x.kind not in (Kind.OUT_OF_MEMORY, Kind.HANG)]
+        known = {*target.original.failures}
+        known |= {each.violation.failure for each in outcome.violations if each.verbatim}
+        failed_after = (target.traced or target.original).operators
+        got_past = outcome.finished or bool(others) or outcome.operators > failed_after
+        return Effect(
+            is_there,
+            not is_there and got_past and known.issuperset(others),
+            same,
+            next(iter(others), None),
+            outcome.finished,
+            any(x.violation.value in self.facts.offending for x in outcome.violations),
+        )
+
+    def _is_same_fault(self, traced: TracedViolation) -> bool:
+        if traced.violation.failure == self.facts.failure:
+            return True
+        first, nodes = self.facts.traced, self.facts.layout.nodes
+        if not (first and first.cells and traced.cells):
+            return False
+        is_same_field = nodes[first.cells[0][0]].pattern == nodes[traced.cells[0][0]].pattern
+        return is_same_field and traced.violation.value in self.facts.offending

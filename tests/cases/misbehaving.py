@@ -1,8 +1,9 @@
 """Models that do to their process what a bad kernel can."""
 
-import multiprocessing
 import os
 import time
+import traceback
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -118,7 +119,7 @@ def starts_threads(log):
     """A factory after which no fork is safe. It writes down who called it."""
     torch.set_num_threads(2)
     with open(log, "a") as stream:
-        print(type(multiprocessing.current_process()).__name__, file=stream)
+        print(*(Path(x.filename).stem for x in traceback.extract_stack()), file=stream)
     return nn.Embedding(10, 2).cuda()
 
 

@@ -60,7 +60,8 @@ def test_a_terminal_gets_one_line_that_never_wraps_and_is_then_erased(monkeypatc
         print(end="\0", file=stream, flush=True)
         sent = b"".join(iter(lambda: screen.read(1), b"\0")).decode()
     assert sent.endswith("\x1b[2K") and "\x1b[2J" not in sent
-    first, second, *_, last = (Text.from_ansi(x).plain.strip() for x in sent.split("\r\x1b[2K"))
+    drawn = (Text.from_ansi(x.replace("\r\n", "")).plain.strip() for x in sent.split("\r\x1b[2K"))
+    first, second, last, *_ = filter(None, drawn)
     assert (first, len(second)) == ("shrinking: 1,200 elements, 3 trials", 80)
     assert last.startswith("scanning: 1 of 2 ") and "\u2501" in last
 

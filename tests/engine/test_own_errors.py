@@ -52,7 +52,7 @@ def test_the_users_error_is_found_behind_one_that_the_checks_give():
 def test_a_step_that_only_the_checks_make_slow_is_no_hang():
     class SlowUnderChecks(InProcessRunner):
         def run(self, trial, timeout, stopped):
-            if trial.guard:
+            if trial.conditions.guard:
                 return Outcome(raised=TracedFailure(Failure(Kind.HANG), "hang"))
             return super().run(trial, timeout, stopped)
 

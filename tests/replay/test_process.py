@@ -38,5 +38,5 @@ def test_trial_processes_load_for_themselves_when_loading_has_spoiled_fork(tmp_p
     }
     result = shrink(bundle, tmp_path, code=[misbehaving.__file__])
     assert result.minimal["inputs"].tolist() == [12]
-    assert "SpawnProcess" in log.read_text()
+    assert "serving" in log.read_text()
     assert (result.report.evidence, result.report.test_verified) == ("observed", True)

@@ -16,7 +16,7 @@ import badbatch
 
 WORDS, CLASSES = 30, 4
 CAUSES = {
-    "word": f"is {WORDS}; embedding takes 0 to {WORDS - 1}",
+    "word": f"is {WORDS}; embedding in layer 0 takes 0 to {WORDS - 1}",
     "label": f"is {CLASSES}; nll_loss takes 0 to {CLASSES - 1}",
     "weight": "the loss is not finite",
     "scale": "the step raises ValueError",

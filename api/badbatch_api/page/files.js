@@ -5,14 +5,15 @@ import { h, show } from "./dom.js";
 import { action, card, facts, problem } from "./widgets.js";
 
 const TEST_FILE = "test_reproducer.py";
+const ARCHIVE = "reproducer.zip";
 const LINGER_MS = 2000;
 
 const PURPOSES = {
-  [TEST_FILE]: "The test above. Run it with pytest, in the folder of your code.",
+  [TEST_FILE]: "The test above. In the folder of your code, it uses that code.",
   "minimal.pt": "Your model with the smallest failing batch. Some tests need it beside them.",
   "report.md": "This result as text, to paste into a bug report.",
   "report.json": "This result, for a program to read.",
-  "reproducer.zip": "All of these in one file.",
+  [ARCHIVE]: "All of these in one file. Its test runs in an empty folder.",
 };
 
 export function downloads({ files }) {
@@ -39,13 +40,16 @@ export function testFile({ files, report }) {
   const badge = report.test_verified
     ? h("span.badge.good", "Verified")
     : h("span.badge.warn", "Not verified");
+  const whole = report.test_needs_minimal && files[ARCHIVE];
   const buttons = h(
     "div.row",
+    whole && action("Download with minimal.pt", refusals, () => save(ARCHIVE, whole)),
     action("Copy", refusals, (button) => copy(source, button)),
     action("Download", refusals, () => save(TEST_FILE, url)),
   );
   const title = h("div.row", h("h2", TEST_FILE, " ", badge), buttons);
-  return h("section.card", title, h("p.soft", meaning(report)), refusals, source);
+  const needs = whole && h("p.caution", `Alone it skips the model. ${ARCHIVE} has all that it needs.`);
+  return h("section.card", title, h("p.soft", meaning(report)), needs, refusals, source);
 }
 
 async function copy(source, button) {

@@ -99,6 +99,9 @@ def joint_cuts(dims: Group, layout: Layout) -> Iterator[Group]:
     # A string that is as long as a tensor is usually an option, so the first group omits it.
     no_text = tuple(dim for dim in dims if not isinstance(nodes[dim].value, str))
     first = no_text if any(node.is_array for node in nodes.values()) else dims
+    # The 4 corners of each image's boxes are no part of a list of 4 images.
+    lists = {node.path for node in nodes.values() if node.is_list}
+    first = tuple(dim for dim in first if lists.isdisjoint(dict(nodes[dim].within)))
     no_features = tuple(dim for dim in first if not _may_be_features(dim, nodes[dim]))
     subsets = (combinations(dims, count) for count in range(len(dims) - 1, 0, -1))
     return _distinct(chain([first, dims], _by_position(first), [no_features], *subsets))

@@ -205,6 +205,8 @@ class Report(_Model):
     """The first invalid access that compute-sanitizer saw, where that is installed."""
     test_builds: str | None = None
     """The call that builds the model in that file. None where it runs the model as saved."""
+    test_needs_minimal: bool = False
+    """That file's `test_model` skips unless minimal.pt is beside it, as in reproducer.zip."""
     operators: list[str] = Field(default_factory=list)
     """The lines of `test_operator`: plain PyTorch, from the smallest input to the failing call."""
     other_failures: list[Failure] = Field(default_factory=list)

@@ -136,8 +136,7 @@ def _with_model(found: Diagnosis, job: Job, trials: Trials) -> Diagnosis:
             blank = zeroing.blank_weights(job.bundle.step, found.zeroed, any_size)
             found = replace(found, blank=blank)
     # A constructor's arguments come from the model's attributes, which redaction has not seen.
-    can_be_built = not options.redact and job.weights_that_fit == math.inf
-    if can_be_built and (listing or options.expect == "fixed"):
+    if not options.redact and job.weights_that_fit == math.inf:
         found = replace(found, constructors=trials.constructors())
     return found
 

@@ -1,9 +1,10 @@
 """Lists the pytest files that could be handed out, the most useful first.
 
-| The file | Its `test_model` |
+| Its `test_model` | Where |
 |---|---|
-| is short, where `test_operator` can show the failure alone | builds the model; loads it; or runs the step from inside minimal.pt |
-| runs alone, otherwise and with `--expect fixed` | embeds the code, and builds or embeds the model; or reads it from minimal.pt |
+| builds the model, from a copy of its code in the file | that takes few lines, and no trained weight |
+| runs the step from inside minimal.pt | `test_operator` can show the failure alone |
+| embeds the code, and builds or embeds the model; or reads it from minimal.pt | otherwise, and with `--expect fixed` |
 """  # noqa: E501
 
 import contextlib
@@ -18,7 +19,9 @@ import torch
 from badbatch.bundle.literals import literal
 from badbatch.bundle.masking import masked_sources
 from badbatch.bundle.step import source as step_source
-from badbatch.bundle.step.constructors import Constructor
+from badbatch.bundle.step.constructors import Constructor, spoiling
+from badbatch.bundle.step.step import Step
+from badbatch.bundle.user_code.pickling import GENERATED
 from badbatch.bundle.user_code.sources import SourceFile, imported_sources
 from badbatch.contract.report import Report
 from badbatch.engine.diagnose import Diagnosis
@@ -34,7 +37,7 @@ from badbatch.output.pytest_file.writer import Body, operators_body, pytest_file
 from badbatch.replay.slicing.listing import Listing
 from badbatch.secrets.literals import masked_source
 
-MAX_LINES = 80  # of a short file
+MAX_LINES = 200  # of a file in plain source
 MAX_FILE_BYTES = 3 << 20  # a megabyte each of weights, values and code
 MAX_CAUSE = 5 * WIDTH
 SIGNATURE = "Written by badbatch"  # tells the file from one of the user's that has its name
@@ -48,7 +51,6 @@ class TestDraft:
     listing: Listing | None
     builds: Constructor | None = None
     reads_minimal: bool = True
-    project: Sequence[SourceFile] = ()  # the user's files, which it imports and does not embed
     replay: str | None = None  # the source that it expects inside minimal.pt
 
 
@@ -71,36 +73,34 @@ class Drafts:
         )
 
     def with_listing(self, listing: Listing | None) -> Iterator[TestDraft]:
+        with contextlib.suppress(TypeError, ImportError):  # a part has no plain source
+            yield from self._plain(listing)
         if not listing or self.expectation.fixed:
             yield from self._running_alone(listing)
             return
-        with contextlib.suppress(TypeError):  # a part of the batch has no literal
-            for body, builds in self._plain_bodies(listing):
-                if (text := self._short_text(listing, body)).count("\n") <= MAX_LINES:
-                    # It imports the user's own files, in which nothing is masked.
-                    yield TestDraft(text, listing, builds, not builds, self._project)
         replay = masked_source(replay_module(self._step.exact(None)), self._job.secrets)
-        yield TestDraft(self._short_text(listing, replayed()), listing, replay=replay)
+        yield TestDraft(self._text(listing, replayed()), listing, replay=replay)
 
-    def _plain_bodies(self, listing: Listing) -> Iterator[tuple[Body, Constructor | None]]:
-        found, bundle = self._diagnosis, self._step.bundle
-        needs_helpers = bundle.script or self._step.redirected or self._step.written_for_cpu
-        if needs_helpers or listing.in_backward or found.shrunk.needs_seed or found.shrunk.rate < 1:
+    def _plain(self, listing: Listing | None) -> Iterator[TestDraft]:
+        found, bundle, expect = self._diagnosis, self._step.bundle, self.expectation
+        step = bundle.step if expect.fixed else _up_to_failure(bundle.step, found)
+        builds = {key: each for key, each in found.constructors.items() if step.has(key)}
+        if not all(key in builds for key in ("model", "loss_fn", "step") if step.has(key)):
             return
-        step, root = bundle.step, _import_root(self._step.sources, self._job.request.code)
-        if found.shrunk.target.failure.module:  # so it never gets to the loss
-            step = replace(step, stored={k: x for k, x in step.stored.items() if k != "loss_fn"})
+        # Here no run could show that other weights will not do.
+        is_unsure = expect.is_predicted and listing and listing.needs_weights
+        opens_files = not all(each.is_code for each in self._project)
+        if is_unsure or opens_files or (expect.fixed and _has_config(self._job.request.model)):
+            return
+        if isinstance(found.source, BadWeight):
+            state = (*builds["model"].state, spoiling(step.model, found.source.name))
+            builds["model"] = replace(builds["model"], state=state)
+        root = _import_root(self._step.sources, self._job.request.code) or "."
         plain = replace(self._step, bundle=replace(bundle, step=step)).plain
-        model = found.constructors.get("model")
-        loss = found.constructors.get("loss_fn") if step.has("loss_fn") else None
-        needs_pickle = step.has("step") or (step.has("loss_fn") and loss is None)
-        needs_weights = listing.needs_weights or isinstance(found.source, BadWeight)
-        if model and not (needs_pickle or needs_weights):
-            yield plain(root or ".", model, loss), model
-        is_pickled_whole = not (isinstance(step.stored["model"], str) or step.has("state_dict"))
-        # Without a root, the copy of the code in minimal.pt is of more use.
-        if is_pickled_whole and (root or not self._step.sources):
-            yield plain(root or ".", None, None), None
+        body = plain(root, builds, found.shrunk.needs_seed)
+        is_blind = expect.fixed and body.carried.has_script  # to a fix in the script
+        if not is_blind and (text := self._text(listing, body)).count("\n") <= MAX_LINES:
+            yield TestDraft(text, listing, builds["model"], reads_minimal=False)
 
     def _running_alone(self, listing: Listing | None) -> Iterator[TestDraft]:
         step, model = self._step, self._diagnosis.constructors.get("model")
@@ -116,25 +116,30 @@ class Drafts:
         for each in dict.fromkeys([packed, None]):
             yield TestDraft(self._text(listing, step.exact(each)), listing, factory, not each)
 
-    def _short_text(self, listing: Listing, model: Body) -> str:
-        if (text := self._text(listing, model)).count("\n") <= MAX_LINES:
-            return text
-        cause = self._heading.partition("\n\n")[0]
-        return self._text(listing, model, f"{cause}\n{SIGNATURE}.")
-
-    def _text(self, listing: Listing | None, model: Body, heading: str | None = None) -> str:
+    def _text(self, listing: Listing | None, model: Body) -> str:
         expect = self.expectation
         flags = [*step_source.setting_flags(self._step.bundle.step, expect.device)]
         operators = operators_body(listing, expect, flags) if listing else None
-        text = pytest_file(heading or self._heading, expect, operators, model)
-        return masked_source(
-            text, self._job.secrets
-        )  # a line that was written for it may quote one
+        text = pytest_file(self._heading, expect, operators, model)
+        return masked_source(text, self._job.secrets)  # a line of ours may quote one
+
+
+def _up_to_failure(step: Step, diagnosis: Diagnosis) -> Step:
+    """Returns the step without the backward pass and the loss, where it never gets to those."""
+    listing, failure = diagnosis.described.listing, diagnosis.shrunk.target.failure
+    if not listing or listing.in_backward:
+        return step
+    stored = {key: x for key, x in step.stored.items() if not (key == "loss_fn" and failure.module)}
+    return replace(step, stored=stored, backward=False)
+
+
+def _has_config(model: str | None) -> bool:
+    return bool(model and Path(model, "config.json").is_file())
 
 
 def _with_config_from(given: str | None, model: Constructor) -> Constructor:
     """Has a model that came from a `save_pretrained` folder read that folder's config anew."""
-    if not (given and Path(given, "config.json").is_file()):
+    if not _has_config(given):
         return model
     folder, saved = literal(given), 'bundle["model"].config'
     config = f"type({saved}).from_pretrained({folder}) if os.path.isdir({folder}) else {saved}"
@@ -143,10 +148,10 @@ def _with_config_from(given: str | None, model: Constructor) -> Constructor:
 
 def _import_root(sources: Sequence[SourceFile], code: Sequence[str]) -> str | None:
     """Returns the folder within the working one that the user's modules are imported from."""
-    here = Path.cwd()
+    here, files = Path.cwd(), [x.file for x in sources if x.file != f"{GENERATED}.py"]
     near = (each for path in map(Path, code) for each in (path, path.parent, path / "src"))
     for root in (here, *near):
-        if root.is_relative_to(here) and all((root / each.file).is_file() for each in sources):
+        if root.is_relative_to(here) and all((root / file).is_file() for file in files):
             return Path(os.path.relpath(root)).as_posix()
     return None
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from badbatch.bundle import mapping
 from badbatch.bundle.record import add_entry
-from badbatch.bundle.user_code.sources import write_sources
 from badbatch.contract.errors import FileChanged
 from badbatch.contract.failure import Kind
 from badbatch.contract.report import Report, masked_report
@@ -33,6 +32,10 @@ from badbatch.secrets.patterns import masked_fields
 
 LARGE_BYTES = 512 << 20
 _MASKED = "The bundle holds what looks like a secret. The result files have stars in its place."
+_NEEDS_MINIMAL = (
+    "The model does not fit into the pytest file as plain source, so `test_model` needs minimal.pt "
+    "beside it. From a service, download reproducer.zip, which holds both."
+)
 
 
 def write(
@@ -54,12 +57,14 @@ def write(
                 (out / MINIMAL_BUNDLE).unlink()
             raise
         (out / TEST_FILE).write_text(chosen.text, encoding="utf-8")
+        notes = [shared.is_masked and _MASKED, chosen.reads_minimal and _NEEDS_MINIMAL, problem]
         tested = {
             "test_verified": not problem,
             "sanitizer": trying.sanitized() if _may_be_illegal(diagnosis, job) else None,
             "test_builds": chosen.builds and masked_source(chosen.builds.shown, job.secrets),
             "operators": [*chosen.listing.lines] if chosen.listing else [],
-            "notes": [*report.notes, *filter(None, [shared.is_masked and _MASKED, problem])],
+            "test_needs_minimal": chosen.reads_minimal,
+            "notes": [*report.notes, *filter(None, notes)],
         }
         report = report.model_copy(update=masked_fields(tested, job.secrets))
     report = report.model_copy(update={"seconds": round(time.monotonic() - started, 3)})
@@ -107,7 +112,6 @@ class _Trying:
     def _run(self, draft: TestDraft) -> Results:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         minimal = Path(self.job.request.out, MINIMAL_BUNDLE)
-        write_sources(draft.project, folder)
         self.latest = folder / TEST_FILE
         self.latest.write_text(draft.text, encoding="utf-8")
         # Both touch every weight, so for a large model one waits for the other.

@@ -46,7 +46,7 @@ class Watch:
     patch: Callable[[Call], Call] | None = None  # changes each call before it is checked
     places_backward: bool = True  # give a violation in backward the site of its forward operator
     overrules: bool = False  # a watch that starts within this one checks nothing
-    _nodes: OrderedDict[int, Site] = field(default_factory=OrderedDict)
+    _nodes: OrderedDict[int, tuple[Site, str | None]] = field(default_factory=OrderedDict)
     _has_warned: bool = False
 
     def __post_init__(self) -> None:
@@ -89,16 +89,24 @@ class Watch:
         """Returns where the running operator was called; in backward, its forward operator."""
         node = internals.running_node()
         if node is not None and node in self._nodes:
-            return self._nodes[node]
+            return self._nodes[node][0]
         return site_of(stack(), self._running_modules() if self.modules is None else self.modules)
 
     def remember_site(self) -> None:
         """Notes where the latest forward operator was called, in case its backward fails."""
         node = internals.latest_node()
-        if node not in self._nodes and internals.running_node() is None:
-            self._nodes[node] = self.site()
+        # With `create_graph`, backward makes nodes too. They belong to its forward operator.
+        is_forward = internals.running_node() is None
+        if node not in self._nodes and (is_forward or torch.is_grad_enabled()):
+            self._nodes[node] = self.site(), self.backward_of()
             if len(self._nodes) > MAX_NODES:
                 self._nodes.popitem(last=False)
+
+    def backward_of(self) -> str | None:
+        """Returns the forward operator that the running backward pass is about, if one runs."""
+        node = internals.running_node()
+        inherited = self._nodes[node][1] if node is not None and node in self._nodes else None
+        return inherited or internals.running_backward()
 
     def run(self, call: Call) -> Any:
         """Checks the call and runs it. A fault in our own code costs a check, never the call."""

@@ -5,13 +5,14 @@
 | `ADAPTERS`, of `Adapter` | to cut the library's containers |
 | `LOADERS`, of `BatchSource` | which samples a batch of its own loader holds |
 | `TRAINERS`, of `StepCounter` | how its trainer numbers the steps |
+| `RECIPES`, of functions that return a `Recipe` or None | to build its objects in the pytest file |
 """
 
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -62,8 +63,17 @@ class StepCounter:
     first: int  # the count during the first step
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """A call that builds an object anew."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
 @functools.cache
-def offered(name: Literal["ADAPTERS", "LOADERS", "TRAINERS"]) -> tuple[Any, ...]:
+def offered(name: Literal["ADAPTERS", "LOADERS", "TRAINERS", "RECIPES"]) -> tuple[Any, ...]:
     files = pkgutil.iter_modules([str(Path(__file__).parent)])
     modules = (importlib.import_module(f"{__package__}.{each.name}") for each in files)
     return tuple(offer for module in modules for offer in getattr(module, name, ()))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from badbatch.integrations.offers import Adapter
+from badbatch.integrations.offers import Adapter, Recipe
 
 Array = np.ndarray[Any, Any]
 
@@ -73,3 +73,12 @@ ADAPTERS = [
     Adapter(is_frame, _split_frame, _join_frame, take_rows=_take_rows),
     Adapter(_is_series, _split_series, _join_series, ".{}", _take_rows),
 ]
+
+
+def _recipe(value: Any) -> Recipe | None:
+    if not (is_frame(value) and value.ndim == 2):
+        return None
+    return Recipe(type(value), (value.to_dict("list"), value.index.tolist()))
+
+
+RECIPES = [_recipe]

@@ -4,7 +4,7 @@ import copy
 import sys
 from typing import Any
 
-from badbatch.integrations.offers import Adapter
+from badbatch.integrations.offers import Adapter, Recipe
 
 _DATA = "torch_geometric.data"
 
@@ -37,6 +37,13 @@ def _join_stores(graph: Any, stores: dict[Any, dict[str, Any]]) -> Any:
     return joined
 
 
+def _recipe(value: Any) -> Recipe | None:
+    if _is_batch(value):
+        return Recipe(sys.modules[_DATA].Batch.from_data_list, (value.to_data_list(),))
+    return Recipe(type(value), (), value.to_dict()) if _is(value, "Data") else None
+
+
+RECIPES = [_recipe]
 ADAPTERS = [
     Adapter(
         _is_batch,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from badbatch.integrations.offers import StepCounter
+from badbatch.integrations.offers import Recipe, StepCounter
 
 TRAINERS = [
     StepCounter("transformers", "Trainer", "global_step", lambda x: x.state.global_step, first=0)
@@ -13,12 +13,10 @@ NO_SETTINGS = {"architectures", "dtype", "id2label", "label2id", "task_specific_
 NO_SETTINGS |= {"transformers_version", "name_or_path", "problem_type", "training"}
 
 
-def is_config(value: Any) -> bool:
-    return hasattr(value, "to_diff_dict") and not isinstance(value, type)
-
-
-def config_arguments(config: Any) -> dict[str, Any]:
+def _config(config: Any) -> Recipe | None:
     """Returns the fewest arguments that build this config."""
+    if not hasattr(type(config), "to_diff_dict"):
+        return None
     usual = type(config)().to_dict()
     changed = {
         name: value
@@ -26,7 +24,11 @@ def config_arguments(config: Any) -> dict[str, Any]:
         if name in usual and value != usual[name] and not name.startswith("_")
     }
     labels = {"num_labels": config.num_labels} if "id2label" in changed else {}
-    return {name: x for name, x in changed.items() if name not in NO_SETTINGS} | labels
+    settings = {name: x for name, x in changed.items() if name not in NO_SETTINGS}
+    return Recipe(type(config), (), settings | labels)
+
+
+RECIPES = [_config]
 
 
 def is_tokenizer(value: Any) -> bool:

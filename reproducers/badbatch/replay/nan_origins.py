@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from badbatch.batch.cut import Cell
-from badbatch.hooks import internals
 from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import Site
 from badbatch.replay.outcome import Misalignment, NanOrigin
@@ -31,6 +30,7 @@ class Operand:
 @dataclass
 class NanWatcher:
     site: Callable[[], Site]  # of the running operator
+    backward_of: Callable[[], str | None]
     first_cell: Callable[[Tensor, Tensor], Cell | None]  # of the batch, for some values of a tensor
     latest: NanOrigin | None = None  # a NaN outranks a later infinity
 
@@ -59,7 +59,7 @@ class NanWatcher:
         origin = replace(
             self._made(what, call, bad, inputs),
             after=next(iter(earlier), None),
-            backward_of=internals.running_backward(),
+            backward_of=self.backward_of(),
             from_nothing=any(x.from_nothing or not x.tensor.numel() for x in operands),
             misalignment=_misalignment(call, bad) if call.name == _CTC else None,
         )

@@ -79,7 +79,7 @@ class Trace(Observer):
         self._origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
         self._numbering = Numbering()
         self._leaves: list[Node] = []
-        self.nans = NanWatcher(watch.site, self._first_cell)
+        self.nans = NanWatcher(watch.site, watch.backward_of, self._first_cell)
         self.recording = (
             Recording(watch.site, weights) if trial.question == ListOperators() else None
         )

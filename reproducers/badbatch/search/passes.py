@@ -26,6 +26,8 @@ def minimise(search: Search) -> None:
             for axis in range(len(search.best)):
                 if move is thin and search.is_monotone and axis not in search.by_length:
                     search.by_length[axis] = _only_length_matters(search, axis, at_any_length=True)
+                if move is thin and search.by_length.get(axis):
+                    continue
                 if move in (halve, trim) or not _is_counted(search, axis):
                     move(search, axis)
 
@@ -123,10 +125,11 @@ def trade_off(search: Search) -> None:
         grown = ({longer: kept.restored(count, size)} for count in _spread(len(kept) + 1, size))
         # The most of the other axis that is still a gain: if that passes, less would too.
         splits = [(_longest_gain(search, each, shorter), each) for each in grown]
-        if search.is_monotone:  # of those that leave the other axis as long, the longest will do
-            splits = [*dict(splits).items()]
+        if search.is_monotone:  # the boldest first, and one for each length of the other axis
+            splits = [*dict(splits).items()][::-1]
         for most, each in splits:
             if most and search.accepts(each | {shorter: window(search, shorter, most)}):
+                trim(search, shorter)  # or the gain would go straight back to the longer axis
                 return
 
 

@@ -4,14 +4,12 @@ An argument is proposed from an attribute of its name, or from the sizes that it
 The call counts as known only if it gives the same layers, shapes and settings.
 """
 
+import ast
 import contextlib
-import dataclasses
-import importlib
-import inspect
-import re
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,19 +18,31 @@ from torch.overrides import TorchFunctionMode
 
 from badbatch.bundle.literals import literal
 from badbatch.bundle.step.step import Step
-from badbatch.integrations import lightning, transformers
+from badbatch.bundle.step.value_source import (
+    MISSING,
+    ValueWriter,
+    attribute,
+    equals,
+    parameters_of,
+    recipe_of,
+)
+from badbatch.bundle.user_code.names import reads
+from badbatch.integrations import transformers
+from badbatch.integrations.offers import Recipe
 
+MAX_CHANGED = 4  # plain attributes that a step or the script has set since
 MAX_PROBED = 8  # arguments
 MAX_SMALL_BYTES = 256 << 20  # such a model is built for real; the meta device is slow to start
 FIRST_GUESS = 8
 _SCALARS = (bool, int, float, str, type(None))
-_MISSING = inspect.Parameter.empty
 
 
 @dataclass(frozen=True)
 class Constructor:
-    source: str  # "tagger.Tagger(vocab=8000)"
-    modules: Mapping[str, str]  # to import, by the name that the source has for each
+    source: str  # "Tagger(vocab=8000)"
+    modules: Mapping[str, str]  # the libraries to import, by the name that the source has for each
+    own: Mapping[str, str]  # the module of each name of the user's that it reads
+    state: tuple[str, ...] = ()  # statements that give `model` what it has come to hold since
     reads_config: bool = False  # its argument is read from the model's folder
 
     @property
@@ -43,101 +53,106 @@ class Constructor:
 
 
 def constructors_of(step: Step) -> dict[str, Constructor]:
-    """Returns those that are known of "model" and "loss_fn".
+    """Returns those that are known of "model", "loss_fn" and "step".
 
     It runs the user's code, and so belongs in a trial process.
     """
-    model, kwargs = step.stored["model"], step.stored.get("model_kwargs") or {}
-    found = {
-        "model": _factory_call(model, kwargs) if isinstance(model, str) else _constructor_of(model),
-        "loss_fn": _constructor_of(step.stored["loss_fn"]) if step.has("loss_fn") else None,
-    }
+    found = {}
+    for key in filter(step.has, ("model", "loss_fn", "step")):
+        with contextlib.suppress(Exception, SystemExit):
+            value = step.stored[key]
+            found[key] = _factory_call(step) if isinstance(value, str) else _constructor_of(value)
     return {key: each for key, each in found.items() if each}
 
 
 def _constructor_of(value: Any) -> Constructor | None:
-    with contextlib.suppress(Exception, SystemExit):
-        writer = _Writer()
-        if not isinstance(value, nn.Module):
-            return Constructor(writer.reference(value), writer.modules)
-        for arguments in _proposals(value):
-            with contextlib.suppress(Exception):
-                found = Constructor(writer.call(type(value), arguments), writer.modules)
-                scope = {name: sys.modules[module] for name, module in writer.modules.items()}
-                built = _built(value, lambda: eval(found.source, scope | {"torch": torch}))  # noqa: B023
-                if _structure(built) == _structure(value):
-                    return found
-    return None
+    if not isinstance(value, nn.Module):
+        return Constructor((writer := ValueWriter()).of(value), writer.modules, writer.own)
+    near = None
+    for recipe in _proposals(value):
+        with contextlib.suppress(Exception):
+            source = (writer := ValueWriter()).call(recipe)
+            built = _built(value, functools.partial(eval, source, _scope(writer, source)))
+            settings = _settings_to_set(built, value)
+            state = (*settings, *_values_to_set(built, value))
+            if not settings:
+                return Constructor(source, writer.modules, writer.own, state)
+            near = Constructor(source, writer.modules, writer.own, state)
+    return near
 
 
-def _factory_call(name: str, kwargs: Mapping[str, Any]) -> Constructor | None:
-    module, _, attribute = name.partition(":")
-    writer = _Writer()
-    try:
-        source = f"{writer.alias(module)}.{attribute}({writer.keywords(kwargs)})"
-    except TypeError:
-        return None
-    return Constructor(source, writer.modules)
-
-
-@dataclass
-class _Writer:
-    """Writes values as source. Raises `TypeError` for one that it cannot write."""
-
-    modules: dict[str, str] = field(default_factory=dict)
-
-    def of(self, value: Any) -> str:
-        return literal(value, self._object)
-
-    def _object(self, value: Any) -> str:
-        if transformers.is_config(value):
-            return self.call(type(value), transformers.config_arguments(value))
-        if isinstance(value, nn.Module) or dataclasses.is_dataclass(type(value)):
-            return self.call(type(value), _stored_arguments(value))
-        return self.reference(value)
-
-    def call(self, function: Any, arguments: Mapping[str, Any]) -> str:
-        return f"{self.reference(function)}({self.keywords(arguments)})"
-
-    def keywords(self, arguments: Mapping[str, Any]) -> str:
-        if not all(name.isidentifier() for name in arguments):
-            raise TypeError("a keyword is no name")
-        return ", ".join(f"{name}={self.of(value)}" for name, value in arguments.items())
-
-    def reference(self, value: Any) -> str:
-        """Names a class or a function by the outermost package that offers it."""
-        name, home = getattr(value, "__name__", ""), getattr(value, "__module__", None) or ""
-        parts = home.split(".")
-        for package in (".".join(parts[:count]) for count in range(1, len(parts) + 1)):
-            if name.isidentifier() and getattr(importlib.import_module(package), name, 0) is value:
-                return f"{self.alias(package)}.{name}"
-        raise TypeError(f"{value!r} cannot be imported")
-
-    def alias(self, module: str) -> str:
-        if module.partition(".")[0] == "torch":
-            return module
-        name = re.sub(r"\W|^(?=\d)", "_", module.rpartition(".")[2].strip("_"), flags=re.ASCII)
-        while name in ("model", "inputs", "targets", "bundle", "script", "result") or (
-            self.modules.get(name, module) != module
-        ):
-            name += "_module"
-        self.modules[name] = module
-        return name
-
-
-def _proposals(model: nn.Module) -> Iterator[dict[str, Any]]:
-    stored = _stored_arguments(model)
-    yield stored
-    sizes = {
-        each.name: FIRST_GUESS if each.default is _MISSING else each.default
-        for each in _parameters(type(model))
-        if _attribute(model, each.name) is _MISSING
-        and (each.default is _MISSING or type(each.default) is int)
+def _scope(writer: ValueWriter, source: str) -> dict[str, Any]:
+    standard = reads(ast.parse(source).body[0]) & {"torch", *sys.stdlib_module_names}
+    scope = {
+        name: sys.modules[x]
+        for name, x in ({x: x for x in standard - {*writer.own}} | writer.modules).items()
     }
-    if 0 < len(sizes) <= MAX_PROBED:
+    return scope | {name: getattr(sys.modules[x], name) for name, x in writer.own.items()}
+
+
+def _factory_call(step: Step) -> Constructor:
+    module, _, name = step.stored["model"].partition(":")
+    writer, (first, dot, rest) = ValueWriter(), name.partition(".")
+    given = step.stored.get("model_kwargs") or {}
+    if not all(map(str.isidentifier, [*given, *name.split(".")])):
+        raise TypeError("a keyword is no name")
+    keywords = ", ".join(f"{key}={writer.of(value)}" for key, value in given.items())
+    source = f"{writer.name_in(module, first)}{dot}{rest}({keywords})"
+    return Constructor(source, writer.modules, writer.own)
+
+
+def _proposals(model: nn.Module) -> Iterator[Recipe]:
+    yield (first := recipe_of(model))
+    stored, listed = dict(first.kwargs), parameters_of(type(model))
+    sizes = {
+        each.name: FIRST_GUESS if each.default is MISSING else each.default
+        for each in listed
+        if attribute(model, each.name) is MISSING
+        and (each.default is MISSING or type(each.default) is int)
+    }
+    if 0 < len(sizes) <= MAX_PROBED and not first.args:
         found = stored | {name: _solved(model, stored | sizes, name) for name in sizes}
-        defaults = {each.name: each.default for each in _parameters(type(model))}
-        yield {name: x for name, x in found.items() if not _equals(x, defaults[name])}
+        defaults = {each.name: each.default for each in listed}
+        yield Recipe(
+            type(model), (), {k: x for k, x in found.items() if not equals(x, defaults[k])}
+        )
+
+
+def _settings_to_set(built: nn.Module, model: nn.Module) -> list[str]:
+    """Returns statements for the few plain attributes that differ. Raises if anything else does."""
+    theirs, own = _structure(built), _structure(model)
+    differing = [key for key in own | theirs if own.get(key, MISSING) != theirs.get(key, MISSING)]
+    are_plain = (len(key) == 2 and key[1] in vars(model.get_submodule(key[0])) for key in differing)
+    if len(differing) > MAX_CHANGED or not all(are_plain):
+        raise TypeError("it builds another model")
+    return [f"{_reach(*key)} = {literal(own[key])}" for key in differing]
+
+
+def _values_to_set(built: nn.Module, model: nn.Module) -> Iterator[str]:
+    """Yields a statement for each counter in a buffer that has moved."""
+    fresh = {name: x for name, x in built.named_buffers() if not x.is_meta}
+    for name, tensor in model.named_buffers():
+        is_count = tensor.numel() == 1 and not tensor.is_floating_point()
+        is_used = name in fresh and not name.endswith("num_batches_tracked")
+        if is_count and is_used and tensor.item() != fresh[name].item():
+            yield f"{_reach(*name.rpartition('.')[::2])}.fill_({tensor.item()})"
+
+
+def spoiling(model: nn.Module, name: str) -> str:
+    """Returns the statement that gives a new model the first NaN or infinity of this weight."""
+    path, _, own = name.rpartition(".")
+    tensor = getattr(model.get_submodule(path), own).detach()
+    at = tuple((~tensor.isfinite()).nonzero()[0].tolist())
+    index = ", ".join(map(str, at)) or "..."
+    return f"{_reach(path, own)}.data[{index}] = {literal(tensor[at].item())}"
+
+
+def _reach(path: str, name: str) -> str:
+    if not name.isidentifier():
+        raise TypeError("an attribute has no name")
+    is_plain = all(part.isidentifier() for part in path.split(".") if path)
+    owner = f"model.{path}".rstrip(".") if is_plain else f"model.get_submodule({literal(path)})"
+    return f"{owner}.{name}"
 
 
 def _solved(model: nn.Module, guess: dict[str, Any], name: str) -> int:
@@ -185,35 +200,3 @@ def _structure(model: nn.Module) -> dict[tuple[str, ...], Any]:
 
 def _numbers(model: nn.Module) -> dict[tuple[str, ...], int]:
     return {key: value for key, value in _structure(model).items() if type(value) is int}
-
-
-def _stored_arguments(value: Any) -> dict[str, Any]:
-    """Returns the arguments that an object keeps under their own names, unless at their default."""
-    defaults = {each.name: each.default for each in _parameters(type(value))}
-    if dataclasses.is_dataclass(value):
-        makers = {each.name: each.default_factory for each in dataclasses.fields(value)}
-        defaults |= {name: make() for name, make in makers.items() if callable(make)}
-    kept = {name: _attribute(value, name) for name in defaults}
-    for name, each in kept.items():  # `bias=True` is kept as a parameter, and `False` as None
-        is_switch = type(defaults[name]) is bool and (each is None or torch.is_tensor(each))
-        kept[name] = each is not None if is_switch else each
-    return {
-        name: x for name, x in kept.items() if x is not _MISSING and not _equals(x, defaults[name])
-    }
-
-
-def _attribute(value: Any, name: str) -> Any:
-    if name in (saved := lightning.saved_arguments(value)):
-        return saved[name]
-    found = getattr(value, name, getattr(value, f"_{name}", _MISSING))
-    # `dropout=0.1` is often kept as a layer of the same name.
-    return found.p if isinstance(found, nn.Dropout) else found
-
-
-def _parameters(kind: type) -> list[inspect.Parameter]:
-    listed = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
-    return [x for x in listed if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)][1:]
-
-
-def _equals(value: Any, default: Any) -> bool:
-    return type(value) is type(default) and not torch.is_tensor(value) and bool(value == default)

@@ -17,8 +17,6 @@ from badbatch.bundle.step.backends import FLAGS
 from badbatch.bundle.step.step import STATEFUL_KEYS, Step
 from badbatch.hooks.sites import STEP_FILE
 
-LOSS = 'bundle["loss_fn"]'
-
 
 def moving_model(step: Step) -> Iterator[str]:
     """Yields the line that puts the model's tensors on the GPU."""
@@ -54,7 +52,7 @@ def calling(step: Step, device_type: str, written_for_cpu: bool = False) -> Iter
         yield 'compile_anew(model, bundle["compiled"])'
     calls = [_model_call(step)]
     if step.has("loss_fn"):
-        calls.append(f"{LOSS}(result, targets)")
+        calls.append('bundle["loss_fn"](result, targets)')
     lines = [f"result = {call}" for call in calls]
     if not step.backward:
         lines[-1] = calls[-1]

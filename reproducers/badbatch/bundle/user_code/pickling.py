@@ -25,6 +25,7 @@ from torch.utils.hooks import RemovableHandle
 
 from badbatch.hooks import compiling
 
+GENERATED = "captured_step"  # the module that capture makes of the user's statements
 MAIN = ("__main__", "__mp_main__")  # a process that `multiprocessing` spawns has the second
 
 

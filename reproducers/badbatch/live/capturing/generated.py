@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_NAME = "captured_step"
+from badbatch.bundle.user_code.pickling import GENERATED
 
 _STEP = '''\
 """The statements of your script that lead to the failure, as a step."""
@@ -31,7 +31,8 @@ def moved(code, lines):
     return code.replace(co_filename={file!r}, co_firstlineno=first, co_consts=parts)
 
 
-statements.__code__ = moved(statements.__code__, {line} - statements.__code__.co_firstlineno)
+for each in [statements]:  # a loop is left out where the function is copied into a test
+    each.__code__ = moved(each.__code__, {line} - each.__code__.co_firstlineno)
 '''
 
 
@@ -57,11 +58,11 @@ class Statements:
         )
         if self.place:
             source += _PLACING.format(file=self.place[0], line=self.place[1] - 1)
-        file = folder / f"{_NAME}.py"
+        file = folder / f"{GENERATED}.py"
         file.write_text(source, encoding="utf-8")
-        spec = importlib.util.spec_from_file_location(_NAME, file)
+        spec = importlib.util.spec_from_file_location(GENERATED, file)
         assert spec is not None
-        module = sys.modules[_NAME] = importlib.util.module_from_spec(spec)
+        module = sys.modules[GENERATED] = importlib.util.module_from_spec(spec)
         exec(compile(source, file, "exec"), vars(module))
         step: Callable[..., Any] = module.step
         return step
@@ -74,4 +75,4 @@ def scratch_folder() -> Iterator[Path]:
         try:
             yield Path(folder)
         finally:
-            sys.modules.pop(_NAME, None)
+            sys.modules.pop(GENERATED, None)

@@ -11,6 +11,7 @@ from badbatch.batch.tree import Node
 from badbatch.bundle import tensor_literals
 from badbatch.bundle.literals import literal, refuse
 from badbatch.bundle.packing import pack, tensors_of
+from badbatch.bundle.step.value_source import ValueWriter
 from badbatch.hooks import internals
 from badbatch.replay.slicing.listing import unique, variable
 
@@ -24,8 +25,9 @@ class BatchSource:
     batch: Node
     device: str
     packed: list[bytes] | None = None
-    """Gets the pickle of each part that has no literal, as `PACKED[n]`. Without it, those raise."""
+    """Gets the pickle of each part that has no literal, as `PACKED[n]`. Without it, it is built."""
     on_gpu: Collection[str] = ()  # the paths of the tensors that get `.cuda()`
+    writer: ValueWriter = field(default_factory=ValueWriter)  # for containers, without `packed`
     _lines: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -43,14 +45,19 @@ class BatchSource:
     def _other(self, value: Any) -> str:
         path = self._paths.get(id(value), "")
         if type(value) is torch.Tensor and (text := self._tensor(value, path)):
-            moved = ".cuda()" if path in self.on_gpu else ""
+            # A container may hand out other tensors than its leaves, which then have no path.
+            moved = ".cuda()" if path in self.on_gpu or (self.on_gpu and not path) else ""
             return text + moved + (".requires_grad_()" if value.requires_grad else "")
         is_numbers = type(value) is np.ndarray and value.dtype.char in "?bBhilqefd"
         if is_numbers and (text := self._tensor(torch.tensor(value.copy()), path)):
             return f"{text}.numpy()"
         if isinstance(value, torch.device):
             return f"torch.device({literal(self.device)})"
-        return self._pickled(value, path)
+        if self.packed is not None:
+            return self._pickled(value, path)
+        if isinstance(value, torch.Tensor | np.ndarray):
+            refuse(value)
+        return self.writer.object(value, lambda part: literal(part, self._other))
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> str | None:
         room = tensor_literals.MAX_CHARACTERS if self.packed is None else MAX_LISTED
@@ -65,8 +72,7 @@ class BatchSource:
 
     def _pickled(self, value: Any, path: str) -> str:
         """Writes an object as a pickle without its tensors, which follow as literals."""
-        if self.packed is None:
-            refuse(value)
+        assert self.packed is not None
         names, shown = {}, []
         for number, tensor in enumerate([] if torch.is_tensor(value) else tensors_of(value), 1):
             inner = self._paths.get(id(tensor), "")

@@ -1,19 +1,25 @@
 """Writes what `test_model` runs: a few lines of plain PyTorch, or the step exactly as it ran."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
 
 from badbatch.batch.tree import Node
 from badbatch.bundle.bundle import Bundle
 from badbatch.bundle.literals import literal, long_text
 from badbatch.bundle.step import source as step_source
 from badbatch.bundle.step.constructors import Constructor
+from badbatch.bundle.step.value_source import ValueWriter
 from badbatch.bundle.user_code.sources import SourceFile
 from badbatch.output.pytest_file.batch_source import BatchSource
+from badbatch.output.pytest_file.carrying import carried
 from badbatch.output.pytest_file.wrapping import WIDTH, indented
 from badbatch.output.pytest_file.writer import Body
 
 REPLAY = "replay.py"  # the entry of minimal.pt that runs its step
+DRAWS = 1000  # runs in which a failure that needs its random numbers should show
+_VARIABLES = {"loss_fn": "loss_fn", "step": "run_step"}
 
 
 @dataclass(frozen=True)
@@ -28,30 +34,62 @@ class ModelStep:
     redirected: bool
     written_for_cpu: bool
 
-    def plain(self, root: str, builds: Constructor | None, loss: Constructor | None) -> Body:
-        """Builds the model and `loss`, or else loads them. The code is imported from `root`.
+    def plain(self, root: str, builds: Mapping[str, Constructor], draws: bool) -> Body:
+        """Builds all that the step needs, from a copy of the user's code or from theirs in `root`.
 
-        It leaves out backward and the generators. Raises `TypeError` for a batch with no literal.
+        `draws` says that the failure needs its random numbers. Raises `TypeError` if a part of the
+        step has no plain source.
         """
-        step, on_gpu = replace(self.bundle.step, backward=False), self.device == "cuda"
-        modules = {name: x for each in (builds, loss) if each for name, x in each.modules.items()}
-        setup = [f"{name} = pytest.importorskip({literal(x)})" for name, x in modules.items()]
-        calls, moved = [*step_source.calling(step, self.device)], ".cuda()" if on_gpu else ""
-        if builds:
-            mode = "" if getattr(step.model, "training", True) else ".eval()"
-            setup += ["torch.manual_seed(0)", f"model = {builds.source}{mode}{moved}"]
-            setup += [f"loss_fn = {loss.source}"] if loss else []
-            calls = [line.replace(step_source.LOSS, "loss_fn") for line in calls]
-        else:
-            setup += [*_loading_minimal(), f'model = bundle["model"]{moved}']
-        moving = {x.path for x in self.batch.leaves()} - self._on_host() if on_gpu else set()
+        step, writer = self.bundle.step, ValueWriter()
+        for each in builds.values():
+            writer.modules |= each.modules
+            writer.own |= each.own
+        is_gpu = self.device == "cuda"
+        moving = {x.path for x in self.batch.leaves()} - self._on_host() if is_gpu else set()
         names = ("inputs", "targets") if step.has("loss_fn") else ("inputs",)
-        setup += BatchSource(self.batch, self.device, on_gpu=moving).statements(names, modules)
+        batch = BatchSource(self.batch, self.device, on_gpu=moving, writer=writer)
+        setup = batch.statements(names, [*writer.modules, *writer.own])
+        has_seed = draws and (self.seed is not None or not step.has("rng_state"))
         setup += step_source.setting_flags(step, self.device)
-        first = [f"sys.path.append({literal(root)})"] if self.sources else []
-        how = "built from its code as it is now" if builds else "as it was saved"
-        doc = f"The same failure in the model, {how}."
-        return Body(doc, setup, calls, first=[*first, *self._clearing_arguments()])
+        setup += [f"seed_everything({self.seed or 0})"] if has_seed else []
+        first = [
+            f"{name} = pytest.importorskip({literal(x)})" for name, x in writer.modules.items()
+        ]
+        first += [*self._clearing_arguments(), *self._building(builds)]
+        text = "\n".join(step_source.calling(step, self.device, self.written_for_cpu))
+        for key, name in _VARIABLES.items():
+            if key in builds:
+                source = builds[key].source
+                text = text.replace(f'bundle["{key}"]', source if source.isidentifier() else name)
+        if "bundle[" in text:
+            raise TypeError("the step reads more of its bundle")
+        values = step.stored.get("globals") or {}
+        return Body(
+            "The same failure in the model, built from its code.",
+            setup,
+            text.split("\n"),
+            first,
+            self._redirecting(),
+            carried=carried(writer.own, self.sources, self.bundle.script, values, root),
+            repeats=DRAWS if draws and not has_seed else 1,
+        )
+
+    def _building(self, builds: Mapping[str, Constructor]) -> Iterator[str]:
+        step = self.bundle.step
+        is_gpu = self.device == "cuda" and step.placement.model != ()
+        mode = "" if getattr(step.model, "training", True) else ".eval()"
+        moved = ".cuda()" if is_gpu and isinstance(step.model, nn.Module) else ""
+        yield "torch.manual_seed(0)"
+        yield f"model = {builds['model'].source}{mode}{moved}"
+        yield from builds["model"].state
+        for key, name in _VARIABLES.items():
+            if key in builds and not builds[key].source.isidentifier():
+                moved = ".cuda()" if is_gpu and isinstance(step.stored[key], nn.Module) else ""
+                yield f"{name} = {builds[key].source}{moved}"
+
+    def _redirecting(self) -> list[str]:
+        device = "cpu" if self.device == "cpu" else "cuda:0"
+        return [f'Redirect("{device}").active()'] if self.redirected else []
 
     def exact(
         self, packed: bytes | None, builds: Constructor | None = None, loads_weights: bool = True
@@ -62,8 +100,7 @@ class ModelStep:
         """
         step, script, blobs = self.bundle.step, self.bundle.script, [packed] if packed else []
         setup = ["bundle = unpack(PACKED[0])"] if packed else _loading_minimal()
-        device = "cpu" if self.device == "cpu" else "cuda:0"
-        within = [f'Redirect("{device}").active()'] if self.redirected else []
+        within = self._redirecting()
         if script and step.stored.get("globals"):
             within.append(f"as_main({literal(script.file)}, SCRIPT) as script")
             setup.append('script.update(bundle["globals"])')
@@ -71,7 +108,7 @@ class ModelStep:
             within.append(f"as_main({literal(script.file)}, SCRIPT)")
         setup += self._model(builds, loads_weights)
         if packed:
-            in_use = builds.modules if builds else ()
+            in_use = [*builds.modules, *builds.own] if builds else ()
             setup += BatchSource(self.batch, self.device, blobs).statements(
                 self.batch.children, in_use
             )
@@ -99,8 +136,11 @@ class ModelStep:
         elif builds:
             for name, module in builds.modules.items():
                 yield f"{name} = importlib.import_module({literal(module)})"
+            for name, module in builds.own.items():
+                yield f"{name} = importlib.import_module({literal(module)}).{name}"
             yield "seed_everything(0)"
             yield f"model = {builds.source}"
+            yield from builds.state
             if hasattr(model, "training"):
                 yield f"model.train({model.training})"
                 if loads_weights:
@@ -138,19 +178,18 @@ def replayed() -> Body:
     """Runs the `exact` step from inside minimal.pt, which keeps the file short."""
     loading = f'exec(zipfile.Path(MINIMAL, "archive/{REPLAY}").read_bytes(), replay)'
     doc = "The same failure in the saved model. minimal.pt holds the lines that run it."
-    first = ['replay = {"__file__": __file__}', *_skipping_without_minimal(loading, "")]
+    first = ['replay = {"__file__": __file__}', *_skipping_without_minimal(loading)]
     return Body(doc, [], ['replay["run_model"]()'], first)
 
 
 def _loading_minimal() -> list[str]:
     loading = 'bundle = torch.load(MINIMAL, "cpu", weights_only=False, mmap=True)'
-    return _skipping_without_minimal(loading, ", and its code")
+    return _skipping_without_minimal(loading)
 
 
-def _skipping_without_minimal(loading: str, more: str) -> list[str]:
-    skip = f'pytest.skip(f"It needs minimal.pt beside this file{more}: {{error}}")'
-    handler = "except (FileNotFoundError, ImportError) as error:"
-    return ["try:", *indented([loading]), handler, *indented([skip])]
+def _skipping_without_minimal(loading: str) -> list[str]:
+    skip = 'pytest.skip("It needs minimal.pt beside it. A job\'s reproducer.zip has both.")'
+    return ["if not MINIMAL.exists():", *indented([skip]), loading]
 
 
 def _expressions(node: Node, source: str) -> Iterator[tuple[str, str]]:

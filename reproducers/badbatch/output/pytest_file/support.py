@@ -4,9 +4,12 @@ import ast
 import functools
 import re
 import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
-from badbatch.bundle.user_code.names import reads
+from badbatch.bundle.user_code.names import binds, reads
 
 # Read as text: importing the helpers would import pytest.
 _SUPPORT = (
@@ -15,10 +18,11 @@ _SUPPORT = (
     "bundle/packing.py",
     "hooks/redirect.py",
 )
-_NAMES = {
-    "collections.abc": ("Callable", "Iterable", "Iterator"),
-    "pathlib": ("Path",),
-    "typing": ("Any",),
+_IMPORTS = {
+    **{x: f"from collections.abc import {x}" for x in ("Callable", "Iterable", "Iterator")},
+    "Path": "from pathlib import Path",
+    "Any": "from typing import Any",
+    "F": "import torch.nn.functional as F",
 }
 
 
@@ -49,15 +53,23 @@ def support_for(code: str) -> list[str]:
     return [source for name, source in definitions.items() if name in needed]
 
 
-def imports_for(code: list[str]) -> str:
-    used = _names_in("\n".join(code))
-    standard = [f"import {name}" for name in sorted(used & sys.stdlib_module_names)]
-    standard += [
-        f"from {module} import {', '.join(names)}"
-        for module, offered in _NAMES.items()
-        if (names := [name for name in offered if name in used])
-    ]
-    libraries = [f"import {name}" for name in ("pytest", "torch") if name in used]
-    if "F" in used:
-        libraries.append("import torch.nn.functional as F")
-    return "\n\n".join("\n".join(group) for group in (standard, libraries) if group)
+def imports_for(code: list[str], given: Sequence[str] = ()) -> str:
+    """Returns the imports in isort's order: those `given`, and those of what else `code` reads."""
+    nodes = [*ast.parse("\n".join(given)).body, *ast.parse("\n".join(code)).body]
+    free = _names_in("\n".join(code)) - {name for node in nodes for name in binds(node)}
+    lines = [*given, *(f"import {x}" for x in free & {"pytest", "torch", *sys.stdlib_module_names})]
+    lines += [line for name, line in _IMPORTS.items() if name in free]
+    plain, named = set[str](), defaultdict[str, set[str]](set)
+    for node in ast.parse("\n".join(lines)).body:
+        if isinstance(node, ast.ImportFrom):
+            named[str(node.module)].update(map(ast.unparse, node.names))
+        else:
+            plain.add(ast.unparse(node))
+    merged = (f"from {x} import {', '.join(sorted(names))}" for x, names in sorted(named.items()))
+    groups = groupby(sorted([*sorted(plain), *merged], key=_group), _group)
+    return "\n\n".join("\n".join(group) for _, group in groups)
+
+
+def _group(line: str) -> int:
+    package = line.split()[1].partition(".")[0]
+    return 0 if package == "__future__" else 1 if package in sys.stdlib_module_names else 2

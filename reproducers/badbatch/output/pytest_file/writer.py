@@ -3,9 +3,10 @@
 import builtins
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from badbatch.bundle.literals import docstring, literal, pattern_literal
+from badbatch.output.pytest_file.carrying import Carried
 from badbatch.output.pytest_file.expectation import Expectation
 from badbatch.output.pytest_file.support import imports_for, support_for
 from badbatch.output.pytest_file.wrapping import WIDTH, indented, wrapped
@@ -24,6 +25,8 @@ class Body:
     first: Sequence[str] = ()  # runs once, however often the rest is repeated
     within: Sequence[str] = ()  # context managers around the setup and what fails
     data: Sequence[str] = ()  # assignments for the end of the file
+    carried: Carried = field(default_factory=Carried)  # the user's code, for the top of the file
+    repeats: int = 1
 
     def lines(self, around_failing: str | None = None, repeats: int = 1) -> list[str]:
         blocks = [f"with {each}:" for each in self.within]
@@ -35,16 +38,17 @@ class Body:
 
 def pytest_file(heading: str, expect: Expectation, operators: Body | None, model: Body) -> str:
     tests = _test(OPERATOR_TEST, "run_operators", operators, expect, 1, False) if operators else []
-    tests += _test(MODEL_TEST, "run_model", model, expect, expect.repeats, expect.fixed)
+    repeats = max(expect.repeats, model.repeats)
+    tests += _test(MODEL_TEST, "run_model", model, expect, repeats, expect.fixed)
     constants = _pattern(expect.pattern) if operators or not expect.fixed else []
     constants += wrapped([expect.skip_mark]) if expect.skip_mark else []
-    return _module(heading, constants, tests, model.data)
+    return _module(heading, constants, tests, model)
 
 
 def replay_module(model: Body) -> str:
     """Returns a module with only `run_model`, for minimal.pt to carry."""
     heading = "Runs the step that minimal.pt holds. `__file__` is that of the test beside it."
-    return _module(heading, [], [_function("run_model", model.doc, model.lines())], model.data)
+    return _module(heading, [], [_function("run_model", model.doc, model.lines())], model)
 
 
 def operators_body(listing: Listing, expect: Expectation, flags: Sequence[str]) -> Body:
@@ -84,12 +88,13 @@ def _test(
     return [_function(step, body.doc, [*expect.preparing, *lines]), _function(name, None, check)]
 
 
-def _module(heading: str, constants: list[str], functions: list[str], data: Sequence[str]) -> str:
+def _module(heading: str, constants: list[str], functions: list[str], model: Body) -> str:
     if any("(MINIMAL, " in each for each in functions):
         constants = [*constants, 'MINIMAL = Path(__file__).with_name("minimal.pt")']
-    code = ["\n".join(constants), *functions, *support_for("\n".join(functions))]
-    start = filter(None, [docstring(heading), imports_for(code), code[0]])
-    return "\n\n\n".join(["\n\n".join(start), *code[1:], *data]) + "\n"
+    support = support_for("\n".join(functions))
+    code = ["\n".join(constants), *model.carried.blocks, *functions, *support]
+    start = filter(None, [docstring(heading), imports_for(code, model.carried.imports), code[0]])
+    return "\n\n\n".join(["\n\n".join(start), *code[1:], *model.data]) + "\n"
 
 
 def _function(name: str, doc: str | None, body: Sequence[str]) -> str:

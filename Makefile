@@ -17,7 +17,7 @@ KIT_PYTHONS ?= 3.11 3.12 3.13
 GPU_RESULTS ?= gpu-results.jsonl
 
 .PHONY: bytecode demo up quick test test-oldest test-containers test-gpu test-simulated-gpu \
-	gpu-kit test-gpu-here test-gpu-kit lint bench install
+	gpu-kit test-gpu-here test-gpu-kit tables lint bench install
 
 demo: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
@@ -64,6 +64,10 @@ test-gpu-kit: gpu-kit $(SIMULATOR)/.simulates
 
 test-containers: $(READY)
 	$(BIN)/pytest -m containers -v --durations 5 tests/containers $(FLAGS)
+
+# docs/operators.md, and what `explain` knows of the rules.
+tables: $(READY)
+	PYTHONPATH=tests $(BIN)/python tests/guards/test_table.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

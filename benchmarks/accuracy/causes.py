@@ -6,7 +6,7 @@ from benchmarks.accuracy import cuts
 from benchmarks.accuracy.faults import real_cells
 from benchmarks.accuracy.plain import Call, Site
 from benchmarks.accuracy.statement import (
-    AXIS,
+    ALONG,
     CELLS,
     PATH,
     VALUE,
@@ -16,6 +16,7 @@ from benchmarks.accuracy.statement import (
     are_planted,
     axis_named,
     number,
+    passes,
 )
 
 _LAYER = r"(?:layer )?(?P<module>[\w.]+) \((?P<cls>\w+)\)"
@@ -80,7 +81,7 @@ def _makes_first_nan(case: Case, op: str, module: str, cls: str, line: str | Non
     return _is_call(case, case.trace.first_nan, op, module, cls, line)
 
 
-def _infinity_from(case: Case, op: str) -> bool:
+def _infinity_from(case: Case, op: str, **_: str | None) -> bool:
     return op in map(_short, case.trace.infinity_makers)
 
 
@@ -109,7 +110,9 @@ def _batch_length(case: Case, length: str, axis: str) -> bool:
 
 
 def _longest_valid(case: Case, length: str) -> bool:
-    return case.draw.kind == "length" and int(length) == case.draw.fault.valid[1] + 1
+    draw = case.draw
+    fits, more = (cuts.truncated(draw.subject, draw.fault.batch, int(length) + x) for x in (0, 1))
+    return draw.kind == "length" and passes(case, fits) and not passes(case, more)
 
 
 def _fails_in(case: Case, module: str | None, cls: str | None, line: str | None) -> bool:
@@ -131,11 +134,12 @@ _FORMS: tuple[Form, ...] = (
     (rf"(?:(?P<op>\w+) in )?{_LAYER} {_RANGE}", _takes),
     (rf"(?<![\w.])(?P<op>\w+) {_RANGE}", _takes),
     (rf"(?P<op>\w+)(?: in {_LAYER})?(?: at {_LINE})? makes the first NaN", _makes_first_nan),
-    (r"from an infinity that (?P<op>\w+) made", _infinity_from),
+    (rf"from an infinity that (?P<op>\w+)(?: in {_LAYER})?(?: at {_LINE})? made", _infinity_from),
     (rf"which (?:becomes|leads to) the (?:index|value) (?P<value>{VALUE})", _reaches_operator),
-    (r"\w+ reaches (?P<value>\d+)", _largest_index),
-    (rf"row (?P<row>\d+) has (?P<length>\d+) positions along {AXIS}", _row_length),
-    (rf"the batch has (?P<length>\d+) positions along {AXIS}", _batch_length),
+    (r"the (?:position ids reach|index reaches) (?P<value>\d+)", _largest_index),
+    (r"where (?P<length>\d+) positions fit", _longest_valid),
+    (rf"row (?P<row>\d+) has (?P<length>\d+) {ALONG}", _row_length),
+    (rf"the batch has (?P<length>\d+) {ALONG}", _batch_length),
     (r"the step passes up to (?P<length>\d+)", _longest_valid),
     (rf"\(in (?:{_LAYER})?(?: at )?{_LINE}?\)", _fails_in),
     (rf"computed from (?P<paths>{PATH}(?: and {PATH})*)", _computed_from),

@@ -1,6 +1,6 @@
 """Cuts a batch along the axes that its builder declared, or by graphs, nodes and edges."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,6 +21,11 @@ def keep(subject: Subject, batch: Batch, axis: str, indices: Sequence[int]) -> B
         return of_graphs([graphs[row] for row in indices], batch[TARGETS][index])
     cut = {p: batch[p].index_select(dims.index(axis), index) for p, dims in _having(subject, axis)}
     return batch | cut
+
+
+def without(subject: Subject, batch: Batch, rows: Iterable[int]) -> Batch:
+    count = len(graphs_in(batch)) or max(sizes(subject, batch, "b"))
+    return keep(subject, batch, "b", sorted(set(range(count)).difference(rows)))
 
 
 def truncated(subject: Subject, batch: Batch, length: int) -> Batch:

@@ -13,7 +13,7 @@ from benchmarks.accuracy.subject import GRAPHS, Architecture, Subject
 # How often each is drawn. `torch` is our own code, so it is drawn only when asked for.
 FAMILIES = {"transformers": 3, "timm": 1, "pyg": 1, "torch": 0}
 _FAULT_WEIGHTS = {"id": 2, "label": 2, "length": 2, "edge": 5}  # 1 for the others
-MAX_ATTEMPTS = 50
+MAX_ATTEMPTS = 100
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ def draw(seed: int, family: str, kind: str | None = None) -> Draw:
         fault = PLANTERS[kind](subject, rng)
         healthy = fault.fix(fault.batch) if kind == "length" else subject.batch
         if plain.run(subject, healthy) or plain.run(subject, fault.fix(fault.batch)):
+            continue
+        if kind == "two faults" and not fault.second:
             continue
         if error := plain.run(subject, fault.batch):
             return Draw(seed, family, architecture.name, kind, subject, fault, error)

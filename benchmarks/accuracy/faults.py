@@ -1,8 +1,8 @@
 """Plants one fault in a healthy batch, and records the truth about it."""
 
 import random
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from benchmarks.accuracy.models.padding import SPARE_POSITIONS
 from benchmarks.accuracy.subject import Batch, Subject, graph_path, graphs_in
 
 VOID = 255
+CORRUPT = {"leave_out", "correct_value"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,14 @@ class Fault:
     """What the layer or loss that fails takes, both ends included."""
     fix: Callable[[Batch], Batch]
     """The real fix. It knows no coordinates, so it also applies to a cut batch."""
+    remedies: Set[str]
+    """The values of a report's `fix_kind` that fit how the fault came about."""
+    second: Callable[[Batch], Batch] | None = None
+    """Adds a fault in another row, which the step meets later. `batch` is without it."""
+
+    @property
+    def given(self) -> Batch:
+        return self.second(self.batch) if self.second else self.batch
 
 
 def real_cells(subject: Subject, path: str) -> Tensor:
@@ -64,13 +73,77 @@ def _replacing(paths: list[str], value: int, by: int) -> Callable[[Batch], Batch
 
 def _id(subject: Subject, rng: random.Random) -> Fault:
     path, rows = rng.choice(list(subject.tables.items()))
-    value = rng.choice([rows, rows + rng.randint(1, 5), rows * rng.randint(3, 50), -1])
-    planted = {path: _one_of(real_cells(subject, path), rng)}
+    added = rng.choice([rows, rows + rng.randint(1, min(5, rows - 1))])
+    stories = (
+        (added, {"larger_table"}),
+        (added, {"larger_table"}),
+        (rows * rng.randint(3, 50), CORRUPT),
+    )
+    value, remedies = rng.choice([*stories, (-1, {"replace_marker"})])
+    return _in_table(subject, path, _one_of(real_cells(subject, path), rng), value, remedies)
+
+
+def _marker(subject: Subject, rng: random.Random) -> Fault:
+    path = next(iter(subject.tables))
+    real = real_cells(subject, path)
+    cells = _one_of(real, rng) | _one_of(real, rng) | _one_of(real, rng)
+    return _in_table(subject, path, cells, rng.choice([-100, -200]), {"replace_marker"})
+
+
+def _in_table(subject: Subject, path: str, cells: Tensor, value: int, remedies: Set[str]) -> Fault:
+    planted, rows = {path: cells}, subject.tables[path]
     ids, labels = subject.batch[path], subject.batch[subject.labels]
-    if ids.shape == labels.shape and torch.equal(ids[labels >= 0], labels[labels >= 0]):
+    if (
+        value != -100
+        and ids.shape == labels.shape
+        and torch.equal(ids[labels >= 0], labels[labels >= 0])
+    ):
         planted[subject.labels] = planted[path]  # a language model's labels are copies of its ids
     fix = _replacing(list(planted), value, rows - 1)
-    return Fault(_filled(subject, planted, value), planted, (0, rows - 1), fix)
+    return Fault(_filled(subject, planted, value), planted, (0, rows - 1), fix, remedies)
+
+
+def _wrapped(subject: Subject, rng: random.Random) -> Fault:
+    """The ids were stored as int8. With a table of 128 rows or fewer nothing fails."""
+    path, rows = next(iter(subject.tables.items()))
+    ids = subject.batch[path] % 256
+
+    def unwrapped(cut: Batch) -> Batch:
+        return cut | {path: cut[path] % 256}
+
+    batch = subject.batch | {path: ids.to(torch.int8).long()}
+    return Fault(batch, {path: ids >= 128}, (0, rows - 1), unwrapped, {"wider_type"})
+
+
+def _range(subject: Subject, rng: random.Random) -> Fault:
+    """The labels are the data's own codes, such as years."""
+    path, start = subject.labels, rng.choice([10, 100, 2015])
+    labels = subject.batch[path]
+
+    def from_zero(cut: Batch) -> Batch:
+        return cut | {path: cut[path] - start * (cut[path] > 0)}
+
+    batch = subject.batch | {path: labels + start * (labels >= 0)}
+    return Fault(batch, {path: labels >= 0}, (0, subject.classes - 1), from_zero, {"shift_range"})
+
+
+def _two_faults(subject: Subject, rng: random.Random) -> Fault:
+    """A bad id, and a bad label in another row. In a batch of one row there is only the id."""
+    first, labels = _id(subject, rng), subject.batch[subject.labels]
+    path, cells = next(iter(first.planted.items()))
+    row = int(cells.nonzero()[0, subject.axes[path].index("b")])
+    others = (labels >= 0) & cuts.in_rows(subject, subject.labels, torch.arange(len(labels)) != row)
+    if not others.any():
+        return first
+    at, bad = (
+        tuple(others.nonzero()[-1]),
+        10_000 + subject.classes,
+    )  # a language model skips the first
+
+    def second(batch: Batch) -> Batch:
+        return batch | {subject.labels: batch[subject.labels].index_put(at, torch.tensor(bad))}
+
+    return replace(first, second=second)
 
 
 def _label(subject: Subject, rng: random.Random) -> Fault:
@@ -82,10 +155,12 @@ def _label(subject: Subject, rng: random.Random) -> Fault:
         def from_zero(cut: Batch) -> Batch:
             return cut | {path: cut[path] - (cut[path] > 0).long()}
 
-        return Fault(batch, {path: batch[path] == classes}, valid, from_zero)
-    value = rng.choice([classes, classes + rng.randint(1, 20), -1])
+        return Fault(batch, {path: batch[path] == classes}, valid, from_zero, {"shift_range"})
+    stories = (classes, {"more_classes"}), (2 * classes + rng.randint(3, 20), CORRUPT)
+    value, remedies = rng.choice([*stories, (-1, {"ignore_index"})])
     planted = {path: _one_of(labels >= 0, rng)}
-    return Fault(_filled(subject, planted, value), planted, valid, _replacing([path], value, 0))
+    fix = _replacing([path], value, 0)
+    return Fault(_filled(subject, planted, value), planted, valid, fix, remedies)
 
 
 def _length(subject: Subject, rng: random.Random) -> Fault:
@@ -95,7 +170,9 @@ def _length(subject: Subject, rng: random.Random) -> Fault:
     paths = (path for path, axes in subject.axes.items() if "l" in axes)
     planted = {path: cuts.in_rows(subject, path, too_long) for path in paths}
     valid = (0, subject.positions - 1)
-    return Fault(subject.batch, planted, valid, lambda cut: cuts.truncated(subject, cut, most))
+    return Fault(
+        subject.batch, planted, valid, lambda cut: cuts.truncated(subject, cut, most), {"truncate"}
+    )
 
 
 def _void_pixel(subject: Subject, rng: random.Random) -> Fault:
@@ -104,7 +181,13 @@ def _void_pixel(subject: Subject, rng: random.Random) -> Fault:
     row, top, left = map(rng.randrange, patch.shape)
     patch[row, top : top + rng.randint(1, 4), left : left + rng.randint(1, 4)] = True
     planted, valid = {path: patch}, (0, subject.classes - 1)
-    return Fault(_filled(subject, planted, VOID), planted, valid, _replacing([path], VOID, -100))
+    return Fault(
+        _filled(subject, planted, VOID),
+        planted,
+        valid,
+        _replacing([path], VOID, -100),
+        {"ignore_index"},
+    )
 
 
 def _nan(subject: Subject, rng: random.Random) -> Fault:
@@ -113,7 +196,7 @@ def _nan(subject: Subject, rng: random.Random) -> Fault:
     def zeroed(cut: Batch) -> Batch:
         return {path: tensor.nan_to_num() for path, tensor in cut.items()}
 
-    return Fault(_filled(subject, planted, torch.nan), planted, (0, 1), zeroed)
+    return Fault(_filled(subject, planted, torch.nan), planted, (0, 1), zeroed, {"fill_missing"})
 
 
 def _masked_row(subject: Subject, rng: random.Random) -> Fault:
@@ -121,7 +204,9 @@ def _masked_row(subject: Subject, rng: random.Random) -> Fault:
     row = torch.arange(len(mask)) == rng.randrange(len(mask))
     planted = {subject.mask: cuts.in_rows(subject, subject.mask, row)}
     batch = _filled(subject, planted, subject.hidden)
-    return Fault(batch, planted, (0, 1), lambda cut: unmasked(subject, cut))
+    return Fault(
+        batch, planted, (0, 1), lambda cut: unmasked(subject, cut), {"unmask", "empty_mask"}
+    )
 
 
 def unmasked(subject: Subject, batch: Batch) -> Batch:
@@ -145,7 +230,7 @@ def _edge(subject: Subject, rng: random.Random) -> Fault:
             for at, graph in enumerate(graphs_in(cut))
         }
 
-    return Fault(_filled(subject, planted, value), planted, (0, sum(nodes) - 1), clamped)
+    return Fault(_filled(subject, planted, value), planted, (0, sum(nodes) - 1), clamped, CORRUPT)
 
 
 PLANTERS: dict[str, Callable[[Subject, random.Random], Fault]] = {
@@ -156,4 +241,8 @@ PLANTERS: dict[str, Callable[[Subject, random.Random], Fault]] = {
     "NaN": _nan,
     "masked row": _masked_row,
     "edge": _edge,
+    "marker": _marker,
+    "wrapped ids": _wrapped,
+    "range": _range,
+    "two faults": _two_faults,
 }

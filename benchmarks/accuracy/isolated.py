@@ -8,7 +8,9 @@ from multiprocessing.connection import Connection
 from badbatch.contract.report import Report
 from benchmarks.accuracy.draw import Draw
 from benchmarks.accuracy.judge import MARKS, Verdict, judge
-from benchmarks.accuracy.result import shrink
+from benchmarks.accuracy.result import report_in, shrink
+from benchmarks.accuracy.scenario_judge import judge_scenario
+from benchmarks.accuracy.scenarios import Scenario
 
 MAX_SECONDS = 120
 
@@ -21,7 +23,7 @@ class Judged:
     """Why there is no report. Such a draw misses every mark."""
 
 
-def judged(draw: Draw) -> Judged:
+def judged(draw: Draw | Scenario) -> Judged:
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
     process = context.Process(target=_answer, args=(draw, writer))
@@ -37,10 +39,14 @@ def judged(draw: Draw) -> Judged:
         reader.close()
 
 
-def _answer(draw: Draw, writer: Connection) -> None:
+def _answer(draw: Draw | Scenario, writer: Connection) -> None:
     try:
-        result = shrink(draw)
-        writer.send(Judged(judge(draw, result), result.report))
+        if isinstance(draw, Scenario):
+            verdict, found = judge_scenario(draw)
+            writer.send(Judged(verdict, report_in(found)))
+        else:
+            result = shrink(draw)
+            writer.send(Judged(judge(draw, result), result.report))
     except Exception:
         writer.send(_failed(traceback.format_exc()))
 

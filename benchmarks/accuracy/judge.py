@@ -1,18 +1,18 @@
 """Judges a result by the planted truth and by runs in plain PyTorch."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
+from badbatch.contract.report import Report
 from benchmarks.accuracy import causes, controls, cuts, likely_fixes, plain
 from benchmarks.accuracy.draw import Draw
 from benchmarks.accuracy.faults import real_cells
 from benchmarks.accuracy.result import Result
 from benchmarks.accuracy.smallest import droppable, shows_the_fault, smallest
-from benchmarks.accuracy.statement import CELLS, Case, Statement, are_planted, statements
+from benchmarks.accuracy.statement import Case, Statement, are_planted, statements
 from benchmarks.accuracy.subject import GRAPHS, elements
 
-MARKS = ("place", "value", "row", "size", "valid")
+MARKS = ("place", "value", "row", "size", "valid", "fix")
 SLACK = 1.02  # where axes trade off, two smallest batches can differ a little in size
 
 
@@ -21,6 +21,8 @@ class Verdict:
     missed: dict[str, str]
     """Those of `MARKS` that the result got wrong, each with what it has instead."""
     statements: tuple[Statement, ...] = ()
+    has_wrong_fix: bool = False
+    """One is offered that does not fit how the fault came about."""
 
     @property
     def false(self) -> list[Statement]:
@@ -41,7 +43,16 @@ class Verdict:
 
 def judge(draw: Draw, result: Result) -> Verdict:
     case = Case(draw, result)
-    return Verdict(dict(_misses(case)), tuple(_statements(case)))
+    kind = result.report.fix_kind
+    is_wrong = kind is not None and draw.fault.remedies.isdisjoint(kind.split(" or "))
+    return Verdict(dict(_misses(case)), tuple(_statements(case)), is_wrong)
+
+
+def fix_complaint(report: Report, remedies: Set[str]) -> str | None:
+    """Returns None for a fix that was tried, and is right."""
+    is_tried = report.fix_tested or report.fix_falls_short
+    is_right = report.fix_kind and not remedies.isdisjoint(report.fix_kind.split(" or "))
+    return None if is_tried and is_right else f"{report.fix_kind}, and not {' or '.join(remedies)}"
 
 
 def _misses(case: Case) -> Iterator[tuple[str, str]]:
@@ -58,15 +69,15 @@ def _misses(case: Case) -> Iterator[tuple[str, str]]:
         yield "size", f"{size} elements, and {least} suffice"
     if flaw := _why_invalid(case):
         yield "valid", flaw
+    if complaint := fix_complaint(report, draw.fault.remedies):
+        yield "fix", complaint
 
 
 def _names_the_value(case: Case) -> bool:
-    cause = case.result.report.cause
-    if case.draw.kind != "length":
-        return any(are_planted(case, cells) for cells in re.findall(CELLS, cause))
-    if cuts.sizes(case.draw.subject, case.draw.fault.batch, "b") == {1}:
-        return bool(re.search(r"\b(row 0|batch) has \d+ positions", cause))
-    return f"row {case.draw.rows[0]} has " in cause
+    claim = case.result.report.claim
+    if claim is None or case.draw.kind == "length":
+        return claim is not None and claim.source == "length"
+    return any(are_planted(case, f"{each.path}{each.at}") for each in claim.values)
 
 
 def _why_invalid(case: Case) -> str | None:
@@ -92,6 +103,9 @@ def _statements(case: Case) -> Iterator[Statement]:
     yield from statements("control", report.control or "", controls.FORMS, case)
     yield from statements("likely_fix", report.likely_fix or "", likely_fixes.FORMS, case)
     yield from _offenders(case)
+    if report.fix_tested or report.fix_falls_short:  # no fix of the first fault cures a second
+        is_true = report.fix_tested == (draw.fault.second is None)
+        yield Statement("fix_tested", report.fix_falls_short or "the step then passes", is_true)
     if report.evidence:
         fails = draw.error.is_like(plain.run(draw.subject, case.result.smallest))
         yield Statement("evidence", report.evidence, fails == (report.evidence == "observed"))

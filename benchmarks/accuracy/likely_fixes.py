@@ -11,11 +11,16 @@ from torch.nn import functional as F
 
 from benchmarks.accuracy import cuts, plain
 from benchmarks.accuracy.faults import replaced, unmasked
-from benchmarks.accuracy.statement import AXIS, Case, Form, axis_named, passes
+from benchmarks.accuracy.statement import ALONG, Case, Form, axis_named, passes
 
 
 def _resized(
-    case: Case, table: str, cls: str | None, rows: str, head: str | None, call: str | None
+    case: Case,
+    table: str,
+    cls: str | None,
+    rows: str,
+    head: str | None = None,
+    call: str | None = None,
 ) -> bool:
     model: Any = copy.deepcopy(case.draw.subject.model)
     if cls and cls != type(model.get_submodule(table)).__name__:
@@ -43,15 +48,50 @@ def _blamed_tensor(case: Case) -> tuple[str, Tensor]:
     return path, case.draw.fault.batch[path]
 
 
-def _run_from_one(case: Case, top: str) -> bool:
+def _run_from(case: Case, low: str, top: str) -> bool:
     values = _blamed_tensor(case)[1]
     values = values[values != -100]
-    return (int(values.min()), int(values.max())) == (1, int(top))
+    return (int(values.min()), int(values.max())) == (int(low), int(top))
 
 
-def _less_one(case: Case) -> bool:
+def _subtracted(case: Case, start: str) -> bool:
     path, values = _blamed_tensor(case)
-    return passes(case, case.draw.fault.batch | {path: values - (values != -100).long()})
+    return passes(case, case.draw.fault.batch | {path: values - int(start) * (values != -100)})
+
+
+def _has_no_zero(case: Case) -> bool:
+    values = _blamed_tensor(case)[1]
+    return not (values == 0).any() and int(values.max()) == case.draw.fault.valid[1] + 1
+
+
+def _unwrapped(case: Case, bits: str, bad: str, good: str) -> bool:
+    path, values = _blamed_tensor(case)
+    is_right = int(bad) in values and int(good) - int(bad) == 2 ** int(bits)
+    return is_right and passes(case, case.draw.fault.batch | {path: values % 2 ** int(bits)})
+
+
+def _more_classes(case: Case, count: str) -> bool:
+    original = F.cross_entropy
+
+    def wider(scores: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        padding = (*(0, 0) * (scores.ndim - 2), 0, int(count) - scores.shape[1])
+        return original(F.pad(scores, padding), *args, **kwargs)
+
+    with mock.patch.object(F, "cross_entropy", wider):
+        return passes(case, case.draw.fault.batch)
+
+
+def _changed_to(case: Case, marker: str, ignored: str) -> bool:
+    fault = case.draw.fault
+    return passes(case, replaced(fault.batch, list(fault.planted), int(marker), int(ignored)))
+
+
+def _filled_in(case: Case) -> bool:
+    return passes(case, {path: x.nan_to_num() for path, x in case.draw.fault.batch.items()})
+
+
+def _corrected(case: Case) -> bool:
+    return passes(case, case.draw.fault.fix(case.draw.fault.batch))
 
 
 def _ignored(case: Case, marker: str) -> bool:
@@ -80,13 +120,14 @@ def _unmasked(case: Case) -> bool:
     return bool(draw.subject.mask) and passes(case, unmasked(draw.subject, draw.fault.batch))
 
 
-def _without_the_row(case: Case) -> bool:
-    subject, batch = case.draw.subject, case.draw.fault.batch
-    rows = set(range(max(cuts.sizes(subject, batch, "b")))) - set(case.draw.rows)
-    return not rows or passes(case, cuts.keep(subject, batch, "b", sorted(rows)))
+def _without_the_rows(case: Case) -> bool:
+    offenders, draw = case.result.report.offenders, case.draw
+    return bool(
+        offenders and passes(case, cuts.without(draw.subject, draw.fault.batch, offenders.rows))
+    )
 
 
-_IF_MARKER = r"If (?P<marker>-?\d+) marks [^,]+, "
+_IF_MARKER = r"If (?P<marker>-?\d+) marks [^,]+, (?:or [^,]+, )?"
 
 FORMS: tuple[Form, ...] = (
     (
@@ -96,9 +137,28 @@ FORMS: tuple[Form, ...] = (
         r"(?P<call> In transformers, call `model.resize_token_embeddings\(len\(tokenizer\)\)`)?",
         _resized,
     ),
-    (rf"Truncate the batch to (?P<length>\d+) positions along {AXIS}", _truncated),
-    (r"The values run from 1 to (?P<top>\d+), with no 0", _run_from_one),
-    ("If they are counted from 1, subtract 1 from them", _less_one),
+    (rf"Truncate the batch to (?P<length>\d+) {ALONG}", _truncated),
+    (
+        r"If \d+ is a category or a position that training never saw, "
+        r"give (?:layer )?(?P<table>[\w.]+)(?: \((?P<cls>\w+)\))? at least (?P<rows>\d+) rows",
+        _resized,
+    ),
+    (r"The values run from (?P<low>-?\d+) to (?P<top>\d+)", _run_from),
+    ("The batch has no 0, and one value too many", _has_no_zero),
+    (
+        r"If the values are counted from (?P<start>-?\d+), (?:subtract|add) \d+ \w+ them",
+        _subtracted,
+    ),
+    (r"If the data has (?P<count>\d+) classes, give the output layer that many", _more_classes),
+    (
+        r"These ids seem to have wrapped around in int(?P<bits>\d+): (?P<bad>-\d+) was "
+        r"(?P<good>\d+)\. Store and read them as uint(?P=bits), or in a wider type",
+        _unwrapped,
+    ),
+    (rf"{_IF_MARKER}change it to (?P<ignored>-?\d+), which the loss ignores", _changed_to),
+    (r"If those are missing values, fill them in as .* is loaded, as by `nan_to_num`", _filled_in),
+    ("If (?:that sample is|those samples are) corrupt, leave (?:it|them) out", _without_the_rows),
+    ("If that is a mistake in the data, correct it there", _corrected),
     (rf"{_IF_MARKER}pass `ignore_index=(?P=marker)` to the loss", _ignored),
     (
         rf"{_IF_MARKER}give those places a valid index first, and mask them out afterwards",
@@ -108,8 +168,11 @@ FORMS: tuple[Form, ...] = (
         "That row is fully masked, and a softmax over nothing is NaN",
         lambda case: _makes_the_nan(case, "softmax"),
     ),
-    ("That slice is empty, and is divided by", lambda case: _makes_the_nan(case, "div")),
+    (
+        r"That slice is empty, and is divided by at \S+:\d+",
+        lambda case: _makes_the_nan(case, "div"),
+    ),
     ("Unmask one position|Give it an entry", _unmasked),
-    ("or leave its row out", _without_the_row),
+    ("or add a small epsilon to the divisor", lambda case: _makes_the_nan(case, "div")),
     ("Go back to a checkpoint.*", lambda _: False),
 )

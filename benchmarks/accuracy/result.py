@@ -20,8 +20,11 @@ class Result:
 def shrink(draw: Draw) -> Result:
     """Runs the stages of a job up to its report, on a copy of the model, in this process."""
     model, loss_fn = copy.deepcopy((draw.subject.model, draw.subject.loss_fn))
-    batch = draw.fault.batch
+    batch = draw.fault.given
     loss = {"targets": batch[TARGETS].clone(), "loss_fn": loss_fn} if loss_fn else {}
     found = reduced(model, keywords(batch), **loss)
-    report = Report(**{name: getattr(found, name) for name in Report.model_fields})
-    return Result(report, batch_of(found.inputs, found.targets if loss else None))
+    return Result(report_in(found), batch_of(found.inputs, found.targets if loss else None))
+
+
+def report_in(found: object) -> Report:
+    return Report(**{name: getattr(found, name) for name in Report.model_fields})

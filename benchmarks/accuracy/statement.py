@@ -17,6 +17,7 @@ PATH = r"(?:inputs\['\w+'\](?:\[\d+\]\.\w+)?|targets)"
 CELLS = rf"{PATH}\[[\d:, ]+\]"
 VALUE = r"(?:-?\d+(?:\.\d+)?(?:e[+-]?\d+)?|NaN|-?inf|True|False)"
 AXIS = r"(?P<axis>[^,;.]+)"
+ALONG = rf"(?:tokens|frames|positions)(?: along {AXIS})?"  # only the axis "length" goes unnamed
 _JOINTS = re.compile(r"(?:[\s;,.:]|\b(?:and|so|then|before that)\b)*")
 
 
@@ -87,9 +88,14 @@ def all_hold(case: Case, text: str, value: str) -> bool:
     return bool(values.isclose(torch.tensor(number(value)).double(), 1e-7, 0, True).all())
 
 
-def axis_named(case: Case, name: str) -> str | None:
+def axis_named(case: Case, name: str | None) -> str | None:
     """Returns the builder's letter for one of the report's axes, if all its dimensions agree."""
-    dims = (dim for axis in case.result.report.axes if axis.name == name for dim in axis.dims)
+    dims = (
+        dim
+        for axis in case.result.report.axes
+        if axis.name == (name or "length")
+        for dim in axis.dims
+    )
     places = (dim.rpartition(":") for dim in dims)
     letters = {case.draw.subject.axes.get(path, "")[int(dim) :][:1] for path, _, dim in places}
     return letters.pop() if len(letters) == 1 and letters <= set(cuts.AXES) else None

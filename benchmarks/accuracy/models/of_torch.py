@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from benchmarks.accuracy.models import images
 from benchmarks.accuracy.models.heads import Pool
-from benchmarks.accuracy.models.padding import padded, real_places
+from benchmarks.accuracy.models.padding import OF_TOKENS, padded, real_places
 from benchmarks.accuracy.subject import TARGETS, Architecture, Subject, path_of
 
 WIDTH = 8
@@ -110,6 +110,6 @@ def _images(rng: random.Random, fault: str) -> Subject:
 
 
 ARCHITECTURES = (
-    Architecture("sequences", ("id", "label", "length", "NaN", "masked row"), _sequences),
-    Architecture("images", ("label", "void pixel", "NaN"), _images),
+    Architecture("sequences", (*OF_TOKENS, "range", "length", "NaN", "masked row"), _sequences),
+    Architecture("images", ("label", "range", "void pixel", "NaN"), _images),
 )

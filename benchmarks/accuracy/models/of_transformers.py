@@ -10,7 +10,7 @@ from torch import nn
 
 from benchmarks.accuracy.models import images
 from benchmarks.accuracy.models.heads import TextScorer
-from benchmarks.accuracy.models.padding import padded, real_places
+from benchmarks.accuracy.models.padding import OF_TOKENS, padded, real_places
 from benchmarks.accuracy.subject import TARGETS, Architecture, Subject, path_of
 
 hf.logging.set_verbosity_error()
@@ -138,7 +138,8 @@ def _segformer(rng: random.Random, fault: str) -> Subject:
 
 
 def _text_architecture(name: str, task: str) -> Architecture:
-    faults = ("id", "label") if name in _ANY_LENGTH else ("id", "label", "length")
+    faults = OF_TOKENS if name in _ANY_LENGTH else (*OF_TOKENS, "length")
+    faults += ("range",) if "classifier" in task else ()
     return Architecture(
         f"{name} {task}",
         ("masked row",) if task == "scorer" else faults,

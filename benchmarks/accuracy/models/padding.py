@@ -7,6 +7,7 @@ from torch import Tensor
 
 # RoBERTa counts its positions from 2, so a row this far below the table's size fits every model.
 SPARE_POSITIONS = 2
+OF_TOKENS = ("id", "label", "marker", "wrapped ids", "two faults")  # faults of any such batch
 
 
 def real_places(rng: random.Random, positions: int, fault: str, on_left: bool = False) -> Tensor:

@@ -170,7 +170,7 @@ class Report(_Model):
     likely_fix: str | None = None
     """Offered only if it cured the failure in a trial, or if no trial can apply it."""
     fix_kind: str | None = None
-    """A name for that kind of fix, such as `ignore_index`."""
+    """A name for that kind of fix, such as `ignore_index`; for two, joined by " or "."""
     fix_tested: bool = False
     """`likely_fix` was applied to the batch as given, and the step passed."""
     fix_falls_short: str | None = None

@@ -41,7 +41,7 @@ ERRORS = (
 
 # How torch, Triton and NVIDIA's libraries introduce an error of the device.
 PREFIXES = (
-    *("CUDA error", "cuda runtime error", "Triton Error [CUDA]"),
+    *("CUDA error", "HIP error", "cuda runtime error", "Triton Error [CUDA]"),
     *("CUBLAS_STATUS", "cublas runtime error", "CUDNN_STATUS", "cuDNN error"),
     *("cuFFT error", "CUSPARSE_STATUS", "CUSOLVER_STATUS"),
 )

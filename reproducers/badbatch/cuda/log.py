@@ -11,6 +11,7 @@ from badbatch.contract.failure import Kind
 from badbatch.cuda import error_texts
 from badbatch.cuda.error_texts import CudaError
 from badbatch.cuda.log_lines import lines_of_interest
+from badbatch.cuda.log_tools import InvalidAccess, not_finite_loss, with_sanitizer_line
 
 Version = tuple[int, int]
 T = TypeVar("T")
@@ -19,7 +20,7 @@ MAX_KEPT = 100  # of each kind of finding; a log that is all errors must not fil
 
 # A forum may have eaten an assert's backticks.
 _ASSERT = re.compile(
-    r"Assertion `(.*?)[`'] failed|Assertion failed: `(.{0,300}?)`:"
+    r"[Aa]ssertion `(.*?)[`'] failed|Assertion failed: `(.{0,300}?)`:"
     r"|Assertion (\w[^`]{3,300}?) failed|\.cpp:\d+, (index out of bounds: .*)"
 )
 _NCCL_FAILURE = re.compile(r"NCCL WARN Cuda failure (?:\d+ )?'(.*?)'")
@@ -29,11 +30,14 @@ _BOUNDS = re.compile(
     r"EmbeddingBoundsCheck.{0,80}? batch: (\d{1,19}), table: (\d{1,19}),(?: bag element: \d+,)? "
     r"idx: (-?\d{1,19}), num_rows: (\d{1,19})"
 )
-_KERNEL_FILE = re.compile(r"\b(\w+\.(?:cu|cuh|h))(?::| line=)\d")
+_KERNEL_FILE = re.compile(r"\b(\w+\.(?:cu|cuh|h|hip))(?::| line=)\d")
 _EXCEPTION = re.compile(r"(?<![A-Za-z_.])[A-Za-z_][\w.]{0,200}Error: .*")
 _DEVICE_ERROR = re.compile(
-    r"(?:CUDA error|cuDNN error|Triton Error \[CUDA\]): .*|(?:cuda|cublas) runtime error .*"
+    r"(?:CUDA error|HIP error|cuDNN error|Triton Error \[CUDA\]): .*"
+    r"|(?:cuda|cublas) runtime error .*"
 )
+_ROCM_FAULT = re.compile(r"Memory access fault by GPU node")
+_ANOMALY = re.compile(r"(?:Error detected in (\w+)\. )?Traceback of forward call")
 _THC_CHECK = re.compile(r"THCudaCheck FAIL .*error=(\d+) : (.*)")
 _FRAME = re.compile(r'File "([^"]+)", line (\d{1,9})(?:, in (\S+))?')
 _CODE = re.compile(r"(?:\S*\]:)?  +\S")  # the line under a frame, perhaps after a rank
@@ -84,6 +88,19 @@ class Frame:
     function: str | None
     code: str = field(default="", compare=False)
 
+    @property
+    def place(self) -> str:
+        """Such as "model.py:31"; in a library, "torchcrf/__init__.py:140"."""
+        path = PureWindowsPath(
+            self.file.rpartition("-packages")[2].lstrip("/\\")
+        )  # takes both slashes
+        return f"{path.as_posix() if '-packages' in self.file else path.name}:{self.line}"
+
+
+def users_frame(frames: tuple[Frame, ...]) -> Frame:
+    """Returns the innermost frame outside any library, or else the innermost."""
+    return ([frame for frame in frames if "-packages" not in frame.file] or frames)[-1]
+
 
 @dataclass(frozen=True)
 class Log:
@@ -103,6 +120,9 @@ class Log:
     by_nccl: bool = False  # NCCL or its watchdog reported the error
     timed_out: bool = False  # a collective did
     rank: int | None = None  # of the first error of the device, or else of the first error
+    forward_frames: tuple[Frame, ...] = ()  # of the call whose backward anomaly mode stopped in
+    access: InvalidAccess | None = None
+    not_finite: str | None = None  # the first line that shows such a loss
 
     @property
     def kinds(self) -> set[Kind]:
@@ -110,7 +130,8 @@ class Log:
 
     @property
     def is_of_device(self) -> bool:
-        return bool(self.asserts or self.statuses or any(map(error_texts.kind_of, self.errors)))
+        found = self.asserts or self.statuses or self.access
+        return bool(found or any(map(error_texts.kind_of, self.errors)))
 
     @property
     def comes_late(self) -> bool:
@@ -124,9 +145,7 @@ class Log:
     @property
     def users_line(self) -> str | None:
         """The innermost frame outside any library, as "model.py:31"."""
-        own = [frame for frame in self.frames if "-packages" not in frame.file] or self.frames
-        # The log may be from Windows.
-        return f"{PureWindowsPath(own[-1].file).name}:{own[-1].line}" if own else None
+        return users_frame(self.frames).place if self.frames else None
 
     def shows(self, text: str) -> bool:
         """Whether `text` is the condition of an assert, or part of an error."""
@@ -175,13 +194,20 @@ class _Findings:
     timed_out: bool = False
     ranks: dict[bool, int] = field(default_factory=dict)  # the first, by whether of the device
     after_frame: bool = False
+    in_forward: bool = False  # the open frames are those that anomaly mode has kept
+    forward_frames: tuple[Frame, ...] = ()
+    access: InvalidAccess | None = None
+    not_finite: str | None = None
 
     def read(self, line: str) -> None:
         is_code = self.after_frame and _CODE.match(line) and not _FRAME.search(line)
         self.after_frame = False
         self.warns_of_delay |= "asynchronously reported" in line
-        if "Traceback (most recent call last)" in line:
-            self.open_frames = []
+        if (
+            is_forward := bool(_ANOMALY.search(line))
+        ) or "Traceback (most recent call last)" in line:
+            self._end_traceback()
+            self.in_forward = is_forward
         elif is_code:
             self.open_frames[-1] = replace(
                 self.open_frames[-1], code=line.rpartition("]: ")[2].strip()
@@ -191,12 +217,20 @@ class _Findings:
             self.open_frames = [*self.open_frames[-MAX_KEPT:], latest]
             self.after_frame = True
         else:
+            self.access = with_sanitizer_line(self.access, line)
+            self.not_finite = self.not_finite or not_finite_loss(line)
             line = self._read_libraries(line)
             self._read_kernel(line)
             self._read_error(line)
             self._read_era(line)
 
+    def _end_traceback(self) -> None:
+        if self.in_forward:
+            self.forward_frames = self.forward_frames or tuple(self.open_frames)
+        self.open_frames, self.in_forward = [], False
+
     def log(self) -> Log:
+        self._end_traceback()
         since = max((first for first, _ in self.eras), default=(0, 0))
         # An extension may word its errors as an older torch did, so the newer evidence wins.
         until = min((end for _, end in self.eras if end and end > since), default=None)
@@ -215,10 +249,13 @@ class _Findings:
             self.by_nccl,
             self.timed_out,
             self.ranks.get(True, self.ranks.get(False)),
+            self.forward_frames,
+            self.access,
+            self.not_finite,
         )
 
     def _read_libraries(self, line: str) -> str:
-        """Notes what NCCL and FBGEMM print. Returns the line, in torch's words for an error."""
+        """Notes what NCCL, ROCm and FBGEMM print. Returns the line, in torch's words."""
         if found := _BOUNDS.search(line):
             row, table, index, rows = map(int, found.groups())
             self.bounds = self.bounds or Bounds(row, table, index, rows, "Setting idx" in line)
@@ -229,6 +266,8 @@ class _Findings:
                 self.errors.append(watchdog[0])
         if failure := _NCCL_FAILURE.search(line):
             self.by_nccl, line = True, f"{line[: failure.start()]}CUDA error: {failure[1]}"
+        if _ROCM_FAULT.search(line):
+            line = f"HIP error: {error_texts.ILLEGAL_ACCESS.text}"
         of_device = _from_device(line) or bool(_ASSERT.search(line))
         if (of_device or watchdog or _EXCEPTION.search(line)) and (rank := _RANK.search(line)):
             self.ranks.setdefault(of_device, int(rank[1]))
@@ -236,13 +275,10 @@ class _Findings:
 
     def _read_kernel(self, line: str) -> None:
         named = _KERNEL_FILE.search(line)
-        if named:
-            _note(self.files, named[1])
+        if file := named and named[1]:
+            _note(self.files, file.replace(".hip", ".cu"))  # ROCm's kernels are made from CUDA's
         for found in _ASSERT.finditer(line):
-            _note(
-                self.asserts,
-                Assert(next(filter(None, found.groups()), ""), named[1] if named else None),
-            )
+            _note(self.asserts, Assert(next(filter(None, found.groups()), ""), file))
 
     def _read_error(self, line: str) -> None:
         if check := _THC_CHECK.search(line):
@@ -253,7 +289,7 @@ class _Findings:
         if not (found := exception or device):
             return
         error = found[0].strip()
-        from_cuda = bool(device) or "CUDA" in error
+        from_cuda = bool(device) or "CUDA" in error or "HIP" in error
         _note(self.errors, error, MAX_KEPT * (2 if from_cuda else 1))  # noise cannot crowd it out
         for known in error_texts.ERRORS if from_cuda else ():
             if known.text in error:
@@ -262,7 +298,7 @@ class _Findings:
             # Later tracebacks are those of the clean-up, of other ranks and of the launcher.
             if not (self.frames and _from_device(self.last_line or "")):
                 self.frames, self.last_line = tuple(self.open_frames), error
-            self.open_frames = []
+            self._end_traceback()
 
     def _read_era(self, line: str) -> None:
         for wording, since, until in _ERAS:

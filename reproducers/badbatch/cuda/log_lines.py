@@ -5,19 +5,31 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from badbatch.cuda.log_forms import from_ipython, from_json
+
 CHUNK = 1 << 20
 MAX_LINE = 8192  # a templated kernel's signature takes about a thousand characters
 
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _THREAD = re.compile(r"block: \[[\d, ]+\], thread: \[[\d, ]+\]")
 _WORDS = (
-    *("Error", "CUDA", "cuDNN error", "runtime error", "THCudaCheck", "_STATUS_"),
-    *("Assertion", 'File "', "Traceback", "PyTorch version"),
+    *("Error", "CUDA", "HIP error", "cuDNN error", "runtime error", "THCudaCheck", "_STATUS_"),
+    *(
+        "ssertion",
+        "=========",
+        "nan",
+        "NaN",
+        "inf",
+        "Memory access fault",
+        'File "',
+        "Traceback",
+        "PyTorch version",
+    ),
     *("NCCL WARN", "atchdog", "EmbeddingBoundsCheck", "index out of bounds: "),
 )
 
 # A terminal may have wrapped an assert.
-_WRAPPED = re.compile(r"Assertion\s+`[^`]{0,600}?[`']\s+failed")
+_WRAPPED = re.compile(r"[Aa]ssertion\s+`[^`]{0,600}?[`']\s+failed")
 
 
 def lines_of_interest(stream: BinaryIO) -> Iterator[str]:
@@ -26,8 +38,9 @@ def lines_of_interest(stream: BinaryIO) -> Iterator[str]:
     for block in _blocks(stream):
         if not any(word in block for word in _WORDS):
             continue
-        plain = _THREAD.sub("", _COLOUR.sub("", block))
-        for line in _WRAPPED.sub(lambda found: " ".join(found[0].split()), plain).splitlines():
+        plain = _THREAD.sub("", _COLOUR.sub("", from_json(block)))
+        lines = _WRAPPED.sub(lambda found: " ".join(found[0].split()), plain).splitlines()
+        for line in from_ipython(lines) if "Traceback" in plain else lines:
             if line != previous and (after_frame or any(map(line.__contains__, _WORDS))):
                 previous, after_frame = line, 'File "' in line
                 yield line[-MAX_LINE:]

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from badbatch.contract.errors import BadInput
 from badbatch.contract.failure import Kind
 from badbatch.cuda import error_texts
+from badbatch.cuda.explaining.known_rules import refused_on_cpu
 from badbatch.cuda.explaining.meanings import Row, meanings
-from badbatch.cuda.log import Log
+from badbatch.cuda.log import Log, users_frame
 
 _RUN = "badbatch run SCRIPT [ARGS...]"
 
@@ -36,16 +37,35 @@ class Explanation:
 
 def explain(log: Log) -> Explanation:
     """Raises `BadInput` if the log shows no error."""
-    if not (log.errors or log.asserts or log.statuses):
+    if not (log.errors or log.is_of_device or log.not_finite or log.forward_frames):
         raise BadInput(
             "no_error",
             "The log shows no error.",
             "Asserts go to standard error, so keep that too: `python train.py > error.log 2>&1`.",
         )
-    error = log.first_error or "a kernel's assert failed"
+    error = log.first_error or _without_exception(log)
     kind = Kind.DEVICE_ASSERT if log.asserts else error_texts.kind_of(error)
-    lines = [Line(*row) for row in (*meanings(log), *_rank(log), *_bystanders(log))]
-    return Explanation(error, kind, log.rank, lines, *_next(log))
+    kind = Kind.ILLEGAL_MEMORY_ACCESS if log.access else kind
+    rows = (*meanings(log), *_earlier(log), *_rank(log), *_bystanders(log))
+    return Explanation(error, kind, log.rank, [Line(*row) for row in rows], *_next(log))
+
+
+def _without_exception(log: Log) -> str:
+    if log.access:
+        return f"an invalid {log.access.what}"
+    return "a kernel's assert failed" if log.asserts else log.not_finite or "an error in backward"
+
+
+def _earlier(log: Log) -> Iterator[Row]:
+    if log.forward_frames:
+        frame = users_frame(log.forward_frames)
+        code = f": {frame.code}" if frame.code else "."
+        yield "Forward", f"{frame.place} is the guilty line, as anomaly mode recorded it{code}"
+    if log.not_finite and (log.errors or log.asserts) and log.not_finite not in str(log.errors):
+        yield (
+            "Also",
+            f"A loss or a gradient was not finite, which may be the cause: {log.not_finite}",
+        )
 
 
 def _rank(log: Log) -> Iterator[Row]:
@@ -62,13 +82,14 @@ def _bystanders(log: Log) -> Iterator[Row]:
         asserted = log.asserts or Kind.DEVICE_ASSERT in log.kinds
         how = "is a bystander" if asserted else "may be a bystander"
         yield "Status", f"{status} {how}: the first library call after a failed kernel reports it."
-    if not (place := log.users_line) or log.timed_out:
+    if not (place := log.users_line) or log.timed_out or log.forward_frames:
         return
     if log.statuses:
         how = "is likely" if log.asserts or log.kinds else "may be"
         yield "Traceback", f"{place} {how} a bystander, if the guilty kernel ran before it."
     elif not (log.asserts or log.comes_late):
         is_known = log.kinds or log.shows("CUDNN_STATUS_NOT_SUPPORTED")
+        is_known = is_known or bool(refused_on_cpu(log.first_error or ""))
         said = "is the guilty line: this error is raised where it happens"
         yield "Traceback", f"{place} {said if is_known else 'is where it was raised'}."
     elif log.since >= (2, 0) and not log.warns_of_delay:
@@ -97,4 +118,8 @@ def _next(log: Log) -> tuple[str, str]:
         return f"CUDA_LAUNCH_BLOCKING=1 {run}", purpose
     if log.is_of_device:
         return run, "catches the failing batch, shrinks it and names the value or the size"
+    if refused_on_cpu(log.first_error or ""):
+        return run, "catches the failing batch, and names the value and its sample"
+    if log.not_finite or log.forward_frames:
+        return run, "catches the first step that is not finite, and names where its NaN was made"
     return run, "catches the batch and shrinks it, if a batch is what causes this"

@@ -22,7 +22,7 @@ LIBRARIES = (
         "longer than the stated maximum. Position ids that do not restart at 0 are a usual cause.",
     ),
     Library(
-        r"flash_attn|xformers|flashinfer",
+        r"flash_attn|xformers|flashinfer|fmha|flash_(fwd|bwd)",
         "a fused attention kernel",
         "Look for an empty sequence, a cache length or page past its table, or a tensor of more "
         "than 2^31 elements.",

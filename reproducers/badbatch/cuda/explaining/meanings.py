@@ -5,13 +5,19 @@ from collections.abc import Iterator, Sequence
 
 from badbatch.contract.failure import Kind
 from badbatch.cuda import error_texts
-from badbatch.cuda.explaining.known_rules import KnownRule, known_rules
+from badbatch.cuda.explaining.known_rules import KnownRule, known_rules, refused_on_cpu
 from badbatch.cuda.explaining.libraries import callee_of, library_of, package_of
-from badbatch.cuda.log import Assert, Log
+from badbatch.cuda.log import Assert, Frame, Log
+from badbatch.cuda.log_tools import InvalidAccess
 
 Row = tuple[str, str]  # a label and its text
 
 MAX_ASSERTS = 3
+_NAN_GRADIENT = re.compile(r"Function '(\w+?)Backward\d*' returned nan")
+_ABOUT_NAN = re.compile(r"\b(nans?|non-finite|not finite)\b|Expected parameter .* constraint", re.I)
+_EXTENSION = re.compile(
+    r"(?<![a-z])(ext|extension|cuda|cpp|_C|ops|backend|kernels?|lib)(?![a-z]).*\."
+)
 _INDUCTOR = re.compile(r"index out of bounds: (?:0 <= )?.*< (\w{1,19}?)L?\b")
 
 
@@ -31,6 +37,12 @@ def meanings(log: Log) -> Iterator[Row]:
         yield from _listed(asserting) or _unknown_assert(each)
     if log.asserts or log.bounds:
         return
+    if log.access:
+        yield from _sanitized(log, log.access)
+        return
+    if not log.is_of_device and (rows := [*_of_host(log)]):
+        yield from rows
+        return
     if log.shows(error_texts.MISALIGNED.text):
         yield from _misaligned(log)
         return
@@ -43,12 +55,28 @@ def meanings(log: Log) -> Iterator[Row]:
         if any(map(log.shows, rule.cuda_texts)) and (not rule.until or [*log.since] < rule.until)
     ]
     named = [rule for rule in possible if set(rule.files) & set(log.files)]
-    listed = _listed(named or _in_traceback(log, possible) or possible)
+    fitting, extension = named or _in_traceback(log, possible), _in_extension(log)
+    listed = _listed(fitting or ([] if extension else possible))
     yield "Meaning", _meaning(log) or (_UNSUPPORTED if listed else _NOT_KNOWN)
-    yield from listed or _in_library(log)
+    yield from listed or extension or _in_library(log)
 
 
 _UNSUPPORTED = "The call was refused. A size or a value that breaks one of these would do that."
+_OUT_OF_BOUNDS = "A kernel read or wrote outside its tensors. Nothing checked the address first."
+_MISALIGNED = (
+    "A kernel read or wrote several values at once, at a misaligned address: no multiple of their "
+    "size. A view that starts at an odd offset does that, and its `.clone()` does not."
+)
+_POLES = (
+    (
+        ("sqrt", "pow", "rsqrt", "std"),
+        " A root has no gradient at 0: add a small epsilon under it.",
+    ),
+    (("log", "log2", "log10"), " A logarithm has no gradient at 0: add a small epsilon inside it."),
+    (("div", "reciprocal"), " Look for a divisor of 0."),
+    (("acos", "asin"), " It has no gradient at -1 and 1: clamp its argument to just inside them."),
+    (("ctc_loss", "cudnn_ctc_loss"), " Look for a clip that is too short for its transcript."),
+)
 _NOT_KNOWN = "This message is not known to badbatch, so the log does not show its cause."
 
 
@@ -77,21 +105,53 @@ def _meaning(log: Log) -> str | None:
     return None
 
 
+def _of_host(log: Log) -> Iterator[Row]:
+    """Explains an error of the CPU, or a NaN."""
+    error = log.first_error or ""
+    if found := _NAN_GRADIENT.search(error):
+        operator = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", found[1]).lower()
+        why = next((text for names, text in _POLES if operator in names), "")
+        yield "Meaning", f"The backward of {operator} made a NaN, and anomaly mode stopped it.{why}"
+    elif rules := refused_on_cpu(error):
+        text = "A value is out of range, and the CPU has refused it."
+        yield "Meaning", f"{text} On a GPU, such a value in a tensor ends in a device-side assert."
+        yield from _listed(_in_traceback(log, rules) or rules)
+    elif (log.not_finite and not log.errors) or _ABOUT_NAN.search(error):
+        text = (
+            "A value has become NaN or infinite, and the log does not show where. The usual causes "
+            "are a NaN in one sample, an empty mask, a root or a logarithm of 0, an overflow in "
+            "float16, and too high a learning rate."
+        )
+        yield "Meaning", text
+
+
+def _sanitized(log: Log, access: InvalidAccess) -> Iterator[Row]:
+    yield "Meaning", _MISALIGNED if access.fault == "misaligned" else _OUT_OF_BOUNDS
+    kernel, line = access.kernel or "a kernel", f" at {access.line}" if access.line else ""
+    yield "Kernel", f"compute-sanitizer saw the {access.what} in {kernel}{line}."
+    if library := library_of(Frame(access.line or "", 0, kernel)):
+        is_bounds = access.fault != "misaligned"
+        yield "", f"That is {library.name}." + (f" {library.causes}" if is_bounds else "")
+
+
+def _in_extension(log: Log) -> list[Row]:
+    """A launch error is raised where it happens, so PyTorch's limits say nothing of this call."""
+    frame = log.frames[-1] if log.frames and Kind.LAUNCH_LIMIT in log.kinds else None
+    callee = callee_of(frame) if frame and frame.code and package_of(frame) != "torch" else None
+    if not (callee and _EXTENSION.search(callee)) or callee.startswith("torch.cuda"):
+        return []
+    text = f"The traceback ends in {callee}, which is no operator of PyTorch."
+    return [("Kernel", f"{text} Look at how it computes its grid, above all for an empty input.")]
+
+
 def _misaligned(log: Log) -> Iterator[Row]:
-    yield (
-        "Meaning",
-        "A kernel read or wrote several values at once, at an address that is no multiple of their "
-        "size. A view that starts at an odd offset does that, and its `.clone()` does not.",
-    )
+    yield "Meaning", _MISALIGNED
     aligned = [x for x in known_rules() if error_texts.MISALIGNED.text in x.cuda_texts]
     yield from _in_library(log) or _listed(_in_traceback(log, aligned))
 
 
 def _illegal_access(log: Log) -> Iterator[Row]:
-    yield (
-        "Meaning",
-        "A kernel read or wrote outside its tensors. Nothing checked the address first.",
-    )
+    yield "Meaning", _OUT_OF_BOUNDS
     illegal = error_texts.ILLEGAL_ACCESS.text
     unchecked = [x for x in known_rules() if not x.cuda_texts or illegal in x.cuda_texts]
     fitting = _in_library(log) or _listed(_in_traceback(log, unchecked))
@@ -131,7 +191,9 @@ def _unknown_assert(found: Assert) -> list[Row]:
         if limit[1].isdecimal():
             text += f" Look for a table or a dimension of {limit[1]}."
         return [("Meaning", text)]
-    if in_file := [rule for rule in known_rules() if found.file in rule.files]:
+    if in_file := [
+        rule for rule in known_rules() if str(found.file).replace(".hip", ".cu") in rule.files
+    ]:
         return [("Meaning", "This text is not known, but its file is."), *_listed(in_file)]
     return [("Meaning", "No rule knows this assert, so its cause is not known.")]
 

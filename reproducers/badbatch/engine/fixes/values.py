@@ -109,7 +109,7 @@ def _larger_table(fault: Fault) -> Iterator[Proposal]:
             f"for {table}, and not for another table."
         )
         yield Proposal("other_table", text)
-    if field.bad.min() < rows or needed > rows + max(8, 4 * field.bad.size, rows // 50):
+    if field.bad.min() < rows or needed - rows > min(rows, max(8, 4 * field.bad.size, rows // 50)):
         return
     larger = LargerTable(rows, needed)
     if not _are_words(field):
@@ -162,7 +162,7 @@ def _or_counted_from_one(field: Field, proposal: Proposal) -> Iterator[Proposal]
     """One value too many is a new one, or the last of those counted from 1. Both may fit."""
     if change := _less_one(field):
         text = f"{_counted_from(1)} {proposal.text}"
-        yield Proposal(proposal.kind, text, (change, *proposal.changes))
+        yield Proposal(f"shift_range or {proposal.kind}", text, (change, *proposal.changes))
     yield proposal
 
 

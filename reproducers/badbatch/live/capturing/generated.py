@@ -47,12 +47,14 @@ class Statements:
 
     def as_step(self, signature: str, arguments: str, folder: Path) -> Callable[..., Any]:
         """Returns a function of `signature`, which runs the statements with `arguments`."""
-        indent = "" if self.lines[0][:1].isspace() else "    "
+        margin = self.lines[0][: -len(self.lines[0].lstrip())]
         imports = (f"import {x}" + ("" if x == y else f" as {y}") for y, x in self.imports.items())
         source = _STEP.format(
             imports="".join(f"\n{each}" for each in imports) + "\n",
             parameters=", ".join(self.parameters),
-            body="".join(f"{indent}{line}\n" if line else "\n" for line in self.lines),
+            body="".join(
+                f"    {line.removeprefix(margin)}\n" if line else "\n" for line in self.lines
+            ),
             signature=signature,
             arguments=arguments,
         )

@@ -19,6 +19,7 @@ KINDS = [
     *("ragged_boxes", "rollout_actions", "scatter_offsets", "tag_lookup", "topk_nan"),
     *("cubic_timestep", "depth_rotary", "nan_router", "overlong_row", "qwen_grid", "table_input"),
     *("data_frame", "grid_cell", "keyed_jagged", "one_row", "square_batch", "stop_ids"),
+    *("crf_padding", "empty_cloud", "hub_degree", "packed_patches", "top_k_off"),
 ]
 
 
@@ -26,7 +27,11 @@ def assert_smallest(case, report):
     smallest = case.smallest()
     batch = {key: smallest[key] for key in ("inputs", "targets") if key in smallest}
     least = count_elements(parse(batch, type(batch["inputs"]) is tuple), Plan())
-    assert least <= report.elements.after <= least * getattr(case, "SLACK", 1)
+    assert (
+        least * getattr(case, "LEAST", 1)
+        <= report.elements.after
+        <= least * getattr(case, "SLACK", 1)
+    )
     assert report.evidence == ("observed" if case.ERROR else "predicted")
     assert case.BLAME in (None, report.failure.module)
     assert report.minimal
@@ -42,6 +47,7 @@ def assert_words(case, report):
         assert not re.search(pattern, f"{report.cause} | {report.likely_fix} | {report.control}")
     if hasattr(case, "ROWS"):
         assert (report.offenders.rows if report.offenders else []) == case.ROWS
+    assert not hasattr(case, "COUNT") or report.offenders.count == case.COUNT
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -26,7 +26,7 @@ def test_a_cut_may_not_move_the_limit_under_a_healthy_index():
 def test_a_value_that_only_equals_the_bad_one_is_not_blamed():
     table, ids = nn.Embedding(8, 2), torch.full((4, 12), 8)
     result = reduced(lambda ids: table(torch.arange(ids.shape[1])) * ids[..., None], ids)
-    assert "inputs[" not in result.cause
+    assert (result.claim.source, result.claim.values) == ("length", [])
     assert result.offenders is None
 
 
@@ -45,19 +45,19 @@ def test_a_fix_that_does_not_help_is_not_offered():
     ids[2, 3] = 50
     result = reduced(lambda ids: small(ids).sum(-1) + other[ids], ids)
     assert result.failure.op == "aten.embedding"
-    assert (result.likely_fix, result.fix_tested) == (None, False)
+    assert (result.fix_kind, result.fix_tested) == ("leave_out", True)
 
 
 def test_where_every_input_fails_no_value_is_blamed():
     result = reduced(nn.Linear(4, 2), torch.randn(12, 4, dtype=torch.float64))
-    assert "every input that was tried fails" in result.cause
+    assert result.claim.source == "any_input"
     assert (result.offenders, result.control, result.values_that_matter) == (None, None, [])
 
 
 def test_a_batch_that_is_too_small_is_not_cleared():
     table = nn.Embedding(1, 2)
     result = reduced(lambda x: table(torch.tensor(int(len(x) < 16))), torch.ones(12))
-    assert "every input" not in result.cause
+    assert result.claim.source != "any_input"
 
 
 def test_truncation_says_so_where_the_positions_have_an_offset():
@@ -74,14 +74,14 @@ def test_an_overlong_row_is_named_and_kept_where_only_a_shape_is_refused():
     mask = torch.arange(24) < lengths[:, None]
     ids = torch.randint(1, 50, (8, 24)) * mask
     result = reduced(lambda ids, mask: (ids + places[: ids.shape[1]]) * mask, (ids, mask))
-    assert result.cause.startswith("row 2 has 24 positions along length, and the step passes up to")
+    assert result.cause.startswith("row 2 has 24 tokens, and the step passes up to")
     assert [axis.kept for axis in result.axes] == [[(2, 3)], [(0, 18)]]
     assert (result.offenders.rows, result.fix_tested) == ([2], True)
 
 
 def test_a_length_that_must_be_even_is_not_called_too_long():
     result = reduced(lambda x: x.shape[1] > 4 and x.view(len(x), -1, 2), torch.ones(1, 31))
-    assert "passes up to" not in result.cause
+    assert result.claim.source != "length"
     assert result.likely_fix is None
 
 
@@ -98,7 +98,7 @@ def test_a_bad_weight_marks_no_row():
 def test_a_random_draw_is_not_blamed_on_the_size_of_the_batch():
     table = nn.Embedding(1, 2)
     result = reduced(lambda x: table((torch.rand(len(x)) > 0.98).long()), torch.zeros(400))
-    assert "from a random draw" in result.cause
+    assert result.claim.source == "random_draw"
     assert (result.control, result.likely_fix, result.offenders) == (None, None, None)
 
 

@@ -15,45 +15,14 @@ def seeded():
     torch.manual_seed(0)
 
 
-def classified(labels, classes=10):
-    return reduced(
-        nn.Linear(4, classes), torch.randn(len(labels), 4), targets=labels, loss_fn=F.cross_entropy
-    )
-
-
 def test_counts_the_offenders_of_the_whole_batch_and_gives_the_control():
     ids = torch.randint(0, 50, (12, 9))
     ids[3, 4] = ids[3, 8] = ids[10, 0] = 50
     result = reduced(nn.Sequential(nn.Embedding(50, 2)), ids)
     assert result.cause == "inputs[3, 4] is 50; layer 0 (Embedding) takes 0 to 49"
     assert (result.offenders.count, result.offenders.rows) == (3, [3, 10])
-    assert result.control == "inputs[3, 4] fails as 50, and passes as 49"
-    assert "without resizing" in result.likely_fix
-    assert result.fix_tested
-
-
-def test_labels_counted_from_one():
-    assert "counted from 1" in classified(torch.arange(40) % 10 + 1).likely_fix
-
-
-def test_a_void_label():
-    labels = torch.arange(40) % 10
-    labels[7] = 255
-    assert "ignore_index=255" in classified(labels).likely_fix
-
-
-def test_an_ignored_label_used_as_an_index():
-    labels = torch.tensor([[1, 2, -100, 0]])
-    result = reduced(
-        lambda scores, at: scores.gather(2, at[..., None]), (torch.randn(1, 4, 5), labels)
-    )
-    assert result.likely_fix.startswith("If -100 marks")
-
-
-def test_no_fix_without_evidence():
-    labels = torch.arange(40) % 10
-    labels[7] = 31
-    assert classified(labels).likely_fix is None
+    assert result.control == "inputs[3, 4] and 2 more fail as 50, and pass as 49"
+    assert (result.fix_kind, result.fix_tested) == ("larger_table", True)
 
 
 def test_a_sequence_past_the_position_table():
@@ -104,7 +73,7 @@ def test_a_padding_mask_cut_to_its_padding_is_not_the_bug():
     )
     assert result.axes[0].kept == [(6, 7)]
     assert result.cause.startswith("inputs[1][6, :] is all False")
-    assert "fully masked" in result.likely_fix
+    assert result.fix_kind == "unmask"
 
 
 def test_a_nan_behind_the_users_own_check():

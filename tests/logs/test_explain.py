@@ -198,3 +198,86 @@ def test_the_report_says_when_it_found_another_failure_than_the_logs(tmp_path):
     ).report
     assert report.matches_log is False
     assert "t < n_classes" in report.notes[0]
+
+
+IN_LOOKUP = (
+    'Traceback (most recent call last):\n  File "net.py", line 7, in forward\n    x = emb(a)\n'
+)
+NOTEBOOK = [
+    "\x1b[0;31mIndexError\x1b[0m                     Traceback (most recent call last)",
+    "Cell \x1b[0;32mIn[4], line 2\x1b[0m\n      1 model = Net()\n\x1b[0;32m----> 2\x1b[0m model(ids)",
+    "File ~/work/net.py:7, in Net.forward(self, a)\n      6 def forward(self, a):\n----> 7     x = emb(a)",
+    "\x1b[0;31mIndexError\x1b[0m: index out of range in self",
+]
+CELLS = {"cells": [{"outputs": [{"evalue": "index out of range in self", "traceback": NOTEBOOK}]}]}
+PRINTED = IN_LOOKUP + "IndexError: index out of range in self\n"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        "".join(
+            json.dumps({"log": line, "stream": "stderr"}) + "\n"
+            for line in PRINTED.splitlines(True)
+        ),
+        json.dumps({"level": "error", "message": "it died", "exc_info": PRINTED}),
+        "\n".join(NOTEBOOK),
+        json.dumps(CELLS, indent=1),
+        json.dumps(CELLS),
+    ],
+)
+def test_json_lines_and_notebooks_read_as_what_was_printed(log):
+    assert "net.py:7 is the guilty line" in explained(PRINTED)
+    assert explained(log) == explained(PRINTED)
+
+
+SANITIZED = """\
+========= Invalid __global__ write of size 4 bytes
+=========     at void fill_cells<float>(float *, int)+0x70 in /src/voxels.cu:31
+=========     Address 0x7f00 is out of bounds
+"""
+ANOMALY = """\
+UserWarning: Error detected in LogBackward0. Traceback of forward call that caused the error:
+  File "loss.py", line 9, in entropy
+    return p.log()
+"""
+
+
+@pytest.mark.parametrize(
+    ("log", "says", "never"),
+    [
+        ("Loss.hip:9: f: Device-side assertion `t >= 0 && t < n_classes' failed.", "NLLLoss", ""),
+        (
+            "Memory access fault by GPU node-2 on address 0x7f",
+            "outside its tensors",
+            "not known to b",
+        ),
+        ("RuntimeError: HIP error: out of memory", "more memory", ""),
+        (SANITIZED, "write of 4 bytes in fill_cells at /src/voxels.cu:31", "misaligned"),
+        (SANITIZED.replace("out of bounds", "misaligned"), "misaligned", "outside"),
+        (
+            ANOMALY + TRACEBACK + "RuntimeError: Function 'LogBackward0' returned nan values",
+            "backward of log.*epsilon.*loss.py:9",
+            "fit.py",
+        ),
+        (
+            "step 3 loss=0.4 info\nstep 4 loss=nan lr=0.1\n",
+            "step 4.*first step that is not finite",
+            "",
+        ),
+        ('{"step": 4, "train_loss": NaN}\n' + BAD_ID, "nn.Embedding.*train_loss", ""),
+        (
+            ending_in("voxels/ops.py", "voxel_ext.assign(points)")
+            + "RuntimeError: CUDA error: invalid configuration argument",
+            "voxel_ext.assign, which is no operator",
+            "Raised by",
+        ),
+        (
+            ending_in("crf/__init__.py", "x = y[tags]").replace("C:", "site-packages") + ASSERTED,
+            "crf/__",
+            "",
+        ),
+    ],
+)
+def test_it_reads_what_other_tools_print(log, says, never):
+    test_it_says_only_what_fits_the_log(log, says, never)

@@ -33,6 +33,7 @@ class NanWatcher:
     backward_of: Callable[[], str | None]
     first_cell: Callable[[Tensor, Tensor], Cell | None]  # of the batch, for some values of a tensor
     latest: NanOrigin | None = None  # a NaN outranks a later infinity
+    _count: int = 0
 
     def origin_of(self, call: Call, result: Tensor, operands: list[Operand]) -> NanOrigin | None:
         """Returns where the NaN or infinity in a call's result comes from, if it holds one."""
@@ -52,7 +53,7 @@ class NanWatcher:
             for x in operands
             if not _is_finite(x.tensor)
         )
-        earlier = [each for each in known if each]
+        earlier = sorted(filter(None, known), key=lambda each: each.number)
         if inherited := next((each for each in earlier if each.what == what), None):
             return inherited
         inputs = frozenset().union(*(each.inputs for each in operands))
@@ -77,8 +78,8 @@ class NanWatcher:
 
     def _made(self, what: str, call: Call, bad: Tensor, inputs: frozenset[str]) -> NanOrigin:
         at = tuple(map(int, np.unravel_index(int(bad.flatten().byte().argmax()), bad.shape)))
-        op, site = call.name, self.site()
-        return NanOrigin(what, (op, site), op, site, tuple(bad.shape), at, inputs)
+        op, site, self._count = call.name, self.site(), self._count + 1
+        return NanOrigin(what, (op, site), op, site, tuple(bad.shape), at, inputs, self._count)
 
     def _noted(self, origin: NanOrigin) -> NanOrigin:
         if origin.what == "NaN" or not (self.latest and self.latest.what == "NaN"):

@@ -45,6 +45,7 @@ class NanOrigin:
     shape: tuple[int, ...] = field(compare=False)
     coordinates: tuple[int, ...] = field(compare=False)
     inputs: frozenset[str] = field(compare=False)  # the leaves that fed it
+    number: int = field(compare=False)  # in the order in which the run met them
     weight: str | None = None  # the weight or buffer that already held it
     cell: Cell | None = field(default=None, compare=False)  # or the place in the batch that did
     after: "NanOrigin | None" = field(default=None, compare=False)  # the infinity that led to it

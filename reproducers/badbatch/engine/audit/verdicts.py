@@ -98,14 +98,16 @@ def _too_long(whole: Whole, claim: claims.TooLong) -> Verdict | None:
     ends = (
         Kept.first(length + 1),
         Kept(((size - length - 1, size),)),
-    )  # it may be padded on the left
-    if not length or not any(whole.after(Change(cuts={axis: end})).is_there for end in ends):
+    )
+    lengths = real_lengths(facts.layout, axis)
+    # Were it to matter which indices are kept, their values would be at fault. Padding may not count.
+    at_ends = (whole.after(Change(cuts={axis: end})).is_there for end in ends)
+    if not (length and (any if lengths else all)(at_ends)):
         return None
     if not (effect := whole.after(Change(cuts={axis: Kept.first(length)}))).is_gone:
         return None
     passes = "passes" if effect.passes else "gets past this failure"
     control = f"along {facts.layout.axes[axis].name}, {length + 1} fails, {length} {passes}"
-    lengths = real_lengths(facts.layout, axis)
     if lengths is None and (facts.layout.has_one_row or facts.layout.axes[axis].dims[0].ragged):
         row = row_of(facts.layout, (facts.layout.axes[axis].dims[0].paths[0], ()))
         too_long = {} if row is None else {row: size}

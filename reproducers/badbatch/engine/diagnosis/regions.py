@@ -43,12 +43,12 @@ def box_text(cells: Sequence[Cell]) -> str | None:
 
 
 def blank_region(facts: Facts, cells: Sequence[Cell]) -> Region | None:
-    """Returns the slice around `cells`, if it is all 0 or all NaN and the rest of its leaf is not.
+    """Returns the slice around `cells`, if it is all 0, all NaN or all masked.
 
     The smallest batch keeps one element of a row that is wholly masked. The user needs the row.
     """
     (path, first), value = cells[0], facts.value_at(cells[0])
-    if value != 0 and np.isfinite(value):
+    if value != 0 and np.isfinite(value) and value is not True:  # True may mean "hidden"
         return None
     values = facts.values(path)
     same = np.isnan(values) if value != value else values == value

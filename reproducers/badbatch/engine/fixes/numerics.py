@@ -1,6 +1,7 @@
 """Fixes for NaN, infinity and rounding."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from badbatch.batch.remap import Remap
@@ -44,10 +45,10 @@ def _empty_mask(fault: Fault) -> Iterator[Proposal]:
     if not (isinstance(source, BadValues) and origin and fault.repair):
         return
     region = blank_region(fault.facts, source.cells)
-    if region and "softmax" in origin.op and region.value == region.value:
+    if region and re.search("softmax|attention", origin.op) and region.value == region.value:
         text = "That row is fully masked, and a softmax over nothing is NaN. Unmask one position."
         yield Proposal("unmask", text, (fault.repair,))
-    elif region and origin.op == "aten.div" and region.value == 0 and origin.site.line:
+    elif region and origin.op == "aten.div" and region.value in (0, True) and origin.site.line:
         text = (
             f"That slice is empty, and is divided by at {origin.site.line}. Give it an entry, or "
             "add a small epsilon to the divisor."

@@ -205,7 +205,11 @@ def _masked_row(subject: Subject, rng: random.Random) -> Fault:
     planted = {subject.mask: cuts.in_rows(subject, subject.mask, row)}
     batch = _filled(subject, planted, subject.hidden)
     return Fault(
-        batch, planted, (0, 1), lambda cut: unmasked(subject, cut), {"unmask", "empty_mask"}
+        batch,
+        planted,
+        (0, 1),
+        lambda cut: unmasked(subject, cut),
+        {"unmask", "empty_mask", "empty_row"},
     )
 
 

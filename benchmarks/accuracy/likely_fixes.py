@@ -174,5 +174,6 @@ FORMS: tuple[Form, ...] = (
     ),
     ("Unmask one position|Give it an entry", _unmasked),
     ("or add a small epsilon to the divisor", lambda case: _makes_the_nan(case, "div")),
+    ("Nothing there counts|or skip such samples", lambda case: case.draw.kind == "masked row"),
     ("Go back to a checkpoint.*", lambda _: False),
 )

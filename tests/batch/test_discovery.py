@@ -125,7 +125,7 @@ def test_offsets_without_a_closing_one():
 def test_a_position_past_the_end_stays_past_it_and_healthy_ones_stay_healthy():
     answers = torch.randint(0, 50, (16, 2))
     answers[11, 1] = 53
-    result = reduced(lambda scores, at: scores.gather(1, at), (torch.randn(16, 50), answers))
+    result = reduced(lambda x, at: x.exp().gather(1, at).log(), (torch.randn(16, 50), answers))
     assert (result.inputs[0].shape, result.inputs[1].tolist()) == ((1, 1), [[4]])
     assert result.cause == "inputs[1][11, 1] is 53; gather takes 0 to 49"
 

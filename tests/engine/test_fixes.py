@@ -84,3 +84,20 @@ def test_among_few_labels_both_readings_of_one_too_many_are_offered():
 
 def test_no_fix_is_offered_where_nothing_sets_the_values_apart():
     assert classified(torch.arange(40) * 37).likely_fix is None
+
+
+def test_a_batch_whose_labels_are_all_ignored_is_named():
+    labels = torch.full((1, 9), -100)
+    keys = {
+        "loss_fn": lambda x, y: F.cross_entropy(x.mT, y),
+        "backward": True,
+        "check_finite": True,
+    }
+    result = reduced(nn.Embedding(9, 5), torch.randint(9, (1, 9)), targets=labels, **keys)
+    assert result.cause.startswith("targets[0, :] is all -100")
+    assert (result.fix_kind, result.fix_tested) == ("empty_row", True)
+
+
+def test_many_rows_are_not_called_corrupt():
+    result = classified(torch.arange(40) % 5, 5, lambda x, y: F.cross_entropy(x, y + 1))
+    assert (result.fix_kind, result.fix_tested) == ("more_classes", True)

@@ -73,7 +73,7 @@ def test_the_judge_finds_a_false_sentence(bad_id, field, lie):
 
 def test_the_judge_finds_an_innocent_row_and_a_wrong_count(bad_id):
     verdict = verdict_with(bad_id, offenders=Offenders(count=2, rows=[0, 1]))
-    assert [each.text for each in verdict.false] == ["rows [0, 1]", "count 2"]
+    assert [x.text for x in verdict.false if x.field == "offenders"] == ["rows [0, 1]", "count 2"]
     assert list(verdict.missed) == ["row"]
 
 

@@ -205,8 +205,10 @@ IN_LOOKUP = (
 )
 NOTEBOOK = [
     "\x1b[0;31mIndexError\x1b[0m                     Traceback (most recent call last)",
-    "Cell \x1b[0;32mIn[4], line 2\x1b[0m\n      1 model = Net()\n\x1b[0;32m----> 2\x1b[0m model(ids)",
-    "File ~/work/net.py:7, in Net.forward(self, a)\n      6 def forward(self, a):\n----> 7     x = emb(a)",
+    "Cell \x1b[0;32mIn[4], line 2\x1b[0m\n"
+    "      1 model = Net()\n\x1b[0;32m----> 2\x1b[0m model(ids)",
+    "File ~/work/net.py:7, in Net.forward(self, a)\n"
+    "      6 def forward(self, a):\n----> 7     x = emb(a)",
     "\x1b[0;31mIndexError\x1b[0m: index out of range in self",
 ]
 CELLS = {"cells": [{"outputs": [{"evalue": "index out of range in self", "traceback": NOTEBOOK}]}]}

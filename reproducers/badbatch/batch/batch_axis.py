@@ -37,7 +37,7 @@ def find(structure: Structure) -> int | None:
 
 def is_guessed(structure: Structure, number: int) -> bool:
     """Whether only the convention speaks for this batch axis, and the batch has others."""
-    evidence = (_described_rows, _labelled, _sequence_first, _padded_rows, _listed)
+    evidence = (_described_rows, _labelled, _padded_rows, _listed)
     return len(structure.axes) > 1 and not any(number in each(structure) for each in evidence)
 
 
@@ -137,7 +137,8 @@ def _sequence_first(structure: Structure) -> Iterator[int | None]:
             return is_padded(leaf, 1, 0) and not is_padded(leaf, 0, 1)
         # A second sequence of another length. Two matrices may share their features instead.
         is_sequence = len(leaf.shape) == 3 or integers(leaf) is not None
-        return axes[1:] == [inner] and axes[0] not in (None, inner) and is_sequence
+        is_other = axes[0] not in (None, inner) and leaf.shape[0] != first.shape[0]
+        return axes[1:] == [inner] and is_other and is_sequence
 
     if any(map(shows_it, leaves)) and not any(axes_of(leaf) == [outer] for leaf in leaves):
         yield inner

@@ -217,11 +217,16 @@ def _readings(
     """Yields what a vector may describe among `others`, with the likeliest reading first."""
     if values[0] == 0 and len(values) > 1 and np.diff(values).min() >= 0:
         yield from _ascending_readings(leaf, values, others)
-    elif 1 < len(values) < values[-1] and np.diff(values).min() >= 0:
-        flats = (node for node in others if node.shape[0] == values[-1] and node.is_array)
-        yield from (DependentField("ends", leaf.path, (x.path, 0)) for x in flats if not offends)
     if not offends or _named("lengths", leaf):
         yield from _size_readings(leaf, values, others)
+    if (
+        leaf.is_array
+        and not offends
+        and 1 < len(values) < values[-1]
+        and np.diff(values).min() >= 0
+    ):
+        flats = (node for node in others if node.shape[0] == values[-1] and node.is_array)
+        yield from (DependentField("ends", leaf.path, (x.path, 0)) for x in flats)
 
 
 def _ascending_readings(

@@ -179,5 +179,6 @@ def _ordinary_values(facts: Facts, plan: Plan, cells: Sequence[Cell]) -> Iterato
     # Distinct values count once each, or padding would be the typical one.
     distinct = np.unique(values[np.isfinite(values)])
     others = np.setdiff1d(distinct, [values[at] for _, at in cells])
-    typical = others if others.size else distinct[distinct != 0]
-    yield dict.fromkeys(cells, typical[typical.size // 2].item() if typical.size else 1)
+    typical = others if others.size or distinct.size == 1 else distinct[distinct != 0]
+    only = 0 if values[cells[0][1]] == 1 else 1  # for a leaf that holds one value throughout
+    yield dict.fromkeys(cells, typical[typical.size // 2].item() if typical.size else only)

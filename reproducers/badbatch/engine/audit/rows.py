@@ -17,6 +17,8 @@ def faulty_rows(whole: Whole) -> tuple[int, ...]:
     kept = [*shrunk.best[axis]]
     if not (rest := [row for row in whole.rows if row not in kept]):
         return ()
+    if rest[3:] and all(whole.only([row]).after().is_there for row in (rest[0], rest[-1])):
+        return ()  # most rows fail, which two short runs have shown
     most = min(MAX_OTHERS, len(rest) // 2)
     others = [*islice(_failing_among(whole, rest), most + 1)]
     if len(others) > most or not whole.without([*kept, *others]).after().is_gone:

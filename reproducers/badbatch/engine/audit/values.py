@@ -59,7 +59,7 @@ def needed_values(whole: Whole, claim: BadValues) -> Verdict | None:
     if not held:
         return None
     (first, repair, effect), cells = held[0], tuple(cell for each in held for cell in each[0])
-    region = blank_region(facts, [*first]) if facts.nan_origin else None
+    region = blank_region(facts, [*first])
     listed = [*dict.fromkeys([*repair.edits, *(region.cells(facts, MAX_CELLS) if region else ())])]
     found = offenders(facts.layout, len(listed), listed, (), complete=True)
     control = None if whole.cuts else _control(facts, repair.edits, len(repair.edits), effect)

@@ -100,9 +100,11 @@ def _too_long(whole: Whole, claim: claims.TooLong) -> Verdict | None:
         Kept(((size - length - 1, size),)),
     )
     lengths = real_lengths(facts.layout, axis)
-    # Were it to matter which indices are kept, their values would be at fault. Padding may not count.
+    # If it matters which indices are kept, then their values are at fault, or they are padding.
     at_ends = (whole.after(Change(cuts={axis: end})).is_there for end in ends)
     if not (length and (any if lengths else all)(at_ends)):
+        return None
+    if lengths is None and not _fails_in_other_rows(whole, axis):
         return None
     if not (effect := whole.after(Change(cuts={axis: Kept.first(length)}))).is_gone:
         return None
@@ -116,6 +118,15 @@ def _too_long(whole: Whole, claim: claims.TooLong) -> Verdict | None:
     count = sum(each - length for each in too_long.values())
     found = offenders(facts.layout, count, (), too_long, complete=True) if too_long else None
     return Verdict(replace(claim, passes_at=length), found, control)
+
+
+def _fails_in_other_rows(whole: Whole, axis: int) -> bool:
+    """Where all rows are as long, a length is at fault only if it takes none in particular."""
+    layout = whole.facts.layout
+    is_shared = not (
+        layout.axes[axis].dims[0].ragged or any(x.flat == axis for x in layout.segments)
+    )
+    return not (is_shared and axis != layout.batch_axis and faulty_rows(whole))
 
 
 def _longest_that_fits(whole: Whole, axis: int, most: int) -> int:

@@ -3,7 +3,6 @@
 Every number here is of the batch as the user gave it.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 
 from badbatch.batch.cell_text import cell_text
@@ -159,9 +158,7 @@ def _limit_on_cell(facts: Facts, cell: Cell, violation: Violation) -> str | None
 
 
 def _blamed(facts: Facts, cells: tuple[Cell, ...]) -> str:
-    value = facts.value_at(cells[0])
-    is_about_nan = facts.nan_origin or not math.isfinite(value) or len(cells) > MAX_SHOWN
-    return str((is_about_nan and blank_region(facts, cells)) or _cells(facts, cells))
+    return str(blank_region(facts, cells) or _cells(facts, cells))
 
 
 def _cells(facts: Facts, cells: tuple[Cell, ...], verb: str = "is") -> str:

@@ -11,6 +11,8 @@ from badbatch.batch.cut import Cell
 from badbatch.engine.diagnosis.facts import Facts
 from badbatch.output.wording import value_text
 
+IGNORED = -100  # the label that a loss skips
+
 
 @dataclass(frozen=True)
 class Region:
@@ -43,12 +45,12 @@ def box_text(cells: Sequence[Cell]) -> str | None:
 
 
 def blank_region(facts: Facts, cells: Sequence[Cell]) -> Region | None:
-    """Returns the slice around `cells`, if it is all 0, all NaN or all masked.
+    """Returns the slice around `cells`, if it is all 0, NaN, masked or ignored.
 
     The smallest batch keeps one element of a row that is wholly masked. The user needs the row.
     """
     (path, first), value = cells[0], facts.value_at(cells[0])
-    if value != 0 and np.isfinite(value) and value is not True:  # True may mean "hidden"
+    if value not in (0, IGNORED) and np.isfinite(value) and value is not True:  # "hidden"
         return None
     values = facts.values(path)
     same = np.isnan(values) if value != value else values == value

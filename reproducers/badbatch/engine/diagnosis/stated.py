@@ -50,7 +50,8 @@ def stated(facts: Facts, source: claims.Claim | None) -> StatedClaim:
             return StatedClaim(source="any_input", limit=limit)
         case claims.GrowingLoss():
             return StatedClaim(source="growing_loss", limit=limit)
-    return StatedClaim(source="unknown", limit=limit)
+    is_size = traced is not None and traced.violation.kind.is_limit
+    return StatedClaim(source="sizes" if is_size else "unknown", limit=limit)
 
 
 def _storable(value: float) -> float | str:

@@ -13,6 +13,8 @@ from badbatch.engine.diagnosis.claims import BadValues, Change, Claim
 from badbatch.engine.diagnosis.facts import Array, Facts
 from badbatch.replay.outcome import TracedViolation
 
+VOID = 255
+
 
 @dataclass(frozen=True)
 class Proposal:
@@ -34,15 +36,12 @@ class Field:
     @property
     def used(self) -> Array:
         """Its values without those that a loss ignores."""
-        return self.values[np.isin(self.values, self.bad) | self._is_in_range]
+        is_marker = (self.values < 0) | ((self.values == VOID) & (self.high < VOID))
+        return np.extract(np.isin(self.values, self.bad) | ~is_marker, self.values)
 
     @property
     def offending_share(self) -> float:
         return float(np.isin(self.used, self.bad).mean())
-
-    @property
-    def _is_in_range(self) -> Array:
-        return (self.values >= 0) & (self.values <= self.high)
 
     def changed(self, low: float, high: float, to: float | None = None, add: int = 0) -> Change:
         return Change(remaps=(Remap(self.leaf.pattern, (low, high), to, add, self.column),))
@@ -68,17 +67,23 @@ class Fault:
         source, traced, layout = self.source, self.traced, self.facts.layout
         if not (isinstance(source, BadValues) and source.verbatim and traced and self.offenders):
             return None
-        if traced.is_shifted or self.facts.value_at(source.cells[0]) not in self.facts.offending:
+        if traced.is_shifted or not self._offend(np.array(self.facts.value_at(source.cells[0]))):
             return None
         leaf = layout.nodes[source.cells[0][0]]
         columns = {at[-1] for _, at in self.offenders.cells if at}
-        is_part = len(leaf.shape) > 1 and math.prod(traced.shape) * leaf.shape[-1] <= math.prod(
-            leaf.shape
-        )
-        is_fixed = layout.axis_at((leaf.path, len(leaf.shape) - 1)) is None
-        column = columns.pop() if is_part and is_fixed and len(columns) == 1 else None
+        is_part = len(leaf.shape) > 1 and math.prod(traced.shape) <= math.prod(leaf.shape[:-1])
+        column = columns.pop() if is_part and len(columns) == 1 else None
         paths = (each.path for each in layout.root.leaves() if each.pattern == leaf.pattern)
         parts = (x if column is None else x[..., column] for x in map(self.facts.values, paths))
         values = np.concatenate([part.ravel() for part in parts])
-        bad = np.array(sorted(self.facts.offending))
+        bad = np.unique(values[self._offend(values)])
         return Field(leaf, column, values, bad, traced.violation.valid[1])
+
+    def _offend(self, values: Array) -> Array:
+        """Marks those that lie among the offending ones, of which a trace lists only so many."""
+        assert self.traced
+        (low, high), seen = self.traced.violation.valid, self.facts.offending
+        marks = np.zeros(values.shape, bool)
+        for side in filter(None, ([x for x in seen if x < low], [x for x in seen if x > high])):
+            marks |= (values >= min(side)) & (values <= max(side))
+        return marks

@@ -31,7 +31,7 @@ def _limit(fault: Fault) -> Iterator[Proposal]:
         return
     if violation.until:
         release = ".".join(map(str, violation.until))
-        text = f"Upgrade to PyTorch {release}, which no longer has this limit. Or else: {text}"
+        text = f"{text} Or upgrade: the limit is known only before PyTorch {release}."
     yield Proposal("newer_pytorch" if violation.until else "within_limit", text)
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from badbatch.contract.failure import Kind
 from badbatch.engine.diagnosis.claims import BadValues, Change, ComputedFrom, RandomDraw
+from badbatch.engine.diagnosis.regions import IGNORED
 from badbatch.engine.diagnosis.units import holds_tokens
 from badbatch.engine.fixes.fault import Fault, Field, Proposal
 from badbatch.guards.violation import number
 from badbatch.replay.patches import Clamped, IgnoreIndex, LargerTable, MoreClasses
 
-IGNORED = -100
 MANY_WORDS = 1000  # a table this large holds a vocabulary, whatever its field is called
 _MEANINGS = {
     IGNORED: "a label to ignore",
@@ -73,8 +73,9 @@ def _marker(fault: Fault) -> Iterator[Proposal]:
     if not (marker < 0 or marker in _MEANINGS) or marker == field.high + 1:
         return
     if "nll_loss" not in str(fault.facts.failure.op):
+        noun = "value" if fault.facts.failure.kind == Kind.COUNT_OUT_OF_RANGE else "index"
         text = (
-            f"If {marker} marks {_MEANINGS.get(marker, 'a gap')}, give those places a valid index "
+            f"If {marker} marks {_MEANINGS.get(marker, 'a gap')}, give those places a valid {noun} "
             "first, and mask them out afterwards."
         )
         yield Proposal("replace_marker", text, (field.changed(marker, marker, to=0),))
@@ -144,7 +145,7 @@ def _computed_index(fault: Fault) -> Iterator[Proposal]:
     is_rounded = (
         isinstance(source, BadValues) and type(fault.facts.value_at(source.cells[0])) is float
     )
-    if offending == {high + 1} and (is_rounded or isinstance(source, RandomDraw)):
+    if offending == {high + 1} and high > 1 and (is_rounded or isinstance(source, RandomDraw)):
         text = f"The index lands one past the end. If that edge is allowed, clamp it to {high}."
         yield Proposal("clamp_index", text, (clamped,))
     elif traced.table and min(offending) > high and (is_value or isinstance(source, ComputedFrom)):
@@ -158,6 +159,15 @@ def _computed_index(fault: Fault) -> Iterator[Proposal]:
             yield Proposal("larger_table", text, (larger, clamped))
 
 
+def _computed_label(fault: Fault) -> Iterator[Proposal]:
+    traced, offending = fault.traced, fault.facts.offending
+    is_label = fault.facts.failure.kind == Kind.LABEL_OUT_OF_RANGE and not fault.field
+    if traced and is_label and offending == {(classes := traced.violation.valid[1] + 1)}:
+        text = f"If the labels are meant to reach {classes}, give the output layer one more class."
+        change = Change(patches=(MoreClasses(int(classes), int(classes) + 1),))
+        yield Proposal("more_classes", text, (change,))
+
+
 def _or_counted_from_one(field: Field, proposal: Proposal) -> Iterator[Proposal]:
     """One value too many is a new one, or the last of those counted from 1. Both may fit."""
     if change := _less_one(field):
@@ -167,8 +177,9 @@ def _or_counted_from_one(field: Field, proposal: Proposal) -> Iterator[Proposal]
 
 
 def _less_one(field: Field) -> Change | None:
-    fits = field.used.min() > 0 and field.bad.tolist() == [field.high + 1] and not _are_words(field)
-    return field.changed(1, field.high + 1, add=-1) if fits else None
+    span, top = (field.used.min(), field.used.max()), field.high + 1
+    fits = span[0] > 0 and span[1] == top and not _are_words(field)
+    return field.changed(1, top, add=-1) if fits else None
 
 
 def _counted_from(start: int) -> str:
@@ -181,7 +192,7 @@ def _integers(fault: Fault) -> Field | None:
 
 
 def _are_words(field: Field) -> bool:
-    return holds_tokens(field.leaf) or (field.high >= MANY_WORDS and len(field.leaf.shape) > 1)
+    return holds_tokens(field.leaf) or field.high >= MANY_WORDS
 
 
 def _is_also_label(fault: Fault, field: Field) -> bool:
@@ -199,5 +210,5 @@ def _table_name(fault: Fault) -> str:
 
 PROPOSERS = (
     *(_two_valued_targets, _wrapped, _shifted_range, _marker),
-    *(_more_classes, _larger_table, _off_by_one, _computed_index),
+    *(_more_classes, _larger_table, _off_by_one, _computed_index, _computed_label),
 )

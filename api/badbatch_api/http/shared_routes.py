@@ -1,6 +1,6 @@
 """The `/shared` routes, which open one result to whoever has its link. They need no token.
 
-They give out nothing of the upload: no minimal.pt, no picture, and no test that embeds the model.
+They give out nothing of the upload: no minimal.pt, no picture, and no test with the model's code.
 What they give is masked again, since an earlier release may have written it.
 """
 
@@ -10,7 +10,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Request, Response
 
 from badbatch.contract.report import Report, masked_report
-from badbatch.output.results.files import REPORT_JSON, REPORT_MARKDOWN, TEST_FILE
+from badbatch.output.results.files import COPY_OF, REPORT_JSON, REPORT_MARKDOWN, TEST_FILE
 from badbatch.secrets.literals import masked_file
 from badbatch.secrets.patterns import masked
 from badbatch_api.http import page
@@ -22,7 +22,7 @@ from badbatch_api.service import Service
 from badbatch_api.store.job import Job
 
 MAX_TEST_BYTES = 1 << 16
-_EMBEDS = re.compile(rb"^(PACKED|SOURCES|SCRIPT) = ", re.MULTILINE)
+_EMBEDS = re.compile(rf"^((PACKED|SOURCES|SCRIPT) = |{COPY_OF})".encode(), re.MULTILINE)
 _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",

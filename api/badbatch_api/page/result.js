@@ -71,14 +71,10 @@ function place({ op, kind, module, line }) {
 
 function wholeBatch({ count, rows, complete, guessed_rows }) {
   const named = `row${rows.length > 1 ? "s" : ""} ${listed(rows)}`;
-  return [
-    count ? `${counted(count, "value")} at fault` : `the fault is in ${named}`,
-    count > 0 && rows.length > 0 && `in ${named}`,
-    complete === false && "and perhaps more",
-    guessed_rows && `if rows run along ${guessed_rows}`,
-  ]
-    .filter(Boolean)
-    .join(", ");
+  const guess = guessed_rows ? ` (if rows are ${guessed_rows})` : "";
+  if (count === 0) return `the fault is in ${named}${guess}`;
+  const values = `${complete === false ? "at least " : ""}${counted(count, "value")} at fault`;
+  return rows.length > 0 ? `${values}, in ${named}${guess}` : values;
 }
 
 function trial({ fix_tested, fix_falls_short }) {

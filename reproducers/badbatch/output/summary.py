@@ -89,10 +89,11 @@ def likely_fix(report: Report) -> str | None:
 
 def offenders(found: Offenders) -> str:
     rows = f"{'rows' if len(found.rows) > 1 else 'row'} {listed(found.rows)}"
-    text = f"{counted(found.count, 'value')} at fault" if found.count else f"the fault is in {rows}"
-    text += f", in {rows}" if found.count and found.rows else ""
-    text += ", and perhaps more" if found.complete is False else ""
-    return text + (f", if rows run along {found.guessed_rows}" if found.guessed_rows else "")
+    rows += f" (if rows are {found.guessed_rows})" if found.guessed_rows else ""
+    if not found.count:
+        return f"the fault is in {rows}"
+    values = f"{'at least ' if found.complete is False else ''}{counted(found.count, 'value')}"
+    return f"{values} at fault, in {rows}" if found.rows else f"{values} at fault"
 
 
 def sample(found: Sample) -> str:

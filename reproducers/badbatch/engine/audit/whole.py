@@ -13,7 +13,7 @@ from badbatch.replay.outcome import Outcome, TracedViolation
 from badbatch.replay.requests import ListViolations
 from badbatch.search.kept import Kept
 
-COSTLY_ELEMENTS = 1 << 26  # computed in one run; about a second on a CPU
+COSTLY_ELEMENTS = 1 << 27  # computed in one run; about a second on a CPU
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,10 @@ class Whole:
     @property
     def is_costly(self) -> bool:
         """Whether a run is worth its time only for a sentence that has no other evidence."""
-        original = self.shrunk.target.original
-        is_large = original.was_cut_short or original.elements > COSTLY_ELEMENTS
-        return self.trials.replays.on_cpu and is_large
+        first = self.shrunk.target.original
+        # The first replay may have ended early. The smallest batch shows how much more there is.
+        share = min(1, max(first.operators, 1) / max(self.shrunk.outcome.operators, 1))
+        return self.trials.replays.on_cpu and first.elements / share > COSTLY_ELEMENTS
 
     @property
     def rows(self) -> range:

@@ -15,6 +15,7 @@ from badbatch.bundle.user_code.parsed_script import ParsedScript, Statement
 from badbatch.bundle.user_code.pickling import GENERATED, MAIN
 from badbatch.bundle.user_code.setup_statements import SetupStatements
 from badbatch.bundle.user_code.sources import SourceFile
+from badbatch.output.results.files import COPY_OF
 
 _NOT_CARRIED = {"exec", "eval", "__file__", "globals"}  # they reach for what a copy lacks
 
@@ -87,7 +88,7 @@ class _Copier:
                 else f"what it needs of {self._files[module].file}"
             )
             title = " ".join(title.split())
-            yield f"# A copy of {title}.\n{_joined(sorted(self.statements[module]))}"
+            yield f"{COPY_OF} {title}.\n{_joined(sorted(self.statements[module]))}"
             names = sorted(x for x in self._offered[module] if self._owners.get(x) == module)
             if names and module not in ("__main__", GENERATED) and _is_importable(module):
                 own = f"    from {module} import {', '.join(names)}  # noqa: F811"

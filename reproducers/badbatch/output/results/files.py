@@ -15,6 +15,7 @@ REPORT_MARKDOWN = "report.md"
 MINIMAL_BUNDLE = "minimal.pt"
 TEST_FILE = "test_reproducer.py"
 RESULT_FILES = (REPORT_JSON, REPORT_MARKDOWN, MINIMAL_BUNDLE, TEST_FILE)  # of a search
+COPY_OF = "# A copy of"  # in the pytest file, it stands above the user's own code
 
 BUNDLE = "bundle.pt"
 FIRST_BAD_STEP = "first-bad-step.pt"

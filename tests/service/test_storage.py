@@ -11,6 +11,7 @@ import pytest
 
 import badbatch
 from badbatch.contract.report import Picture
+from badbatch.output.results.files import COPY_OF
 from badbatch_api.http.examples import REPORT
 from badbatch_worker.api_client import Claim, connect
 from service.harness import BADBATCH, BUNDLE, TOKEN, WORKER, WORKER_TOKEN, Command, Server, refusal
@@ -85,7 +86,9 @@ def test_jobs_are_found_by_fingerprint(server, ada):
     assert ada.get("/v1/jobs?fingerprint=a1").json()["jobs"] == []
 
 
-@pytest.mark.parametrize(("test", "status"), [(b"import torch\n", 200), (b"\nPACKED = []", 404)])
+@pytest.mark.parametrize(
+    ("test", "status"), [(b"import torch\n", 200), (b"\nPACKED = []", 404), (COPY_OF.encode(), 404)]
+)
 def test_a_link_opens_nothing_of_the_upload(server, ada, test, status):
     picture = Picture(label="inputs[0]", size=(1, 1), width=1, pixels="PIXELS")
     report = REPORT.model_copy(update={"picture": picture})

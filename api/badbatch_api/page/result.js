@@ -83,10 +83,13 @@ function trial({ fix_tested, fix_falls_short }) {
   return h("span.badge.idle", "Not tried");
 }
 
-function sample({ index, row, keys, text }) {
+function sample({ index, row, keys, text, source, made_by }) {
   const own = Object.entries(keys).map(([name, value]) => `, ${name}: ${value}`);
-  const place = [h("strong", `index ${index}`), `, in row ${row} of the batch`];
-  return h("li", place, own.join(""), text && h("p.soft", text));
+  const place = [index !== null && [h("strong", `index ${index}`), ", "], `in row ${row} of the batch`];
+  const holder = source && (source.file ?? `${source.column} of record ${source.row}`);
+  const from = source && `, from ${holder} at offset ${source.offset}`;
+  const remarks = [text, made_by].filter(Boolean).map((each) => h("p.soft", each));
+  return h("li", place, own.join(""), from, remarks);
 }
 
 function findings(report) {

@@ -21,7 +21,7 @@ _FILES = "badbatch-files.json"  # an entry of its own, since finding them needs 
 
 @dataclass(frozen=True)
 class RowSample:
-    index: int
+    index: int | None  # None where several workers read a stream
     keys: Mapping[str, str | int]  # its own identifiers
     mark: str = ":"  # by which a scan finds it again, as `capturing.marks` makes it
 
@@ -39,6 +39,18 @@ class Samples:
 
 
 @dataclass(frozen=True)
+class Culprit:
+    """A record that holds a refused value, as it was found in the script's own process."""
+
+    index: int | None  # None where there is no data set
+    keys: Mapping[str, str | int]
+    mark: str = ":"
+    source: Mapping[str, str | int] | None = None  # the file or the table that it was read from
+    made_by: str | None = None  # the call that spoiled it, if what is stored is sound
+    value: int | None = None
+
+
+@dataclass(frozen=True)
 class Capture:
     """What `run` or `capture` saw of the training, beyond the step itself."""
 
@@ -46,6 +58,7 @@ class Capture:
     loss_growth: str | None = None  # since when the loss had been growing, in words
     set_by: Mapping[str, str] = field(default_factory=dict)
     """For each leaf that the script drew at random, the statement that did, with its place."""
+    culprit: Culprit | None = None  # of the first refused value
 
 
 @dataclass(frozen=True)
@@ -117,13 +130,27 @@ def _parsed(stream: IO[bytes]) -> Record:
 def _capture(fields: Mapping[str, Any]) -> Capture:
     samples, growth = fields.get("samples"), fields.get("loss_growth")
     set_by = {path: str(text) for path, text in fields.get("set_by", {}).items()}
-    return Capture(_samples(samples) if samples else None, str(growth) if growth else None, set_by)
+    culprit = _culprit(fields["culprit"]) if fields.get("culprit") else None
+    growth = str(growth) if growth else None
+    return Capture(_samples(samples) if samples else None, growth, set_by, culprit)
+
+
+def _culprit(fields: Mapping[str, Any]) -> Culprit:
+    index, value = (None if fields[x] is None else int(fields[x]) for x in ("index", "value"))
+    source, made_by = fields["source"] and _keys(fields["source"]), fields["made_by"]
+    return Culprit(
+        index, _keys(fields["keys"]), str(fields["mark"]), source, made_by and str(made_by), value
+    )
+
+
+def _keys(fields: Mapping[str, Any]) -> dict[str, str | int]:
+    return {name: x if isinstance(x, int) else str(x) for name, x in fields.items()}
 
 
 def _samples(fields: Mapping[str, Any]) -> Samples:
     def row_sample(row: Mapping[str, Any]) -> RowSample:
-        keys = {name: x if isinstance(x, int) else str(x) for name, x in row["keys"].items()}
-        return RowSample(int(row["index"]), keys, str(row.get("mark", ":")))
+        index = None if row["index"] is None else int(row["index"])
+        return RowSample(index, _keys(row["keys"]), str(row.get("mark", ":")))
 
     return Samples(
         tuple(row_sample(row) if row else None for row in fields["rows"]),

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from badbatch import __version__
 from badbatch.cli import doctor, explain, run, scan, service, shrink, token
 from badbatch.contract.errors import BadbatchError, BadInput
+from badbatch.processes import bootstrap
 
 _EXAMPLES = """\
 examples:
@@ -23,6 +24,7 @@ examples:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.pop(bootstrap.VARIABLE, None)  # a job under `run` may call us, and we are no step
     try:
         return _dispatch(_parser().parse_args(argv))
     except KeyboardInterrupt:

@@ -17,7 +17,6 @@ from badbatch.contract.request import Request
 from badbatch.output.results import busy_ranks
 from badbatch.output.results.files import REGRESSION_FILE
 from badbatch.output.results.receipt import Captured, Receipt
-from badbatch.processes.script import Script
 from badbatch.processes.succession import end_with
 
 
@@ -25,6 +24,7 @@ def main() -> None:
     """Takes the arguments of `run` in JSON, and a `Receipt`. It ends as the script has."""
     arguments = argparse.Namespace(**json.loads(sys.argv[1]))
     receipt = Receipt.from_argument(sys.argv[2])
+    os.chdir(arguments.folder)  # a shell script may have started the process elsewhere
     out = Path(arguments.out)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if captured := receipt.captured:
@@ -67,7 +67,5 @@ def _summary(arguments: argparse.Namespace, captured: Captured) -> str:
         options["device"] = options["device"] if arguments.device else captured.device
         with logging_to_stderr(arguments.verbose), local_job.prepared(claim) as run:
             report = run(Request.of(captured.bundle, **options))
-    commands = regression.next_commands(
-        Script.from_words(arguments.words), report, captured.bundle, test
-    )
+    commands = regression.next_commands(arguments.words, report, captured.bundle, test)
     return ending(report, test.parent, commands)

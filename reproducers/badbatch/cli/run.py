@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 from typing import NoReturn
@@ -14,14 +15,18 @@ from badbatch.contract.errors import printable
 from badbatch.contract.options import Options
 from badbatch.contract.request import DEFAULT_OUT
 from badbatch.output.results.folder import retire_if_free
+from badbatch.processes import bootstrap
 from badbatch.processes.child import python_command
+from badbatch.processes.script import Program
 from badbatch.processes.succession import become
 
+ATTACHED = "badbatch.live.capturing.attached"
 _EXAMPLES = """\
 examples:
   badbatch run train.py --epochs 3
   badbatch run -o crash -m project.train --config base.yaml
-  torchrun --nproc-per-node 2 --no-python badbatch run train.py
+  badbatch run torchrun --nproc-per-node 2 train.py
+  badbatch run bash launch.sh
 
 exit status: the script's own, or 2 if it cannot be found
 """
@@ -35,7 +40,7 @@ def add_commands(commands: Commands) -> None:
         description="Run a script under the guard. If a step fails, save it and shrink it.",
         examples=_EXAMPLES,
     )
-    parser.usage = "badbatch run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
+    parser.usage = "badbatch run [OPTIONS] (SCRIPT | -m MODULE | PROGRAM) [ARGS...]"
     parser.set_defaults(handler=_run)
     add = parser.add_argument
     add("-o", "--out", default=DEFAULT_OUT, metavar="DIR", help="default: %(default)s")
@@ -47,13 +52,17 @@ def add_commands(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> NoReturn:
-    """Becomes the script. Should that fail, it becomes `cli.diagnose` in turn."""
+    """Becomes the command. A process of it that fails becomes `cli.diagnose` in turn."""
     script, out = script_of(arguments, "run"), Path(arguments.out)
     Options.from_texts(vars(arguments))  # a typing error must not wait for a crash
     if earlier := retire_if_free(out):
         print(printable(f"badbatch: the last run's results are now in {earlier}"), file=sys.stderr)
-    given = vars(arguments) | {"handler": None, "command": None, "words": script.words}
+    where = {"words": script.words, "folder": os.getcwd()}
+    given = vars(arguments) | {"handler": None, "command": None} | where
     successor = python_command("badbatch.cli.diagnose", json.dumps(given))
+    if isinstance(script, Program):
+        os.environ |= bootstrap.settings(os.environ, ATTACHED, str(out.absolute()), successor)
+        become(script.words)
     become(
         script.command("badbatch.live.capturing.run_script", out.absolute(), json.dumps(successor))
     )

@@ -11,6 +11,7 @@ from badbatch.contract.errors import BadInput, require_posix
 from badbatch.contract.request import DEFAULT_OUT
 from badbatch.output.results.files import SCAN_FILES, SCAN_JSON, SCAN_LOG
 from badbatch.output.results.folder import claim, writing_to
+from badbatch.processes.script import Script
 
 _SAMPLE = re.compile(r"(\d+)(?::(\w*:\w*))?")
 
@@ -33,7 +34,7 @@ def add_commands(commands: Commands) -> None:
         description="Take a script through its data once, without training or saving anything.",
         examples=_EXAMPLES,
     )
-    parser.usage = "badbatch scan [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
+    parser.usage = "badbatch scan [OPTIONS] (SCRIPT | -m MODULE | PROGRAM) [ARGS...]"
     parser.set_defaults(handler=_scan)
     add = parser.add_argument
     add("-o", "--out", default=DEFAULT_OUT, metavar="DIR", help="default: %(default)s")
@@ -46,6 +47,7 @@ def add_commands(commands: Commands) -> None:
 def _scan(arguments: argparse.Namespace) -> int:
     require_posix("`badbatch scan`")
     from badbatch.live.scanning.ledger import Ledger
+    from badbatch.live.scanning.locating import Located, locate
     from badbatch.live.scanning.result import progress, result_of
     from badbatch.live.scanning.rounds import Rounds
     from badbatch.output.progress import ProgressLine
@@ -65,7 +67,8 @@ def _scan(arguments: argparse.Namespace) -> int:
 
     with claim(Path(arguments.out), SCAN_FILES, kind="scan") as own:
         own.retire(SCAN_FILES)
-        rounds = Rounds(script, own.path(SCAN_LOG), show, is_protected)
+        located = Located(script) if isinstance(script, Script) else locate(script, is_protected)
+        rounds = Rounds(located, own.path(SCAN_LOG), show, is_protected)
         with ProgressLine.on_stderr(arguments.json) as line:
             result = result_of(rounds.scan(wanted), rounds.was_stopped)
         with writing_to(own.folder):

@@ -64,14 +64,19 @@ class Offenders(_Model):
 class Sample(_Model):
     """A sample of the data set that holds an offending value."""
 
-    index: int
-    """What the data set takes in `dataset[index]`; for an iterable one, its place in the stream."""
+    index: int | None
+    """What the data set takes in `dataset[index]`; for an iterable one, its place in the stream.
+    None where there is no data set, or where several workers read a stream."""
     row: int
     """Its row in the batch."""
     keys: dict[str, str | int] = Field(default_factory=dict)
     """Its own paths, names and ids. Empty in a redacted result."""
     text: str | None = None
     """The text around its bad token, which stands in `[[ ]]`, if a tokenizer was at hand."""
+    source: dict[str, str | int] | None = None
+    """Where the bad value is stored: its `offset` in a `file`, or in a `row` and a `column`."""
+    made_by: str | None = None
+    """The call of the data pipeline that made the bad value, where the stored one is sound."""
 
 
 class Picture(_Model):

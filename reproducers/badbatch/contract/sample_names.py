@@ -5,10 +5,22 @@ from collections.abc import Mapping
 MAX_KEY_LENGTH = 60
 
 
-def sample_name(index: int, keys: Mapping[str, str | int], is_stream: bool) -> str:
-    """Returns a text such as "dataset[201] (images/00201.jpg)"."""
+def sample_name(
+    index: int | None,
+    keys: Mapping[str, str | int],
+    is_stream: bool = False,
+    source: Mapping[str, str | int] | None = None,
+) -> str:
+    """Returns a text such as "dataset[201] (images/00201.jpg)", or "tokens.bin at offset 1234"."""
+    shown = next((f"{k} {x}" if isinstance(x, int) else x for k, x in keys.items()), "")
+    shown = f"{shown[:MAX_KEY_LENGTH]}..." if len(shown) > MAX_KEY_LENGTH else shown
+    shown = shown or (source_name(source) if source else "")
+    if index is None:
+        return shown or "a sample"
     text = f"sample {index} of the stream" if is_stream else f"dataset[{index}]"
-    for name, value in list(keys.items())[:1]:
-        shown = f"{name} {value}" if isinstance(value, int) else value
-        text += f" ({shown[:MAX_KEY_LENGTH]}...)" if len(shown) > MAX_KEY_LENGTH else f" ({shown})"
-    return text
+    return f"{text} ({shown})" if shown else text
+
+
+def source_name(source: Mapping[str, str | int]) -> str:
+    holder = source.get("file") or f"{source.get('column')} of record {source.get('row')}"
+    return f"{holder} at offset {source.get('offset')}"

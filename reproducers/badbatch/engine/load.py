@@ -65,7 +65,8 @@ class Job:
         """Returns the samples as a result may show them: with `redact`, only their indices."""
         if not self.request.options.redact:
             return named
-        return [each.model_copy(update={"keys": {}, "text": None}) for each in named]
+        hidden: dict[str, object] = {"keys": {}, "text": None, "source": None}
+        return [each.model_copy(update=hidden) for each in named]
 
 
 def register_saved_rules(bundle: Bundle) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Literal
 
-from badbatch.batch.layout import Layout
 from badbatch.batch.left_whole import left_whole
 from badbatch.contract.failure import Failure, Kind
 from badbatch.contract.report import Elements, Report, Sample, Shape
@@ -16,10 +15,12 @@ from badbatch.engine.audit.verdict import Verdict
 from badbatch.engine.confirm import Confirmed, Predicted, Refuted, Skipped
 from badbatch.engine.diagnosis.cause import cause, unexplained
 from badbatch.engine.diagnosis.chain import chain
+from badbatch.engine.diagnosis.claims import BadValues
+from badbatch.engine.diagnosis.facts import Facts
 from badbatch.engine.diagnosis.fingerprint import fingerprint
 from badbatch.engine.diagnosis.log_match import compare
 from badbatch.engine.diagnosis.picture import picture
-from badbatch.engine.diagnosis.samples import led_by, samples
+from badbatch.engine.diagnosis.samples import led_by, samples, with_culprit
 from badbatch.engine.diagnosis.stated import stated
 from badbatch.engine.load import Job
 from badbatch.engine.reproduce import NotReproduced
@@ -98,7 +99,7 @@ def _shrunk(analysis: Analysis, audited: Audited) -> Report:
         violation = target.traced.violation if target.traced else None
         matches_log, *log_notes = compare(job.log, target.failure, violation)
     uncut = left_whole(layout, shrunk.best)
-    found, named = verdict.offenders, job.shareable(_samples(job, layout, verdict))
+    found, named = verdict.offenders, job.shareable(_samples(job, facts, verdict))
     if found and named:  # the loader has shown which axis counts the samples
         found = found.model_copy(update={"guessed_rows": None})
     said = cause(facts, verdict.source, found.rows if found else (), job.capture.set_by)
@@ -112,7 +113,7 @@ def _shrunk(analysis: Analysis, audited: Audited) -> Report:
         cause=led_by(said, named, is_stream) + access,
         claim=stated(facts, verdict.source),
         call=diagnosis.call,
-        fingerprint=fingerprint(target.original, job.bundle.step.model),
+        fingerprint=fingerprint(target.failure, target.original.statements, job.bundle.step.model),
         chain=chain(facts, audited.chain),
         offenders=found,
         samples=named,
@@ -144,14 +145,16 @@ def _placed(target: Target) -> Failure:
     return failure
 
 
-def _samples(job: Job, layout: Layout, verdict: Verdict) -> list[Sample]:
+def _samples(job: Job, facts: Facts, verdict: Verdict) -> list[Sample]:
     if not (found := verdict.offenders):
         return []
-    cells = [(path, tuple(at)) for path, at in found.cells]
+    cells, layout = [(path, tuple(at)) for path, at in found.cells], facts.layout
     named = samples(job.capture.samples, layout, cells, found.rows)
     # The cause is about the first cell, so its sample leads.
     first = samples(job.capture.samples, layout, cells[:1], ())
-    return sorted(named, key=lambda each: each not in first)
+    named.sort(key=lambda each: each not in first)
+    is_refused = isinstance(verdict.source, BadValues) and verdict.source.verbatim
+    return with_culprit(named, job.capture.culprit, facts, cells[0]) if is_refused else named
 
 
 def _fix_fields(fix: Fix | None) -> dict[str, Any]:

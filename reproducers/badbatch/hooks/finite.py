@@ -6,12 +6,14 @@ from collections.abc import Iterable
 import torch
 
 from badbatch.hooks import operators
+from badbatch.integrations import sharding
 
 
 def all_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
-    """Leaves out what holds no plain floats, such as a sharded or a quantized weight."""
+    """Leaves out what holds no plain floats, such as a quantized weight, and others' shards."""
     groups = defaultdict(list)
     for tensor in tensors:
+        tensor = None if tensor is None else sharding.local(tensor)
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor is not None:
             values = tensor._values() if tensor.is_sparse else tensor
             is_plain = values.layout is torch.strided and not values.is_meta

@@ -17,7 +17,7 @@ from badbatch.processes.when_imported import ImportHooks
 
 @contextlib.contextmanager
 def watching(on_batch: Callable[[LoadedBatch], None]) -> Iterator[None]:
-    """Calls `on_batch` for each batch whose indices are known for certain."""
+    """Calls `on_batch` for each batch, with its indices where those are known for certain."""
     # Workers are sent indices ahead of time, and their batches come back in the same order.
     sent: weakref.WeakKeyDictionary[Any, deque[Any]] = weakref.WeakKeyDictionary()
 
@@ -50,6 +50,8 @@ def watching(on_batch: Callable[[LoadedBatch], None]) -> Iterator[None]:
                 indices = tuple(range(first, first + len(samples or indices)))
             dataset, collate = iterator._dataset, iterator._collate_fn
             on_batch(LoadedBatch(value, dataset, collate, indices, samples or None))
+        elif iterator._auto_collation:
+            on_batch(LoadedBatch(value, iterator._dataset, iterator._collate_fn, ()))
         return value
 
     with (

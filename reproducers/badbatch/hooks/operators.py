@@ -74,6 +74,14 @@ def listening(operators: Iterable[Operator], listener: Handler) -> AbstractConte
     return _key(_LISTEN).subscribed(operators, listener)
 
 
+def in_this_thread_too() -> AbstractContextManager[Any]:
+    """Sends a new thread's calls to the handlers and the listeners of the others."""
+    keys = contextlib.ExitStack()
+    for name in (_LISTEN, _INTERCEPT):
+        keys.enter_context(torch._C._IncludeDispatchKeyGuard(_key(name).key))
+    return keys
+
+
 def paused() -> AbstractContextManager[Any]:
     """Hides a block from every handler and listener."""
     return torch._C._ExcludeDispatchKeyGuard(_both_keys())

@@ -42,7 +42,7 @@ def site_of(frames: Frames, modules: Mapping[int, str]) -> Site:
 
 
 def statement_at(line: str | None) -> str:
-    """Describes a site's line in a way that survives a move: by its function and its names."""
+    """Describes a site's line in a way that survives a move: by the names that it uses."""
     if line is None or line not in _CODE_AT:
         return ""
     code, wanted, number = _CODE_AT[line], int(line.rpartition(":")[2]), None
@@ -53,7 +53,7 @@ def statement_at(line: str | None) -> str:
             names[number].update(each.argval if type(each.argval) is tuple else [each.argval])
     own = names[wanted]
     twins = sum(x == own for at, x in names.items() if at is not None and at < wanted)
-    return " ".join([code.co_name, *sorted(own), str(twins)])
+    return " ".join([*sorted(own), str(twins)])
 
 
 def line_of(places: Iterable[tuple[str, int]]) -> str | None:

@@ -1,5 +1,7 @@
 """Hugging Face Datasets, whose data sets are Arrow tables."""
 
+import importlib
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -36,3 +38,15 @@ def all_columns(table: Any, index: int, others: Iterable[Any]) -> Iterator[tuple
 def _stored_row(table: Any, index: int) -> dict[str, Any]:
     """Returns a row as it is stored, with no transform and nothing decoded."""
     return dict(table.with_format("arrow")[index].to_pylist()[0])
+
+
+def rows_holding(table: Any, value: int) -> list[int]:
+    """Returns the rows in which a list of integers has this value."""
+    arrow, rows = sys.modules["pyarrow"], set[int]()
+    compute = importlib.import_module("pyarrow.compute")
+    for column in table.with_format("arrow")[:].columns:
+        is_list = arrow.types.is_list(column.type) or arrow.types.is_large_list(column.type)
+        if is_list and arrow.types.is_integer(column.type.value_type):
+            is_it = compute.equal(compute.list_flatten(column), value)
+            rows.update(compute.list_parent_indices(column).filter(is_it).to_pylist())
+    return sorted(rows)

@@ -6,6 +6,7 @@
 | `LOADERS`, of `BatchSource` | which samples a batch of its own loader holds |
 | `TRAINERS`, of `StepCounter` | how its trainer numbers the steps |
 | `RECIPES`, of functions that return a `Recipe` or None | to build its objects in the pytest file |
+| `AS_ONE_RANK`, of a "module:function" and values for its arguments | to scan in one process |
 """
 
 import functools
@@ -39,7 +40,7 @@ class LoadedBatch:
     value: Any
     dataset: Any
     collate: Callable[[list[Any]], Any]
-    indices: tuple[Any, ...]  # for an iterable data set, the positions in its stream
+    indices: tuple[Any, ...]  # for an iterable data set, the positions in its stream; or none
     samples: list[Any] | None = None  # those of a stream, if this process collated them
 
 
@@ -73,7 +74,9 @@ class Recipe:
 
 
 @functools.cache
-def offered(name: Literal["ADAPTERS", "LOADERS", "TRAINERS", "RECIPES"]) -> tuple[Any, ...]:
+def offered(
+    name: Literal["ADAPTERS", "LOADERS", "TRAINERS", "RECIPES", "AS_ONE_RANK"],
+) -> tuple[Any, ...]:
     files = pkgutil.iter_modules([str(Path(__file__).parent)])
     modules = (importlib.import_module(f"{__package__}.{each.name}") for each in files)
     return tuple(offer for module in modules for offer in getattr(module, name, ()))

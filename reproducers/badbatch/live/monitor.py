@@ -43,6 +43,7 @@ _STEPPING = ContextVar[tuple["Monitor", ...]]("stepping", default=())  # those w
 _IS_PAUSED = ContextVar("is_paused", default=False)
 
 _active: tuple["Monitor", ...] = ()
+_before_module: list[Callable[[nn.Module], None]] = []
 _PATCHES, _LOCK = contextlib.ExitStack(), threading.Lock()
 
 
@@ -108,7 +109,10 @@ class Monitor:
 
     def _follows(self, module: nn.Module) -> bool:
         is_recomputed = internals.running_node() is not None  # by a checkpoint, in backward
-        return not is_recomputed and (self._parts is None or unwrapped(module) in self._parts)
+        is_in_loader = torch.utils.data.get_worker_info() is not None
+        return not (is_recomputed or is_in_loader) and (
+            self._parts is None or unwrapped(module) in self._parts
+        )
 
     def _on_operator(self, call: Call) -> Callable[[Any], object] | None:
         if not self.is_here:
@@ -128,6 +132,16 @@ class Monitor:
 def paused() -> contextlib.AbstractContextManager[None]:
     """Hides a block from every policy: a step that we run again, or a data set's own code."""
     return _set(_IS_PAUSED, True)
+
+
+@contextlib.contextmanager
+def before_each_module(listener: Callable[[nn.Module], None]) -> Iterator[None]:
+    """Tells of each call in any thread, in time for a monitor to be entered for it."""
+    _before_module.append(listener)
+    try:
+        yield
+    finally:
+        _before_module.remove(listener)
 
 
 def is_paused() -> bool:
@@ -161,6 +175,8 @@ def _counted(monitor: Monitor) -> Iterator[None]:
 def _on_module_call(
     module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], T]
 ) -> T:
+    for listener in _before_module:
+        listener(module)
     for monitor in _active:
         if monitor.is_here and (call := monitor.step_of_module(module, args, kwargs)):
             run = functools.partial(monitor.run_step, call, run)

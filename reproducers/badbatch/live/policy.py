@@ -38,7 +38,7 @@ class Policy:
     """
 
     def on_batch(self, batch: LoadedBatch) -> None:
-        """A loader has yielded a batch whose samples are known."""
+        """A loader has yielded a batch."""
 
     def on_step(self, call: StepCall, run: Callable[[], Any]) -> Any:
         """A step begins. This must call `run`, and return its result."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from badbatch.contract.report import KeptAxis, Offenders, Report, Sample
+from badbatch.contract.sample_names import source_name
 from badbatch.output.results.files import RESULT_FILES, TEST_FILE
 
 MAX_LISTED = 8
@@ -30,6 +31,8 @@ def lines(report: Report) -> Iterator[tuple[str, str]]:
         yield label, listed(map(sample, report.samples), "; ")
     if text := next((each.text for each in report.samples if each.text), None):
         yield "Text", text
+    if made_by := next((each.made_by for each in report.samples if each.made_by), None):
+        yield "Made by", made_by
     if report.chain:
         yield "Through", " -> ".join(report.chain)
     if fix := likely_fix(report):
@@ -98,7 +101,9 @@ def offenders(found: Offenders) -> str:
 
 def sample(found: Sample) -> str:
     keys = "".join(f", {name}: {value}" for name, value in found.keys.items())
-    return f"index {found.index}, in row {found.row} of the batch{keys}"
+    index = "" if found.index is None else f"index {found.index}, "
+    source = f", from {source_name(found.source)}" if found.source else ""
+    return f"{index}in row {found.row} of the batch{keys}{source}"
 
 
 def evidence(report: Report) -> str:

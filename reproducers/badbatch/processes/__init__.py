@@ -6,6 +6,7 @@
 | `calls` | calls a function in such a child |
 | `supervisor` | starts an engine, and reads its events |
 | `script` | runs a user's script as `python` would |
+| `bootstrap`, `startup` | reach every Python process of a command, through its environment |
 | `succession` | replaces this process's program, for `run` |
 | `shelter`, `guest` | run a user's code a second time: the parent's side, and the child's |
 | `barrier` | confines a process tree, and answers the system calls that it holds back |

@@ -16,13 +16,19 @@ import time
 from collections.abc import Callable, Sequence
 from typing import IO, Any, NamedTuple, Protocol
 
+from badbatch.processes import bootstrap
 from badbatch.processes.channel import JSON, Channel, Codec
 
 POLL_SECONDS = 0.05
 OUTPUT_TAIL = 64 << 10
 
-# `-c` puts the working folder on the path, where it must not shadow our imports.
-_MAIN = "import sys; sys.path[:] = filter(None, sys.path); from {} import main; main()"
+# `-c` puts the working folder on the path, where it must not shadow our imports. And a process of
+# ours is no part of a job that `run` follows.
+_MAIN = (
+    "import os, sys; sys.path[:] = filter(None, sys.path); "
+    f"os.environ.pop({bootstrap.VARIABLE!r}, None); "
+    "from {} import main; main()"
+)
 _SIGNALS = {each.value: each.name for each in signal.Signals}
 _END = object()
 

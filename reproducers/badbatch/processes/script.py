@@ -49,6 +49,16 @@ class Script:
         exec(code, vars(module))
 
 
+@dataclass(frozen=True)
+class Program:
+    """Any other command: a launcher, a console script or a shell."""
+
+    words: list[str]
+
+    def __str__(self) -> str:
+        return shlex.join(self.words)
+
+
 def error_behind(leaving: SystemExit) -> Exception | None:
     """Returns the script's error, where a launcher such as Hydra exits while it handles that."""
     context = leaving.__context__

@@ -25,7 +25,7 @@ def become(command: Sequence[str]) -> NoReturn:
     if os.name != "posix":  # its `exec` starts a new process, and does not wait for it
         signal.signal(signal.SIGINT, lambda *_: None)
         sys.exit(subprocess.call(command))
-    os.execv(command[0], [*command])
+    os.execvp(command[0], [*command])
 
 
 def end_with(status: int) -> int:

@@ -2,21 +2,21 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
-from badbatch.replay.outcome import Outcome
+from badbatch.contract.failure import Failure
 
 LENGTH = 16
 
 
-def fingerprint(outcome: Outcome, model: Any) -> str:
+def fingerprint(failure: Failure, statements: Sequence[str], model: Any) -> str:
     """A model counts as the same if its layers have the same paths and classes."""
     if isinstance(model, nn.Module):
         layers = [(name, type(module).__name__) for name, module in model.named_modules()]
     else:
         layers = [("", getattr(model, "__qualname__", type(model).__name__))]
-    failure = outcome.failures[0]
-    described = json.dumps([failure.kind, failure.op, failure.module, outcome.statements, layers])
+    described = json.dumps([failure.kind, failure.op, failure.module, statements, layers])
     return hashlib.sha256(described.encode()).hexdigest()[:LENGTH]

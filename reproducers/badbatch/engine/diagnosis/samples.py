@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from badbatch.batch.cut import Cell
 from badbatch.batch.layout import Layout
 from badbatch.batch.rows import row_of
-from badbatch.bundle.record import Samples
+from badbatch.bundle.record import Culprit, Samples
 from badbatch.contract.report import Sample
 from badbatch.contract.sample_names import sample_name
+from badbatch.engine.diagnosis.facts import Facts
 
 CONTEXT = 8  # tokens on each side of a bad one
 
@@ -26,9 +27,24 @@ def samples(
     return [
         Sample(index=each.index, row=row, keys=dict(each.keys), text=_text(cell, captured, layout))
         for row, each in enumerate(captured.rows)
-        if each and row in found
+        if each and row in found and (each.index is not None or each.keys)
         for cell in [found[row]]
     ]
+
+
+def with_culprit(
+    named: list[Sample], culprit: Culprit | None, facts: Facts, cell: Cell
+) -> list[Sample]:
+    """Adds what capture found of the first refused value, if `cell` is what holds that."""
+    if culprit is None or facts.value_at(cell) != culprit.value:
+        return named
+    if named and culprit.index not in (None, named[0].index):
+        return named
+    row = row_of(facts.layout, cell) or 0
+    first = named[0] if named else Sample(index=culprit.index, row=row)
+    source = dict(culprit.source) if culprit.source else None
+    found = {"keys": {**culprit.keys, **first.keys}, "source": source, "made_by": culprit.made_by}
+    return [first.model_copy(update=found), *named[1:]]
 
 
 def has_rows_of(captured: Samples, layout: Layout) -> bool:
@@ -44,7 +60,8 @@ def led_by(cause: str, named: Sequence[Sample], is_stream: bool) -> str:
     if not named:
         return cause
     more = f" and {len(named) - 1} more" if named[1:] else ""
-    return f"{sample_name(named[0].index, named[0].keys, is_stream)}{more}: {cause}"
+    name = sample_name(named[0].index, named[0].keys, is_stream, named[0].source)
+    return f"{name}{more}: {cause}"
 
 
 def _row_of(cell: Cell, captured: Samples, layout: Layout) -> int | None:

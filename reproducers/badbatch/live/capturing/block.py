@@ -34,11 +34,17 @@ class capture:
             )
         self.path: Path | None = None
         self._out = Path(out).absolute()
-        self._session = Session.of_run or Session(model, self._out)
+        self._own = None if Session.of_run else Session(model, self._out)
         self._blocks: list[contextlib.AbstractContextManager[None]] = []
 
+    @property
+    def _session(self) -> Session:
+        session = self._own or (Session.of_run and Session.of_run())
+        assert session
+        return session
+
     def __enter__(self) -> "capture":
-        is_recording = self._blocks or self._session is Session.of_run
+        is_recording = self._blocks or not self._own
         monitor = self._session.monitor
         self._blocks.append(contextlib.nullcontext() if is_recording else monitor.active())
         self._blocks[-1].__enter__()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,17 +22,29 @@ _NAMES = (*RESULT_FILES, *CAPTURE_FILES)
 @dataclass
 class Destination:
     folder: Path
-    stays_claimed: bool = False  # from the first bundle on, for a diagnosis that is to follow
+    stays_claimed: bool = False  # from the first failure on, for a diagnosis that is to follow
     claim: ResultFolder | None = None
     _written: dict[Path, int] = field(default_factory=dict)  # with the time of each
     _counts: Counter[str] = field(default_factory=Counter)
+    _turn: threading.RLock = field(default_factory=threading.RLock)  # of the threads that write
+
+    def claimed_folder(self) -> Path:
+        """Returns the folder that the next bundle will go to."""
+        with self._claimed() as own:
+            return own.folder
+
+    def take_claim(self) -> ResultFolder | None:
+        own, self.claim = self.claim, None
+        return own
+
+    def forget_parent(self) -> None:
+        """In a fork, lets go of what the parent holds."""
+        self.claim, self._turn = None, threading.RLock()
 
     @contextlib.contextmanager
     def placing(self, name: str) -> Iterator[Path]:
         """Yields the path to write to, once earlier results are out of the way."""
-        own = self.claim or claim(self.folder, _NAMES, rank=ranks.rank())
-        self.folder, self.claim = own.folder, own if self.stays_claimed else None
-        try:
+        with self._claimed() as own:
             path = own.path(name)
             others = [each for each in _NAMES if not self._has_written(own.path(each))]
             has_report = any(own.path(each).exists() for each in RESULT_FILES)
@@ -40,9 +53,14 @@ class Destination:
             yield path
             self._written[path] = path.stat().st_mtime_ns
             self._counts[name] += 1
-        finally:
-            if not self.stays_claimed:
-                own.release()
+
+    @contextlib.contextmanager
+    def _claimed(self) -> Iterator[ResultFolder]:
+        with self._turn:
+            own = self.claim or claim(self.folder, _NAMES, rank=ranks.rank())
+            self.folder, self.claim = own.folder, own if self.stays_claimed else None
+            with contextlib.nullcontext() if self.stays_claimed else own:
+                yield own
 
     def _has_written(self, path: Path) -> bool:
         return path.exists() and self._written.get(path) == path.stat().st_mtime_ns

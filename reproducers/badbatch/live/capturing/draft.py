@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from badbatch.integrations import sharding
 from badbatch.live import host_copies
 from badbatch.live.capturing.recorder import RecordedStep
 
@@ -31,7 +32,12 @@ class Draft:
         """Returns what stands for the tensor in the bundle."""
         if self.stand_in:
             return self.stand_in(tensor)
-        if not (tensor.is_meta or (self._is_dead and tensor.is_cuda)):
+        if sharding.is_sharded(tensor) and not self._is_dead:
+            self.note("The model was sharded. The parts that other ranks held are zeros here.")
+            return sharding.with_own_shard(tensor)
+        if not (
+            tensor.is_meta or sharding.is_sharded(tensor) or (self._is_dead and tensor.is_cuda)
+        ):
             # A trial on the host must not write to what was kept.
             return tensor if isinstance(tensor, torch.nn.Parameter) else host_copies.copied(tensor)
         if self.step is None or (copy := self.step.weights.copy_of(tensor)) is None:

@@ -5,6 +5,7 @@ update, since the weights are then still as they were, and since an update that 
 the script skips does no harm.
 """
 
+import gc
 import math
 from collections import deque
 from collections.abc import Callable
@@ -15,14 +16,17 @@ from typing import Any
 
 import torch
 
+from badbatch.bundle.record import Capture
+from badbatch.contract.failure import Failure, Kind
 from badbatch.hooks import internals
 from badbatch.hooks.finite import all_finite
 from badbatch.hooks.sites import is_ours, is_users, stack
 from badbatch.live import monitor
 from badbatch.live.capturing import choosing, loss_history, suspects
 from badbatch.live.capturing.blames import ModelCall
+from badbatch.live.capturing.findings import Finding, tell
 from badbatch.live.capturing.recorder import Recorder, is_plain_pass
-from badbatch.live.capturing.writing import Written, say, write
+from badbatch.live.capturing.writing import Written, write
 from badbatch.live.policy import Policy, StepCall
 from badbatch.live.scopes import Scope, users_scopes
 from badbatch.output.results.files import FIRST_BAD_STEP
@@ -41,12 +45,14 @@ class _BackwardPass:
 class FirstBadStep(Policy):
     recorder: Recorder
     folder: Path
+    on_written: Callable[[], None] = lambda: None
     step: str | None = None  # its name, once there is one
     written: Written | None = None
     weights: list[torch.Tensor] = field(default_factory=list)  # those that it spoiled
     updates: int = 0  # with finite gradients
     losses: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=MAX_LOSSES))
     _callers: list[FrameType] = field(default_factory=list)  # of the latest call of a model
+    _has_optimizer: bool = False
     _latest: _BackwardPass | None = None
     _suspect: _BackwardPass | None = None  # the first whose loss was not finite
 
@@ -64,6 +70,21 @@ class FirstBadStep(Policy):
             with self.recorder.stepping_aside():
                 self._note_pass(roots)
         run()
+        if self._latest and not self._has_optimizer and self._is_watching():
+            with self.recorder.stepping_aside():
+                self._check_for_own_update(self._latest)
+
+    def _check_for_own_update(self, latest: _BackwardPass) -> None:
+        """A script with no optimizer changes its weights by hand, at a moment that no hook sees."""
+        weights: list[torch.Tensor] = [*latest.plain.step.state.model.parameters()]
+        if all_finite(weight.grad for weight in weights if weight.is_leaf):
+            return
+        self._has_optimizer = any(
+            issubclass(type(x), torch.optim.Optimizer) for x in gc.get_objects()
+        )
+        if not self._has_optimizer:
+            self.weights = weights
+            self._save([latest], "the script has them")
 
     def _note_pass(self, roots: list[torch.Tensor]) -> None:
         self._settle()
@@ -83,6 +104,7 @@ class FirstBadStep(Policy):
         return latest
 
     def on_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._has_optimizer = True
         # A fused optimizer is told of an overflow by the scaler, and then skips the update itself.
         if not self._is_watching() or getattr(optimizer, "found_inf", False):
             return
@@ -94,23 +116,25 @@ class FirstBadStep(Policy):
                 self.updates += 1
             elif passes:
                 self.weights = weights
-                self._save(passes)
+                self._save(passes, "the optimizer uses them")
 
-    def _save(self, passes: list[_BackwardPass]) -> None:
+    def _save(self, passes: list[_BackwardPass], fate: str) -> None:
+        first = passes[0].plain.step
+        cause = f"warning: the gradients are not finite, and {fate}"
+        told = tell(Finding(first, Failure(Kind.NOT_FINITE), cause, "went_on"), self.folder)
         steps = (
             choosing.for_non_finite(self.recorder, each.plain, [scope() for scope in each.scopes])
             for each in passes
         )
         found = next(filter(None, steps), None)
-        step = (found or passes[0].plain).step
-        assert step
-        self.step = step.name
-        say(f"warning: the gradients of {step.name} are not finite, and the optimizer uses them.")
+        self.step = (found.step if found and found.step else first).name
         if found:
             note = "This is the first bad step: the first update whose gradients were not finite."
-            how = FIRST_BAD_STEP, [note], loss_history.growth(self.losses)
+            how = FIRST_BAD_STEP, [note], Capture(loss_growth=loss_history.growth(self.losses))
             frames = [frame for frame, _ in stack() if not is_ours(frame.f_code.co_filename)]
             self.written = write(self.recorder, found, self.folder, frames, *how)
+            told.name_bundle(self.written)
+            self.on_written()
 
     def _is_watching(self) -> bool:
         return self.step is None and is_plain_pass() and not monitor.is_in_step()

@@ -13,7 +13,7 @@ from torch import nn
 from badbatch.batch.nested import map_leaves
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.hooks import internals
-from badbatch.integrations import accelerate
+from badbatch.integrations import accelerate, sharding
 from badbatch.live import host_copies
 
 MAX_ITEMS = 1024  # a longer list or dict is a table, such as a vocabulary, and no state
@@ -57,7 +57,9 @@ class ModelState:
         held: dict[int, Any] = {}
         for value in (value for module, _ in plain for value in vars(module).values()):
             _within(lambda leaf: held.setdefault(id(leaf), leaf), value)
-        twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module, _ in plain}
+        twins: dict[int, Any] = {
+            id(module): object.__new__(sharding.plain_class(module)) for module, _ in plain
+        }
         offloaded = {id(stub): x for stub, x in accelerate.offloaded_weights(self.model)}
 
         def twin(value: Any) -> Any:
@@ -79,6 +81,7 @@ class ModelState:
             state.update({name: _within(twin, value) for name, value in attributes.items()})
             accelerate.remove_autocast(twins[id(module)])
             accelerate.remove_hook(twins[id(module)])
+            sharding.remove_hooks(twins[id(module)])
         model: nn.Module = twin(self.model)
         return model
 

@@ -53,6 +53,10 @@ class RecordedStep:
     compiled_parts: Mapping[str, Any] = field(default_factory=dict)  # of the model's wrapper
 
     @property
+    def number(self) -> int:
+        return int(next(word for word in self.name.split() if word.isdecimal()))
+
+    @property
     def given_keys(self) -> dict[str, Any]:
         return {key: value for key, value in self.keys.items() if value is not None}
 
@@ -75,8 +79,9 @@ _COMPILED_PARTS: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.
 
 
 class Recorder(Policy):
-    def __init__(self) -> None:
-        self.batches = RecentBatches()
+    def __init__(self, batches: RecentBatches | None = None) -> None:
+        """`batches` are kept by another recorder, which hears of those of all threads."""
+        self.batches, self._keeps_batches = batches or RecentBatches(), batches is None
         self.current: RecordedStep | OutsideCall | None = None  # an outside call stays if it raises
         self.enclosing: RecordedStep | None = None  # the latest call of a step function
         self.count = 0  # of the steps that have begun
@@ -89,8 +94,9 @@ class Recorder(Policy):
         return [step for step in self._steps if step.state.is_alive]
 
     def on_batch(self, batch: LoadedBatch) -> None:
-        with self.stepping_aside():
-            self.batches.add(batch)
+        if self._keeps_batches:
+            with self.stepping_aside():
+                self.batches.add(batch)
 
     def on_step(self, call: StepCall, run: Callable[[], Any]) -> Any:
         if (step := self._recorded(call) if is_plain_pass() else None) is None:

@@ -5,21 +5,29 @@ import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 from typing import ClassVar
 
 from torch import nn
 
+from badbatch.bundle.record import Capture
 from badbatch.contract.errors import BadInput
+from badbatch.contract.failure import Failure
 from badbatch.hooks.finite import all_finite
+from badbatch.hooks.sites import site_of, stack
 from badbatch.live import host_copies
 from badbatch.live.capturing import choosing, ranks, suspects
+from badbatch.live.capturing.breaches import Breaches
 from badbatch.live.capturing.destination import destination
+from badbatch.live.capturing.findings import Finding, tell
 from badbatch.live.capturing.first_bad_step import FirstBadStep
 from badbatch.live.capturing.recorder import Recorder
 from badbatch.live.capturing.violations import WarnOfViolations
-from badbatch.live.capturing.writing import Written, say, write
+from badbatch.live.capturing.writing import Written, loading_again, say, write
 from badbatch.live.monitor import Mode, Monitor
+from badbatch.live.samples.culprits import of_refused
 from badbatch.live.scopes import raised_through
+from badbatch.output import wording
 from badbatch.output.results.files import BUNDLE, of_rank
 
 # An error is known again by this attribute. Its id may be used anew, and to hold the error itself
@@ -31,36 +39,82 @@ _LATE = "The error came late, so the weights may be newer than the failing step.
 class Session:
     """One recording. A `capture` inside `badbatch run` joins the run's, and starts no second."""
 
-    of_run: ClassVar["Session | None"] = None
+    of_run: ClassVar["Callable[[], Session] | None"] = None  # returns that of the calling thread
 
-    def __init__(self, model: nn.Module | None, folder: Path, mode: Mode = Mode.WATCH) -> None:
-        self.recorder = Recorder()
+    def __init__(
+        self,
+        model: nn.Module | None,
+        folder: Path,
+        mode: Mode = Mode.WATCH,
+        beside: "Session | None" = None,
+    ) -> None:
+        """`beside` is the session of another thread of the same job."""
+        self.recorder: Recorder = Recorder(beside.recorder.batches if beside else None)
         self.first_bad = FirstBadStep(self.recorder, folder)
-        self.policies = [self.first_bad, self.recorder, WarnOfViolations(self.recorder, folder)]
+        self.breaches = Breaches(lambda error: self.write_failure(error, folder, was_caught=True))
+        warning = WarnOfViolations(self.recorder, folder)
+        self.policies = [self.breaches, self.first_bad, self.recorder, warning]
         self.monitor = Monitor(self.policies, mode, model)
-        self._latest: tuple[tuple[str, int], Written] | None = None  # with its error and its step
+        self.failed: Written | None = None  # the bundle of the latest error
+        self._latest: tuple[str, int] | None = None  # that error's mark, and the count of steps
+        self._saved: set[Failure] = beside._saved if beside else set()
 
-    def write_failure(self, error: BaseException, folder: Path) -> Written | None:
-        """Writes the step behind `error`. Returns None if there is none, or none can be written."""
+    def write_failure(
+        self, error: BaseException, folder: Path, was_caught: bool = False
+    ) -> Written | None:
+        """Tells of `error`, and writes its step. Returns None if there is none, or that fails.
+
+        Of errors that were caught, only the first at each place is written.
+        """
         # A script may raise one error object again and again, so the step must be the same too.
-        if self._latest and self._latest[0] == (vars(error).get(_MARK), self.recorder.count):
-            return _as_bundle(self._latest[1], folder, shutil.copyfile)
+        if self._latest == (vars(error).get(_MARK), self.recorder.count):
+            return self.failed and _as_bundle(self.failed, folder, shutil.copyfile)
         if ranks.only_lost_its_peer(error):
             return None
+        vars(error)[_MARK] = mark = uuid.uuid4().hex
+        self._latest = mark, self.recorder.count
+        frames = [frame for frame, _ in raised_through(error)]
+        finding = self._finding(error, [*frames, *(frame for frame, _ in stack())])
+        told = finding and tell(finding, folder)
+        if finding and was_caught and finding.failure in self._saved:
+            return None
+        self._saved |= {finding.failure} if finding else set()
         if (first := self.first_bad.written) and not self._has_recovered():
             say(f"the weights were spoiled in {self.first_bad.step}, so that step is the bundle.")
             written: Written | None = _as_bundle(first, folder, shutil.move)
             self.first_bad.written = None
         else:
-            frames, notes = [frame for frame, _ in raised_through(error)], self._notes()
+            notes = self._notes()
             if suspects.is_late(self.recorder, error) and not host_copies.device_is_dead():
                 notes = (_LATE, *notes)
+            seen = Capture(culprit=finding.culprits[0] if finding and finding.culprits else None)
             blames = choosing.for_failure(self.recorder, error)
-            tries = (write(self.recorder, x, folder, frames, notes=notes) for x in blames)
+            tries = (write(self.recorder, x, folder, frames, BUNDLE, notes, seen) for x in blames)
             written = next(filter(None, tries), None)
-        vars(error)[_MARK] = mark = uuid.uuid4().hex
-        self._latest = ((mark, self.recorder.count), written) if written else None
+        if told:
+            told.name_bundle(written)
+        self.failed, self._latest = written, self._latest if written else None
         return written
+
+    def _finding(self, error: BaseException, frames: list[FrameType]) -> Finding | None:
+        """Returns None for an error that has nothing to do with a step."""
+        suspect, steps = suspects.of_error(self.recorder, error), self.recorder.steps
+        step = (suspect and suspect.step) or (steps[-1] if steps else None)
+        if not (breach := self.breaches.behind(error)):
+            if not (suspect or suspects.is_late(self.recorder, error)):
+                return None
+            site, message = site_of(raised_through(error), {}), wording.error_line(str(error))
+            cause = f"{type(error).__name__}: {message}" + (
+                f", at {site.line}" if site.line else ""
+            )
+            return Finding(step, Failure(type(error).__name__, line=site.line), cause, "raised")
+        violation, culprits = breach.violation, []
+        with loading_again():
+            culprits = of_refused(breach.found, self.recorder.batches, frames)
+        value = wording.value_at(violation.argument, violation.coordinates, violation.value)
+        at = f", at {violation.line}" if violation.line else ""
+        cause = f"{value}; {wording.limit(violation)}{at}"
+        return Finding(step, violation.failure, cause, "raised", culprits)
 
     def _has_recovered(self) -> bool:
         """Returns whether the script has put finite weights back, as from a checkpoint."""

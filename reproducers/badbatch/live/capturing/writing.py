@@ -1,8 +1,9 @@
 """Writes the call that is to blame as a bundle, with its samples and its devices."""
 
+import contextlib
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -37,11 +38,12 @@ def write(
     frames: Sequence[FrameType],
     name: str = BUNDLE,
     notes: Sequence[str] = (),
-    loss_growth: str | None = None,
+    seen: Capture | None = None,
 ) -> Written | None:
     """Writes the blamed call as a bundle. It never raises, which would hide the user's error.
 
-    `frames` are searched for what tells more of the samples, such as a tokenizer.
+    `frames` are searched for what tells more of the samples, such as a tokenizer. `seen` is what
+    the caller knows already.
     """
     try:
         with monitor.paused(), scratch_folder() as scratch:
@@ -49,7 +51,8 @@ def write(
             gpus = map(host_copies.gpu_of, reachable_tensors(keys))
             gpu = next((index for index in gpus if index is not None), None)
             set_by = blame.excerpt.set_by if isinstance(blame, OwnStatements) else {}
-            seen = Capture(_samples(recorder, keys, frames), loss_growth, set_by)
+            samples = _samples(recorder, keys, frames)
+            seen = replace(seen or Capture(), samples=samples, set_by=set_by)
             if gpu is not None:
                 keys |= _gpu_keys(keys, blame.step, gpu)
             with destination(folder).placing(name) as path:
@@ -65,16 +68,22 @@ def say(text: str) -> None:
     print(f"badbatch: {text}", file=sys.stderr, flush=True)
 
 
+@contextlib.contextmanager
+def loading_again() -> Iterator[None]:
+    """Lets a block run the data set's code, which may draw random numbers or raise."""
+    try:
+        with monitor.paused(), host_copies.same_draws_afterwards():
+            yield
+    except Exception as error:
+        say(f"could not tell which samples the batch holds: {faults.describe(error)}")
+
+
 def _samples(
     recorder: Recorder, keys: dict[str, Any], frames: Sequence[FrameType]
 ) -> Samples | None:
-    batch = {key: keys[key] for key in BATCH_KEYS if key in keys}
-    try:
-        with host_copies.same_draws_afterwards():
-            return samples_of(batch, recorder.batches, frames)
-    except Exception as error:  # it loads samples again, which runs the user's code
-        say(f"could not tell which samples the batch holds: {faults.describe(error)}")
-        return None
+    with loading_again():
+        return samples_of({x: keys[x] for x in BATCH_KEYS if x in keys}, recorder.batches, frames)
+    return None
 
 
 def _gpu_keys(keys: dict[str, Any], step: RecordedStep | None, gpu: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from badbatch.live.scopes import at_hand, attributes_of
 MAX_KEYS = 6
 MAX_LENGTH = 200
 
-_ID_NAME = re.compile(r"(?i)(.*_)?(id|uid|guid|idx|index|key)")
+_ID_NAME = re.compile(r"(?i)(.*_)?(id|uid|guid|idx|index|key)_*")
 _PATH = re.compile(r"\S*[/\\].*|.*\.\w{2,5}")
 
 

@@ -1,5 +1,6 @@
 """Finds which sample each row of a batch came from, where a collate function may sort and pad."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -62,8 +63,12 @@ def _columns(batch: Any, rows: int) -> dict[tuple[str, int], Column]:
     columns: dict[tuple[str, int], Column] = defaultdict(dict)
     for leaf in root.leaves():
         values = leaf.numbers()
+        if isinstance(leaf.value, str) and leaf.within:  # a file's name survives any augmentation
+            values = np.frombuffer(b"\0" + os.fsencode(leaf.value) + b"\0", np.uint8)
         for path, dim in row_places(leaf, root, rows) if values is not None else ():
             assert values is not None
+            if path == leaf.path and isinstance(leaf.value, str):
+                continue
             if path == leaf.path:
                 columns[leaf.path, dim] = dict(enumerate(np.moveaxis(values, dim, 0)))
             else:

@@ -11,7 +11,7 @@ from badbatch.batch.tree import Node, Place, parse
 from badbatch.bundle.record import RowSample, Samples
 from badbatch.integrations.offers import LoadedBatch
 from badbatch.live.samples import tokens
-from badbatch.live.samples.identifiers import Identifier, in_base, in_stream
+from badbatch.live.samples.identifiers import Identifier, identifies, in_base, in_stream
 from badbatch.live.samples.marks import Mark, mark_of
 from badbatch.live.samples.row_order import is_concatenated, match_rows, row_places
 from badbatch.live.samples.ties import Pairs, source_of
@@ -25,7 +25,9 @@ def samples_of(
     if not (found := source_of(root, recent)):
         return None
     loaded, pairs = found
-    if isinstance(loaded.dataset, IterableDataset):
+    if not loaded.indices:
+        samples = _by_keys(loaded, pairs, root)
+    elif isinstance(loaded.dataset, IterableDataset):
         samples = _of_stream(loaded, pairs, root)
     else:
         samples = _loaded_again(loaded, pairs, root, Identifier.among(frames))
@@ -54,6 +56,16 @@ def _loaded_again(loaded: LoadedBatch, pairs: Pairs, root: Node, identify: Ident
         )
 
     return Samples(tuple(None if n is None else row_sample(n) for n in order), places)
+
+
+def _by_keys(loaded: LoadedBatch, pairs: Pairs, root: Node) -> Samples | None:
+    """Where the indices are not known, a row is named by the paths and ids that it carries."""
+    count = pairs[0][1].shape[0]
+    keys = [Identifier()(None, 0, in_stream(loaded.value, row, count)) for row in range(count)]
+    if not all(any(identifies(*item) for item in each.items()) for each in keys):
+        return None
+    rows = tuple(RowSample(None, each) for each in keys)
+    return Samples(rows, dict(_places(pairs, root, count, None)), is_stream=True)
 
 
 def _of_stream(loaded: LoadedBatch, pairs: Pairs, root: Node) -> Samples | None:
@@ -92,6 +104,7 @@ def _places(
         dims = {dim for name, dim in fields or () if name in (twin.path, twin.pattern)}
         # A random field could not be compared. It runs as the others do.
         dims = dims or ({dim for _, dim in fields} if fields is not None else {0})
+        dims |= {0} if dims == {-1} and not twin.within else set()  # stacked, beside a list
         for path, dim in row_places(leaf, root, rows):
             is_own = path == leaf.path
             in_same_item = twin.within and dict(leaf.within).get(path) == twin.within[-1][1]

@@ -21,7 +21,7 @@ def source_of(root: Node, recent: Iterable[LoadedBatch]) -> tuple[LoadedBatch, P
     matches = [(each, equal_leaves(root, parse({"batch": each.value}))) for each in recent]
     most = max((len(pairs) for _, pairs in matches), default=0)
     best = [(each, pairs) for each, pairs in matches if len(pairs) == most > 0]
-    is_unique = len({(id(each.dataset), repr(each.indices)) for each, _ in best}) == 1
+    is_unique = len({(id(each.dataset), repr(each.indices or id(each))) for each, _ in best}) == 1
     return best[-1] if is_unique else None
 
 

@@ -3,11 +3,11 @@
 import os
 import shlex
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from badbatch.bundle.record import record_in
+from badbatch.bundle.record import Capture, record_in
 from badbatch.contract.report import Report
-from badbatch.processes.script import Script
 from badbatch.secrets.patterns import secret_arguments
 
 MAX_SAMPLES = 16
@@ -61,30 +61,35 @@ def secret(name):
 
 
 def next_commands(
-    script: Script, report: Report, bundle: Path, test: Path
+    words: Sequence[str], report: Report, bundle: Path, test: Path
 ) -> list[tuple[str, str]]:
     """Writes the test, and returns the last lines of `run`'s summary."""
     with zipfile.ZipFile(bundle) as archive:
         record = record_in(archive)
-    captured = record and record.capture.samples
-    if not (report.samples and captured):
+    capture = record.capture if record else Capture()
+    known = [capture.culprit, *(capture.samples.rows if capture.samples else ())]
+    marks = {each.index: each.mark for each in known if each and each.index is not None}
+    samples = {x.index: marks[x.index] for x in report.samples[:MAX_SAMPLES] if x.index in marks}
+    if not (report.samples and (samples or capture.samples)):
         return []
-    rows = (captured.rows[each.row] for each in report.samples[:MAX_SAMPLES])
-    secrets = secret_arguments(script.words)
-    in_python, in_shell = [*map(repr, script.words)], [*map(shlex.quote, script.words)]
+    secrets = secret_arguments(words)
+    in_python, in_shell = [*map(repr, words)], [*map(shlex.quote, words)]
     for at, (prefix, name) in secrets.items():
         in_python[at] = f"{prefix!r} + secret({name!r})" if prefix else f"secret({name!r})"
         in_shell[at] = f'{shlex.quote(prefix)}"${name}"' if prefix else f'"${name}"'
+    find_more = "Find more", f"badbatch scan {' '.join(in_shell)}"
+    if not samples:
+        return [find_more]
     text = _TEST.format(
-        samples={each.index: each.mark for each in rows if each},
+        samples=samples,
         folder=Path(os.path.relpath(Path.cwd().resolve(), test.parent.resolve())).as_posix(),
         secret=_SECRET if secrets else "",
         script=", ".join(in_python),
     )
     test.write_text(text, encoding="utf-8")
     # A scan has the weights that the script starts with, and a computed value may need later ones.
-    remark = "  # see it fail first" if report.chain and not report.test_builds else ""
+    remark = "  # see it fail first" if report.chain else ""
     return [
-        ("Find more", f"badbatch scan {' '.join(in_shell)}"),
+        find_more,
         ("Prove a fix", f"pytest {shlex.quote(str(test))}{remark}"),
     ]

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from badbatch.live.scanning.ledger import DIED, End, Ledger
+from badbatch.live.scanning.locating import Located
 from badbatch.live.scanning.pace import PATIENT_SECONDS, SPARE_SECONDS
 from badbatch.output.results.files import SCAN_LOG_TITLE
 from badbatch.processes.calls import PICKLE
 from badbatch.processes.child import Child
-from badbatch.processes.script import Script
 from badbatch.processes.shelter import sheltered
 
+_ROUND = "badbatch.live.scanning.sheltered_round"
 MAX_ROUNDS_AHEAD = 20  # for a script that ends by itself after a few batches
 # What torchrun sets. The script runs as one rank, whatever started the scan.
 _OF_A_LAUNCHER = (
@@ -27,7 +28,7 @@ _OF_A_LAUNCHER = (
 
 @dataclass
 class Rounds:
-    script: Script
+    located: Located
     log: Path  # for the script's own output
     show: Callable[[Ledger], None]
     is_protected: bool = True
@@ -86,13 +87,15 @@ class Rounds:
     @contextlib.contextmanager
     def _started(self) -> Iterator[Child]:
         """Runs the script in a session of its own, so that Ctrl-C cannot make it save its state."""
-        environment = {name: x for name, x in os.environ.items() if name not in _OF_A_LAUNCHER}
+        given = {**os.environ, **self.located.settings}
+        environment = {name: x for name, x in given.items() if name not in _OF_A_LAUNCHER}
         environment |= {"BADBATCH_SCAN": "1", **self._settings}
         environment.setdefault("PYTHONHASHSEED", "0")  # a set of file names must keep its order
         self.log.write_text(f"{SCAN_LOG_TITLE}\n\n")
         # Each round starts without the files of the last, or the script might resume from them.
         with tempfile.TemporaryDirectory(prefix="badbatch-", ignore_cleanup_errors=True) as scratch:
-            command = self.script.command("badbatch.live.scanning.sheltered_round", scratch)
+            folder = self.located.folder or os.curdir
+            command = self.located.script.command(_ROUND, scratch, folder)
             shelter = sheltered(command, Path(scratch), environment, is_protected=self.is_protected)
             with shelter as start, Child(start, PICKLE, self.log.open("ab")) as child:
                 yield child

@@ -15,6 +15,7 @@ from badbatch.live.monitor import Mode, Monitor
 from badbatch.live.scanning import faults
 from badbatch.live.scanning.ledger import End
 from badbatch.live.scanning.loaders import Loaders, RoundOver
+from badbatch.live.scanning.one_rank import keep_to_one_rank
 from badbatch.live.scanning.scanner import Scanner
 from badbatch.live.scanning.updates import Updates
 from badbatch.processes import guest
@@ -25,12 +26,14 @@ from badbatch.processes.when_imported import ImportHooks
 
 
 def main(command: Channel) -> None:
-    """Takes SCRATCH [-m] NAME [ARGS...]. It gets the ledger, and sends it back as it grows."""
-    scratch, script = Path(sys.argv[1]), Script.from_words(sys.argv[2:])
+    """Takes SCRATCH FOLDER [-m] NAME [ARGS...]. Gets the ledger, and sends it back as it grows."""
+    scratch, script = Path(sys.argv[1]), Script.from_words(sys.argv[3:])
+    os.chdir(sys.argv[2])
     ledger, board, process = command.receive(), Board(scratch), os.getpid()
     board.is_setting_up = True
     scanner = Scanner(ledger, Updates(command.send), board)
-    ImportHooks().wrap(datasets.DOWNLOADER, board.loading())
+    (hooks := ImportHooks()).wrap(datasets.DOWNLOADER, board.loading())
+    keep_to_one_rank(hooks)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)  # each round must split the data in the same way
     error: BaseException | None = None

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 BEAT_SECONDS = 0.2
+SETTLE_SECONDS = 0.5  # in which ranks that fail together have all left their marks
 STALE_SECONDS = 20.0  # a file that nobody touches any more is of a rank that was killed
 
 
@@ -18,6 +19,8 @@ def announce(out: Path, rank: str) -> None:
     """Marks the rank as busy. The script's process calls it, before its exit alerts the peers."""
     with contextlib.suppress(OSError):
         out.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError), _marker(out, rank).open("x") as marker:
+            marker.write(f"{time.time():.6f} {rank}")
         _marker(out, rank).touch()
 
 
@@ -40,6 +43,17 @@ def busy(out: Path, rank: str | None) -> Iterator[None]:
         is_done.set()
         thread.join()
         _marker(out, rank).unlink(missing_ok=True)
+
+
+def is_chosen(out: Path, rank: str) -> bool:
+    """Returns whether this rank was the first to be marked. Any other takes its mark away."""
+    time.sleep(SETTLE_SECONDS)
+    marked, is_first = [*filter(_is_fresh, out.glob(_marker(out, "*").name))], True
+    with contextlib.suppress(OSError):
+        is_first = min(marked, key=Path.read_text, default=None) in (None, _marker(out, rank))
+    if not is_first:
+        _marker(out, rank).unlink(missing_ok=True)
+    return is_first
 
 
 def wait_for_others(out: Path) -> None:

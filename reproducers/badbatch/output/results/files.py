@@ -22,6 +22,8 @@ FIRST_BAD_STEP = "first-bad-step.pt"
 REGRESSION_FILE = "test_regression.py"
 CAPTURE_FILES = (BUNDLE, FIRST_BAD_STEP, REGRESSION_FILE)
 
+FAILURES = "failures.jsonl"  # of all ranks and steps of one run
+
 SCAN_JSON = "scan.json"
 SCAN_LOG = "scan.log"
 SCAN_FILES = (SCAN_JSON, SCAN_LOG)
@@ -81,6 +83,7 @@ _SIGNS: dict[str, Callable[[Path], bool]] = {
     BUNDLE: _is_captured,
     FIRST_BAD_STEP: _is_captured,
     REGRESSION_FILE: _says('"-m", "badbatch", "scan"'),
+    FAILURES: lambda file: not file.stat().st_size or _says('{"version": 1, "time": ')(file),
     SCAN_JSON: _has_fields("version", "checked", "samples"),
     SCAN_LOG: lambda file: _says(SCAN_LOG_TITLE)(file) or is_ours(file.with_name(SCAN_JSON)),
 }

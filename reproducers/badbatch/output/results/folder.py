@@ -12,7 +12,14 @@ from pathlib import Path
 
 from badbatch.contract.errors import BadInput, printable
 from badbatch.output.results import locks
-from badbatch.output.results.files import CAPTURE_FILES, RESULT_FILES, is_ours, of_rank, ranks_in
+from badbatch.output.results.files import (
+    CAPTURE_FILES,
+    FAILURES,
+    RESULT_FILES,
+    is_ours,
+    of_rank,
+    ranks_in,
+)
 
 EARLIER = "earlier"
 _LOCK = ".badbatch-{}.lock"
@@ -130,7 +137,7 @@ def retire_if_free(out: Path) -> Path | None:
     with contextlib.suppress(OSError, BadInput):  # a folder that we cannot write has none of ours
         if out.is_dir() and (own := _try_claim(out, "run", None)):
             with own:
-                return own.retire((*RESULT_FILES, *CAPTURE_FILES))
+                return own.retire((*RESULT_FILES, *CAPTURE_FILES, FAILURES))
     return None
 
 

@@ -1,0 +1,27 @@
+"""Watches a process that `badbatch run` has not started itself: a rank, a child or a server."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+from badbatch.live import host_copies
+from badbatch.live.capturing.ending import Ending
+
+_FOR_GOOD = contextlib.ExitStack()
+
+
+def attach(out: str, successor: list[str]) -> None:
+    """`processes.bootstrap` calls this once torch has been imported."""
+    ending = Ending(Path(out), successor, shares_summary=True)
+    _FOR_GOOD.enter_context(ending.follower.active())
+
+    def at_exit() -> None:
+        # Python keeps the error that has ended a program, and then exits with 1.
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if not isinstance(error, Exception):
+            ending.diagnose_beside()
+            return
+        ending.follower.first.write_failure(error, Path(out))
+        ending.arrange(1, ending.follower.written(), at_once=host_copies.device_is_dead())
+
+    ending.at_exit = at_exit

@@ -1,0 +1,101 @@
+"""Looks for a bad value, with its neighbours, in the files and the tables that the script holds.
+
+That names the record where there is no loader, or where packing has cut the documents into blocks.
+"""
+
+import os
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from badbatch.integrations.datasets import is_table, rows_holding
+from badbatch.live.samples.identifiers import Identifier, identifies
+from badbatch.live.samples.row_order import Array
+from badbatch.live.scopes import at_hand
+
+CONTEXT = 8  # values on each side
+LEAST_MATCHING = 3
+CHUNK = 1 << 24  # values of a file
+MAX_SECONDS = 30.0
+MAX_PLACES = 10_000  # a value that is more common marks no single record
+
+
+@dataclass(frozen=True)
+class Holder:
+    keys: Mapping[str, str | int]
+    source: Mapping[str, str | int]  # {"file": "tokens.bin", "offset": 1234}
+
+
+def holder_of(
+    values: Array, at: int, frames: Iterable[FrameType], known: Collection[Any]
+) -> Holder | None:
+    """Returns the one place that has `values[at]` among the same neighbours, if all were searched.
+
+    `known` are the loaders' own data sets, whose samples are named by their index.
+    """
+    before, after = values[max(0, at - CONTEXT) : at][::-1], values[at + 1 : at + 1 + CONTEXT]
+    sources = [x for x in at_hand(frames, _may_hold) if not any(x is each for each in known)]
+    end, scores = time.monotonic() + MAX_SECONDS, dict[str, tuple[int, Holder]]()
+    for source in sources:
+        for found in _places(source, values[at].item()):
+            if time.monotonic() > end or len(scores) > MAX_PLACES:
+                return None
+            if found:
+                run, offset, holder = found
+                score = _common(run[max(0, offset - CONTEXT) : offset][::-1], before)
+                scores[repr(holder)] = score + _common(run[offset + 1 :][:CONTEXT], after), holder
+    ranked = sorted(scores.values(), key=lambda each: -each[0])
+    is_clear = ranked and ranked[0][0] >= LEAST_MATCHING
+    return ranked[0][1] if is_clear and all(x[0] < ranked[0][0] for x in ranked[1:2]) else None
+
+
+Place = tuple[Any, int, Holder]  # a run of values, an offset in it, and how to open it
+
+
+def _may_hold(value: Any) -> bool:
+    if isinstance(value, np.memmap):
+        return value.ndim == 1 and value.dtype.kind in "iu" and bool(value.filename)
+    is_records = type(value) is list and bool(value) and isinstance(value[0], Mapping)
+    return is_records or is_table(value)
+
+
+def _places(source: Any, value: int) -> Iterator[Place | None]:
+    """Also yields None now and then, so that a long search can be ended."""
+    if isinstance(source, np.memmap):
+        yield from _in_file(source, value)
+        return
+    rows = rows_holding(source, value) if is_table(source) else range(len(source))
+    for row in rows:
+        yield None
+        record = source[row]
+        for name, run in record.items() if isinstance(record, Mapping) else ():
+            for offset in _offsets(run, value):
+                keys = {k: x for k, x in Identifier()(None, 0, record).items() if identifies(k, x)}
+                yield run, offset, Holder(keys, {"row": row, "column": str(name), "offset": offset})
+
+
+def _in_file(array: "np.memmap[Any, Any]", value: int) -> Iterator[Place | None]:
+    whole = array
+    while isinstance(whole.base, np.memmap):  # a slice counts from its own start
+        whole = whole.base
+    file, first = os.path.relpath(str(whole.filename)), whole.offset // whole.itemsize
+    for start in range(0, len(whole) if whole.ndim == 1 else 0, CHUNK):
+        yield None
+        for offset in np.flatnonzero(whole[start : start + CHUNK] == value) + start:
+            yield whole, int(offset), Holder({}, {"file": file, "offset": first + int(offset)})
+
+
+def _offsets(run: Any, value: int) -> Sequence[int]:
+    if isinstance(run, list):
+        return [at for at, each in enumerate(run) if type(each) is int and each == value]
+    is_vector = getattr(run, "ndim", 0) == 1 and "int" in str(run.dtype)
+    return np.flatnonzero(np.array(run.tolist()) == value).tolist() if is_vector else ()
+
+
+def _common(own: Any, wanted: Array) -> int:
+    pairs = zip(own, wanted.tolist(), strict=False)
+    return next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(own), len(wanted)))

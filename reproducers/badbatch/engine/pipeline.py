@@ -137,7 +137,8 @@ def _stages(
         return NotReproduced(1, shrunk.target.failure)
 
     progress.show("diagnosing", shrunk.layout, shrunk.best)
-    audited = audit(diagnose(job, shrunk, confirmation, replays, deadline), replays, deadline)
+    diagnosis = diagnose(job, shrunk, confirmation, replays, deadline)
+    audited = audit(diagnosis, replays, deadline, job.capture.culprit)
     progress.show("testing", shrunk.layout, shrunk.best)
     return audited
 

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from badbatch.batch.left_whole import left_whole
+from badbatch.batch.rows import row_of
 from badbatch.contract.failure import Failure, Kind
 from badbatch.contract.report import Elements, Report, Sample, Shape
 from badbatch.engine import flakiness
@@ -15,12 +16,11 @@ from badbatch.engine.audit.verdict import Verdict
 from badbatch.engine.confirm import Confirmed, Predicted, Refuted, Skipped
 from badbatch.engine.diagnosis.cause import cause, unexplained
 from badbatch.engine.diagnosis.chain import chain
-from badbatch.engine.diagnosis.claims import BadValues
 from badbatch.engine.diagnosis.facts import Facts
 from badbatch.engine.diagnosis.fingerprint import fingerprint
 from badbatch.engine.diagnosis.log_match import compare
 from badbatch.engine.diagnosis.picture import picture
-from badbatch.engine.diagnosis.samples import led_by, samples, with_culprit
+from badbatch.engine.diagnosis.samples import is_behind, led_by, samples, with_culprit
 from badbatch.engine.diagnosis.stated import stated
 from badbatch.engine.load import Job
 from badbatch.engine.reproduce import NotReproduced
@@ -153,8 +153,9 @@ def _samples(job: Job, facts: Facts, verdict: Verdict) -> list[Sample]:
     # The cause is about the first cell, so its sample leads.
     first = samples(job.capture.samples, layout, cells[:1], ())
     named.sort(key=lambda each: each not in first)
-    is_refused = isinstance(verdict.source, BadValues) and verdict.source.verbatim
-    return with_culprit(named, job.capture.culprit, facts, cells[0]) if is_refused else named
+    if (culprit := job.capture.culprit) and is_behind(culprit, facts, verdict.source):
+        return with_culprit(named, culprit, row_of(layout, cells[0]) or 0)
+    return named
 
 
 def _fix_fields(fix: Fix | None) -> dict[str, Any]:

@@ -69,7 +69,7 @@ def _name_of(place: tuple[str, int]) -> str:
 def place_of(places: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
     """Returns the innermost line of the user's code, or else of a library other than torch."""
     file, line = min(places, key=lambda place: _distance(place[0]), default=(_OURS, 0))
-    return (file, line) if _distance(file) < 2 else None
+    return (file, line) if is_outside_torch(file) else None
 
 
 def stack() -> Iterator[tuple[FrameType, int]]:
@@ -96,6 +96,11 @@ def python_files(root: Path) -> Iterator[Path]:
 
 def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
+
+
+def is_outside_torch(file: str) -> bool:
+    """Returns whether it is the user's, or of a library that builds on torch."""
+    return _distance(file) < 2
 
 
 def is_users(file: str) -> bool:

@@ -9,13 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-_HOOKS = (
-    "_forward_pre_hooks",
-    "_forward_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-)
-
 
 def is_sharded(tensor: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
@@ -33,30 +26,25 @@ def with_own_shard(sharded: Any) -> torch.Tensor:
     mesh = sharded.device_mesh
     for number, placement in enumerate(sharded.placements):
         if placement.is_shard():
-            size, at = (
-                -(-part.shape[placement.dim] // mesh.size(number)),
-                mesh.get_local_rank(number),
-            )
+            size = -(-part.shape[placement.dim] // mesh.size(number))
+            at = mesh.get_local_rank(number)
             part = part[(*[slice(None)] * placement.dim, slice(at * size, (at + 1) * size))]
     if part.shape == (own := local(sharded)).shape:
         part.copy_(own)
-    return (
-        nn.Parameter(whole, sharded.requires_grad) if isinstance(sharded, nn.Parameter) else whole
-    )
+    is_weight = isinstance(sharded, nn.Parameter)
+    return nn.Parameter(whole, sharded.requires_grad) if is_weight else whole
 
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
     """`fully_shard` gives a module a class of its own, with the user's as the last base."""
-    kind = type(module)
-    return (
-        kind.__bases__[-1] if _is_of_distributed(kind.__bases__[0]) and kind.__bases__[1:] else kind
-    )
+    bases = type(module).__bases__
+    return bases[-1] if bases[1:] and _is_of_distributed(bases[0]) else type(module)
 
 
 def remove_hooks(module: nn.Module) -> None:
     """Gives the module new tables of hooks, so that one which shared them is left as it is."""
     state = vars(module)
-    for name in (each for each in _HOOKS if each in state):
+    for name in [x for x in state if x.endswith("_hooks") and isinstance(state[x], dict)]:
         own = ((key, x) for key, x in state[name].items() if not _is_of_distributed(x))
         state[name] = type(state[name])(own)
     for name in [name for name in state if name.startswith("__composable_api")]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import linecache
 import traceback
 import weakref
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from badbatch.batch.nested import map_leaves
-from badbatch.hooks.sites import Frames, is_users
+from badbatch.hooks.sites import Frames, is_outside_torch, is_users
 from badbatch.live.host_copies import is_large_on_gpu
 
 MAX_PARTS = 64  # a longer list or dict is no batch, and no output of a model
@@ -77,6 +78,13 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
 
 def users_scopes(frames: Frames) -> list[Scope]:
     return [Scope.of(frame, line) for frame, line in frames if is_users(frame.f_code.co_filename)]
+
+
+def library_scopes(frames: Frames) -> list[Scope]:
+    """Returns the scope of the innermost frame outside torch, if that is a library's."""
+    outer = ((x, line) for x, line in frames if is_outside_torch(x.f_code.co_filename))
+    innermost = itertools.islice(outer, 1)
+    return [Scope.of(x, line) for x, line in innermost if not is_users(x.f_code.co_filename)]
 
 
 def raised_through(error: BaseException) -> list[tuple[FrameType, int]]:

@@ -6,13 +6,15 @@ import os
 import shlex
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from badbatch.contract.errors import BadInput
 from badbatch.processes.child import python_command
+
+ExceptHook = Callable[[type[BaseException], BaseException, types.TracebackType | None], object]
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def error_behind(leaving: SystemExit) -> Exception | None:
     return context if leaving.code and isinstance(context, Exception) else None
 
 
-def print_traceback(error: BaseException) -> None:
+def print_traceback(error: BaseException, hook: ExceptHook | None = None) -> None:
     """Prints the error as Python would have, without the frames of badbatch and its hooks."""
     whole, entries, is_ours = error.__traceback__, [], False
     entry = whole
@@ -77,7 +79,7 @@ def print_traceback(error: BaseException) -> None:
     theirs = None
     for each in reversed(entries):
         theirs = types.TracebackType(theirs, each.tb_frame, each.tb_lasti, each.tb_lineno)
-    sys.excepthook(type(error), error.with_traceback(theirs), theirs)
+    (hook or sys.excepthook)(type(error), error.with_traceback(theirs), theirs)
     error.__traceback__ = whole
 
 

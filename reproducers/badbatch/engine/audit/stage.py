@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from badbatch.bundle.record import Culprit
 from badbatch.engine.audit import values
 from badbatch.engine.audit.verdict import Verdict
 from badbatch.engine.audit.verdicts import verdict_on
@@ -13,6 +14,7 @@ from badbatch.engine.audit.whole import Effect, Whole
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.diagnose import Diagnosis
 from badbatch.engine.diagnosis.claims import BadValues, Claim, GrowingLoss
+from badbatch.engine.diagnosis.samples import is_behind
 from badbatch.engine.fixes.fault import Fault, Proposal
 from badbatch.engine.fixes.proposals import proposals
 from badbatch.engine.sources import suggestions
@@ -44,14 +46,16 @@ class Audited:
     was_interrupted: bool = False
 
 
-def audit(diagnosis: Diagnosis, replays: Replays, deadline: Deadline) -> Audited:
+def audit(
+    diagnosis: Diagnosis, replays: Replays, deadline: Deadline, culprit: Culprit | None
+) -> Audited:
     shrunk, found = diagnosis.shrunk, Audited(diagnosis, _without_a_run(diagnosis))
     whole = Whole(diagnosis.facts, shrunk, shrunk.trials(Trials(replays, deadline.audit_is_over)))
     with contextlib.suppress(Stopped):
         if diagnosis.is_complete and shrunk.target.is_of_whole_batch:
             found = replace(found, verdict=next(_verdicts(diagnosis, whole)))
             found = replace(found, chain=_chain(whole, found.verdict.source))
-            found = replace(found, fix=_fix(whole, found.verdict))
+            found = replace(found, fix=_fix(whole, found.verdict, culprit))
         found = replace(found, is_complete=diagnosis.is_complete)
     return replace(found, was_interrupted=deadline.interrupted)
 
@@ -88,8 +92,9 @@ def _chain(whole: Whole, source: Claim | None) -> tuple[Link, ...]:
     return followed.violations[0].chain if followed.violations else ()
 
 
-def _fix(whole: Whole, verdict: Verdict) -> Fix | None:
-    fault = Fault(whole.facts, verdict.source, verdict.offenders, verdict.repair)
+def _fix(whole: Whole, verdict: Verdict, culprit: Culprit | None) -> Fix | None:
+    culprit = culprit if is_behind(culprit, whole.facts, verdict.source) else None
+    fault = Fault(whole.facts, verdict.source, verdict.offenders, verdict.repair, culprit)
     for proposal in islice(proposals(fault), MAX_FIXES):
         effects = []
         for effect in map(whole.after, proposal.changes):

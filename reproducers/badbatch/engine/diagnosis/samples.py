@@ -8,6 +8,7 @@ from badbatch.batch.rows import row_of
 from badbatch.bundle.record import Culprit, Samples
 from badbatch.contract.report import Sample
 from badbatch.contract.sample_names import sample_name
+from badbatch.engine.diagnosis.claims import BadValues, Claim
 from badbatch.engine.diagnosis.facts import Facts
 
 CONTEXT = 8  # tokens on each side of a bad one
@@ -32,15 +33,17 @@ def samples(
     ]
 
 
-def with_culprit(
-    named: list[Sample], culprit: Culprit | None, facts: Facts, cell: Cell
-) -> list[Sample]:
-    """Adds what capture found of the first refused value, if `cell` is what holds that."""
-    if culprit is None or facts.value_at(cell) != culprit.value:
-        return named
+def is_behind(culprit: Culprit | None, facts: Facts, claim: Claim | None) -> bool:
+    """Returns whether the claim is about the refused value that capture has followed."""
+    if not (culprit and isinstance(claim, BadValues) and claim.verbatim):
+        return False
+    return bool(facts.value_at(claim.cells[0]) == culprit.value)
+
+
+def with_culprit(named: list[Sample], culprit: Culprit, row: int) -> list[Sample]:
+    """Adds what capture found of the record that holds the first bad value."""
     if named and culprit.index not in (None, named[0].index):
         return named
-    row = row_of(facts.layout, cell) or 0
     first = named[0] if named else Sample(index=culprit.index, row=row)
     source = dict(culprit.source) if culprit.source else None
     found = {"keys": {**culprit.keys, **first.keys}, "source": source, "made_by": culprit.made_by}

@@ -8,6 +8,7 @@ import numpy as np
 
 from badbatch.batch.remap import Remap
 from badbatch.batch.tree import Node
+from badbatch.bundle.record import Culprit
 from badbatch.contract.report import Offenders
 from badbatch.engine.diagnosis.claims import BadValues, Change, Claim
 from badbatch.engine.diagnosis.facts import Array, Facts
@@ -55,6 +56,7 @@ class Fault:
     source: Claim | None
     offenders: Offenders | None
     repair: Change | None  # takes the source away
+    culprit: Culprit | None = None  # as capture found it, if it is about this source
 
     @property
     def traced(self) -> TracedViolation | None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from badbatch.engine.fixes import kernels, lengths, model, numerics, samples, values
+from badbatch.engine.fixes import kernels, lengths, model, numerics, pipeline, samples, values
 from badbatch.engine.fixes.fault import Fault, Proposal
 
 # A fault of the data set alone comes last, since any bad row is cured by leaving it out.
-_SUBJECTS = (kernels, model, numerics, lengths, values, samples)
+_SUBJECTS = (pipeline, kernels, model, numerics, lengths, values, samples)
 
 
 def proposals(fault: Fault) -> Iterator[Proposal]:

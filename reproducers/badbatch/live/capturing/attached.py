@@ -6,16 +6,19 @@ from pathlib import Path
 
 from badbatch.live import host_copies
 from badbatch.live.capturing.ending import Ending
-
-_FOR_GOOD = contextlib.ExitStack()
+from badbatch.processes.script import print_traceback
 
 
 def attach(out: str, successor: list[str]) -> None:
     """`processes.bootstrap` calls this once torch has been imported."""
     ending = Ending(Path(out), successor, shares_summary=True)
-    _FOR_GOOD.enter_context(ending.follower.active())
+    (hooks := contextlib.ExitStack()).enter_context(ending.follower.active())
+    theirs = sys.excepthook
+    sys.excepthook = lambda _, error, __: print_traceback(error, theirs)
 
     def at_exit() -> None:
+        with contextlib.suppress(Exception):  # where another thread has imported torch
+            hooks.close()
         # Python keeps the error that has ended a program, and then exits with 1.
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         if not isinstance(error, Exception):

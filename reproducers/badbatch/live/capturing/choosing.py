@@ -4,6 +4,7 @@ The best step takes the loader's batch as it came, since the report can then nam
 equals, the shortest wins.
 """
 
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -11,6 +12,7 @@ from dataclasses import replace
 import torch
 
 from badbatch.guards.violation import Violation
+from badbatch.hooks.sites import is_users
 from badbatch.live.capturing import rerun, suspects
 from badbatch.live.capturing.blames import Blame, ModelCall, OwnStatements, Until
 from badbatch.live.capturing.excerpts import bound_excerpts
@@ -40,7 +42,10 @@ def for_failure(recorder: Recorder, error: BaseException) -> list[Blame]:
 
 def for_non_finite(recorder: Recorder, plain: ModelCall, scopes: list[Scope]) -> Blame | None:
     """Returns a step that was seen to give a loss or a gradient that is not finite."""
-    for each in (*_candidates(recorder, plain, scopes, to_loss=True), plain):
+    users = [each for each in scopes if is_users(each.code.co_filename)]
+    # A library's statements are the step only where it calls a method of the model, not the model.
+    others = _candidates(recorder, plain, [x for x in scopes if x not in users], to_loss=True)
+    for each in itertools.chain(_candidates(recorder, plain, users, to_loss=True), [plain], others):
         blame = replace(each, until=Until.FINITE_GRADIENTS)
         if isinstance(rerun.error_of(blame), FloatingPointError):
             return blame

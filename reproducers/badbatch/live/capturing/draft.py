@@ -35,9 +35,8 @@ class Draft:
         if sharding.is_sharded(tensor) and not self._is_dead:
             self.note("The model was sharded. The parts that other ranks held are zeros here.")
             return sharding.with_own_shard(tensor)
-        if not (
-            tensor.is_meta or sharding.is_sharded(tensor) or (self._is_dead and tensor.is_cuda)
-        ):
+        is_lost = self._is_dead and (tensor.is_cuda or sharding.is_sharded(tensor))
+        if not (tensor.is_meta or is_lost):
             # A trial on the host must not write to what was kept.
             return tensor if isinstance(tensor, torch.nn.Parameter) else host_copies.copied(tensor)
         if self.step is None or (copy := self.step.weights.copy_of(tensor)) is None:

@@ -28,7 +28,7 @@ from badbatch.live.capturing.findings import Finding, tell
 from badbatch.live.capturing.recorder import Recorder, is_plain_pass
 from badbatch.live.capturing.writing import Written, write
 from badbatch.live.policy import Policy, StepCall
-from badbatch.live.scopes import Scope, users_scopes
+from badbatch.live.scopes import Scope, library_scopes, users_scopes
 from badbatch.output.results.files import FIRST_BAD_STEP
 
 MAX_LOSSES = 1000
@@ -37,7 +37,7 @@ MAX_LOSSES = 1000
 @dataclass(frozen=True)
 class _BackwardPass:
     plain: ModelCall
-    scopes: list[Callable[[], Scope]]
+    scopes: list[Callable[[], Scope]]  # the user's, and last that of a library's own loop
     loss: torch.Tensor  # read only later, so that backward does not wait for the device
 
 
@@ -92,6 +92,7 @@ class FirstBadStep(Policy):
         plain = suspects.of_backward(self.recorder)
         if plain and len(roots) == 1 and roots[0].numel() == 1 and internals.has_values(roots[0]):
             scopes = users_scopes((frame, frame.f_lineno) for frame in callers)
+            scopes += library_scopes(stack())
             kept = [scope.for_later() for scope in scopes]
             self._latest = _BackwardPass(plain, kept, roots[0].detach())
 

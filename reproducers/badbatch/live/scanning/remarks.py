@@ -91,6 +91,8 @@ def _ending(ledger: Ledger) -> Iterator[str]:
     elif ending.error:
         said = ending.error.detail
         text = f"The script ended with an error that no sample is to blame for: {said}."
+        if not ledger.relevant():
+            text = f"The script ended before any batch of a DataLoader reached a model: {said}."
         if ending.was_shortened:
             text += " The scan had cut its epochs short, which may be the cause."
         yield text

@@ -15,7 +15,7 @@ from badbatch.live.monitor import Mode, Monitor
 from badbatch.live.scanning import faults
 from badbatch.live.scanning.ledger import End
 from badbatch.live.scanning.loaders import Loaders, RoundOver
-from badbatch.live.scanning.one_rank import keep_to_one_rank
+from badbatch.live.scanning.one_rank import OneRank
 from badbatch.live.scanning.scanner import Scanner
 from badbatch.live.scanning.updates import Updates
 from badbatch.processes import guest
@@ -33,7 +33,7 @@ def main(command: Channel) -> None:
     board.is_setting_up = True
     scanner = Scanner(ledger, Updates(command.send), board)
     (hooks := ImportHooks()).wrap(datasets.DOWNLOADER, board.loading())
-    keep_to_one_rank(hooks)
+    OneRank(ledger).keep_to_it(hooks)
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)  # each round must split the data in the same way
     error: BaseException | None = None

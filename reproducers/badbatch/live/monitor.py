@@ -110,9 +110,8 @@ class Monitor:
     def _follows(self, module: nn.Module) -> bool:
         is_recomputed = internals.running_node() is not None  # by a checkpoint, in backward
         is_in_loader = torch.utils.data.get_worker_info() is not None
-        return not (is_recomputed or is_in_loader) and (
-            self._parts is None or unwrapped(module) in self._parts
-        )
+        is_watched = self._parts is None or unwrapped(module) in self._parts
+        return is_watched and not (is_recomputed or is_in_loader)
 
     def _on_operator(self, call: Call) -> Callable[[Any], object] | None:
         if not self.is_here:

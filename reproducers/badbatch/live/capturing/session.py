@@ -110,7 +110,9 @@ class Session:
             return Finding(step, Failure(type(error).__name__, line=site.line), cause, "raised")
         violation, culprits = breach.violation, []
         with loading_again():
-            culprits = of_refused(breach.found, self.recorder.batches, frames)
+            # A server that fails again and again must not search its files each time.
+            searched = [] if violation.failure in self._saved else frames
+            culprits = of_refused(breach.found, self.recorder.batches, searched)
         value = wording.value_at(violation.argument, violation.coordinates, violation.value)
         at = f", at {violation.line}" if violation.line else ""
         cause = f"{value}; {wording.limit(violation)}{at}"

@@ -1,0 +1,96 @@
+"""The record that a person can open, where the loader's index is not enough."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+import badbatch
+from training import reported
+
+
+def culprits(folder, model, loop):
+    with pytest.raises(IndexError), badbatch.capture(model, out=folder), badbatch.guard():
+        loop()
+    return json.loads((folder / "failures.jsonl").read_text())["samples"]
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_value_of_a_mapped_file_is_named_only_if_it_is_there_once(tmp_path, monkeypatch, copies):
+    monkeypatch.chdir(tmp_path)
+    stored = np.random.default_rng(0).integers(50, size=4000).astype(np.uint16)
+    stored[[100, 2345]] = 77  # the first has other neighbours
+    np.tile(stored, copies).tofile("tokens.bin")
+    tokens, model = np.memmap("tokens.bin", np.uint16, "r")[1000:], nn.Embedding(50, 2)
+
+    def loop():
+        model(torch.tensor(np.stack([tokens[x : x + 16] for x in (3, 1340)]).astype(np.int64)))
+
+    there = {"index": None, "source": {"file": "tokens.bin", "offset": 2345}}
+    assert culprits(tmp_path / "out", model, loop) == [there] * (copies == 1)
+
+
+def test_a_packed_block_leads_back_to_its_document(tmp_path):
+    drawn = torch.randint(50, (20, 11), generator=torch.Generator().manual_seed(0))
+    drawn[12, 5] = 50
+    documents = [{"id": f"doc{n}", "tokens": x} for n, x in enumerate(drawn.tolist())]
+    blocks, model = drawn.flatten()[:208].view(-1, 16), nn.Embedding(50, 2)
+
+    def loop(documents=documents):
+        for batch in DataLoader(blocks, 2):
+            model(batch)
+
+    (found,) = culprits(tmp_path, model, loop)
+    assert (found["index"], found["keys"]) == (8, {"id": "doc12"})
+    assert found["source"] == {"row": 12, "column": "tokens", "offset": 5}
+
+
+class Masks(Dataset):
+    def __init__(self, edge, mode):
+        self.masks, self.mode = torch.zeros(6, 1, 1, 8, 8), mode
+        self.masks[4, ..., 4:] = edge
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        mask = F.interpolate(self.masks[index], 16, mode=self.mode)
+        return torch.full((1, 16, 16), float(index)), mask[0, 0].round().clamp(min=0).long()
+
+
+@pytest.mark.parametrize(("edge", "mode"), [(11, "bicubic"), (12, "nearest")])
+def test_a_transform_is_blamed_only_where_the_stored_mask_is_sound(tmp_path, edge, mode):
+    model = nn.Conv2d(1, 12, 1)
+
+    def loop():
+        for image, mask in DataLoader(Masks(edge, mode), 3):
+            F.cross_entropy(model(image), mask)
+
+    (found,) = culprits(tmp_path, model, loop)
+    is_sound = edge < 12
+    assert found["index"] == 4 and ("interpolate" in found.get("made_by", "")) == is_sound
+    report = reported(tmp_path / "bundle.pt")
+    assert (report.fix_kind == "transform") == is_sound
+    assert report.samples[0].made_by == found.get("made_by")
+
+
+class Shards(IterableDataset):
+    def __iter__(self):
+        shard = get_worker_info().id
+        for n in range(8):
+            label = 9 if (shard, n) == (1, 6) else 0
+            yield {"key": f"shard{shard}/{n}", "x": torch.ones(2) * n, "y": label}
+
+
+def test_a_stream_of_several_workers_is_named_by_its_keys_and_no_index(tmp_path):
+    model = nn.Linear(2, 3)
+
+    def loop():
+        for batch in DataLoader(Shards(), 4, num_workers=2):
+            F.cross_entropy(model(batch["x"]), batch["y"])
+
+    assert culprits(tmp_path, model, loop) == [{"index": None, "keys": {"key": "shard1/6"}}]

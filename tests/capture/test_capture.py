@@ -23,7 +23,7 @@ def captured(model, out, action, error=Exception):
 def test_a_loop_leaves_the_failing_batch_and_its_step(tmp_path):
     model = Net()
     path = captured(model, tmp_path, lambda: train(model, batches(word=WORDS)), IndexError)
-    assert list(tmp_path.iterdir()) == [tmp_path / "bundle.pt"]
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["bundle.pt", "failures.jsonl"]
     assert "step 3. The model's class is Net" in notes_of(path)
     assert shrunk(path).cause.startswith("inputs[0][2, 1] is 50")
 

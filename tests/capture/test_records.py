@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from training import reported
 
 import badbatch
-from training import reported
 
 
 def culprits(folder, model, loop):

@@ -120,7 +120,7 @@ def test_the_status_is_the_scripts_whatever_becomes_of_the_bundle(tmp_path, flag
     (tmp_path / "train.py").write_text(leaves)
     done = badbatch("run", "-o", "out", *flags, "train.py", cwd=tmp_path)
     assert done.returncode == 9 and said in done.stdout + done.stderr
-    assert [each.name for each in (tmp_path / "out").iterdir()] == ["bundle.pt"]
+    assert {each.name for each in (tmp_path / "out").iterdir()} == {"bundle.pt", "failures.jsonl"}
 
 
 @pytest.mark.parametrize("command", [[], ["absent.py"]])

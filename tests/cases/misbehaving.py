@@ -54,11 +54,12 @@ class Lookup(nn.Module):
 
 
 class NeedsItsWeights(nn.Module):
-    """The bad index comes out of 2 MB of weights, and zeros give a good one."""
+    """The bad index comes out of 2 MB of weights. Zeros and new weights give a good one."""
 
     def __init__(self):
         super().__init__()
         self.scores = nn.Embedding(5000, 100)
+        self.scores.weight.data[:, 0] += 5
         self.table = nn.Embedding(3, 2)
 
     def forward(self, ids):

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+import os
 import pickle
 import signal
 import subprocess
@@ -140,7 +141,8 @@ def test_an_adapter_in_the_code_is_used_and_left_out_of_the_test_file(tmp_path, 
 def test_redact_zeroes_minimal_and_says_what_it_leaves(tmp_path):
     ids = torch.tensor([[1, 2, 3], [4, 10, 6]])
     bundle = saved(tmp_path, inputs=ids, targets=torch.ones(2, 3, 4), loss_fn=torch.nn.MSELoss())
-    done = badbatch("shrink", bundle, "--code", CODE, "--redact", cwd=tmp_path)
+    wide = {**os.environ, "COLUMNS": "200"}
+    done = badbatch("shrink", bundle, "--code", CODE, "--redact", cwd=tmp_path, env=wide)
     minimal = torch.load(tmp_path / "badbatch-out/minimal.pt", weights_only=False)
     assert (minimal["inputs"].tolist(), minimal["targets"].tolist()) == ([[10]], [[[0] * 4]])
     assert "values of inputs;" in " ".join(done.stdout.split())

@@ -56,7 +56,7 @@ def test_minimal_keeps_the_keys_and_the_weights(lookup):
 
 
 def test_the_test_file_runs_alone_and_shows_its_input(lookup, tmp_path):
-    assert "1 passed, 1 skipped" in alone(lookup, tmp_path)
+    assert "2 passed" in alone(lookup, tmp_path)
     assert "2 passed" in alone(lookup, tmp_path, "self.table(ids)")
     assert "torch.tensor([[10]])" in lookup.test_file
     assert ast.get_docstring(ast.parse(lookup.test_file)).startswith(lookup.report.cause)
@@ -81,8 +81,11 @@ def test_expect_fixed_makes_a_regression_test(tmp_path):
 
 def test_weights_that_matter_and_do_not_fit_are_read_from_minimal(tmp_path):
     torch.manual_seed(0)
-    result = shrink({"model": NeedsItsWeights(), "inputs": torch.arange(30)}, tmp_path)
-    assert result.report.test_verified
+    model = NeedsItsWeights()
+    with torch.no_grad():
+        model.scores.weight[:, 50] += 10
+    result = shrink({"model": model, "inputs": torch.arange(30)}, tmp_path)
+    assert result.report.test_verified and result.report.test_needs_minimal
     assert len(result.test_file) < 50_000
     assert "1 passed, 1 skipped" in alone(result, tmp_path / "alone")
     shutil.copy(inspect.getfile(misbehaving), result.out)
@@ -90,7 +93,8 @@ def test_weights_that_matter_and_do_not_fit_are_read_from_minimal(tmp_path):
 
 
 def test_the_test_file_leaves_no_temporary_folder_even_after_a_crash(tmp_path, monkeypatch):
-    result = shrink({"model": WarnsThenAborts(), "inputs": torch.tensor([1, 7])}, tmp_path)
+    bundle = {"model": WarnsThenAborts(), "inputs": torch.tensor([1, 7])}
+    result = shrink(bundle, tmp_path, redact=True)  # so that the file embeds the code
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(temporary))
     assert "mkdtemp" in result.test_file

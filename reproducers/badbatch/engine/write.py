@@ -33,8 +33,8 @@ from badbatch.secrets.patterns import masked_fields
 LARGE_BYTES = 512 << 20
 _MASKED = "The bundle holds what looks like a secret. The result files have stars in its place."
 _NEEDS_MINIMAL = (
-    "The model does not fit into the pytest file as plain source, so `test_model` needs minimal.pt "
-    "beside it. From a service, download reproducer.zip, which holds both."
+    "The pytest file does not hold this model, so `test_model` needs minimal.pt beside it. "
+    "From a service, download reproducer.zip, which holds both."
 )
 
 

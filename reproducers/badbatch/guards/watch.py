@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -231,3 +232,20 @@ def _operators(rule: Rule) -> list[tuple[Any, tuple[str, ...]]]:
 
 
 _operators_of_torch = functools.cache(_operators)
+
+
+@dataclass(frozen=True)
+class Breach:
+    """A broken rule, with the argument and the call that broke it."""
+
+    violation: Violation
+    found: BadArgument
+    call: Call
+
+
+def breach_behind(error: BaseException | None) -> Breach | None:
+    """Reads it from the traceback of a handler's `Violation`, which itself holds no tensor."""
+    for frame, _ in traceback.walk_tb(error.__traceback__) if error else ():
+        if frame.f_code is Watch._checked.__code__ and frame.f_locals.get("violation") is error:
+            return Breach(*(frame.f_locals[name] for name in ("violation", "found", "call")))
+    return None

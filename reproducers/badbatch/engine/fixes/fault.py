@@ -78,6 +78,7 @@ class Fault:
         paths = (each.path for each in layout.root.leaves() if each.pattern == leaf.pattern)
         parts = (x if column is None else x[..., column] for x in map(self.facts.values, paths))
         values = np.concatenate([part.ravel() for part in parts])
+        values = values.astype(np.int64) if values.dtype.kind in "iu" else values  # or sums wrap
         bad = np.unique(values[self._offend(values)])
         return Field(leaf, column, values, bad, traced.violation.valid[1])
 

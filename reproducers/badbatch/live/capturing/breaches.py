@@ -8,18 +8,11 @@ from typing import Any
 
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
-from badbatch.guards.watch import Watch
+from badbatch.guards.watch import Breach, Watch, breach_behind
 from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import is_ours, is_users
 from badbatch.live.policy import Policy, StepCall
 from badbatch.live.scopes import raised_through
-
-
-@dataclass(frozen=True)
-class Breach:
-    violation: Violation
-    found: BadArgument
-    call: Call
 
 
 @dataclass
@@ -46,7 +39,7 @@ class Breaches(Policy):
 
     def behind(self, error: BaseException | None) -> Breach | None:
         if not (error and (latest := self._latest)):
-            return None
+            return breach_behind(error)  # of the script's own `guard`
         checking = (x for x, _ in raised_through(error) if x.f_code is Watch.run.__code__)
         is_its = error is latest.violation or any(
             x.f_locals["call"] is latest.call for x in checking

@@ -8,6 +8,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
+from training import opened, reported
 
 from badbatch.contract.report import Report
 from jobs import badbatch
@@ -89,22 +91,47 @@ def test_a_scan_of_one_rank_never_clears_the_data_of_another(tmp_path, loader, s
     assert badbatch("scan", "train.py", cwd=tmp_path).returncode == status
 
 
-def test_a_sharded_model_is_shrunk_in_one_process(tmp_path):
-    sharded = """
-        from torch.distributed.fsdp import fully_shard
+SHARDED = """
+    from torch.distributed import fsdp
+    from torch.distributed.tensor import Replicate, parallel
 
-        dist.init_process_group("gloo")
-        mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-        model = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Linear(5, 3))
-        for part in (model[1], model):
-            fully_shard(part, mesh=mesh)
-        train(DataLoader(data, 4, sampler=DistributedSampler(data)), model)
-    """
-    script(tmp_path, TRAINS, sharded)
-    done = run(tmp_path, *TORCHRUN, "train.py")
-    report = the_report(tmp_path)
-    assert done.returncode == 1 and done.stdout.count(report.cause[:12]) == 1
-    assert report.test_verified and [each.index for each in report.samples] == [13]
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    data = [(torch.tensor([1, 9 + (n == 13)]), n % 3) for n in range(32)]
+    model = torch.nn.Sequential(torch.nn.Embedding(10, 4), torch.nn.Linear(4, 3))
+    if dist.get_rank() == 0:
+        torch.save(model.state_dict(), "whole.pt")
+    {sharding}
+    for ids, labels in DataLoader(data, 4, sampler=DistributedSampler(data)):
+        torch.nn.functional.cross_entropy(model(ids)[:, 0], labels).backward()
+"""
+SHARDINGS = {
+    "fsdp1": "model = fsdp.FullyShardedDataParallel(model, device_id=torch.device('cpu'))",
+    "fsdp2": "[fsdp.fully_shard(part, mesh=mesh) for part in (model[1], model)]",
+    "tensors": "parallel.parallelize_module("
+    "model, mesh, {'0': parallel.ColwiseParallel(output_layouts=Replicate())})",
+}
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_a_sharded_model_is_shrunk_in_one_process(tmp_path, sharding):
+    script(tmp_path, TRAINS, SHARDED.format(sharding=SHARDINGS[sharding]))
+    assert run(tmp_path, "--no-shrink", *TORCHRUN, "train.py").returncode == 1
+    (line,) = failures(tmp_path)
+    bundle = tmp_path / "out" / line["bundle"]
+    assert [x["index"] for x in line["samples"]] == [x.index for x in reported(bundle).samples]
+    assert line["samples"][0]["index"] == 13
+    saved, whole = opened(bundle).model.state_dict(), torch.load(tmp_path / "whole.pt")
+    assert saved.keys() == whole.keys() and any(each.any() for each in saved.values())
+    assert all(((x == whole[name]) | (x == 0)).all() for name, x in saved.items())
+
+
+def test_ranks_that_fail_together_print_one_summary(tmp_path):
+    script(tmp_path, TRAINS, "dist.init_process_group('gloo'); train(DataLoader(data, 4))")
+    done = run(tmp_path, "--no-shrink", *TORCHRUN, "train.py")
+    assert done.returncode == 1 and done.stdout.count("badbatch shrink") == 1
+    assert sorted(each["rank"] for each in failures(tmp_path)) == [0, 1]
 
 
 def test_a_server_answers_the_next_request_and_each_bad_one_is_on_record(tmp_path):

@@ -20,9 +20,7 @@ def unpacked(path: Path) -> list[Path]:
     """Returns the path, or the folders in it if it is a zip of folders, as an upload is."""
     if not _is_zip_of_files(path):
         return [path]
-    folder = Path(tempfile.mkdtemp(), path.stem)
-    atexit.register(shutil.rmtree, folder.parent, ignore_errors=True)
-    unzip(path, folder)
+    unzip(path, folder := _until_exit() / path.stem)
     entries = visible_entries(folder)
     return entries if entries and all(map(Path.is_dir, entries)) else [folder]
 
@@ -34,6 +32,7 @@ def is_adapter(path: Path) -> bool:
 def merged_weights(paths: Iterable[Path], read: Callable[[Path], Any]) -> Any:
     """Returns the one checkpoint, or the weights of all in one dict."""
     files = list(dict.fromkeys(file for path in paths for file in weight_files(path)))
+    files = [_consolidated(each) if each.is_dir() else each for each in files]
     if len(files) == 1:
         return read(files[0])
     merged: dict[str, Any] = {}
@@ -47,6 +46,26 @@ def merged_weights(paths: Iterable[Path], read: Callable[[Path], Any]) -> Any:
             )
         merged |= weights
     return merged
+
+
+def _consolidated(folder: Path) -> Path:
+    """Returns a plain checkpoint with all that `torch.distributed.checkpoint` wrote to a folder."""
+    from torch.distributed.checkpoint import CheckpointException
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    file = _until_exit() / f"{folder.name}.pt"
+    try:
+        dcp_to_torch_save(folder, file)
+    except (Exception, CheckpointException) as error:
+        reason = str(error).strip().rpartition("\n")[2][:500]
+        message = f"The distributed checkpoint {folder.name} cannot be read ({reason})."
+        raise BadInput("bad_weights", message, "Put the files of all ranks in it.") from error
+    return file
+
+
+def _until_exit() -> Path:
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
+    return Path(folder)
 
 
 def pretrained(folder: Path) -> Any:

@@ -40,6 +40,8 @@ def weights_in(checkpoint: Any) -> Mapping[str, Any]:
         return weights_in(checkpoint[(usual or holding)[0]])
     if not holding and (is_weights(checkpoint) or not checkpoint):
         return checkpoint
+    if len(checkpoint) == 1 and isinstance(inner := next(iter(checkpoint.values())), Mapping):
+        return weights_in(inner)  # as `{"app": {"model": ..., "optim": ...}}`
     key = next(iter(usual or holding), "KEY")
     raise BadInput(
         "ambiguous_weights",

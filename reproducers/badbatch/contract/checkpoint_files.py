@@ -9,12 +9,16 @@ from badbatch.contract.errors import BadInput
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
+DCP_METADATA = ".metadata"  # of `torch.distributed.checkpoint`
+
 _INDEX = ".index.json"
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)")
 
 
 def files_of(path: Path) -> list[Path]:
     """Returns all that is read for this path, and so not a trainer's optimizer or logs."""
+    if (path / DCP_METADATA).is_file():
+        return [path / DCP_METADATA, *sorted(path.glob("*.distcp"))]
     configs = (CONFIG, "generation_config.json", ADAPTER_CONFIG, f"*{_INDEX}")
     described = [file for name in configs for file in path.glob(name)] if path.is_dir() else []
     return [*described, *weight_files(path)]
@@ -22,6 +26,8 @@ def files_of(path: Path) -> list[Path]:
 
 def weight_files(path: Path) -> list[Path]:
     """Returns the weights of a folder, those that an index lists, or all shards of a shard."""
+    if (path / DCP_METADATA).is_file():
+        return [path]  # its files can be read only together
     if path.is_dir():
         files = sorted(each for each in path.iterdir() if not each.name.startswith("."))
         kinds = ("*.safetensors", "*model*.bin", "*" if len(files) == 1 else "*-of-*")

@@ -16,6 +16,7 @@ import torch
 from badbatch.batch.nested import tensors_in
 from badbatch.cuda import error_texts
 from badbatch.guards import faults
+from badbatch.guards.sharded import bad_shard
 from badbatch.guards.table import BadArgument, Rule
 from badbatch.guards.violation import Violation
 from badbatch.hooks import functions, internals, operators
@@ -23,6 +24,7 @@ from badbatch.hooks.internals import Operator
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import Site, site_of, stack
+from badbatch.integrations import sharding
 
 log = logging.getLogger(__name__)
 
@@ -209,10 +211,12 @@ def watch_everywhere(rule: Rule) -> None:
 def _bad_argument(rule: Rule, parameters: tuple[str, ...], call: Call) -> BadArgument | None:
     named = call.named()
     arguments = [named[name] for name in parameters]
-    if not all(_readable(x) or (rule.takes_sparse and x.is_sparse) for x in tensors_in(arguments)):
+    odd = [x for x in tensors_in(arguments) if not _readable(x)]
+    is_sharded = odd and all(sharding.is_sharded(x) and _readable(sharding.local(x)) for x in odd)
+    if not (is_sharded or all(rule.takes_sparse and x.is_sparse for x in odd)):
         return None
     with unobserved(), internals.untransformed(), operators.paused():
-        return rule.check(*arguments)
+        return bad_shard(rule, arguments) if is_sharded else rule.check(*arguments)
 
 
 def _readable(tensor: torch.Tensor) -> bool:

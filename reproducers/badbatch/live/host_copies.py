@@ -48,16 +48,16 @@ def is_large_on_gpu(value: Any) -> bool:
 def copied(tensor: torch.Tensor) -> torch.Tensor:
     if not internals.has_values(tensor):
         return tensor
-    return _like(tensor, tensor.detach().to("cpu", copy=True))
+    return like(tensor, tensor.detach().to("cpu", copy=True))
 
 
 def zeroed(tensor: torch.Tensor) -> torch.Tensor:
     """Returns zeros like the tensor. Its shape and type can be read even on a dead device."""
-    return _like(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))
+    return like(tensor, torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))
 
 
 def without_values(tensor: torch.Tensor) -> torch.Tensor:
-    return _like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    return like(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
 
 
 @contextlib.contextmanager
@@ -72,7 +72,8 @@ def same_draws_afterwards() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Returns the values as a weight if the original is one, and notes the original's GPU."""
     if isinstance(original, torch.nn.Parameter):
         values = torch.nn.Parameter(values, original.requires_grad)
     if (index := gpu_of(original)) is not None:

@@ -24,7 +24,15 @@ from badbatch.guards.select import rules_for
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Watch
-from badbatch.hooks import compiling, internals, loaders, module_calls, operators, updates
+from badbatch.hooks import (
+    compiling,
+    internals,
+    loaders,
+    mapped_files,
+    module_calls,
+    operators,
+    updates,
+)
 from badbatch.hooks.operators import Call
 from badbatch.integrations.offers import LoadedBatch
 from badbatch.live import compiled_calls
@@ -159,6 +167,7 @@ def _counted(monitor: Monitor) -> Iterator[None]:
             _PATCHES.enter_context(module_calls.wrapping(_on_module_call))
             _PATCHES.enter_context(compiling.wrapping(_on_compile))
             _PATCHES.enter_context(loaders.watching(_on_batch))
+            _PATCHES.enter_context(mapped_files.remembering())
             _PATCHES.enter_context(updates.wrapping_backward(_on_backward))
             _PATCHES.enter_context(updates.before_each(_on_update))
         _active = (*_active, monitor)

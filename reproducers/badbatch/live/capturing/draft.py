@@ -24,17 +24,19 @@ class Draft:
     def note(self, text: str) -> None:
         self.notes[text] = None
 
-    def note_model(self, model: object) -> None:
+    def note_model(self, model: torch.nn.Module) -> None:
         assert self.step
-        self.note(f"Captured in {self.step.name}. The model's class is {type(model).__name__}.")
+        name = sharding.plain_class(sharding.inside_wrapper(model)).__name__
+        self.note(f"Captured in {self.step.name}. The model's class is {name}.")
+        if sharding.flat_weights(model) or any(map(sharding.is_sharded, model.parameters())):
+            self.note("The model was sharded. The parts that other ranks held are zeros here.")
 
     def placed(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns what stands for the tensor in the bundle."""
         if self.stand_in:
             return self.stand_in(tensor)
         if sharding.is_sharded(tensor) and not self._is_dead:
-            self.note("The model was sharded. The parts that other ranks held are zeros here.")
-            return sharding.with_own_shard(tensor)
+            return host_copies.like(tensor, sharding.with_own_shard(tensor))
         is_lost = self._is_dead and (tensor.is_cuda or sharding.is_sharded(tensor))
         if not (tensor.is_meta or is_lost):
             # A trial on the host must not write to what was kept.

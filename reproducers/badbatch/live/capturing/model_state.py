@@ -68,7 +68,7 @@ class ModelState:
                 is_there = isinstance(now, torch.Tensor) and now.shape == value.blank.shape
                 value = now if is_there else value.blank
             if isinstance(value, nn.Module):
-                return twins.get(id(unwrapped(value)), value)
+                return twins.get(id(unwrapped(sharding.inside_wrapper(value))), value)
             if isinstance(value, types.MethodType) and id(value.__self__) in twins:
                 return types.MethodType(value.__func__, twin(value.__self__))
             if isinstance(value, torch.Tensor) and id(value) not in twins:
@@ -81,7 +81,9 @@ class ModelState:
             state.update({name: _within(twin, value) for name, value in attributes.items()})
             accelerate.remove_autocast(twins[id(module)])
             accelerate.remove_hook(twins[id(module)])
-            sharding.remove_hooks(twins[id(module)])
+            sharding.remove_traces(twins[id(module)])
+        for handle in sharding.flat_weights(self.model):
+            sharding.unflatten(handle, twins, placed, host_copies.like)
         model: nn.Module = twin(self.model)
         return model
 

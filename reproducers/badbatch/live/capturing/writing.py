@@ -65,7 +65,7 @@ def write(
 
 
 def say(text: str) -> None:
-    print(f"badbatch: {text}", file=sys.stderr, flush=True)
+    print(f"badbatch: {text}\n", end="", file=sys.stderr, flush=True)  # at once, as ranks share it
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ def of_refused(
             culprits[0] = replace(culprits[0], made_by=made_by)
     is_named = culprits and (culprits[0].keys or culprits[0].made_by)
     ours = [each.dataset for each in batches]
-    if not is_named and (holder := holders.holder_of(values.ravel(), at, frames, ours)):
+    if frames and not is_named and (holder := holders.holder_of(values.ravel(), at, frames, ours)):
         own = culprits[0] if culprits else Culprit(None, {})
         culprits[:1] = [replace(own, keys=holder.keys, source=holder.source)]
     return [replace(each, value=first) for each in culprits[:1]] + culprits[1:]

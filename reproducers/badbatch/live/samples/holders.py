@@ -3,7 +3,6 @@
 That names the record where there is no loader, or where packing has cut the documents into blocks.
 """
 
-import os
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from badbatch.hooks import mapped_files
+from badbatch.hooks.mapped_files import TokenFile
 from badbatch.integrations.datasets import is_table, rows_holding
 from badbatch.live.samples.identifiers import Identifier, identifies
 from badbatch.live.samples.row_order import Array
@@ -38,7 +39,9 @@ def holder_of(
     `known` are the loaders' own data sets, whose samples are named by their index.
     """
     before, after = values[max(0, at - CONTEXT) : at][::-1], values[at + 1 : at + 1 + CONTEXT]
-    sources = [x for x in at_hand(frames, _may_hold) if not any(x is each for each in known)]
+    held = [x for x in at_hand(frames, _may_hold) if not any(x is each for each in known)]
+    files = {*filter(None, map(TokenFile.of, held)), *mapped_files.opened()}
+    sources = [*files, *(x for x in held if not isinstance(x, np.memmap))]
     end, scores = time.monotonic() + MAX_SECONDS, dict[str, tuple[int, Holder]]()
     for source in sources:
         for found in _places(source, values[at].item()):
@@ -57,15 +60,13 @@ Place = tuple[Any, int, Holder]  # a run of values, an offset in it, and how to 
 
 
 def _may_hold(value: Any) -> bool:
-    if isinstance(value, np.memmap):
-        return value.ndim == 1 and value.dtype.kind in "iu" and bool(value.filename)
     is_records = type(value) is list and bool(value) and isinstance(value[0], Mapping)
-    return is_records or is_table(value)
+    return is_records or is_table(value) or isinstance(value, np.memmap)
 
 
 def _places(source: Any, value: int) -> Iterator[Place | None]:
     """Also yields None now and then, so that a long search can be ended."""
-    if isinstance(source, np.memmap):
+    if isinstance(source, TokenFile):
         yield from _in_file(source, value)
         return
     rows = rows_holding(source, value) if is_table(source) else range(len(source))
@@ -78,15 +79,12 @@ def _places(source: Any, value: int) -> Iterator[Place | None]:
                 yield run, offset, Holder(keys, {"row": row, "column": str(name), "offset": offset})
 
 
-def _in_file(array: "np.memmap[Any, Any]", value: int) -> Iterator[Place | None]:
-    whole = array
-    while isinstance(whole.base, np.memmap):  # a slice counts from its own start
-        whole = whole.base
-    file, first = os.path.relpath(str(whole.filename)), whole.offset // whole.itemsize
-    for start in range(0, len(whole) if whole.ndim == 1 else 0, CHUNK):
+def _in_file(file: TokenFile, value: int) -> Iterator[Place | None]:
+    whole, first = file.values(), file.start // file.dtype.itemsize
+    for start in range(0, len(whole), CHUNK):
         yield None
-        for offset in np.flatnonzero(whole[start : start + CHUNK] == value) + start:
-            yield whole, int(offset), Holder({}, {"file": file, "offset": first + int(offset)})
+        for offset in (np.flatnonzero(whole[start : start + CHUNK] == value) + start).tolist():
+            yield whole, offset, Holder({}, {"file": file.name, "offset": first + offset})
 
 
 def _offsets(run: Any, value: int) -> Sequence[int]:

@@ -144,6 +144,20 @@ class LoaderLoop:
             self.states[position] = self.states[position] or State.PENDING
 
 
+@dataclass
+class FileScan:
+    """A file of tokens that the script reads without a loader."""
+
+    size: int
+    is_done: bool = False
+    count: int = 0  # of its bad places
+    bad: dict[int, Fault] = field(default_factory=dict)  # the first of those, by offset
+
+
+class RoundOver(BaseException):
+    """Ends the script, which has nothing more to show. `except Exception` lets it through."""
+
+
 class End(Enum):
     """What ended the script."""
 
@@ -175,6 +189,9 @@ class Ledger:
     doubted: Round | None = None  # whose error may have come from a shortened epoch
     round: Round = field(default_factory=Round)
     loops: dict[tuple[str | None, bool, DatasetKey], LoaderLoop] = field(default_factory=dict)
+    files: dict[str, FileScan] = field(default_factory=dict)
+    # By rule, the faults of steps that no batch fed. None once a file is seen to explain it.
+    strays: dict[str, Fault | None] = field(default_factory=dict)
     held: Counter[DatasetKind] = field(default_factory=Counter)  # the script's data sets
     drawn: dict[DatasetKind, bytearray] = field(default_factory=dict)  # of those under any `Subset`
     recognised: set[int] = field(default_factory=set)  # the wanted samples found by their marks
@@ -200,6 +217,10 @@ class Ledger:
         return [
             x for x in used if x.is_looped or x.suspects or x.findings or x.dataset not in looped
         ]
+
+    def token_files(self) -> dict[str, FileScan]:
+        """Returns none where there is a loader, since the files are then its data set's."""
+        return {} if self.loops else self.files
 
     def unfinished(self) -> list[LoaderLoop]:
         return [each for each in self.relevant() if not each.is_done or each.is_hopeless]

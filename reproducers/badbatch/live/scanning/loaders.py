@@ -18,15 +18,11 @@ from badbatch.live import monitor
 from badbatch.live.scanning import plans, sampling
 from badbatch.live.scanning.feed import Feed
 from badbatch.live.scanning.held import HeldData, kind_of
-from badbatch.live.scanning.ledger import DatasetKey, DatasetKind, End, LoaderLoop
+from badbatch.live.scanning.ledger import DatasetKey, DatasetKind, End, LoaderLoop, RoundOver
 from badbatch.live.scanning.pace import PATIENT_SECONDS, Pace
 from badbatch.live.scanning.scanner import Scanner
 
 MIN_LENGTH = 8  # a framework may take a share of an epoch, or accumulate over several batches
-
-
-class RoundOver(BaseException):
-    """Ends the script, which has nothing more to show. `except Exception` lets it through."""
 
 
 class Loaders:

@@ -1,5 +1,6 @@
 """Finds the Python script behind a command, such as a launcher's or a shell's, to scan it alone."""
 
+import contextlib
 import json
 import os
 import sys
@@ -7,7 +8,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from badbatch.contract.errors import BadInput
 from badbatch.processes import bootstrap, guest
@@ -17,7 +18,7 @@ from badbatch.processes.script import Program, Script
 from badbatch.processes.shelter import sheltered
 
 _FOUND = "script.json"
-_KEPT: list[Any] = []
+_FOR_GOOD = contextlib.ExitStack()
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Located:
 
 
 def locate(program: Program, is_protected: bool) -> Located:
-    """Runs the command behind the barrier, until one of its processes makes a loader."""
+    """Runs the command behind the barrier, until a process makes a loader or an optimizer."""
     with tempfile.TemporaryDirectory(prefix="badbatch-", ignore_cleanup_errors=True) as scratch:
         found = Path(scratch, _FOUND)
         environment = {**os.environ, "BADBATCH_SCAN": "1"}
@@ -49,7 +50,7 @@ def locate(program: Program, is_protected: bool) -> Located:
                 time.sleep(POLL_SECONDS)
             said = child.output(1000).strip()
         if not found.exists():
-            message = f"`{program}` ended, and none of its processes made a DataLoader. {said}"
+            message = f"`{program}` ended before it made a DataLoader or an optimizer. {said}"
             raise BadInput("no_script", message, "Give the training script itself.")
         words, folder, seen = json.loads(found.read_text())
     added = {k: x for k, x in seen.items() if os.environ.get(k) != x and scratch not in x}
@@ -58,6 +59,7 @@ def locate(program: Program, is_protected: bool) -> Located:
 
 def attach(found: str) -> None:
     """`processes.bootstrap` calls this in each process of the command, once it has torch."""
+    from torch.optim import Optimizer
     from torch.utils.data import DataLoader
 
     guest.settle_in()
@@ -70,5 +72,5 @@ def attach(found: str) -> None:
         os.rename(own, found)
         os._exit(1)  # so that a launcher ends the other ranks, and a shell goes no further
 
-    _KEPT.append(patch := wrapped(DataLoader, "__init__", lambda _: report))
-    patch.__enter__()
+    for owner, name in ((DataLoader, "__init__"), (Optimizer, "__init__")):
+        _FOR_GOOD.enter_context(wrapped(owner, name, lambda _: report))

@@ -38,7 +38,7 @@ def test_the_samples_that_crashed_the_run_pass():
     script = [{script}]
     samples = ",".join(f"{{index}}:{{mark}}" for index, mark in SAMPLES.items())
     with tempfile.TemporaryDirectory() as out:
-        options = ["--out", out, "--samples", samples, *OPTIONS]
+        options = ["--out", out, *(["--samples", samples] if samples else []), *OPTIONS]
         command = [sys.executable, "-m", "badbatch", "scan", *options, *script]
         done = subprocess.run(command, cwd=os.path.normpath(FOLDER), capture_output=True, text=True)
         if not Path(out, "scan.json").exists():
@@ -70,7 +70,8 @@ def next_commands(
     known = [capture.culprit, *(capture.samples.rows if capture.samples else ())]
     marks = {each.index: each.mark for each in known if each and each.index is not None}
     samples = {x.index: marks[x.index] for x in report.samples[:MAX_SAMPLES] if x.index in marks}
-    if not (report.samples and (samples or capture.samples)):
+    is_of_file = any(x.index is None and "file" in (x.source or ()) for x in report.samples)
+    if not (is_of_file or (report.samples and (samples or capture.samples))):
         return []
     secrets = secret_arguments(words)
     in_python, in_shell = [*map(repr, words)], [*map(shlex.quote, words)]
@@ -78,7 +79,7 @@ def next_commands(
         in_python[at] = f"{prefix!r} + secret({name!r})" if prefix else f"secret({name!r})"
         in_shell[at] = f'{shlex.quote(prefix)}"${name}"' if prefix else f'"${name}"'
     find_more = "Find more", f"badbatch scan {' '.join(in_shell)}"
-    if not samples:
+    if not (samples or is_of_file):
         return [find_more]
     text = _TEST.format(
         samples=samples,

@@ -36,6 +36,8 @@ def faults(ledger: Ledger, names: Names) -> Iterator[str]:
             f"A batch failed, and none of its samples {found}. Look at the batch's size and mix, "
             f"and at any state that steps hand on: {fault.cause}."
         )
+    for fault in (x for rule, x in ledger.strays.items() if x and rule not in explained):
+        yield f"A step failed, and the scan could not follow its data: {fault.cause}."
     yield from ledger.faults
 
 
@@ -44,6 +46,8 @@ def unchecked(ledger: Ledger, names: Names) -> Iterator[str]:
     for loop in (each for each in ledger.unfinished() if not each.is_hopeless):
         yield _left_of(loop, f"the {names[loop.dataset]} loader", ledger)
     yield from ledger.gaps
+    for name in (name for name, file in ledger.token_files().items() if not file.is_done):
+        yield f"The script maps {name}, and the scan could not follow it to a model."
     if ledger.wanted is not None:
         if ledger.relevant() and not any(each.asked for each in ledger.relevant()):
             yield "No loader that the script has read draws any of these samples."
@@ -64,6 +68,9 @@ def others(ledger: Ledger, names: Names) -> Iterator[str]:
             )
     if ledger.round.end is End.IDLE and ledger.wanted is None:
         yield "The script was ended early, so any data that it would load later was not seen."
+    for name, file in ledger.token_files().items():
+        if file.count > len(file.bad):
+            yield f"{name} has {file.count:,} bad values. The first {len(file.bad):,} are listed."
     yield from ledger.notes
 
 
@@ -96,7 +103,7 @@ def _ending(ledger: Ledger) -> Iterator[str]:
         if ending.was_shortened:
             text += " The scan had cut its epochs short, which may be the cause."
         yield text
-    elif not ledger.relevant():
+    elif not (ledger.relevant() or ledger.token_files()):
         yield (
             "No batch of a torch DataLoader reached an nn.Module in the script's own process. "
             "Try `badbatch.scan(model, loader)` in the script."

@@ -18,7 +18,7 @@ MAX_SHOWN = 8  # samples of each cause
 
 
 class BadSample(BaseModel):
-    index: int
+    index: int | None
     """What the data set takes in `dataset[index]`; for an iterable one, its place in the stream."""
     loader: str
     """`train` if the script trains on it, and else `validation`."""
@@ -26,6 +26,8 @@ class BadSample(BaseModel):
     keys: dict[str, str | int]
     rule: str
     """The part of `cause` that it shares with the samples that fail in the same way."""
+    source: dict[str, str | int] | None = None
+    """Where there is no data set: the `file` and the `offset` of the value."""
     is_of_stream: bool = Field(default=False, exclude=True)
 
 
@@ -67,9 +69,10 @@ class ScanResult(BaseModel):
         for sample in self.samples:
             by_rule[sample.rule, sample.loader].append(sample)
         for (rule, loader), samples in sorted(by_rule.items(), key=lambda item: -len(item[1])):
-            yield "Cause", f"{rule} ({counted(len(samples), 'sample')} of the {loader} loader)"
+            holder = loader if samples[0].source else f"the {loader} loader"
+            yield "Cause", f"{rule} ({counted(len(samples), 'sample')} of {holder})"
             for each in samples[:MAX_SHOWN]:
-                name = sample_name(each.index, each.keys, each.is_of_stream)
+                name = sample_name(each.index, each.keys, each.is_of_stream, each.source)
                 detail = each.cause.removesuffix(rule).removesuffix("; ")
                 yield "", f"{name}: {detail}" if detail else name
             if samples[MAX_SHOWN:]:
@@ -97,14 +100,24 @@ def result_of(ledger: Ledger, was_stopped: bool, name: str | None = None) -> Sca
     faults = [*remarks.faults(ledger, names)]
     unchecked = ["The scan was stopped."] if was_stopped else [*remarks.unchecked(ledger, names)]
     has_gaps = was_stopped or ledger.gaps or ledger.unfinished() or remarks.may_read_more(ledger)
+    files = ledger.token_files().values()
     return ScanResult(
-        checked=_counts(loops)[0],
-        complete=bool(loops) and not has_gaps,
-        samples=list(samples.values()),
+        checked=_counts(loops)[0] + sum(each.size for each in files if each.is_done),
+        complete=bool(loops or files) and not has_gaps and all(each.is_done for each in files),
+        samples=[*samples.values(), *_in_files(ledger)],
         notes=[*faults, *unchecked, *remarks.others(ledger, names)],
         faults=faults,
         unchecked=unchecked,
     )
+
+
+def _in_files(ledger: Ledger) -> Iterator[BadSample]:
+    for name, file in ledger.token_files().items():
+        for offset, fault in file.bad.items():
+            source: dict[str, str | int] = {"file": name, "offset": offset}
+            yield BadSample(
+                index=None, loader=name, cause=fault.cause, keys={}, rule=fault.rule, source=source
+            )
 
 
 def progress(ledger: Ledger) -> tuple[str, float | None]:

@@ -21,6 +21,7 @@ from badbatch.live.scanning import faults, verdicts
 from badbatch.live.scanning.gradients import leaves_of, were_finite
 from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop
 from badbatch.live.scanning.pending import Lineup, Pass, PendingBatch
+from badbatch.live.scanning.token_files import TokenFiles
 from badbatch.live.scopes import at_hand, comes_from_tensors, raised_through
 from badbatch.processes import guest
 from badbatch.processes.permit import Board
@@ -34,6 +35,7 @@ class Scanner(Policy):
     ) -> None:
         """`board` tells the barrier, if there is one, who may use the network."""
         self.ledger, self._on_change, self._board = ledger, on_change, board
+        self.files = TokenFiles(ledger, on_change)
         self.on_first_step: Callable[[LoaderLoop], None] = lambda _: None
         self.control_batch_failed = False  # a batch that passed before has failed
         self._passes: list[Pass] = []  # the one that handed out the latest batch is last
@@ -152,6 +154,8 @@ class Scanner(Policy):
 
     def on_step(self, call: StepCall, run: Callable[[], Any]) -> Any:
         if next(call.module.parameters(), None) is not None:
+            if self.files.is_in_use:
+                self._end_setup()
             self.begin((call.args, call.kwargs))
             self.keep_buffers(call.module)
             for batch in self._running if call.module.training and torch.is_grad_enabled() else ():
@@ -168,10 +172,16 @@ class Scanner(Policy):
             return False
         if not monitor.is_in_step():
             self.begin(call.args)
-        if violation.kind.is_limit or not self._running:
+        if violation.kind.is_limit:
             text = f"No sample is to blame for this: {str(violation).splitlines()[0]}"
             self.ledger.faults[text] = None
             return False
+        if not self._running:
+            fault = faults.of_violation(violation, None, violation.value)
+            self.ledger.strays.setdefault(fault.rule, fault)
+            if self.files.takes(violation, found):
+                self.ledger.strays[fault.rule] = None
+            return self.files.is_in_use and found.repaired is not None
         with operators.paused():
             self._locate(violation, found)
         return found.repaired is not None

@@ -13,8 +13,8 @@ from badbatch.hooks import feeding
 from badbatch.integrations import datasets
 from badbatch.live.monitor import Mode, Monitor
 from badbatch.live.scanning import faults
-from badbatch.live.scanning.ledger import End
-from badbatch.live.scanning.loaders import Loaders, RoundOver
+from badbatch.live.scanning.ledger import End, RoundOver
+from badbatch.live.scanning.loaders import Loaders
 from badbatch.live.scanning.one_rank import OneRank
 from badbatch.live.scanning.scanner import Scanner
 from badbatch.live.scanning.updates import Updates
@@ -39,8 +39,10 @@ def main(command: Channel) -> None:
     error: BaseException | None = None
     try:
         building = feeding.building_datasets_within(board.loading)
-        with Monitor([scanner], Mode.REHEARSE).active(), Loaders(scanner).active(), building:
+        monitor = Monitor([scanner.files, scanner], Mode.REHEARSE)
+        with monitor.active(), Loaders(scanner).active(), scanner.files.active(), building:
             script.execute()
+            scanner.files.settle()
     except RoundOver:
         pass
     except SystemExit as leaving:

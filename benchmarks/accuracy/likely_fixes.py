@@ -161,7 +161,8 @@ FORMS: tuple[Form, ...] = (
     ("If that is a mistake in the data, correct it there", _corrected),
     (rf"{_IF_MARKER}pass `ignore_index=(?P=marker)` to the loss", _ignored),
     (
-        rf"{_IF_MARKER}give those places a valid index first, and mask them out afterwards",
+        rf"{_IF_MARKER}give those places a valid index first, and mask them out afterwards"
+        r"(?:\. Their label is then -100)?",
         _given_valid_index,
     ),
     (

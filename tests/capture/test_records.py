@@ -46,7 +46,21 @@ def test_a_packed_block_leads_back_to_its_document(tmp_path):
 
     (found,) = culprits(tmp_path, model, loop)
     assert (found["index"], found["keys"]) == (8, {"id": "doc12"})
-    assert found["source"] == {"row": 12, "column": "tokens", "offset": 5}
+    assert found["source"] == {"table": "documents", "row": 12, "column": "tokens", "offset": 5}
+
+
+def test_a_label_is_found_in_a_list_that_the_script_batches_by_itself(tmp_path):
+    labels = torch.randint(5, (90,), generator=torch.Generator().manual_seed(0)).tolist()
+    labels[41] = 5
+    records, model = [([1.0, 2.0], label, 5) for label in labels], nn.Linear(2, 5)
+
+    def loop(records=records):
+        for start in range(0, 90, 30):
+            x, y, _ = map(torch.tensor, zip(*records[start : start + 30], strict=True))
+            F.cross_entropy(model(x), y)
+
+    (found,) = culprits(tmp_path, model, loop)
+    assert found["source"] == {"table": "records", "row": 41, "column": 1}
 
 
 class Masks(Dataset):

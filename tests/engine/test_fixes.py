@@ -48,6 +48,12 @@ def at_the_edge():
     return reduced(lambda places: table((places * 10).long()), places)
 
 
+def also_in_labels():
+    ids, model = torch.randint(9, (8, 12)), nn.Embedding(9, 9)
+    ids[2, 3] = -1
+    return reduced(model, ids, targets=ids.clone(), loss_fn=lambda x, y: F.cross_entropy(x.mT, y))
+
+
 FAULTS = {
     "from one": (lambda: classified(torch.arange(40) % 10 + 1), "shift_range", "subtract 1"),
     "years": (lambda: classified(torch.arange(40) % 7 + 2015), "shift_range", "subtract 2015"),
@@ -58,6 +64,7 @@ FAULTS = {
     "new class": (lambda: classified(labels_with(10)), "more_classes", "11 classes"),
     "stray label": (lambda: classified(labels_with(31)), "leave_out", "corrupt"),
     "ignored label": (gathered, "replace_marker", "-100"),
+    "copied marker": (also_in_labels, "replace_marker", "label is then -100"),
     "image": (lambda: looked_up([-200]), "replace_marker", "an image"),
     "added token": (lambda: looked_up([301]), "larger_table", "resize_token_embeddings"),
     "category": (lambda: looked_up([300], name="shop"), "larger_table", "never saw"),

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.distributed import checkpoint
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from badbatch.client.remote.upload import Upload
@@ -37,6 +38,7 @@ def saved(tmp_path_factory):
     weights = list(model.state_dict().items())
     for name, half in (("a.pt", weights[:9]), ("b.pt", weights[9:])):
         torch.save(dict(half), folder / name)
+    checkpoint.save({"app": {"model": model.state_dict()}}, checkpoint_id=folder / "distributed")
     shutil.make_archive(folder / "zipped", "zip", folder, "sharded")
     expected = {"base": logits(model)}
     model = GPT2LMHeadModel.from_pretrained(folder / "whole")
@@ -69,6 +71,7 @@ def uploaded(request, folder):
         (FACTORY, ["sharded/*00002-of*"], "base"),
         (FACTORY, ["sharded/*.safetensors"], "base"),
         (FACTORY, ["a.pt", "b.pt"], "base"),
+        (FACTORY, ["distributed"], "base"),
         ("adapter", [], "adapted"),
         (FACTORY, ["whole", "adapter"], "adapted"),
     ],

@@ -74,7 +74,7 @@ class Sample(_Model):
     text: str | None = None
     """The text around its bad token, which stands in `[[ ]]`, if a tokenizer was at hand."""
     source: dict[str, str | int] | None = None
-    """Where the bad value is stored: its `offset` in a `file`, or in a `row` and a `column`."""
+    """Where the bad value is stored: `file` or `table`, `row`, `column` and `offset`."""
     made_by: str | None = None
     """The call of the data pipeline that made the bad value, where the stored one is sound."""
 

@@ -22,5 +22,8 @@ def sample_name(
 
 
 def source_name(source: Mapping[str, str | int]) -> str:
-    holder = source.get("file") or f"{source.get('column')} of record {source.get('row')}"
-    return f"{holder} at offset {source.get('offset')}"
+    """Returns "tokens.bin at offset 1234", or an expression: "documents[83]['tokens'][16]"."""
+    if "file" in source:
+        return f"{source['file']} at offset {source.get('offset')}"
+    steps = (f"[{source[key]!r}]" for key in ("row", "column", "offset") if key in source)
+    return f"{source.get('table')}{''.join(steps)}"

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,19 +50,14 @@ def opened() -> list[TokenFile]:
     return [each for each in [*_opened] if os.path.isfile(each.path)]
 
 
-@contextlib.contextmanager
-def remembering() -> Iterator[None]:
+def remembering() -> contextlib.AbstractContextManager[None]:
     def new(original: Callable[..., Mapped], /, *args: Any, **kwargs: Any) -> Mapped:
         array = original(*args, **kwargs)
         if len(_opened) < MAX_FILES and (file := TokenFile.of(array)):
             _opened[file] = None
         return array
 
-    try:
-        with wrapped(np.memmap, "__new__", around(new)):
-            yield
-    finally:
-        _opened.clear()
+    return wrapped(np.memmap, "__new__", around(new))
 
 
 def replacing_slices(

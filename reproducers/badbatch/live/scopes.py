@@ -101,18 +101,25 @@ def comes_from_tensors(error: BaseException) -> bool:
 
 def at_hand(frames: Iterable[FrameType], is_wanted: Callable[[Any], bool]) -> list[Any]:
     """Returns the wanted objects among the frames' variables, and among their attributes."""
-    return list({id(x): x for x in _reached(frames) if is_wanted(x)}.values())
+    return list({id(x): x for _, x in _reached(frames) if is_wanted(x)}.values())
 
 
-def _reached(frames: Iterable[FrameType]) -> Iterator[Any]:
+def name_of(value: Any, frames: Iterable[FrameType]) -> str | None:
+    """Returns the shortest expression by which the script reaches the value."""
+    paths = (path for path, each in _reached(frames) if each is value)
+    return min((text.format(*parts) for text, *parts in paths), key=len, default=None)
+
+
+def _reached(frames: Iterable[FrameType]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yields each value with a format for its expression, and what goes into that."""
     for frame in frames:
         own = frame.f_globals if is_users(frame.f_code.co_filename) else {}
-        for value in (*locals_of(frame).values(), *own.values()):
-            yield value
+        for name, value in (*locals_of(frame).items(), *own.items()):
+            yield ("{}", name), value
             if isinstance(value, dict) and len(value) <= MAX_PARTS:
-                yield from value.values()
+                yield from ((("{}[{!r}]", name, key), x) for key, x in value.items())
             elif not isinstance(value, type | ModuleType):
-                yield from attributes_of(value).values()
+                yield from ((("{}.{}", name, key), x) for key, x in attributes_of(value).items())
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

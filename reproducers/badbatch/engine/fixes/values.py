@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from badbatch.batch.remap import Remap
+from badbatch.batch.tree import Node
 from badbatch.contract.failure import Kind
 from badbatch.engine.diagnosis.claims import BadValues, Change, ComputedFrom, RandomDraw
 from badbatch.engine.diagnosis.regions import IGNORED
@@ -78,7 +80,12 @@ def _marker(fault: Fault) -> Iterator[Proposal]:
             f"If {marker} marks {_MEANINGS.get(marker, 'a gap')}, give those places a valid {noun} "
             "first, and mask them out afterwards."
         )
-        yield Proposal("replace_marker", text, (field.changed(marker, marker, to=0),))
+        change = field.changed(marker, marker, to=0)
+        if labels := _copies_of(fault, field):
+            ignored = (Remap(x.pattern, (marker, marker), IGNORED) for x in labels)
+            both = Change(remaps=(*change.remaps, *ignored))
+            yield Proposal("replace_marker", f"{text} Their label is then {IGNORED}.", (both,))
+        yield Proposal("replace_marker", text, (change,))
         return
     start = f"If {marker} marks {_MEANINGS[marker if marker == 255 else IGNORED]},"
     if field.used.size == field.values.size:
@@ -127,7 +134,7 @@ def _larger_table(fault: Fault) -> Iterator[Proposal]:
     alone = Proposal("larger_table", f"{start}.{hint}", (Change(patches=(larger,)),))
     both = Change(patches=(larger, MoreClasses(rows, needed)))
     with_head = Proposal("larger_table", f"{start}, and the output layer too.{hint}", (both,))
-    yield from (with_head, alone) if _is_also_label(fault, field) else (alone, with_head)
+    yield from (with_head, alone) if _copies_of(fault, field) else (alone, with_head)
 
 
 def _off_by_one(fault: Fault) -> Iterator[Proposal]:
@@ -195,11 +202,11 @@ def _are_words(field: Field) -> bool:
     return holds_tokens(field.leaf) or field.high >= MANY_WORDS
 
 
-def _is_also_label(fault: Fault, field: Field) -> bool:
+def _copies_of(fault: Fault, field: Field) -> list[Node]:
+    """Returns the other leaves that hold its bad value, as a language model's labels do."""
     others = (x for x in fault.facts.layout.root.leaves() if x.pattern != field.leaf.pattern)
-    return any(
-        field.bad[0] in fault.facts.values(x.path) for x in others if x.shape == field.leaf.shape
-    )
+    alike = (x for x in others if x.shape == field.leaf.shape)
+    return [x for x in alike if field.bad[0] in fault.facts.values(x.path)]
 
 
 def _table_name(fault: Fault) -> str:

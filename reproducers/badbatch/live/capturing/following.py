@@ -14,6 +14,7 @@ from torch.utils.data import get_worker_info
 
 from badbatch.hooks import operators
 from badbatch.live import monitor
+from badbatch.live.capturing import ranks
 from badbatch.live.capturing.destination import destination
 from badbatch.live.capturing.session import Session
 from badbatch.live.capturing.writing import Written
@@ -94,6 +95,7 @@ class Follower:
             self._process, self._sessions = os.getpid(), []
             vars(self._thread).clear()
             destination(self.out).forget_parent()
+        ranks.count_as_rank(process)
         try:
             with self._until_its_end():
                 run(process)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
+from multiprocessing.process import BaseProcess
 
 from torch import distributed
 
@@ -13,13 +14,21 @@ _PEER_IS_GONE = re.compile(
     r"|Timed out waiting \d+ms for (recv|send)|gloo.*Broken pipe"
 )
 
+_as_child: str | None = None
+
+
+def count_as_rank(child: BaseProcess) -> None:
+    """Numbers a process of `multiprocessing`, so that it shares one folder with its siblings."""
+    global _as_child
+    _as_child = str(child._identity[-1] - 1)  # type: ignore[attr-defined]
+
 
 def rank() -> str | None:
     """Returns this process's rank, or None if there is only one."""
     own, ranks = os.environ.get("RANK", "0"), os.environ.get("WORLD_SIZE", "1")
     if _has_group():
         own, ranks = str(distributed.get_rank()), str(distributed.get_world_size())
-    return None if ranks == "1" else own
+    return _as_child if ranks == "1" else own
 
 
 def only_lost_its_peer(error: BaseException) -> bool:

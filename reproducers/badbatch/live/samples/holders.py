@@ -16,7 +16,7 @@ from badbatch.hooks.mapped_files import TokenFile
 from badbatch.integrations.datasets import is_table, rows_holding
 from badbatch.live.samples.identifiers import Identifier, identifies
 from badbatch.live.samples.row_order import Array
-from badbatch.live.scopes import at_hand
+from badbatch.live.scopes import at_hand, name_of
 
 CONTEXT = 8  # values on each side
 LEAST_MATCHING = 3
@@ -32,7 +32,7 @@ class Holder:
 
 
 def holder_of(
-    values: Array, at: int, frames: Iterable[FrameType], known: Collection[Any]
+    values: Array, at: int, frames: Sequence[FrameType], known: Collection[Any]
 ) -> Holder | None:
     """Returns the one place that has `values[at]` among the same neighbours, if all were searched.
 
@@ -44,7 +44,7 @@ def holder_of(
     sources = [*files, *(x for x in held if not isinstance(x, np.memmap))]
     end, scores = time.monotonic() + MAX_SECONDS, dict[str, tuple[int, Holder]]()
     for source in sources:
-        for found in _places(source, values[at].item()):
+        for found in _places(source, values[at].item(), frames):
             if time.monotonic() > end or len(scores) > MAX_PLACES:
                 return None
             if found:
@@ -60,23 +60,44 @@ Place = tuple[Any, int, Holder]  # a run of values, an offset in it, and how to 
 
 
 def _may_hold(value: Any) -> bool:
-    is_records = type(value) is list and bool(value) and isinstance(value[0], Mapping)
+    is_records = (
+        type(value) is list and bool(value) and isinstance(value[0], Mapping | list | tuple)
+    )
     return is_records or is_table(value) or isinstance(value, np.memmap)
 
 
-def _places(source: Any, value: int) -> Iterator[Place | None]:
+def _places(source: Any, value: int, frames: Sequence[FrameType]) -> Iterator[Place | None]:
     """Also yields None now and then, so that a long search can be ended."""
     if isinstance(source, TokenFile):
         yield from _in_file(source, value)
         return
-    rows = rows_holding(source, value) if is_table(source) else range(len(source))
-    for row in rows:
+    table = name_of(source, frames) or "records"
+    for row in rows_holding(source, value) if is_table(source) else range(len(source)):
         yield None
-        record = source[row]
-        for name, run in record.items() if isinstance(record, Mapping) else ():
-            for offset in _offsets(run, value):
-                keys = {k: x for k, x in Identifier()(None, 0, record).items() if identifies(k, x)}
-                yield run, offset, Holder(keys, {"row": row, "column": str(name), "offset": offset})
+        for run, at, where in _in_record(source, row, value):
+            keys = Identifier()(None, 0, source[row]).items()
+            own = {name: x for name, x in keys if identifies(name, x)}
+            yield run, at, Holder(own, {"table": table, "row": row, **where})
+
+
+def _in_record(source: Any, row: int, value: int) -> Iterator[tuple[Any, int, dict[str, Any]]]:
+    """A token has its neighbours in its own record, and a label in the records around it."""
+    record = source[row]
+    if offsets := _offsets(record, value):
+        yield from ((record, at, {"offset": at}) for at in offsets)
+        return
+    for column, held in _fields(record):
+        yield from ((held, at, {"column": column, "offset": at}) for at in _offsets(held, value))
+        if type(held) is int and held == value:
+            around = range(max(0, row - CONTEXT), min(len(source), row + CONTEXT + 1))
+            run = [dict(_fields(source[each])).get(column) for each in around]
+            yield run, row - around.start, {"column": column}
+
+
+def _fields(record: Any) -> Iterable[tuple[str | int, Any]]:
+    if isinstance(record, Mapping):
+        return ((key, x) for key, x in record.items() if isinstance(key, str | int))
+    return enumerate(record) if isinstance(record, list | tuple) else ()
 
 
 def _in_file(file: TokenFile, value: int) -> Iterator[Place | None]:

@@ -61,7 +61,7 @@ class ScanResult(BaseModel):
         if self.samples:
             checked += f", {len(self.samples):,} bad"
         elif self.faults:
-            checked += f", and {counted(len(self.faults), 'fault')} that no single sample causes"
+            checked += f", and {counted(len(self.faults), 'fault')} with no sample named"
         elif self.checked:
             checked += ", none is bad" if self.exit_status == 0 else ", and those passed"
         yield "Scanned" if self.complete and not self.unchecked else "Incomplete", checked

@@ -47,7 +47,7 @@ class Follower:
             self.first.monitor.active(),
             monitor.before_each_module(self._adopt),
             wrapped(threading.Thread, "start", around(self._start_thread)),
-            wrapped(BaseProcess, "run", around(self._run_child)),
+            wrapped(BaseProcess, "_bootstrap", around(self._start_child)),
         ):
             yield
 
@@ -90,7 +90,13 @@ class Follower:
         with operators.in_this_thread_too(), self._until_its_end():
             run()
 
-    def _run_child(self, run: Callable[[BaseProcess], None], process: BaseProcess) -> None:
+    def _start_child(
+        self, start: Callable[..., int], process: Any, *args: Any, **kwargs: Any
+    ) -> int:
+        process.run = functools.partial(self._run_child, process, process.run)  # perhaps its own
+        return start(process, *args, **kwargs)
+
+    def _run_child(self, process: BaseProcess, run: Callable[[], None]) -> None:
         if os.getpid() != self._process:  # a fork has the sessions and the claim of its parent
             self._process, self._sessions = os.getpid(), []
             vars(self._thread).clear()
@@ -98,7 +104,7 @@ class Follower:
         ranks.count_as_rank(process)
         try:
             with self._until_its_end():
-                run(process)
+                run()
         except BaseException as error:
             self._end_child(error)
             raise

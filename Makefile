@@ -16,8 +16,8 @@ KIT := .gpu-kit
 KIT_PYTHONS ?= 3.11 3.12 3.13
 GPU_RESULTS ?= gpu-results.jsonl
 
-.PHONY: bytecode demo up quick test test-oldest test-containers test-gpu test-simulated-gpu \
-	gpu-kit test-gpu-here test-gpu-kit tables lint bench install
+.PHONY: bytecode demo up quick test test-scripts test-oldest test-containers test-gpu \
+	test-simulated-gpu gpu-kit test-gpu-here test-gpu-kit tables lint bench install
 
 demo: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
@@ -39,8 +39,14 @@ QUICK := tests/search tests/test_parsers.py tests/test_children.py tests/batch/t
 quick: $(READY)
 	bash -c '$(BIN)/pytest -q -n 2 $(QUICK)'
 
+# The tests that run whole training scripts or compile kernels, and so take seconds each.
+SCRIPTS := tests/capture tests/scan tests/safety tests/custom
+
 test: bytecode
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal $(addprefix --ignore=,$(SCRIPTS))
+
+test-scripts: bytecode
+	$(BIN)/pytest -n 2 --dist worksteal $(SCRIPTS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu tests/gpu

@@ -169,6 +169,7 @@ def test_an_update_by_hand_is_checked_and_diagnosed_when_the_scheduler_ends_the_
     by_hand = """
         import os, signal, time
 
+        torch.manual_seed(0)
         model = torch.nn.Linear(4, 1)
         for batch in DataLoader(data[::-1], 4):
             loss = model(batch["x"].log()).mean()

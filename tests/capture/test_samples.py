@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
-from training import CLASSES, WORDS, Net, notes_of, reported
+from training import CLASSES, WORDS, Net, loaded, notes_of, reported
 
 import badbatch
 
@@ -137,3 +137,15 @@ def test_a_loss_that_grew_is_not_blamed_on_a_sample(tmp_path):
             optimizer.step()
     report = reported(capture.path)
     assert "growing since step" in report.cause and report.samples == []
+
+
+def test_a_sample_is_blamed_even_if_the_loss_had_been_growing(tmp_path):
+    model, data = nn.Linear(4, 1), torch.rand(64, 4) + 1
+    data[61] = 0
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with badbatch.capture(model, tmp_path) as capture:
+        for step, x in enumerate(DataLoader(data, 8)):
+            (model(x.log()).square().mean() + 10**step).backward()
+            optimizer.step()
+    assert loaded(capture.path).record.capture.loss_growth
+    assert [each.index for each in reported(capture.path).samples] == [61]

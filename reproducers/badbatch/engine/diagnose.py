@@ -37,6 +37,7 @@ from badbatch.engine.trials import Replays, Trials
 from badbatch.engine.zeroing import Zeroing, numeric_leaves
 from badbatch.guards.violation import Violation
 from badbatch.replay.outcome import Outcome
+from badbatch.replay.patches import SmallWeights
 from badbatch.replay.requests import ListOperators, NameCall
 from badbatch.search.search import Stopped
 
@@ -76,7 +77,9 @@ def diagnose(
     )
     found = Diagnosis(shrunk, confirmation, facts, shrunk.plan, shrunk.outcome)
     with contextlib.suppress(Stopped):
-        if growth := job.capture.loss_growth:
+        # A loss may grow for a while, and then meet a sample that no weights would survive.
+        growth = job.capture.loss_growth
+        if growth and not trials.fails(shrunk.plan, patches=(SmallWeights(),)):
             found = replace(found, source=GrowingLoss(growth))
         else:
             found = _with_source(found, trials)

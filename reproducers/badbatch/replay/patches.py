@@ -143,6 +143,24 @@ class FiniteWeights(Patch):
 
 
 @dataclass(frozen=True)
+class SmallWeights(Patch):
+    """Scales each weight and buffer down, to at most 0.1."""
+
+    def before_kernel(self, call: Call, weights: Weights) -> Call:
+        def small(tensor: torch.Tensor) -> torch.Tensor:
+            has_floats = internals.has_values(tensor) and tensor.is_floating_point()
+            if not (
+                has_floats and tensor.numel() and tensor.untyped_storage().data_ptr() in weights
+            ):
+                return tensor
+            finite = tensor.nan_to_num(0, 0, 0)
+            return finite / (10 * finite.detach().abs().max()).clamp(min=1)
+
+        arguments: Any = map_tensors(small, (call.args, dict(call.kwargs)))
+        return call if call.operator.is_view else Call(call.operator, *arguments)
+
+
+@dataclass(frozen=True)
 class FewerNewTokens(Patch):
     """Passes `max_new_tokens=count` to each call of `generate`."""
 

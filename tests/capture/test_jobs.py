@@ -142,11 +142,13 @@ def test_a_server_answers_the_next_request_and_each_bad_one_is_on_record(tmp_pat
         model = torch.nn.Embedding(10, 2)
         with ThreadPoolExecutor(1) as pool:
             replies = [pool.submit(model, torch.tensor([1, n])) for n in (2, 11, 3, 12, 4)]
-        print([reply.exception() is None for reply in replies])
+        print([reply.exception() is None for reply in replies], flush=True)
+        __import__("signal").raise_signal(15)  # as uvicorn ends
     """
     script(tmp_path, serves)
     done = run(tmp_path, "--no-shrink", "train.py")
-    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "[True, False, True, False, True]")
+    assert done.stdout.startswith("[True, False, True, False, True]")
+    assert done.returncode == -signal.SIGTERM and "badbatch shrink" in done.stdout
     first, second = failures(tmp_path)
     assert first["fingerprint"] == second["fingerprint"] and "is 12" in second["cause"]
     assert (first["bundle"], second["bundle"]) == ("bundle.pt", None)

@@ -16,6 +16,7 @@ def pytest_runtest_makereport(item):
             found |= {"why": report.longreprtext, "output": report.capstdout + report.capstderr}
         seconds = round(report.duration, 1)
         add_line(file, test=report.nodeid, outcome=report.outcome, seconds=seconds, **found)
+    report.user_properties = []  # xdist cannot send a number such as NaN cast to int64
     return report
 
 

@@ -17,6 +17,7 @@ from badbatch.live.capturing.following import Follower
 from badbatch.live.capturing.writing import Written, say
 from badbatch.output.results import busy_ranks
 from badbatch.output.results.receipt import Captured, Receipt
+from badbatch.processes.patching import around
 from badbatch.processes.script import print_traceback
 from badbatch.processes.succession import Beginning
 
@@ -33,6 +34,7 @@ class Ending:
         self._beginning, self._process = Beginning(), os.getpid()
         self.at_exit: Callable[[], None] = lambda: None
         atexit.register(lambda: self.is_ours and self.at_exit())  # after the script's own
+        signal.raise_signal = around(self._before_signal)(signal.raise_signal)
 
     @property
     def is_ours(self) -> bool:
@@ -98,13 +100,18 @@ class Ending:
 
         def on_signal(number: int, _: object) -> None:
             signal.signal(number, signal.SIG_DFL)
-            if os.getpid() == process and (written := self.follower.written()):
-                self.arrange(-number, written, at_once=True)
             signal.raise_signal(number)
 
-        process, is_main = os.getpid(), threading.current_thread() is threading.main_thread()
+        is_main = threading.current_thread() is threading.main_thread()
         if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             signal.signal(signal.SIGTERM, on_signal)
+
+    def _before_signal(self, send: Callable[[int], None], number: int) -> None:
+        """A server that has shut down in good order ends by sending itself the signal again."""
+        is_fatal = number == signal.SIGTERM and signal.getsignal(number) is signal.SIG_DFL
+        if is_fatal and self.follower.is_here and (written := self.follower.written()):
+            self.arrange(-number, written, at_once=True)
+        send(number)
 
 
 def status_of(leaving: SystemExit) -> int:

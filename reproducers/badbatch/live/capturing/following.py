@@ -51,6 +51,11 @@ class Follower:
         ):
             yield
 
+    @property
+    def is_here(self) -> bool:
+        """Whether its sessions are of this process, and not of one that this was forked from."""
+        return os.getpid() == self._process
+
     def written(self) -> Written | None:
         """Returns the bundle to diagnose: of the latest error, or else of the first bad step."""
         for session in self._sessions:
@@ -97,7 +102,7 @@ class Follower:
         return start(process, *args, **kwargs)
 
     def _run_child(self, process: BaseProcess, run: Callable[[], None]) -> None:
-        if os.getpid() != self._process:  # a fork has the sessions and the claim of its parent
+        if not self.is_here:  # a fork has the sessions and the claim of its parent
             self._process, self._sessions = os.getpid(), []
             vars(self._thread).clear()
             destination(self.out).forget_parent()

@@ -82,8 +82,8 @@ def _marker(fault: Fault) -> Iterator[Proposal]:
         )
         change = field.changed(marker, marker, to=0)
         if labels := _copies_of(fault, field):
-            ignored = (Remap(x.pattern, (marker, marker), IGNORED) for x in labels)
-            both = Change(remaps=(*change.remaps, *ignored))
+            in_labels = (Remap(x.pattern, (marker, marker), IGNORED) for x in labels)
+            both = Change(remaps=(*change.remaps, *in_labels))
             yield Proposal("replace_marker", f"{text} Their label is then {IGNORED}.", (both,))
         yield Proposal("replace_marker", text, (change,))
         return

@@ -20,7 +20,7 @@ _as_child: str | None = None
 def count_as_rank(child: BaseProcess) -> None:
     """Numbers a process of `multiprocessing`, so that it shares one folder with its siblings."""
     global _as_child
-    _as_child = str(child._identity[-1] - 1)  # type: ignore[attr-defined]
+    _as_child = str(child._identity[-1] - 1)
 
 
 def rank() -> str | None:

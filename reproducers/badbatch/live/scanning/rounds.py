@@ -122,7 +122,8 @@ def _is_worth_another(ledger: Ledger, left_before: int) -> bool:
 
 
 def _has_bad(ledger: Ledger) -> bool:
-    return any(each.bad for each in (*ledger.loops.values(), *ledger.files.values()))
+    in_files = any(each.bad for each in ledger.files.values())
+    return in_files or any(each.bad for each in ledger.loops.values())
 
 
 def _may_be_our_doing(ledger: Ledger) -> bool:

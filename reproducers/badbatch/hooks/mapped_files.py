@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from badbatch.processes.patching import around, wrapped
 
 MAX_FILES = 1024
+CHUNK = 1 << 24  # values
 
 Mapped = np.memmap[Any, Any]
 
@@ -40,6 +41,15 @@ class TokenFile:
 
     def values(self) -> np.ndarray[Any, Any]:
         return np.asarray(np.memmap(self.path, self.dtype, "r", self.start, self.size))
+
+    def chunks(self) -> Iterator[tuple[int, np.ndarray[Any, Any]]]:
+        """Yields its values in parts that fit the memory, each with the index of its first."""
+        values = self.values()
+        return ((start, values[start : start + CHUNK]) for start in range(0, self.size, CHUNK))
+
+    def offset_of(self, index: int) -> int:
+        """Returns where a value stands in the file, counted in values and with any header."""
+        return self.start // self.dtype.itemsize + index
 
 
 _opened: dict[TokenFile, None] = {}

@@ -20,7 +20,6 @@ from badbatch.live.scopes import at_hand, name_of
 
 CONTEXT = 8  # values on each side
 LEAST_MATCHING = 3
-CHUNK = 1 << 24  # values of a file
 MAX_SECONDS = 30.0
 MAX_PLACES = 10_000  # a value that is more common marks no single record
 
@@ -101,11 +100,11 @@ def _fields(record: Any) -> Iterable[tuple[str | int, Any]]:
 
 
 def _in_file(file: TokenFile, value: int) -> Iterator[Place | None]:
-    whole, first = file.values(), file.start // file.dtype.itemsize
-    for start in range(0, len(whole), CHUNK):
+    whole = file.values()
+    for start, chunk in file.chunks():
         yield None
-        for offset in (np.flatnonzero(whole[start : start + CHUNK] == value) + start).tolist():
-            yield whole, offset, Holder({}, {"file": file.name, "offset": first + offset})
+        for at in (np.flatnonzero(chunk == value) + start).tolist():
+            yield whole, at, Holder({}, {"file": file.name, "offset": file.offset_of(at)})
 
 
 def _offsets(run: Any, value: int) -> Sequence[int]:

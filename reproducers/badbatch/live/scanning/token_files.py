@@ -7,7 +7,7 @@ the outermost inwards, until one passes. Each place that holds a refused value i
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -27,7 +27,6 @@ from badbatch.live.scanning import faults
 from badbatch.live.scanning.ledger import End, Fault, FileScan, Ledger, RoundOver
 from badbatch.live.scanning.pace import IDLE_SECONDS, PATIENT_SECONDS
 
-CHUNK = 1 << 24  # values
 LEAST_WINDOW = 6
 MAX_LISTED = 1000  # places of a file
 
@@ -128,22 +127,17 @@ class TokenFiles(Policy):
             raise RoundOver
 
 
-def _chunks(file: TokenFile) -> Iterator[tuple[int, Array]]:
-    values = file.values()
-    return ((start, values[start : start + CHUNK]) for start in range(0, len(values), CHUNK))
-
-
 def _probe_of(file: TokenFile) -> _Probe:
-    distinct = reduce(np.union1d, (np.unique(chunk) for _, chunk in _chunks(file)))
+    distinct = reduce(np.union1d, (np.unique(chunk) for _, chunk in file.chunks()))
     by_turns = np.stack([distinct[::-1], distinct], 1).ravel()[: len(distinct)]
     return _Probe(by_turns, int(distinct[len(distinct) // 2]))
 
 
 def _listed(file: TokenFile, refused: dict[int, Fault]) -> FileScan:
     scan = FileScan(file.size, is_done=True)
-    for start, chunk in _chunks(file) if refused else ():
+    for start, chunk in file.chunks() if refused else ():
         places = np.flatnonzero(np.isin(chunk, [*refused]))
         scan.count += len(places)
         listed = places[: MAX_LISTED - len(scan.bad)].tolist()
-        scan.bad |= {file.start // chunk.itemsize + start + x: refused[chunk[x]] for x in listed}
+        scan.bad |= {file.offset_of(start + x): refused[chunk[x]] for x in listed}
     return scan

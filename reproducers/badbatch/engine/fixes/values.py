@@ -149,9 +149,8 @@ def _computed_index(fault: Fault) -> Iterator[Proposal]:
         return
     high, clamped = int(traced.violation.valid[1]), Change(patches=(Clamped(fault.facts.failure),))
     is_value = isinstance(source, BadValues) and not source.verbatim
-    is_rounded = (
-        isinstance(source, BadValues) and type(fault.facts.value_at(source.cells[0])) is float
-    )
+    held = fault.facts.value_at(source.cells[0]) if isinstance(source, BadValues) else None
+    is_rounded = is_value and type(held) is float
     if offending == {high + 1} and high > 1 and (is_rounded or isinstance(source, RandomDraw)):
         text = f"The index lands one past the end. If that edge is allowed, clamp it to {high}."
         yield Proposal("clamp_index", text, (clamped,))

@@ -12,7 +12,7 @@ import torch
 from training import opened, reported
 
 from badbatch.contract.report import Report
-from jobs import badbatch
+from jobs import badbatch, run_pytest
 
 TORCHRUN = [Path(sys.executable).with_name("torchrun"), "--standalone", "--nproc-per-node", 2]
 
@@ -219,3 +219,59 @@ def test_a_library_that_calls_a_method_of_the_model_has_its_own_statements_as_th
     script(tmp_path, learns)
     run(tmp_path, "train.py", env={**os.environ, "PYTHONPATH": str(library)})
     assert "inputs['returns'][4] is NaN" in the_report(tmp_path).cause
+
+
+def test_a_scan_follows_the_processes_that_share_a_model(tmp_path):
+    hogwild = """
+        model, loader = torch.nn.Linear(4, 3).share_memory(), DataLoader(data, 4)
+        children = [torch.multiprocessing.Process(target=train, args=(loader, model)) for _ in "ab"]
+        [each.start() for each in children], [each.join() for each in children]
+        assert [each.exitcode for each in children] == [0, 0]
+    """
+    script(tmp_path, TRAINS, hogwild)
+    result = json.loads(badbatch("scan", "--json", "train.py", cwd=tmp_path).stdout)
+    assert [each["index"] for each in result["samples"]] == [13] and result["ran_whole"]
+
+
+def test_a_record_of_a_list_gets_a_scan_and_a_test_that_follows_its_fix(tmp_path):
+    own_batches = """
+        import json, torch
+
+        records, model = json.load(open("records.json")), torch.nn.Embedding(50, 2)
+        for start in [*range(0, 40, 8)] * 2:
+            model(torch.tensor([each["ids"] for each in records[start : start + 8]]))
+    """
+    script(tmp_path, own_batches)
+    ids = torch.randint(50, (40, 9), generator=torch.Generator().manual_seed(0))
+    ids[[11, 30], 4] = 50
+
+    def store():
+        (tmp_path / "records.json").write_text(json.dumps([{"ids": x} for x in ids.tolist()]))
+
+    store()
+    first, origin = run(tmp_path, "train.py").stderr.split("badbatch: ")[1:3]
+    assert "is 50" in first and "records[11]['ids'][4]" in origin  # the search costs no answer
+    result = json.loads(badbatch("scan", "--json", "train.py", cwd=tmp_path).stdout)
+    assert [each["source"]["row"] for each in result["samples"]] == [11, 30]
+    assert result["unchecked"] and not (result["complete"] or result["faults"])
+    assert run_pytest(tmp_path, "out/test_regression.py").returncode == 1
+    ids.clamp_(max=49), store()
+    assert run_pytest(tmp_path, "out/test_regression.py").returncode == 0
+
+
+def test_a_sharded_models_first_bad_step_is_the_bundle_of_the_rank_whose_batch_it_was(tmp_path):
+    spoiled = """
+        dist.init_process_group("gloo")
+        torch.manual_seed(0)
+        data[13] |= {"y": 0, "x": torch.tensor([1, torch.nan, 1, 1])}
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 3))
+        torch.distributed.fsdp.fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
+        optimizer = torch.optim.SGD(model.parameters())
+        for batch in DataLoader(data, 4, sampler=DistributedSampler(data)):
+            train([batch], model)
+            optimizer.step()
+    """
+    script(tmp_path, TRAINS, "import torch.distributed.fsdp", spoiled)
+    assert run(tmp_path, "--no-shrink", *TORCHRUN, "train.py").returncode == 0
+    (bundle,) = (tmp_path / "out").glob("*.pt")
+    assert [each.index for each in reported(bundle).samples] == [13]

@@ -166,7 +166,8 @@ class Watch:
             return {}
         root = running[-1]
         if root not in self._names:
-            self._names[root] = {id(module): name for name, module in root.named_modules()}
+            named = root.named_modules()
+            self._names[root] = {id(x): sharding.plain_name(name) for name, x in named}
         return self._names[root]
 
     def _violation(self, rule: Rule, found: BadArgument, call: Call) -> Violation:

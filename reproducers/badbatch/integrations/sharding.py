@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+_WRAPPED = "_fsdp_wrapped_module"
+
 
 def is_sharded(tensor: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
@@ -59,8 +61,17 @@ def _is_of_distributed(value: Any) -> bool:
 
 def inside_wrapper(module: nn.Module) -> nn.Module:
     """Returns the module that FSDP 1 has wrapped, or any other as it is."""
-    inner = vars(module).get("_modules", {}).get("_fsdp_wrapped_module")
+    inner = vars(module).get("_modules", {}).get(_WRAPPED)
     return module if inner is None else inside_wrapper(inner)
+
+
+def plain_name(path: str) -> str:
+    return ".".join(name for name in path.split(".") if name != _WRAPPED)
+
+
+def needs_other_ranks(model: nn.Module) -> bool:
+    classes = (each for module in model.modules() for each in type(module).__mro__)
+    return any(map(_is_of_distributed, classes)) or any(map(is_sharded, model.parameters()))
 
 
 def flat_weights(model: nn.Module) -> list[Any]:

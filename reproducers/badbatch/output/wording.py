@@ -59,3 +59,7 @@ def error_line(message: str) -> str:
     is_of_worker = "DataLoader worker process" in lines[0] and len(lines) > 1
     line = lines[-1].partition(": ")[2] if is_of_worker else lines[0]
     return re.sub(r"^kernel, \S+, ", "", line)[:MAX_MESSAGE].rstrip(".:")
+
+
+def at_line(line: str | None) -> str:
+    return f", at {line}" if line else ""

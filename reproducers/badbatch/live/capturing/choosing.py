@@ -40,14 +40,21 @@ def for_failure(recorder: Recorder, error: BaseException) -> list[Blame]:
     return [each for each in (best, None if best is plain else plain) if each]
 
 
-def for_non_finite(recorder: Recorder, plain: ModelCall, scopes: list[Scope]) -> Blame | None:
-    """Returns a step that was seen to give a loss or a gradient that is not finite."""
+def for_non_finite(
+    recorder: Recorder, plain: ModelCall, scopes: list[Scope], is_loss_finite: bool
+) -> Blame | None:
+    """Returns a step that was seen to give a loss or a gradient that is not finite.
+
+    A sharded model cannot be run again here. Its gradients may be another rank's doing, so only its
+    loss counts, and the replay has the last word.
+    """
+    is_taken_on_trust = not (is_loss_finite or rerun.can_run_alone(plain.step.state.model))
     users = [each for each in scopes if is_users(each.code.co_filename)]
     # A library's statements are the step only where it calls a method of the model, not the model.
     others = _candidates(recorder, plain, [x for x in scopes if x not in users], to_loss=True)
     for each in itertools.chain(_candidates(recorder, plain, users, to_loss=True), [plain], others):
         blame = replace(each, until=Until.FINITE_GRADIENTS)
-        if isinstance(rerun.error_of(blame), FloatingPointError):
+        if is_taken_on_trust or isinstance(rerun.error_of(blame), FloatingPointError):
             return blame
     return None
 

@@ -23,8 +23,8 @@ from badbatch.hooks.finite import all_finite
 from badbatch.hooks.sites import is_ours, is_users, stack
 from badbatch.live import monitor
 from badbatch.live.capturing import choosing, loss_history, suspects
-from badbatch.live.capturing.blames import ModelCall
-from badbatch.live.capturing.findings import Finding, tell
+from badbatch.live.capturing.blames import Blame, ModelCall
+from badbatch.live.capturing.findings import Finding, Told
 from badbatch.live.capturing.recorder import Recorder, is_plain_pass
 from badbatch.live.capturing.writing import Written, write
 from badbatch.live.policy import Policy, StepCall
@@ -39,6 +39,10 @@ class _BackwardPass:
     plain: ModelCall
     scopes: list[Callable[[], Scope]]  # the user's, and last that of a library's own loop
     loss: torch.Tensor  # read only later, so that backward does not wait for the device
+
+    def blame(self, recorder: Recorder) -> Blame | None:
+        scopes = [scope() for scope in self.scopes]
+        return choosing.for_non_finite(recorder, self.plain, scopes, all_finite([self.loss]))
 
 
 @dataclass
@@ -122,12 +126,8 @@ class FirstBadStep(Policy):
     def _save(self, passes: list[_BackwardPass], fate: str) -> None:
         first = passes[0].plain.step
         cause = f"warning: the gradients are not finite, and {fate}"
-        told = tell(Finding(first, Failure(Kind.NOT_FINITE), cause, "went_on"), self.folder)
-        steps = (
-            choosing.for_non_finite(self.recorder, each.plain, [scope() for scope in each.scopes])
-            for each in passes
-        )
-        found = next(filter(None, steps), None)
+        told = Told(Finding(first, Failure(Kind.NOT_FINITE), cause, "went_on"), self.folder)
+        found = next(filter(None, (each.blame(self.recorder) for each in passes)), None)
         self.step = (found.step if found and found.step else first).name
         if found:
             note = "This is the first bad step: the first update whose gradients were not finite."

@@ -15,6 +15,7 @@ from badbatch.guards.block import guard
 from badbatch.guards.violation import Violation
 from badbatch.hooks import internals, updates
 from badbatch.hooks.redirect import Redirect
+from badbatch.integrations import sharding
 from badbatch.live import host_copies, monitor
 from badbatch.live.capturing import ranks
 from badbatch.live.capturing.blames import Blame, ModelCall, OwnStatements
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 def error_of(blame: ModelCall | OwnStatements) -> Exception | None:
     """Returns what the step raises, on the device that it ran on. None too if it cannot be run."""
     recorded = blame.step
-    if _is_sharded(recorded.state.model):
+    if not can_run_alone(recorded.state.model):
         return None
     with monitor.paused(), scratch_folder() as folder, host_copies.same_draws_afterwards():
         try:
@@ -71,9 +72,6 @@ def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to(tensor.device if gpu is None else f"cuda:{gpu}", copy=True)
 
 
-def _is_sharded(model: nn.Module) -> bool:
-    """Returns whether the model cannot run without the other ranks."""
-    classes = (each for module in model.modules() for each in type(module).__mro__)
-    return any(each.__module__.startswith("torch.distributed") for each in classes) or not all(
-        map(internals.has_values, model.parameters())
-    )
+def can_run_alone(model: nn.Module) -> bool:
+    has_weights = all(map(internals.has_values, model.parameters()))
+    return has_weights and not sharding.needs_other_ranks(model)

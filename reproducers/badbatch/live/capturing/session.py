@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from types import FrameType
 from typing import ClassVar
 
 from torch import nn
@@ -19,13 +18,12 @@ from badbatch.live import host_copies
 from badbatch.live.capturing import choosing, ranks, suspects
 from badbatch.live.capturing.breaches import Breaches
 from badbatch.live.capturing.destination import destination
-from badbatch.live.capturing.findings import Finding, tell
+from badbatch.live.capturing.findings import Finding, Told, tell_with_samples
 from badbatch.live.capturing.first_bad_step import FirstBadStep
 from badbatch.live.capturing.recorder import Recorder
 from badbatch.live.capturing.violations import WarnOfViolations
-from badbatch.live.capturing.writing import Written, loading_again, say, write
+from badbatch.live.capturing.writing import Written, say, write
 from badbatch.live.monitor import Mode, Monitor
-from badbatch.live.samples.culprits import of_refused
 from badbatch.live.scopes import raised_through
 from badbatch.output import wording
 from badbatch.output.results.files import BUNDLE, of_rank
@@ -74,8 +72,8 @@ class Session:
         vars(error)[_MARK] = mark = uuid.uuid4().hex
         self._latest = mark, self.recorder.count
         frames = [frame for frame, _ in raised_through(error)]
-        finding = self._finding(error, [*frames, *(frame for frame, _ in stack())])
-        told = finding and tell(finding, folder)
+        finding = self._finding(error)
+        told = finding and self._tell(finding, error, folder)
         if finding and was_caught and finding.failure in self._saved:
             return None
         self._saved |= {finding.failure} if finding else set()
@@ -87,7 +85,7 @@ class Session:
             notes = self._notes()
             if suspects.is_late(self.recorder, error) and not host_copies.device_is_dead():
                 notes = (_LATE, *notes)
-            seen = Capture(culprit=finding.culprits[0] if finding and finding.culprits else None)
+            seen = Capture(culprit=told.culprits[0] if told and told.culprits else None)
             blames = choosing.for_failure(self.recorder, error)
             tries = (write(self.recorder, x, folder, frames, BUNDLE, notes, seen) for x in blames)
             written = next(filter(None, tries), None)
@@ -96,27 +94,25 @@ class Session:
         self.failed, self._latest = written, self._latest if written else None
         return written
 
-    def _finding(self, error: BaseException, frames: list[FrameType]) -> Finding | None:
+    def _finding(self, error: BaseException) -> Finding | None:
         """Returns None for an error that has nothing to do with a step."""
         suspect, steps = suspects.of_error(self.recorder, error), self.recorder.steps
         step = (suspect and suspect.step) or (steps[-1] if steps else None)
+        if breach := self.breaches.behind(error):
+            return Finding.of_breach(breach, step, "raised")
+        if not (suspect or suspects.is_late(self.recorder, error)):
+            return None
+        name, line = type(error).__name__, site_of(raised_through(error), {}).line
+        cause = f"{name}: {wording.error_line(str(error))}{wording.at_line(line)}"
+        return Finding(step, Failure(name, line=line), cause, "raised")
+
+    def _tell(self, finding: Finding, error: BaseException, folder: Path) -> Told:
         if not (breach := self.breaches.behind(error)):
-            if not (suspect or suspects.is_late(self.recorder, error)):
-                return None
-            site, message = site_of(raised_through(error), {}), wording.error_line(str(error))
-            cause = f"{type(error).__name__}: {message}" + (
-                f", at {site.line}" if site.line else ""
-            )
-            return Finding(step, Failure(type(error).__name__, line=site.line), cause, "raised")
-        violation, culprits = breach.violation, []
-        with loading_again():
-            # A server that fails again and again must not search its files each time.
-            searched = [] if violation.failure in self._saved else frames
-            culprits = of_refused(breach.found, self.recorder.batches, searched)
-        value = wording.value_at(violation.argument, violation.coordinates, violation.value)
-        at = f", at {violation.line}" if violation.line else ""
-        cause = f"{value}; {wording.limit(violation)}{at}"
-        return Finding(step, violation.failure, cause, "raised", culprits)
+            return Told(finding, folder)
+        frames = [frame for frame, _ in (*raised_through(error), *stack())]
+        # A server that fails again and again must not search its files each time.
+        is_new = finding.failure not in self._saved
+        return tell_with_samples(finding, breach, self.recorder.batches, frames, folder, is_new)
 
     def _has_recovered(self) -> bool:
         """Returns whether the script has put finite weights back, as from a checkpoint."""

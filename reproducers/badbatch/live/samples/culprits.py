@@ -5,10 +5,10 @@ from dataclasses import replace
 from types import FrameType
 
 import numpy as np
+from torch import Tensor
 
 from badbatch.batch.tree import Node, parse
 from badbatch.bundle.record import Culprit
-from badbatch.guards.table import BadArgument
 from badbatch.integrations.offers import LoadedBatch
 from badbatch.live.samples import holders, pipeline
 from badbatch.live.samples.identifiers import in_base
@@ -18,28 +18,40 @@ from badbatch.live.samples.rows import samples_of
 MAX_CULPRITS = 16
 
 
-def of_refused(
-    found: BadArgument, recent: Iterable[LoadedBatch], frames: Sequence[FrameType]
-) -> list[Culprit]:
-    """The first of them holds the first refused value."""
-    if found.tensor is None or found.bad is None or found.tensor.is_floating_point():
-        return []
-    values, bad = found.tensor.detach().cpu().numpy(), found.bad.cpu().numpy()
-    at, culprits = int(bad.argmax()), []
-    first, batches = values.flat[at].item(), [*recent]
-    if source := _leaf_behind(values, batches):
-        loaded, leaf = source
-        held = np.asarray(leaf.numbers())
-        culprits = _in_rows(loaded, leaf, (held == first, np.isin(held, values[bad])), frames)
-        if culprits and (index := _loader_index(loaded, culprits[0])) is not None:
-            made_by = pipeline.maker_of(loaded, index, leaf.path, found.valid)
-            culprits[0] = replace(culprits[0], made_by=made_by)
-    is_named = culprits and (culprits[0].keys or culprits[0].made_by)
-    ours = [each.dataset for each in batches]
-    if frames and not is_named and (holder := holders.holder_of(values.ravel(), at, frames, ours)):
-        own = culprits[0] if culprits else Culprit(None, {})
-        culprits[:1] = [replace(own, keys=holder.keys, source=holder.source)]
-    return [replace(each, value=first) for each in culprits[:1]] + culprits[1:]
+class RefusedValues:
+    """The integers that an operator has refused, and the loader's batch that holds them."""
+
+    def __init__(self, tensor: Tensor, bad: Tensor, recent: Iterable[LoadedBatch]) -> None:
+        self._values, self._bad = tensor.detach().cpu().numpy(), bad.cpu().numpy()
+        self._at, self._recent = int(self._bad.argmax()), [*recent]
+        self._first = self._values.flat[self._at].item()
+        self._source = _leaf_behind(self._values, self._recent)
+
+    def culprits(self, frames: Sequence[FrameType]) -> list[Culprit]:
+        """Returns their samples. The first of those holds the first refused value."""
+        if not self._source:
+            return []
+        held = np.asarray(self._source[1].numbers())
+        marks = held == self._first, np.isin(held, self._values[self._bad])
+        found = _in_rows(*self._source, marks, frames)
+        return [replace(each, value=self._first) for each in found[:1]] + found[1:]
+
+    def with_origin(
+        self, culprit: Culprit | None, valid: tuple[float, float], frames: Sequence[FrameType]
+    ) -> Culprit | None:
+        """Adds the line that made the first value, or the place that stores it. It can be slow."""
+        if culprit and self._source:
+            loaded, leaf = self._source
+            if (index := _loader_index(loaded, culprit)) is not None:
+                made_by = pipeline.maker_of(loaded, index, leaf.path, valid)
+                culprit = replace(culprit, made_by=made_by)
+        if culprit and (culprit.keys or culprit.made_by):
+            return culprit
+        ours = [each.dataset for each in self._recent]
+        if not (holder := holders.holder_of(self._values.ravel(), self._at, frames, ours)):
+            return culprit
+        own = culprit or Culprit(None, {}, value=self._first)
+        return replace(own, keys=holder.keys, source=holder.source)
 
 
 def _leaf_behind(values: Array, recent: list[LoadedBatch]) -> tuple[LoadedBatch, Node] | None:

@@ -11,7 +11,7 @@ from badbatch.output import wording
 
 def of_violation(violation: Violation, name: str | None, value: float) -> Fault:
     """`name` is that of the offending value in the loader's batch, if it is there."""
-    rule = wording.limit(violation) + _at(violation.line)
+    rule = wording.limit(violation) + wording.at_line(violation.line)
     return Fault(rule, wording.value_at(name or violation.argument, None, value))
 
 
@@ -30,19 +30,15 @@ def of_rows(
 
 def of_non_finite(what: str) -> Fault:
     line = line_of((frame.f_code.co_filename, number) for frame, number in stack())
-    return Fault(f"{what} not finite{_at(line)}")
+    return Fault(f"{what} not finite{wording.at_line(line)}")
 
 
 def of_error(error: BaseException, is_fatal: bool = False, is_of_loading: bool = False) -> Fault:
     line = line_of((frame.f_code.co_filename, number) for frame, number in raised_through(error))
     doing = "loading it" if is_of_loading else "the step"
-    rule = f"{doing} raises {type(error).__name__}{_at(line)}"
+    rule = f"{doing} raises {type(error).__name__}{wording.at_line(line)}"
     return Fault(rule, message(error), is_fatal, is_of_loading)
 
 
 def message(error: BaseException) -> str:
     return wording.error_line(str(error).replace("\\n", "\n"))  # a `KeyError` escapes its lines
-
-
-def _at(line: str | None) -> str:
-    return f", at {line}" if line else ""

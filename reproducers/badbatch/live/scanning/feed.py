@@ -13,6 +13,7 @@ from badbatch.hooks import feeding
 from badbatch.hooks.feeding import Loader
 from badbatch.hooks.sites import stack
 from badbatch.live.samples.identifiers import Identifier, in_base
+from badbatch.live.samples.marks import mark_of
 from badbatch.live.scanning import plans, sampling, wanted
 from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop, State
 from badbatch.live.scanning.pending import Pass, PendingBatch
@@ -138,7 +139,9 @@ class Feed:
 
     def _finding(self, position: int, fault: Fault) -> Finding:
         if self._loop.is_stream:
-            return Finding(position, fault, Identifier()(None, 0, self._stream.held.get(position)))
+            held = self._stream.held.get(position)
+            content = "" if held is None else mark_of(None, 0, held).content
+            return Finding(position, fault, Identifier()(None, 0, held), content)
         dataset, index = in_base(self._loader.dataset, position)
         identify = Identifier.among(frame for frame, _ in stack())
         sample = None

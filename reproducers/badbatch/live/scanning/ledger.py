@@ -53,6 +53,7 @@ class Finding:
     index: int  # in the data set under any `Subset`
     fault: Fault
     keys: Mapping[str, str | int]
+    content: str = ""  # a digest, for a sample of a stream
 
 
 @dataclass
@@ -114,7 +115,11 @@ class LoaderLoop:
     def bad(self) -> list[Finding]:
         """The findings to report."""
         asked = (x for at, x in self.findings.items() if self.asked is None or at in self.asked)
-        return [each for each in asked if each.fault != SKIPPED]
+        found = [each for each in asked if each.fault != SKIPPED]
+        if self.is_counted:
+            return found
+        # A stream with no end goes through its data again and again.
+        return [*{x.content or x.index: x for x in reversed(found)}.values()][::-1]
 
     @property
     def is_hopeless(self) -> bool:
@@ -154,6 +159,15 @@ class FileScan:
     bad: dict[int, Fault] = field(default_factory=dict)  # the first of those, by offset
 
 
+@dataclass(frozen=True)
+class BadRecord:
+    """One of a list or a table, which the script batches by itself."""
+
+    source: Mapping[str, str | int]
+    keys: Mapping[str, str | int]
+    fault: Fault
+
+
 class RoundOver(BaseException):
     """Ends the script, which has nothing more to show. `except Exception` lets it through."""
 
@@ -177,6 +191,10 @@ class Round:
     error: Fault | None = None  # that ended it, and that no batch is to blame for
     refusal: str | None = None  # of the barrier's, that ended it: "change out/best.pt"
 
+    @property
+    def is_whole(self) -> bool:
+        return self.end is End.ITS_OWN and not (self.was_shortened or self.error or self.refusal)
+
 
 DIED = Fault("its process died")
 
@@ -190,6 +208,7 @@ class Ledger:
     round: Round = field(default_factory=Round)
     loops: dict[tuple[str | None, bool, DatasetKey], LoaderLoop] = field(default_factory=dict)
     files: dict[str, FileScan] = field(default_factory=dict)
+    records: dict[str, BadRecord] = field(default_factory=dict)  # by name, met with no loader
     # By rule, the faults of steps that no batch fed. None once a file is seen to explain it.
     strays: dict[str, Fault | None] = field(default_factory=dict)
     held: Counter[DatasetKind] = field(default_factory=Counter)  # the script's data sets

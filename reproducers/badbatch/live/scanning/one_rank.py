@@ -3,8 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from multiprocessing.process import BaseProcess
 from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
 from badbatch.integrations.offers import offered
 from badbatch.live.scanning.ledger import Ledger
@@ -21,12 +25,14 @@ _MAY_BE_A_SHARE = (
 class OneRank:
     ledger: Ledger
     _has_sampler: bool = False
+    _trainers: set[object] = field(default_factory=set)  # the functions that have run here
 
     def keep_to_it(self, hooks: ImportHooks) -> None:
         for path, values in offered("AS_ONE_RANK"):
             hooks.wrap(path, around(functools.partial(_call_with, values)))
         for name in ("spawn", "start_processes"):
             hooks.wrap(f"torch.multiprocessing:{name}", lambda _: self._spawn)
+        hooks.wrap("multiprocessing.process:BaseProcess.start", around(self._start))
         hooks.wrap("torch.distributed:init_process_group", around(self._join_group))
         sampler = "torch.utils.data.distributed:DistributedSampler.__init__"
         hooks.wrap(sampler, around(self._make_sampler))
@@ -43,6 +49,20 @@ class OneRank:
         self._expect(nprocs)
         fn(0, *args)
         return None if join else _Joined()
+
+    def _start(self, start: Callable[[BaseProcess], None], process: Any) -> None:
+        """Of the processes that are given a model and its data, the first runs in this one."""
+        given = [type(x) for x in (*process._args, *process._kwargs.values())]
+        kinds = (nn.Module, (Dataset, DataLoader))
+        if not all(any(issubclass(x, kind) for x in given) for kind in kinds):
+            start(process)
+            return
+        process._popen = _Joined()
+        if process._target in self._trainers:
+            self._expect(ranks=2)
+        else:
+            self._trainers.add(process._target)
+            process.run()
 
     def _join_group(self, join: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._expect(inspect.signature(join).bind(*args, **kwargs).arguments.get("world_size", 1))
@@ -70,5 +90,12 @@ def _call_with(
 
 
 class _Joined:
+    """Stands for processes that have ended well."""
+
+    def poll(self, *_: Any) -> int:
+        return 0
+
+    wait = terminate = kill = close = poll
+
     def join(self, *_: Any, **__: Any) -> bool:
         return True

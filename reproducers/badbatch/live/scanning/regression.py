@@ -45,7 +45,7 @@ def test_the_samples_that_crashed_the_run_pass():
             raise AssertionError(done.stderr)
         scan = json.loads(Path(out, "scan.json").read_bytes())
         output = Path(out, "scan.log").read_text(encoding="utf-8", errors="replace")
-    if not scan["complete"] or scan["samples"] or scan["faults"]:
+    if not scan[{proof!r}] or scan["samples"] or scan["faults"]:
         print(output[-2000:])
         raise AssertionError("\\n" + done.stdout.rpartition("\\nFiles")[0])
 '''
@@ -70,8 +70,10 @@ def next_commands(
     known = [capture.culprit, *(capture.samples.rows if capture.samples else ())]
     marks = {each.index: each.mark for each in known if each and each.index is not None}
     samples = {x.index: marks[x.index] for x in report.samples[:MAX_SAMPLES] if x.index in marks}
-    is_of_file = any(x.index is None and "file" in (x.source or ()) for x in report.samples)
-    if not (is_of_file or (report.samples and (samples or capture.samples))):
+    sources = [x.source for x in report.samples if x.index is None and x.source]
+    # Nothing but the script's own steps can show that a list which it batches by itself is sound.
+    is_of_table = not samples and any("table" in each for each in sources)
+    if not (sources or (report.samples and (samples or capture.samples))):
         return []
     secrets = secret_arguments(words)
     in_python, in_shell = [*map(repr, words)], [*map(shlex.quote, words)]
@@ -79,10 +81,11 @@ def next_commands(
         in_python[at] = f"{prefix!r} + secret({name!r})" if prefix else f"secret({name!r})"
         in_shell[at] = f'{shlex.quote(prefix)}"${name}"' if prefix else f'"${name}"'
     find_more = "Find more", f"badbatch scan {' '.join(in_shell)}"
-    if not (samples or is_of_file):
+    if not (samples or sources):
         return [find_more]
     text = _TEST.format(
         samples=samples,
+        proof="ran_whole" if is_of_table else "complete",
         folder=Path(os.path.relpath(Path.cwd().resolve(), test.parent.resolve())).as_posix(),
         secret=_SECRET if secrets else "",
         script=", ".join(in_python),
@@ -90,6 +93,7 @@ def next_commands(
     test.write_text(text, encoding="utf-8")
     # A scan has the weights that the script starts with, and a computed value may need later ones.
     remark = "  # see it fail first" if report.chain else ""
+    remark = remark or ("  # it runs the whole script" if is_of_table else "")
     return [
         find_more,
         ("Prove a fix", f"pytest {shlex.quote(str(test))}{remark}"),

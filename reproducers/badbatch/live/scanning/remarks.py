@@ -103,6 +103,8 @@ def _ending(ledger: Ledger) -> Iterator[str]:
         if ending.was_shortened:
             text += " The scan had cut its epochs short, which may be the cause."
         yield text
+    elif ledger.records and not ledger.relevant():
+        yield "The script has no DataLoader, so only the records that its steps drew were checked."
     elif not (ledger.relevant() or ledger.token_files()):
         yield (
             "No batch of a torch DataLoader reached an nn.Module in the script's own process. "

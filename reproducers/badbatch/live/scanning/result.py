@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from badbatch.contract.sample_names import sample_name
 from badbatch.live.scanning import remarks
-from badbatch.live.scanning.ledger import DatasetKey, Ledger, LoaderLoop
+from badbatch.live.scanning.ledger import BadRecord, DatasetKey, Ledger, LoaderLoop
 from badbatch.output.results.files import SCAN_JSON
 from badbatch.output.summary import counted
 from badbatch.output.terminal import table
@@ -27,7 +27,7 @@ class BadSample(BaseModel):
     rule: str
     """The part of `cause` that it shares with the samples that fail in the same way."""
     source: dict[str, str | int] | None = None
-    """Where there is no data set: the `file` and the `offset` of the value."""
+    """Where there is no data set: the place of the value, in a `file` or a `table`."""
     is_of_stream: bool = Field(default=False, exclude=True)
 
 
@@ -43,6 +43,8 @@ class ScanResult(BaseModel):
     faults: list[str] = Field(default_factory=list)
     """What failed that no single sample is to blame for: a whole batch, or the model's state."""
     unchecked: list[str] = Field(default_factory=list)
+    ran_whole: bool = False
+    """The script ran to its own end, with no epoch cut short."""
 
     @property
     def exit_status(self) -> int:
@@ -102,22 +104,33 @@ def result_of(ledger: Ledger, was_stopped: bool, name: str | None = None) -> Sca
     has_gaps = was_stopped or ledger.gaps or ledger.unfinished() or remarks.may_read_more(ledger)
     files = ledger.token_files().values()
     return ScanResult(
-        checked=_counts(loops)[0] + sum(each.size for each in files if each.is_done),
+        checked=_counts(loops)[0]
+        + sum(each.size for each in files if each.is_done)
+        + len(ledger.records),
         complete=bool(loops or files) and not has_gaps and all(each.is_done for each in files),
-        samples=[*samples.values(), *_in_files(ledger)],
+        samples=[*samples.values(), *_without_a_loader(ledger)],
         notes=[*faults, *unchecked, *remarks.others(ledger, names)],
         faults=faults,
         unchecked=unchecked,
+        ran_whole=ledger.round.is_whole and not was_stopped and name is None,
     )
 
 
-def _in_files(ledger: Ledger) -> Iterator[BadSample]:
-    for name, file in ledger.token_files().items():
-        for offset, fault in file.bad.items():
-            source: dict[str, str | int] = {"file": name, "offset": offset}
-            yield BadSample(
-                index=None, loader=name, cause=fault.cause, keys={}, rule=fault.rule, source=source
-            )
+def _without_a_loader(ledger: Ledger) -> Iterator[BadSample]:
+    in_files = (
+        BadRecord({"file": name, "offset": offset}, {}, fault)
+        for name, file in ledger.token_files().items()
+        for offset, fault in file.bad.items()
+    )
+    for each in (*in_files, *ledger.records.values()):
+        yield BadSample(
+            index=None,
+            loader=str(each.source.get("file") or each.source["table"]),
+            cause=each.fault.cause,
+            keys=dict(each.keys),
+            rule=each.fault.rule,
+            source=dict(each.source),
+        )
 
 
 def progress(ledger: Ledger) -> tuple[str, float | None]:

@@ -122,7 +122,7 @@ def _is_worth_another(ledger: Ledger, left_before: int) -> bool:
 
 
 def _has_bad(ledger: Ledger) -> bool:
-    in_files = any(each.bad for each in ledger.files.values())
+    in_files = bool(ledger.records) or any(each.bad for each in ledger.files.values())
     return in_files or any(each.bad for each in ledger.loops.values())
 
 

@@ -21,6 +21,7 @@ from badbatch.live.scanning import faults, verdicts
 from badbatch.live.scanning.gradients import leaves_of, were_finite
 from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop
 from badbatch.live.scanning.pending import Lineup, Pass, PendingBatch
+from badbatch.live.scanning.records import Records
 from badbatch.live.scanning.token_files import TokenFiles
 from badbatch.live.scopes import at_hand, comes_from_tensors, raised_through
 from badbatch.processes import guest
@@ -35,7 +36,7 @@ class Scanner(Policy):
     ) -> None:
         """`board` tells the barrier, if there is one, who may use the network."""
         self.ledger, self._on_change, self._board = ledger, on_change, board
-        self.files = TokenFiles(ledger, on_change)
+        self.files, self._records = TokenFiles(ledger, on_change), Records(ledger)
         self.on_first_step: Callable[[LoaderLoop], None] = lambda _: None
         self.control_batch_failed = False  # a batch that passed before has failed
         self._passes: list[Pass] = []  # the one that handed out the latest batch is last
@@ -179,9 +180,11 @@ class Scanner(Policy):
         if not self._running:
             fault = faults.of_violation(violation, None, violation.value)
             self.ledger.strays.setdefault(fault.rule, fault)
-            if self.files.takes(violation, found):
+            follower = self.files if self.files.is_in_use else self._records
+            if is_named := follower.takes(violation, found):
                 self.ledger.strays[fault.rule] = None
-            return self.files.is_in_use and found.repaired is not None
+                self._on_change(self.ledger)
+            return (is_named or self.files.is_in_use) and found.repaired is not None
         with operators.paused():
             self._locate(violation, found)
         return found.repaired is not None

@@ -9,20 +9,21 @@ from typing import Any
 
 from badbatch.output.results.files import FAILURES, is_ours
 
-_ROOM = 40  # for the bundle's name, which is known only once it has been written
+_ROOM = 600  # spaces at a line's end, for what is known only later
 
 
 @dataclass(frozen=True)
 class Line:
     file: Path
-    bundle_at: int  # the offset of that field's value
+    start: int
+    length: int
 
-    def name_bundle(self, bundle: Path) -> None:
-        name = json.dumps(os.path.relpath(bundle, self.file.parent)).encode()
-        if len(name) <= _ROOM:
+    def rewrite(self, fields: Mapping[str, Any]) -> None:
+        """Does so in place, since other ranks may have appended. What has no room is dropped."""
+        if len(text := _encoded(fields)) <= self.length:
             with self.file.open("r+b") as stream:
-                stream.seek(self.bundle_at)
-                stream.write(name.ljust(_ROOM))
+                stream.seek(self.start)
+                stream.write(text.ljust(self.length))
 
 
 def append(folder: Path, fields: Mapping[str, Any]) -> Line | None:
@@ -30,7 +31,11 @@ def append(folder: Path, fields: Mapping[str, Any]) -> Line | None:
     file = folder / FAILURES
     if os.path.lexists(file) and not is_ours(file):
         return None
-    start = json.dumps({"version": 1, **fields})[:-1] + ', "bundle": '
+    text = _encoded(fields) + b" " * _ROOM
     with file.open("ab", buffering=0) as stream:  # one write, so that two ranks never mix
-        stream.write(f"{start}{'null':{_ROOM}}}}\n".encode())
-        return Line(file, stream.tell() - _ROOM - len("}\n"))
+        stream.write(text + b"\n")
+        return Line(file, stream.tell() - len(text) - 1, len(text))
+
+
+def _encoded(fields: Mapping[str, Any]) -> bytes:
+    return json.dumps({"version": 1, **fields}).encode()

@@ -48,6 +48,7 @@ class Culprit:
     source: Mapping[str, str | int] | None = None  # the file or the table that it was read from
     made_by: str | None = None  # the call that spoiled it, if what is stored is sound
     value: int | None = None
+    is_of_stream: bool = False
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def _refill_buffer(module: torch.nn.Module, name: str, saved: torch.Tensor) -> N
     now = getattr(module, name, None)  # the step may have put another tensor in its place
     if torch.is_tensor(now) and (now.shape, now.dtype) == (saved.shape, saved.dtype):
         with torch.inference_mode():
-            now.copy_(saved)
+            now.data.copy_(saved)  # a backward pass that is still to come must see no write
 
 
 def _refill(container: Any, add: Callable[[Any], None], contents: Any) -> None:

@@ -67,7 +67,7 @@ class Whole:
         layout = self.facts.layout
         plan = layout.plan(layout.whole(change.cuts))
         outcome = self._run(replace(plan, edits=change.edits, remaps=change.remaps), change)
-        self._seen.append((change, effect := self._effect(outcome)))
+        self._seen.append((change, effect := self._effect(outcome, change)))
         return effect
 
     def _run(self, plan: Plan, change: Change) -> Outcome:
@@ -79,14 +79,16 @@ class Whole:
                 break
         return outcome
 
-    def _effect(self, outcome: Outcome) -> Effect:
+    def _effect(self, outcome: Outcome, change: Change) -> Effect:
         target = self.shrunk.target
         same = tuple(filter(self._is_same_fault, outcome.violations))
         is_there = bool(same) or target.failure in outcome.failures
         # This device may be smaller or slower than the user's, which says nothing of the change.
         others = [x for x in outcome.failures if x.kind not in (Kind.OUT_OF_MEMORY, Kind.HANG)]
         known = {*target.original.failures}
-        known |= {each.violation.failure for each in outcome.violations if each.verbatim}
+        put_in = {each.to for each in change.remaps}
+        of_batch = (x.violation for x in outcome.violations if x.verbatim)
+        known |= {each.failure for each in of_batch if each.value not in put_in}
         failed_after = (target.traced or target.original).operators
         got_past = outcome.finished or bool(others) or outcome.operators > failed_after
         return Effect(
@@ -95,7 +97,7 @@ class Whole:
             same,
             next(iter(others), None),
             outcome.finished,
-            any(x.violation.value in self.facts.offending for x in outcome.violations),
+            any(x.violation.value in {*self.facts.offending, *put_in} for x in outcome.violations),
         )
 
     def _is_same_fault(self, traced: TracedViolation) -> bool:

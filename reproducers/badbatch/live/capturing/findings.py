@@ -48,7 +48,9 @@ class Finding:
     def __str__(self) -> str:
         rank, step = ranks.rank(), self.step.name if self.step else None
         where = ", ".join(filter(None, [rank and f"rank {rank}", step]))
-        names = " and ".join(sample_name(x.index, x.keys) for x in self.culprits[:2])
+        names = " and ".join(
+            sample_name(x.index, x.keys, x.is_of_stream) for x in self.culprits[:2]
+        )
         more = f" and {len(self.culprits) - 2} more" if self.culprits[2:] else ""
         return ": ".join(filter(None, [where, names + more, self.cause]))
 

@@ -87,7 +87,7 @@ def _in_rows(
     else:
         rows = [dict(leaf.within)[place[0]]]
     known = (samples.rows[row] for row in [*dict.fromkeys(rows)][:MAX_CULPRITS])
-    return [Culprit(each.index, each.keys, each.mark) for each in known if each]
+    return [Culprit(x.index, x.keys, x.mark, is_of_stream=samples.is_stream) for x in known if x]
 
 
 def _loader_index(loaded: LoadedBatch, culprit: Culprit) -> object | None:

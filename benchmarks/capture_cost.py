@@ -52,7 +52,7 @@ def _measure(name: str, model: nn.Module, rows: torch.Tensor, folder: Path) -> R
     optimizer = torch.optim.AdamW(model.parameters())
     watchers: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {
         "`capture`": lambda: badbatch.capture(model, folder),
-        "`run`": lambda: Session(None, folder, Mode.GUARD).monitor.active(),
+        "`run`": lambda: Session(None, folder, Mode.GUARD).active(),
     }
 
     def epoch(size: int) -> float:

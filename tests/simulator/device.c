@@ -134,8 +134,14 @@ void fail_kernel(int ordinal, cudaError_t error, const char *printed) {
     wait_for_device(ordinal);
 }
 
+static _Atomic long wait_count;
+
+long waits(void) { return wait_count; }
+bool has_failed(int ordinal) { return devices[ordinal].pending; }
+
 cudaError_t wait_for_device(int ordinal) {
   struct device *device = &devices[ordinal];
+  wait_count++;
   if (device->pending && !device->sticky) {
     dprintf(STDERR_FILENO, "%s", device->printed);
     device->sticky = device->pending;

@@ -29,6 +29,10 @@ bool is_dead(int ordinal);
 /* Waits for the device: a failed kernel now prints, and its error stays for good. */
 cudaError_t wait_for_device(int ordinal);
 
+/* How often the host has waited. No work counts as done before the next wait. */
+long waits(void);
+bool has_failed(int ordinal);
+
 size_t total_memory(void);
 size_t used_memory(int ordinal);
 cudaError_t allocate(int ordinal, size_t size, void **address);

@@ -18,7 +18,7 @@ ILLEGAL_ACCESS, ASSERT = 700, 710
 CPU, META = torch.device("cpu"), torch.device("meta")
 
 _gpu = ctypes.CDLL("libsimulated_gpu.so")
-_gpu.is_dead.restype = ctypes.c_bool
+_gpu.is_dead.restype = _gpu.has_failed.restype = ctypes.c_bool
 _library = torch.library.Library("aten", "IMPL")
 
 # These launch no kernel, so PyTorch's own CUDA code for them works as it is.
@@ -114,7 +114,7 @@ class _Kernel:
             device = self._device_of([*args, *kwargs.values()])
             raise_if_dead(device)
             if self.name == "copy_":
-                return _copy(*args[:2])
+                return _copy(*args, **kwargs)
             if torch.Tag.dynamic_output_shape in operator.tags and base != "index":
                 wait_for(device)  # the host must learn the size of the result
             try:
@@ -148,9 +148,12 @@ class _Kernel:
         return gpu
 
 
-def _copy(target, source):
+def _copy(target, source, non_blocking=False):
     if source.is_cuda and not target.is_cuda:
-        wait_for(source.device)
+        if not non_blocking:
+            wait_for(source.device)
+        if _gpu.has_failed(source.device.index):  # nothing runs after a kernel that has failed
+            return target
     (on_host(target) if target.is_cuda else target).copy_(
         on_host(source) if source.is_cuda else source
     )

@@ -213,7 +213,7 @@ cudaError_t cudaMemset(void *to, int byte, size_t size) {
   return cudaMemsetAsync(to, byte, size, NULL);
 }
 
-/* Streams, events and graphs. All work is done at once, so their handles need only differ. */
+/* Streams, events and graphs. All work is done at once, but an event says so only after a wait. */
 
 static void *new_handle(void) {
   static _Atomic uintptr_t latest;
@@ -233,8 +233,27 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, i
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
-  *event = new_handle();
+  *event = calloc(1, sizeof(long)); /* the first count of waits at which it has happened */
   return use_current();
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  free(event);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  *(long *)event = waits() + 1;
+  return use_current();
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  return cudaEventRecord(event, stream);
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  cudaError_t error = use_current();
+  return error || waits() >= *(long *)event ? error : cudaErrorNotReady;
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {

@@ -37,3 +37,8 @@ def assert_fails(device, condition):
 
 def faults(device):
     kernels.fail(device, kernels.ILLEGAL_ACCESS)
+
+
+def waits():
+    """Returns how often this process has waited for a GPU."""
+    return kernels._gpu.waits()

@@ -139,9 +139,8 @@ def _capture(fields: Mapping[str, Any]) -> Capture:
 def _culprit(fields: Mapping[str, Any]) -> Culprit:
     index, value = (None if fields[x] is None else int(fields[x]) for x in ("index", "value"))
     source, made_by = fields["source"] and _keys(fields["source"]), fields["made_by"]
-    return Culprit(
-        index, _keys(fields["keys"]), str(fields["mark"]), source, made_by and str(made_by), value
-    )
+    found = index, _keys(fields["keys"]), str(fields["mark"]), source, made_by and str(made_by)
+    return Culprit(*found, value, bool(fields.get("is_of_stream")))
 
 
 def _keys(fields: Mapping[str, Any]) -> dict[str, str | int]:

@@ -1,14 +1,15 @@
 """Saves a bundle with the code that it needs, so that it replays without the project."""
 
 import functools
+import io
 import os
 import sys
 import uuid
 import zipfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -63,6 +64,22 @@ def save_with(
     path: Path, stored: Mapping[str, Any], notes: Iterable[str], capture: Capture
 ) -> Path:
     """Saves a bundle's dict, with a record of its code, its notes and what capture saw."""
+    stored, record, pickler = _prepared(stored, notes, capture)
+    return write(stored, path, record, pickler, finds_files=True)
+
+
+def saved_in_memory(
+    stored: Mapping[str, Any], notes: Iterable[str], capture: Capture
+) -> Callable[[Path], Path]:
+    """Returns a function that does the slow part of `save_with`, and reads no live object."""
+    stored, record, pickler = _prepared(stored, notes, capture)
+    torch.save(stored, saved := io.BytesIO(), pickle_module=as_module(pickler))
+    return lambda path: _placed(lambda x: x.write(saved.getbuffer()), path, record, True)
+
+
+def _prepared(
+    stored: Mapping[str, Any], notes: Iterable[str], capture: Capture
+) -> tuple[Mapping[str, Any], Record, type[Pickler]]:
     compiled = {**compiled_parts(stored["model"]), **stored.get("compiled", {})}
     stored = {**_current_modes(stored), **stored, "model": unwrapped(stored["model"])}
     stored |= {"compiled": compiled} if compiled else {}
@@ -95,7 +112,7 @@ def save_with(
                 return value.detach().clone().requires_grad_(value.requires_grad).__reduce_ex__(2)
             return super().reducer_override(value)
 
-    return write(stored, path, record, BundlePickler, finds_files=True)
+    return stored, record, BundlePickler
 
 
 def write(
@@ -106,11 +123,18 @@ def write(
     finds_files: bool = False,
 ) -> Path:
     """Writes the dict and its record to `path` atomically, so no reader finds half a file."""
+    dump = functools.partial(torch.save, stored, pickle_module=as_module(pickler))
+    return _placed(dump, path, record, finds_files)
+
+
+def _placed(
+    dump: Callable[[IO[bytes]], object], path: Path, record: Record | None, finds_files: bool
+) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as stream:
-            torch.save(stored, stream, pickle_module=as_module(pickler))
+            dump(stream)
         if record:
             replace(record, secrets=_held_by_pickle(record.secrets, partial)).append_to(partial)
         if record and finds_files:

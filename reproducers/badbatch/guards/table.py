@@ -1,8 +1,10 @@
 """The table of rules, and the helpers that rules are written with."""
 
+import contextlib
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -38,6 +40,8 @@ class BadArgument:
     cuda_text: str = ""  # where it is not the rule's first text
     doubtful: bool = False  # where the rule is certain, but not for these arguments
     multiple_of: int = 0  # where that is the fault; `valid` then holds the multiple below
+    is_unread: bool = False  # it only says what must hold. `range_of` explains
+    among: Tensor | None = None  # for an unread one: marks the values that count
 
 
 Check = TypeVar("Check", bound=Callable[..., BadArgument | None])
@@ -100,8 +104,8 @@ def values_in(
     if not tensor.numel():
         return None
     values = tensor.detach()
-    least, most = torch.aminmax(_distinct(values) if among is None else values.where(among, 0))
-    if low <= least.item() and most.item() <= high:
+    least, most = extremes(values, among).tolist()
+    if low <= least and most <= high:
         return None
     wide = values if values.is_floating_point() else values.long()  # 300 is no uint8
     bad = ~((wide >= low) & (wide <= high))
@@ -114,11 +118,43 @@ def values_in(
     return BadArgument(kind, (low, high), tensor, bad, repaired)
 
 
+def extremes(values: Tensor, among: Tensor | None = None) -> Tensor:
+    """Returns the least and the greatest value, on their device. A NaN makes both NaN."""
+    return torch.stack(torch.aminmax(distinct(values) if among is None else values.where(among, 0)))
+
+
+RangeKey = tuple[int, float, float]  # a tensor's id, and the ends of a range
+_TAKEN = ContextVar[Container[RangeKey] | None]("taken", default=None)
+
+
+def range_of(
+    tensor: Tensor, low: float, high: float, kind: Kind, among: Tensor | None = None
+) -> BadArgument | None:
+    """As `values_in`, but within `leaving_unread` it returns the range, and reads no value.
+
+    So a rule may use it only if nothing else that it does depends on the values.
+    """
+    if (taken := _TAKEN.get()) is None or not tensor.numel() or low > high:
+        return values_in(tensor, low, high, kind, among)
+    unread = BadArgument(kind, (low, high), tensor, is_unread=True, among=among)
+    return None if (id(tensor), low, high) in taken else unread
+
+
+@contextlib.contextmanager
+def leaving_unread(taken: Container[RangeKey] | None) -> Iterator[None]:
+    """The ranges in `taken` count as holding, so that a rule goes on to its next one."""
+    token = _TAKEN.set(taken)
+    try:
+        yield
+    finally:
+        _TAKEN.reset(token)
+
+
 def indices_in(index: Tensor, size: int, negative: bool = False) -> BadArgument | None:
     """Checks that each index is below `size`. With `negative`, it may count from the end."""
     if index.dtype not in (torch.int64, torch.int32):
         return None  # the operator refuses any other type itself
-    return values_in(index, -size if negative else 0, size - 1, Kind.INDEX_OUT_OF_RANGE)
+    return range_of(index, -size if negative else 0, size - 1, Kind.INDEX_OUT_OF_RANGE)
 
 
 def ascending(offsets: Tensor, most: int) -> BadArgument | None:
@@ -176,7 +212,7 @@ def doubting(found: BadArgument | None, doubtful: bool) -> BadArgument | None:
     return found and replace(found, doubtful=doubtful)
 
 
-def _distinct(tensor: Tensor) -> Tensor:
+def distinct(tensor: Tensor) -> Tensor:
     """Undoes `expand`, which can make an index thousands of times larger than its values."""
     strides = tensor.stride()
     return tensor if all(strides) else tensor[tuple(slice(None if s else 1) for s in strides)]

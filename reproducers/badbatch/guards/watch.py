@@ -7,8 +7,8 @@ import sys
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,13 +17,13 @@ from badbatch.batch.nested import tensors_in
 from badbatch.cuda import error_texts
 from badbatch.guards import faults
 from badbatch.guards.sharded import bad_shard
-from badbatch.guards.table import BadArgument, Rule
+from badbatch.guards.table import BadArgument, RangeKey, Rule, leaving_unread
 from badbatch.guards.violation import Violation
 from badbatch.hooks import functions, internals, operators
 from badbatch.hooks.internals import Operator
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
-from badbatch.hooks.sites import Site, site_of, stack
+from badbatch.hooks.sites import Site, locals_of, site_of, stack
 from badbatch.integrations import sharding
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,17 @@ Whatever it raises reaches the caller of the operator.
 """
 
 
+class RangeTaker(Protocol):
+    """Is told which range a tensor must lie in, before any of its values is read."""
+
+    def wants(self, call: Call) -> bool: ...
+
+    def take(
+        self, unread: BadArgument, describe: Callable[[], Violation], call: Call
+    ) -> torch.Tensor | None:
+        """Returns safe values for the call to run on, or None to have them checked at once."""
+
+
 @dataclass(eq=False)
 class Watch:
     """Checks each call against `rules` while it is active, and tells `handler` of violations."""
@@ -49,6 +60,7 @@ class Watch:
     patch: Callable[[Call], Call] | None = None  # changes each call before it is checked
     places_backward: bool = True  # give a violation in backward the site of its forward operator
     overrules: bool = False  # a watch that starts within this one checks nothing
+    ranges: RangeTaker | None = None
     _nodes: OrderedDict[int, tuple[Site, str | None]] = field(default_factory=OrderedDict)
     _has_warned: bool = False
 
@@ -132,8 +144,12 @@ class Watch:
         """Returns the call with the handler's repairs, and the error of a check that failed."""
         fault = None
         for rule, parameters in self._rules.get(call.operator, ()):
-            for _ in range(MAX_REPAIRS):
+            for repairs in range(MAX_REPAIRS):
                 try:
+                    if not repairs and self.ranges and self.ranges.wants(call):
+                        call, is_settled = self._handed_over(self.ranges, rule, parameters, call)
+                        if is_settled:
+                            break
                     found = _bad_argument(rule, parameters, call)
                     if found is None:
                         break
@@ -150,6 +166,21 @@ class Watch:
                 call = call.replacing(found.tensor, found.repaired)
         return call, fault
 
+    def _handed_over(
+        self, taker: RangeTaker, rule: Rule, parameters: tuple[str, ...], call: Call
+    ) -> tuple[Call, bool]:
+        """Returns the call with the taker's safe values, and whether that settles the rule."""
+        taken, is_settled = set[RangeKey](), True
+        while (found := _bad_argument(rule, parameters, call, taken)) and found.is_unread:
+            assert found.tensor is not None
+            safe = taker.take(found, functools.partial(self._violation, rule, found, call), call)
+            is_settled &= safe is not None
+            call = call if safe is None else call.replacing(found.tensor, safe)
+            taken.add((id(found.tensor if safe is None else safe), *found.valid))
+            if len(taken) > MAX_REPAIRS:  # the rule makes a new tensor each time
+                return call, False
+        return call, is_settled and found is None
+
     def _warn_once(self, call: Call, fault: str) -> None:
         if not self._has_warned:
             self._has_warned = True
@@ -160,7 +191,7 @@ class Watch:
 
     def _running_modules(self) -> Mapping[int, str]:
         frames = (frame for frame, _ in stack() if frame.f_code.co_name == "forward")
-        selves = (frame.f_locals.get("self") for frame in frames)
+        selves = (locals_of(frame).get("self") for frame in frames)
         running = [each for each in selves if isinstance(each, torch.nn.Module)]
         if not running:
             return {}
@@ -171,33 +202,28 @@ class Watch:
         return self._names[root]
 
     def _violation(self, rule: Rule, found: BadArgument, call: Call) -> Violation:
-        name, value, coordinates, count = found.name, found.value, None, 1
-        if found.tensor is not None and found.bad is not None:
-            with unobserved(), internals.untransformed():
-                coordinates = tuple(found.bad.nonzero()[0].tolist())
-                value, count = found.tensor[coordinates].item(), int(found.bad.sum())
-            holders = (
-                key
-                for key, argument in call.named().items()
-                if any(tensor is found.tensor for tensor in tensors_in(argument))
-            )
-            name = name or next(holders, "input").replace("self", "input")
-        site, text = self.site(), found.cuda_text or next(iter(rule.cuda_texts), "")
-        return Violation(
-            found.kind,
-            call.name,
-            site.module,
-            site.line,
-            name,
-            value,
-            coordinates,
-            found.valid,
-            count,
-            text,
-            rule.until,
-            rule.doubtful or found.doubtful,
-            found.multiple_of,
+        holders = (
+            key.replace("self", "input")
+            for key, argument in call.named().items()
+            if any(tensor is found.tensor for tensor in tensors_in(argument))
         )
+        site, text = self.site(), found.cuda_text or next(iter(rule.cuda_texts), "")
+        violation = Violation(
+            kind=found.kind,
+            op=call.name,
+            module=site.module,
+            line=site.line,
+            argument=found.name or next(holders, "input"),
+            value=found.value,
+            coordinates=None,
+            valid=found.valid,
+            count=1,
+            cuda_text=text,
+            until=rule.until,
+            doubtful=rule.doubtful or found.doubtful,
+            multiple_of=found.multiple_of,
+        )
+        return located(violation, found)
 
 
 _active: list[Watch] = []
@@ -209,7 +235,20 @@ def watch_everywhere(rule: Rule) -> None:
         watch.add(rule)
 
 
-def _bad_argument(rule: Rule, parameters: tuple[str, ...], call: Call) -> BadArgument | None:
+def located(violation: Violation, found: BadArgument) -> Violation:
+    """Adds the first offending value and its place, where single values offend."""
+    if found.tensor is None or found.bad is None:
+        return violation
+    with unobserved(), internals.untransformed():
+        at = tuple(found.bad.nonzero()[0].tolist())
+        value, count = found.tensor[at].item(), int(found.bad.sum())
+    return replace(violation, value=value, coordinates=at, count=count)
+
+
+def _bad_argument(
+    rule: Rule, parameters: tuple[str, ...], call: Call, taken: set[RangeKey] | None = None
+) -> BadArgument | None:
+    """With `taken`, it may return an unread range."""
     named = call.named()
     arguments = [named[name] for name in parameters]
     odd = [x for x in tensors_in(arguments) if not _readable(x)]
@@ -217,7 +256,10 @@ def _bad_argument(rule: Rule, parameters: tuple[str, ...], call: Call) -> BadArg
     if not (is_sharded or all(rule.takes_sparse and x.is_sparse for x in odd)):
         return None
     with unobserved(), internals.untransformed(), operators.paused():
-        return bad_shard(rule, arguments) if is_sharded else rule.check(*arguments)
+        if is_sharded:
+            return bad_shard(rule, arguments)
+        with leaving_unread(taken):
+            return rule.check(*arguments)
 
 
 def _readable(tensor: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from badbatch.hooks.sites import is_users
-from badbatch.processes.patching import wrapped
+from badbatch.processes.patching import Wrapper, around, wrapped
 from badbatch.processes.when_imported import ImportHooks
 
 
@@ -31,6 +31,22 @@ def wrapping(wrap: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManag
         return noted
 
     return wrapped(torch, "compile", wrapper)
+
+
+@contextlib.contextmanager
+def wrapping_graphs(prepare: Callable[["torch.fx.GraphModule"], Wrapper]) -> Iterator[None]:
+    """Shows `prepare` each graph that Dynamo has traced. What it returns wraps the compiled one."""
+
+    def compile_graph(own: Callable[..., Any], output: Any, graph: Any, *args: Any) -> Any:
+        is_to_be_saved = output.export or getattr(output, "package", None)
+        wrapper = None if is_to_be_saved else prepare(graph)  # a backend may change the graph
+        compiled = own(output, graph, *args)
+        return wrapper(compiled) if wrapper else compiled
+
+    with contextlib.closing(ImportHooks()) as hooks:
+        path = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
+        hooks.wrap(path, around(compile_graph))
+        yield
 
 
 @contextlib.contextmanager

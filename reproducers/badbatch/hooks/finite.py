@@ -1,6 +1,5 @@
 """Checks many tensors for NaN and infinity, in one pass and with one wait for each device."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
@@ -8,22 +7,32 @@ import torch
 from badbatch.hooks import operators
 from badbatch.integrations import sharding
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+
 
 def all_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
     """Leaves out what holds no plain floats, such as a quantized weight, and others' shards."""
-    groups = defaultdict(list)
+    groups: dict[torch.device, dict[torch.dtype, list[torch.Tensor]]] = {}
     for tensor in tensors:
-        tensor = None if tensor is None else sharding.local(tensor)
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor is not None:
+        if type(tensor) not in _PLAIN and tensor is not None:
+            tensor = sharding.local(tensor)
+        if type(tensor) in _PLAIN and tensor is not None:
             values = tensor._values() if tensor.is_sparse else tensor
-            is_plain = values.layout is torch.strided and not values.is_meta
-            if is_plain and values.is_floating_point() and values.element_size() > 1:
-                groups[values.device, values.dtype].append(values)
+            if values.dtype in _FLOATS and values.layout is torch.strided and not values.is_meta:
+                groups.setdefault(values.device, {}).setdefault(values.dtype, []).append(values)
     with torch.no_grad(), operators.paused():
-        return all(map(_are_finite, groups.values()))
+        return all(_are_finite([*each.values()]) for each in groups.values())
 
 
-def _are_finite(tensors: list[torch.Tensor]) -> bool:
-    totals = torch._foreach_norm(tensors) if tensors[0].is_cuda else [x.sum() for x in tensors]
+def _are_finite(groups: list[list[torch.Tensor]]) -> bool:
     # A total can overflow by itself, so only a finite one is proof.
-    return bool(torch.stack(totals).isfinite().all()) or all(x.isfinite().all() for x in tensors)
+    totals = torch.cat([torch.stack(_totals(each)).float() for each in groups])
+    return bool(totals.isfinite().all()) or all(x.isfinite().all() for xs in groups for x in xs)
+
+
+def _totals(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    if not tensors[0].is_cuda:
+        return [each.sum() for each in tensors]
+    is_half = tensors[0].dtype is torch.float16
+    return [*torch._foreach_norm(tensors, 2, torch.float32 if is_half else None)]

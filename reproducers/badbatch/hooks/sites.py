@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import itertools
 import os
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
 
 Frames = Iterable[tuple[FrameType, int]]
 
@@ -34,7 +36,7 @@ def site_of(frames: Frames, modules: Mapping[int, str]) -> Site:
     for frame, line in frames:
         places.setdefault((frame.f_code.co_filename, line), frame.f_code)
         if module is None and frame.f_code.co_varnames[:1] == ("self",):
-            module = modules.get(id(frame.f_locals.get("self")))
+            module = modules.get(id(locals_of(frame).get("self")))
     if (place := place_of(places)) is None:
         return Site(module or "")
     _CODE_AT[name := _name_of(place)] = places[place]
@@ -81,6 +83,15 @@ def stack() -> Iterator[tuple[FrameType, int]]:
     while frame and frame.f_code.co_filename != STEP_FILE:
         yield frame, frame.f_lineno
         frame = frame.f_back
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    values = frame.f_locals
+    copied = dict(values)
+    # Before Python 3.13 the frame keeps this dict, and so each value that the function drops.
+    if type(values) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        values.clear()
+    return copied
 
 
 def python_files(root: Path) -> Iterator[Path]:

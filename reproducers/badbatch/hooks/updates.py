@@ -1,7 +1,8 @@
 """Reports each backward pass and each update by an optimizer, or keeps updates from happening."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import gc
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,6 +19,7 @@ from badbatch.processes.patching import wrapped
 
 BACKWARD_CODE = torch.autograd.backward.__code__  # torch's own, whatever wraps it later
 
+_hidden: dict[Optimizer, list[dict[str, Any]]] = {}  # the groups of each, as they were
 _IS_IN_BACKWARD = ContextVar("is_in_backward", default=False)
 
 Handler = Callable[[list[torch.Tensor], Callable[[], None]], None]
@@ -43,8 +45,12 @@ def wrapping_backward(handler: Handler) -> contextlib.AbstractContextManager[Non
     return wrapped(torch.autograd, "backward", wrapper)
 
 
-def before_each(listener: Callable[[Optimizer], None]) -> contextlib.AbstractContextManager[Any]:
-    """Calls `listener` when an optimizer has its gradients, and has not yet used them."""
+@contextlib.contextmanager
+def before_each(listener: Callable[[Optimizer], None]) -> Iterator[None]:
+    """Calls `listener` when an optimizer has its gradients, and has not yet used them.
+
+    It may `withhold` that update.
+    """
 
     def hook(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
@@ -62,25 +68,65 @@ def before_each(listener: Callable[[Optimizer], None]) -> contextlib.AbstractCon
             return args, {**kwargs, "closure": then_listen}
         return (args[0], then_listen, *args[2:]), kwargs
 
-    return register_optimizer_step_pre_hook(hook)
+    with register_optimizer_step_pre_hook(hook), register_optimizer_step_post_hook(_give_back):
+        yield
+
+
+def withhold(optimizer: Optimizer, *_: object) -> None:
+    """Has an optimizer that is about to step do so with no parameters in its groups."""
+    if optimizer not in _hidden:
+        _hidden[optimizer] = [dict(group) for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["params"] = []
 
 
 @contextlib.contextmanager
 def withheld() -> Iterator[None]:
-    """Lets each optimizer step, with no parameters in its groups."""
-    hidden: list[tuple[dict[str, Any], Any]] = []
-
-    def hide(optimizer: Optimizer, *_: object) -> None:
-        for group in optimizer.param_groups:
-            hidden.append((group, group["params"]))
-            group["params"] = []
-
-    def restore(*_: object) -> None:
-        while hidden:
-            group, group["params"] = hidden.pop()
-
-    with register_optimizer_step_pre_hook(hide), register_optimizer_step_post_hook(restore):
+    """Withholds each update of the block."""
+    before = {*_hidden}
+    with register_optimizer_step_pre_hook(withhold), register_optimizer_step_post_hook(_give_back):
         try:
             yield
         finally:
-            restore()
+            for optimizer in _hidden.keys() - before:
+                _give_back(optimizer)
+
+
+def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def optimizers() -> list[Optimizer]:
+    """Returns all that exist. It is slow."""
+    return [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+
+
+def leaves_of(roots: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns the tensors that a backward pass from `roots` gives gradients to."""
+    nodes = [root.grad_fn for root in roots if root.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+@contextlib.contextmanager
+def zero_gradients(leaves: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Has a backward pass add zeros to these, whatever it computes. Its collectives still run."""
+
+    def zeros(gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return None if gradient is None else torch.zeros_like(gradient)
+
+    with contextlib.ExitStack() as hooks:
+        for leaf in {id(x): x for x in leaves if x.requires_grad}.values():
+            hooks.enter_context(leaf.register_hook(zeros))
+        yield
+
+
+def _give_back(optimizer: Optimizer, *_: object) -> None:
+    """Restores whole groups, since some optimizers count their steps there."""
+    for group, saved in zip(optimizer.param_groups, _hidden.pop(optimizer, ()), strict=False):
+        group.update(saved)

@@ -2,7 +2,8 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from badbatch.bundle.step.snapshot import SMALL_BYTES
 from badbatch.hooks import internals
+from badbatch.live import pinned
 
 # For each copy of a GPU tensor that is still alive, that GPU.
 _ORIGINS = WeakTensorKeyDictionary()
@@ -49,6 +51,41 @@ def copied(tensor: torch.Tensor) -> torch.Tensor:
     if not internals.has_values(tensor):
         return tensor
     return like(tensor, tensor.detach().to("cpu", copy=True))
+
+
+def sent(tensor: torch.Tensor) -> torch.Tensor:
+    """As `copied`, but it does not wait. Read it only after `device_is_dead` or a `pinned.Mark`."""
+    return like(tensor, pinned.sent(tensor)) if internals.has_values(tensor) else tensor
+
+
+class Parcel:
+    """Copies many small tensors in one transfer for each type, and does not wait for it."""
+
+    def __init__(self) -> None:
+        self._parts: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = defaultdict(list)
+        self._sizes = Counter[tuple[torch.device, torch.dtype]]()
+        self._flat: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
+
+    def add(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Returns a function that gives the copy, once the parcel has been sent."""
+        key, shape, has_gradient = (tensor.device, tensor.dtype), tensor.shape, tensor.requires_grad
+        start, flat = self._sizes[key], self._flat
+        self._parts[key].append(tensor.reshape(-1))
+        self._sizes[key] += tensor.numel()
+
+        def copy() -> torch.Tensor:
+            values = flat[key][start : start + shape.numel()].view(shape).clone()
+            if key[0].type == "cuda":
+                _ORIGINS[values] = key[0].index
+            return values.requires_grad_(has_gradient)
+
+        return copy
+
+    def send(self) -> None:
+        while self._parts:
+            key, parts = self._parts.popitem()
+            joined = torch.cat(parts)
+            self._flat[key] = joined if joined.is_cpu else pinned.sent(joined)
 
 
 def zeroed(tensor: torch.Tensor) -> torch.Tensor:

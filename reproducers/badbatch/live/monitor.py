@@ -23,7 +23,7 @@ from badbatch.guards.block import must_stop
 from badbatch.guards.select import rules_for
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
-from badbatch.guards.watch import Watch
+from badbatch.guards.watch import RangeTaker, Watch
 from badbatch.hooks import (
     compiling,
     internals,
@@ -35,7 +35,7 @@ from badbatch.hooks import (
 )
 from badbatch.hooks.operators import Call
 from badbatch.integrations.offers import LoadedBatch
-from badbatch.live import compiled_calls
+from badbatch.live import compiled_calls, compiled_graphs
 from badbatch.live.policy import LOSSES, Policy, StepCall
 
 T = TypeVar("T")
@@ -57,10 +57,15 @@ _PATCHES, _LOCK = contextlib.ExitStack(), threading.Lock()
 
 class Monitor:
     def __init__(
-        self, policies: Sequence[Policy], mode: Mode, model: nn.Module | None = None
+        self,
+        policies: Sequence[Policy],
+        mode: Mode,
+        model: nn.Module | None = None,
+        ranges: RangeTaker | None = None,
     ) -> None:
         """With `model`, only a call of that or of a part of it is a step."""
-        self.policies, self._mode = policies, mode
+        self.policies, self._mode, self._ranges = policies, mode, ranges
+        self.violations = 0
         self._parts = None if model is None else weakref.WeakSet(model.modules())
         self._owner = (0, 0)  # its process and its thread
 
@@ -69,9 +74,10 @@ class Monitor:
         self._owner = _here()
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(_counted(self))
-            if self._mode is not Mode.WATCH:
+            if self.is_guarding:
                 # Noting each operator's site would slow every step, and a replay finds it anyway.
                 watch = Watch(rules_for(None, None), self._on_violation, places_backward=False)
+                watch.ranges = self._ranges
                 hooks.enter_context(watch.active())
             hooks.enter_context(operators.listening(_operators(self._mode), self._on_operator))
             if self._mode is Mode.REHEARSE:
@@ -83,6 +89,10 @@ class Monitor:
     def is_here(self) -> bool:
         """Whether it follows the running code. Loader workers and `DataParallel` run elsewhere."""
         return self._owner == _here() and not is_paused()
+
+    @property
+    def is_guarding(self) -> bool:
+        return self._mode is not Mode.WATCH
 
     def step_of_module(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -130,10 +140,11 @@ class Monitor:
     def _on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
         # Backward on CUDA has threads of its own, so any thread of this process counts.
         policies = self.policies if os.getpid() == self._owner[0] and not is_paused() else ()
-        repairs = [policy.on_violation(violation, found, call) for policy in policies]
-        if not any(repairs) and must_stop(violation, call):
+        self.violations += 1
+        is_repaired = any(policy.on_violation(violation, found, call) for policy in policies)
+        if not is_repaired and must_stop(violation, call):
             raise violation
-        return any(repairs)
+        return is_repaired
 
 
 def paused() -> contextlib.AbstractContextManager[None]:
@@ -166,6 +177,8 @@ def _counted(monitor: Monitor) -> Iterator[None]:
         if not _active:
             _PATCHES.enter_context(module_calls.wrapping(_on_module_call))
             _PATCHES.enter_context(compiling.wrapping(_on_compile))
+            guarding = functools.partial(compiled_graphs.guarding, _violations_here)
+            _PATCHES.enter_context(compiling.wrapping_graphs(guarding))
             _PATCHES.enter_context(loaders.watching(_on_batch))
             _PATCHES.enter_context(mapped_files.remembering())
             _PATCHES.enter_context(updates.wrapping_backward(_on_backward))
@@ -192,8 +205,6 @@ def _on_module_call(
 
 
 def _on_compile(original: Any, compiled: Any) -> Any:
-    for policy in _policies_here():
-        policy.on_compile()
     return compiled_calls.wrapped(original, compiled, _on_compiled_call)
 
 
@@ -217,6 +228,10 @@ def _on_backward(roots: list[torch.Tensor], run: Callable[[], None]) -> None:
 def _on_update(optimizer: torch.optim.Optimizer) -> None:
     for policy in _policies_here():
         policy.on_update(optimizer)
+
+
+def _violations_here() -> int | None:
+    return next((x.violations for x in _active if x.is_here and x.is_guarding), None)
 
 
 def _policies_here() -> list[Policy]:

@@ -30,6 +30,10 @@ class StepCall:
     kwargs: dict[str, Any]
     compiled: CompiledCall | None = None  # then its one argument is a dict of the function's
 
+    @property
+    def trains(self) -> bool:
+        return self.module.training and torch.is_grad_enabled()
+
 
 class Policy:
     """Decides what becomes of the events. By default, each passes unchanged.
@@ -52,7 +56,7 @@ class Policy:
         return None
 
     def on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
-        """A call breaks a rule. Returns whether to repair it, so that the step can go on."""
+        """A call breaks a rule. Returns whether to repair it, and then no later policy is told."""
         return False
 
     def on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
@@ -61,9 +65,6 @@ class Policy:
 
     def on_update(self, optimizer: torch.optim.Optimizer) -> None:
         """An optimizer has its gradients, and has not yet used them."""
-
-    def on_compile(self) -> None:
-        """The script has called `torch.compile`."""
 
 
 def is_loss(call: Call) -> bool:

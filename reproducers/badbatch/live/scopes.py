@@ -1,7 +1,6 @@
 """Reads the variables of the script's running functions, and the objects that they can reach."""
 
 import functools
-import inspect
 import itertools
 import linecache
 import traceback
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 
 from badbatch.batch.nested import map_leaves
-from badbatch.hooks.sites import Frames, is_outside_torch, is_users
+from badbatch.hooks.sites import Frames, is_outside_torch, is_users, locals_of
 from badbatch.live.host_copies import is_large_on_gpu
 
 MAX_PARTS = 64  # a longer list or dict is no batch, and no output of a model
@@ -65,15 +64,6 @@ def _with_lent(scope: Scope, lent: Mapping[str, Any]) -> Scope:
         if all(x() is not None for x in parts_of(value) if isinstance(x, _Lent)):
             values[name] = map_leaves(lambda x: x() if isinstance(x, _Lent) else x, value, 1)
     return Scope(scope.code, scope.line, values)
-
-
-def locals_of(frame: FrameType) -> dict[str, Any]:
-    values = frame.f_locals
-    copied = dict(values)
-    # Before Python 3.13 the frame keeps this dict, and so each value that the function drops.
-    if type(values) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        values.clear()
-    return copied
 
 
 def users_scopes(frames: Frames) -> list[Scope]:

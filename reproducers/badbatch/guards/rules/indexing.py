@@ -199,6 +199,8 @@ def _written_along(tensor: Tensor, dim: int, index: Tensor) -> BadArgument | Non
     found = _along(tensor, dim, index)
     if found is None or not torch.are_deterministic_algorithms_enabled():
         return found
+    if found.is_unread:  # no doubt can be settled, so only what is certain counts
+        return _along(tensor, dim, index, negative=True)
     return replace(found, doubtful=_along(tensor, dim, index, negative=True) is None)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from badbatch.contract.failure import Kind
 from badbatch.guards.rules.indexing import SCATTER_VALUE
-from badbatch.guards.table import BadArgument, fits_int32, rule, saying, values_in
+from badbatch.guards.table import BadArgument, fits_int32, range_of, rule, saying
 
 _CLASS = "t >= 0 && t < n_classes"
 _CLASS_UNREDUCED = "cur_target >= 0 && cur_target < n_classes"
@@ -59,7 +59,7 @@ def one_hot(self: Tensor, num_classes: int) -> BadArgument | None:
 )
 def binary_input(self: Tensor) -> BadArgument | None:
     """Each prediction lies from 0 to 1, and so is not NaN."""
-    return values_in(self, 0, 1, Kind.PROBABILITY_OUT_OF_RANGE)
+    return range_of(self, 0, 1, Kind.PROBABILITY_OUT_OF_RANGE)
 
 
 @rule(
@@ -70,7 +70,7 @@ def binary_input(self: Tensor) -> BadArgument | None:
 )
 def binary_target(target: Tensor) -> BadArgument | None:
     """Each target lies from 0 to 1."""
-    return values_in(target, 0, 1, Kind.LABEL_OUT_OF_RANGE)
+    return range_of(target, 0, 1, Kind.LABEL_OUT_OF_RANGE)
 
 
 @rule(
@@ -110,4 +110,4 @@ def ctc_loss(
 
 
 def _labels_in(target: Tensor, classes: float, among: Tensor | None = None) -> BadArgument | None:
-    return values_in(target, 0, classes - 1, Kind.LABEL_OUT_OF_RANGE, among)
+    return range_of(target, 0, classes - 1, Kind.LABEL_OUT_OF_RANGE, among)

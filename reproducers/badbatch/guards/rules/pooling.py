@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from badbatch.contract.failure import Kind
 from badbatch.guards.table import (
     BAD_LAUNCH,
     GRID_SIDE,
@@ -12,10 +13,10 @@ from badbatch.guards.table import (
     BadArgument,
     fits_grid,
     fits_int32,
-    indices_in,
     planes_fit_grid,
     rule,
     saying,
+    values_in,
 )
 
 ROWS_PER_BLOCK = 8  # of the output, in the 3-D kernels
@@ -120,7 +121,7 @@ def fractional_max_pool_backward(
 ) -> BadArgument | None:
     """Each index is at least 0 and less than the area or the volume of the input."""
     dims = len(output_size)
-    found = indices_in(indices, math.prod(self.shape[-dims:]))
+    found = values_in(indices, 0, math.prod(self.shape[-dims:]) - 1, Kind.INDEX_OUT_OF_RANGE)
     return found and saying(_NEGATIVE if indices.min() < 0 else _PAST_THE_INPUT[dims], found)
 
 

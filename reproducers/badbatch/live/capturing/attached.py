@@ -3,15 +3,17 @@
 import contextlib
 import sys
 from pathlib import Path
+from typing import Any
 
 from badbatch.live import host_copies
 from badbatch.live.capturing.ending import Ending
+from badbatch.output.results.receipt import Job
 from badbatch.processes.script import print_traceback
 
 
-def attach(out: str, successor: list[str]) -> None:
-    """`processes.bootstrap` calls this once torch has been imported."""
-    ending = Ending(Path(out), successor, shares_summary=True)
+def attach(*fields: Any) -> None:
+    """`processes.bootstrap` calls this with those of a `Job`, once torch has been imported."""
+    ending = Ending(job := Job(*fields), shares_summary=True)
     (hooks := contextlib.ExitStack()).enter_context(ending.follower.active())
     theirs = sys.excepthook
     sys.excepthook = lambda _, error, __: print_traceback(error, theirs)
@@ -24,7 +26,7 @@ def attach(out: str, successor: list[str]) -> None:
         if not isinstance(error, Exception):
             ending.diagnose_beside()
             return
-        ending.follower.first.write_failure(error, Path(out))
-        ending.arrange(1, ending.follower.written(), at_once=host_copies.device_is_dead())
+        ending.follower.first.write_failure(error, Path(job.out))
+        ending.arrange(1, at_once=host_copies.device_is_dead())
 
     ending.at_exit = at_exit

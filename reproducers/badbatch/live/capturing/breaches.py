@@ -23,8 +23,11 @@ class Breaches(Policy):
     _escaped: BaseException | None = None  # from the latest step
 
     def on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
-        self._latest = Breach(violation, found, call)
+        self.note(Breach(violation, found, call))
         return False
+
+    def note(self, breach: Breach) -> None:
+        self._latest = breach
 
     def on_step(self, call: StepCall, run: Callable[[], Any]) -> Any:
         self.settle()

@@ -7,7 +7,7 @@ equals, the shortest wins.
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,6 +16,7 @@ from badbatch.hooks.sites import is_users
 from badbatch.live.capturing import rerun, suspects
 from badbatch.live.capturing.blames import Blame, ModelCall, OwnStatements, Until
 from badbatch.live.capturing.excerpts import bound_excerpts
+from badbatch.live.capturing.passes import BackwardPass
 from badbatch.live.capturing.recorder import Recorder
 from badbatch.live.capturing.suspects import Suspect
 from badbatch.live.samples.ties import untied_leaves
@@ -28,7 +29,8 @@ def for_failure(recorder: Recorder, error: BaseException) -> list[Blame]:
     """Returns what to write for an error: the best step, and a plainer one in case that fails."""
     if suspects.is_late(recorder, error):
         recent = list(suspects.of_late_error(recorder))
-        return [next(filter(rerun.breaks_a_rule_on_the_host, recent), recent[-1])]
+        guilty = next(filter(rerun.breaks_a_rule_on_the_host, recent), None)
+        return [guilty] if guilty else [*recent[-1:]]
     plain, best = suspects.of_error(recorder, error), None
     is_of_tensors = plain or comes_from_tensors(error)
     is_settled = recorder.enclosing or _is_whole(plain) or isinstance(error, torch.OutOfMemoryError)
@@ -40,23 +42,40 @@ def for_failure(recorder: Recorder, error: BaseException) -> list[Blame]:
     return [each for each in (best, None if best is plain else plain) if each]
 
 
-def for_non_finite(
-    recorder: Recorder, plain: ModelCall, scopes: list[Scope], is_loss_finite: bool
-) -> Blame | None:
-    """Returns a step that was seen to give a loss or a gradient that is not finite.
+@dataclass(frozen=True)
+class Choice:
+    blame: Blame | None = None  # it was seen to fail in the same way
+    passes_again: bool = False  # no step does, and one was seen to run through its loss
+
+
+def for_backward_pass(
+    recorder: Recorder, backward: BackwardPass, violation: Violation | None
+) -> Choice:
+    """Looks for a step that breaks this rule, or else has a loss or a gradient that is not finite.
 
     A sharded model cannot be run again here. Its gradients may be another rank's doing, so only its
     loss counts, and the replay has the last word.
     """
-    is_taken_on_trust = not (is_loss_finite or rerun.can_run_alone(plain.step.state.model))
+    plain, scopes = backward.plain, [scope() for scope in backward.scopes]
     users = [each for each in scopes if is_users(each.code.co_filename)]
     # A library's statements are the step only where it calls a method of the model, not the model.
     others = _candidates(recorder, plain, [x for x in scopes if x not in users], to_loss=True)
+    is_trusted = not (
+        violation or backward.is_finite or rerun.can_run_alone(plain.step.state.model)
+    )
+    passes_again = False
     for each in itertools.chain(_candidates(recorder, plain, users, to_loss=True), [plain], others):
-        blame = replace(each, until=Until.FINITE_GRADIENTS)
-        if is_taken_on_trust or isinstance(rerun.error_of(blame), FloatingPointError):
-            return blame
-    return None
+        blame = replace(each, until=Until.BACKWARD if violation else Until.FINITE_GRADIENTS)
+        if is_trusted or _is_like(error := rerun.error_of(blame), violation):
+            return Choice(blame)
+        passes_again |= error is None and (isinstance(each, OwnStatements) or bool(each.loss))
+    return Choice(None, passes_again)
+
+
+def _is_like(error: Exception | None, violation: Violation | None) -> bool:
+    if violation is None:
+        return isinstance(error, FloatingPointError)
+    return isinstance(error, Violation) and (error.kind, error.op) == (violation.kind, violation.op)
 
 
 def _is_whole(plain: Suspect | None) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +24,8 @@ class Destination:
     folder: Path
     stays_claimed: bool = False  # from the first failure on, for a diagnosis that is to follow
     claim: ResultFolder | None = None
+    on_move: dict[Path, Callable[[Path | None], None]] = field(default_factory=dict)
+    """For a bundle, what to tell of its new place when a later one takes its name."""
     _written: dict[Path, int] = field(default_factory=dict)  # with the time of each
     _counts: Counter[str] = field(default_factory=Counter)
     _turn: threading.RLock = field(default_factory=threading.RLock)  # of the threads that write
@@ -49,7 +51,9 @@ class Destination:
             others = [each for each in _NAMES if not self._has_written(own.path(each))]
             has_report = any(own.path(each).exists() for each in RESULT_FILES)
             is_kept = name not in others and (has_report or self._has_room(name, path))
-            own.retire([*others, name] if is_kept else others)
+            earlier = own.retire([*others, name] if is_kept else others)
+            if tell := self.on_move.pop(path, None):
+                tell(earlier / path.name if earlier and is_kept else None)
             yield path
             self._written[path] = path.stat().st_mtime_ns
             self._counts[name] += 1

@@ -1,6 +1,7 @@
 """Decides what follows the script in a process of `badbatch run`. Most often that is nothing."""
 
 import atexit
+import contextlib
 import functools
 import os
 import signal
@@ -10,44 +11,50 @@ from collections.abc import Callable
 from multiprocessing.util import Finalize
 from pathlib import Path
 
+from badbatch.contract.bad_steps import Handling
 from badbatch.live import host_copies
 from badbatch.live.capturing import ranks
 from badbatch.live.capturing.destination import destination
 from badbatch.live.capturing.following import Follower
 from badbatch.live.capturing.writing import Written, say
 from badbatch.output.results import busy_ranks
-from badbatch.output.results.receipt import Captured, Receipt
-from badbatch.processes.patching import around
+from badbatch.output.results.receipt import Captured, Job, Receipt
+from badbatch.processes.patching import around, wrapped
 from badbatch.processes.script import print_traceback
 from badbatch.processes.succession import Beginning
 
 _LAST = -100  # among the finalizers of `multiprocessing`
+_FOR_GOOD = contextlib.ExitStack()
 
 
 class Ending:
-    """Hands a bundle to the `successor`, a command that takes a `Receipt`."""
+    """Hands the bundles to the job's successor."""
 
-    def __init__(self, out: Path, successor: list[str], shares_summary: bool) -> None:
+    def __init__(self, job: Job, shares_summary: bool) -> None:
         """With `shares_summary`, only one of the ranks that fail together diagnoses."""
-        self.follower = Follower(out, self._end_child, self._outlive_sigterm)
-        self._out, self._successor, self._shares_summary = out, successor, shares_summary
+        self._out, self._successor, self._shares_summary = (
+            Path(job.out),
+            job.successor,
+            shares_summary,
+        )
+        handling = Handling(job.bad_steps, job.max_skips)
+        self.follower = Follower(self._out, handling, self._end_child, self._outlive_sigterm)
         self._beginning, self._process = Beginning(), os.getpid()
         self.at_exit: Callable[[], None] = lambda: None
         atexit.register(lambda: self.is_ours and self.at_exit())  # after the script's own
-        signal.raise_signal = around(self._before_signal)(signal.raise_signal)
+        _FOR_GOOD.enter_context(wrapped(signal, "raise_signal", around(self._before_signal)))
 
     @property
     def is_ours(self) -> bool:
         """Whether this is the process that it was made in, and no fork of it."""
         return os.getpid() == self._process
 
-    def arrange(self, status: int, written: Written | None, at_once: bool = False) -> None:
+    def arrange(self, status: int, at_once: bool = False) -> None:
         """Has the successor replace this program, so that the script's GPU memory is free."""
-        captured = self._captured(written)
-        if not (captured or (status > 0 and ranks.rank() is not None)):
+        receipt = self._receipt(status)
+        if not (receipt.has_bundles or (status > 0 and ranks.rank() is not None)):
             return
-        command = [*self._successor, Receipt(status, captured).as_argument()]
-        kept = [captured.claim.lock.descriptor] if captured else []
+        command, kept = [*self._successor, receipt.as_argument()], receipt.descriptors
         if at_once:
             self._beginning.succeed_now(command, kept)
         elif host_copies.device_is_dead():  # freeing its tensors may abort the process
@@ -57,11 +64,22 @@ class Ending:
 
     def diagnose_beside(self) -> None:
         """Runs the successor as a child, where this process's exit status is unknown."""
-        if captured := self._captured(self.follower.written()):
-            command = [*self._successor, Receipt(0, captured).as_argument()]
-            subprocess.run(command, pass_fds=[captured.claim.lock.descriptor], check=False)
+        if (receipt := self._receipt(0)).has_bundles:
+            command = [*self._successor, receipt.as_argument()]
+            subprocess.run(command, pass_fds=receipt.descriptors, check=False)
         elif ranks.rank() is not None:
             busy_ranks.wait_for_others(self._out)
+
+    def _receipt(self, status: int) -> Receipt:
+        skipped = [(each.path, each.device) for each in self.follower.skipped()]
+        # The script may have narrowed the visible GPUs, and so counts them in its own way.
+        names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+        visible = {name: os.environ[name] for name in names if name in os.environ}
+        captured = self._captured(self.follower.written())
+        return Receipt(status, captured, skipped, ranks.rank(), visible)
+
+    def _has_bundles(self) -> bool:
+        return bool(self.follower.written() or self.follower.skipped())
 
     def _captured(self, written: Written | None) -> Captured | None:
         if not (claim := destination(self._out).take_claim()):
@@ -74,21 +92,18 @@ class Ending:
         if not written:
             claim.release()
             return None
-        # The script may have narrowed the visible GPUs, and so counts them in its own way.
-        names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
-        visible = {name: os.environ[name] for name in names if name in os.environ}
-        return Captured(written.path, written.device, claim, visible)
+        return Captured(written.path, written.device, claim)
 
     def _end_child(self, error: BaseException | None) -> None:
         """A fork runs no exit handlers, and a parent ends its other children once one has gone."""
         self.at_exit, self._shares_summary = lambda: None, True
         if error is None:
             Finalize(None, self.diagnose_beside, exitpriority=_LAST)
-        elif written := self.follower.written():
+        elif self._has_bundles():
             if not isinstance(error, SystemExit):
                 print_traceback(error)
             status = status_of(error) if isinstance(error, SystemExit) else 1
-            Finalize(None, self.arrange, (status, written, True), exitpriority=_LAST)
+            Finalize(None, self.arrange, (status, True), exitpriority=_LAST)
         elif ranks.rank() is not None:
             busy_ranks.wait_for_others(self._out)
 
@@ -109,8 +124,8 @@ class Ending:
     def _before_signal(self, send: Callable[[int], None], number: int) -> None:
         """A server that has shut down in good order ends by sending itself the signal again."""
         is_fatal = number == signal.SIGTERM and signal.getsignal(number) is signal.SIG_DFL
-        if is_fatal and self.follower.is_here and (written := self.follower.written()):
-            self.arrange(-number, written, at_once=True)
+        if is_fatal and self.follower.is_here and self._has_bundles():
+            self.arrange(-number, at_once=True)
         send(number)
 
 

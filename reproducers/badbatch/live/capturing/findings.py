@@ -27,7 +27,7 @@ from badbatch.output import wording
 from badbatch.output.results import failures
 from badbatch.secrets.patterns import masked, masked_fields
 
-Action = Literal["raised", "went_on"]
+Action = Literal["raised", "went_on", "skipped"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Finding:
     cause: str
     action: Action
     culprits: Sequence[Culprit] = ()
+    candidates: Sequence[int] = ()  # the indices of its batch, where no culprit is known
 
     @classmethod
     def of_breach(cls, breach: Breach, step: RecordedStep | None, action: Action) -> "Finding":
@@ -45,8 +46,14 @@ class Finding:
         cause = f"{value}; {wording.limit(violation)}{wording.at_line(violation.line)}"
         return cls(step, violation.failure, cause, action)
 
+    @property
+    def fingerprint(self) -> str:
+        model = self.step and self.step.state.model
+        return fingerprint(self.failure, [statement_at(self.failure.line)], model)
+
     def __str__(self) -> str:
         rank, step = ranks.rank(), self.step.name if self.step else None
+        step = f"skipped {step}" if self.action == "skipped" else step
         where = ", ".join(filter(None, [rank and f"rank {rank}", step]))
         names = " and ".join(
             sample_name(x.index, x.keys, x.is_of_stream) for x in self.culprits[:2]
@@ -67,14 +74,23 @@ class Told:
             self._line = failures.append(destination(folder).claimed_folder(), self._fields)
 
     def name_bundle(self, written: Written | None) -> None:
-        if self._line and written:
-            self._add(bundle=os.path.relpath(written.path, self._line.file.parent))
+        if written:
+            self._name_file(written.path)
+            destination(written.path.parent).on_move[written.path] = self._name_file
+
+    def add_note(self, note: str) -> None:
+        say(note)
+        self._add(note=note)
 
     def name_origin(self, culprit: Culprit | None) -> None:
         if culprit and (origin := culprit.made_by or _stored_at(culprit)):
             say(printable(masked(origin)))
             self.culprits = [culprit, *self.culprits[1:]]
             self._add(samples=[*map(_sample_fields, self.culprits)])
+
+    def _name_file(self, path: Path | None) -> None:
+        if self._line:
+            self._add(bundle=path and os.path.relpath(path, self._line.file.parent))
 
     def _add(self, **fields: Any) -> None:
         self._fields |= masked_fields(fields)
@@ -111,7 +127,7 @@ def _stored_at(culprit: Culprit) -> str | None:
 
 
 def _fields_of(finding: Finding) -> dict[str, Any]:
-    model, rank = finding.step and finding.step.state.model, ranks.rank()
+    rank = ranks.rank()
     fields = {
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "host": socket.gethostname(),
@@ -119,8 +135,9 @@ def _fields_of(finding: Finding) -> dict[str, Any]:
         "step": finding.step and finding.step.number,
         "action": finding.action,
         "cause": finding.cause,
-        "fingerprint": fingerprint(finding.failure, [statement_at(finding.failure.line)], model),
+        "fingerprint": finding.fingerprint,
         "samples": [*map(_sample_fields, finding.culprits)],
+        **({"candidates": [*finding.candidates]} if finding.candidates else {}),
         "bundle": None,
     }
     return dict(masked_fields(fields))

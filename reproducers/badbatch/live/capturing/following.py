@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import get_worker_info
 
+from badbatch.contract.bad_steps import Handling
 from badbatch.hooks import operators
 from badbatch.live import monitor
 from badbatch.live.capturing import ranks
@@ -29,13 +30,14 @@ class Follower:
     def __init__(
         self,
         out: Path,
+        handling: Handling,
         end_child: Callable[[BaseException | None], None],
         on_bad_step: Callable[[], None],
     ) -> None:
         """`end_child` is called in a child of `multiprocessing`, once its function has ended."""
         self.out, self._end_child = out, end_child
-        self.first = Session(None, out, Mode.GUARD)
-        self.first.first_bad.on_written = on_bad_step
+        self.first = Session(None, out, Mode.GUARD, handling)
+        self.first.logbook.on_written = self._on_bad_step = on_bad_step
         self._thread = threading.local()
         self._process, self._sessions = os.getpid(), [self.first]
 
@@ -44,7 +46,7 @@ class Follower:
         destination(self.out).stays_claimed = True
         self._thread.session, Session.of_run = self.first, self.session_here
         with (
-            self.first.monitor.active(),
+            self.first.active(),
             monitor.before_each_module(self._adopt),
             wrapped(threading.Thread, "start", around(self._start_thread)),
             wrapped(BaseProcess, "_bootstrap", around(self._start_child)),
@@ -59,25 +61,30 @@ class Follower:
     def written(self) -> Written | None:
         """Returns the bundle to diagnose: of the latest error, or else of the first bad step."""
         for session in self._sessions:
-            session.breaches.settle()
+            session.settle()
         failed = [each.failed for each in self._sessions if each.failed]
         spoiled = [each.first_bad.written for each in self._sessions if each.first_bad.written]
         latest = max(failed or spoiled, key=_time_of, default=None)
         return latest if latest and latest.path.exists() else None
 
+    def skipped(self) -> list[Written]:
+        return [written for each in self._sessions for written in each.logbook.skipped()]
+
     def session_here(self) -> Session:
         """A thread that was started before the follower has no way to be guarded."""
         blocks = getattr(self._thread, "blocks", None)
         if not hasattr(self._thread, "session") and blocks is not None:
-            self._thread.session = session = Session(None, self.out, Mode.GUARD, beside=self.first)
-            blocks.enter_context(session.monitor.active())
+            session = Session(None, self.out, Mode.GUARD, self.first.handling, beside=self.first)
+            self._thread.session, session.logbook.on_written = session, self._on_bad_step
+            blocks.enter_context(session.active())
             blocks.callback(self._forget_if_healthy, session)
             self._sessions.append(session)
         own: Session = getattr(self._thread, "session", self.first)
         return own
 
     def _forget_if_healthy(self, session: Session) -> None:
-        if not (session.failed or session.first_bad.written):
+        session.settle()
+        if not (session.failed or session.first_bad.written or session.logbook.skipped()):
             self._sessions.remove(session)
 
     def _adopt(self, module: nn.Module) -> None:

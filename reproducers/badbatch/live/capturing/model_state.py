@@ -1,9 +1,10 @@
 """Keeps the state that a model had before a step, and rebuilds a model in that state."""
 
 import copy
+import functools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from badbatch.batch.nested import map_leaves
+from badbatch.bundle.step.snapshot import SMALL_BYTES
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.hooks import internals
 from badbatch.integrations import accelerate, sharding
@@ -23,6 +25,12 @@ _UNCHANGING = frozenset(vars(nn.Module())) - {internals.BUFFERS}  # parameters, 
 
 
 @dataclass(frozen=True)
+class _Copied:
+    identity: int
+    copy: Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
 class _NotHeld:
     """Stands for a large GPU tensor, which a step may replace and so free."""
 
@@ -31,14 +39,46 @@ class _NotHeld:
 
 
 class ModelState:
-    """Each module's mode, attributes and small buffers: all that a forward pass may change.
+    """Each module's mode, attributes and buffers: all that a forward pass may change.
 
     It keeps no GPU memory in use. So it is emptied when the script lets go of the model.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        kept = [(None if x is model else x, _attributes(x)) for x in internals.modules_of(model)]
+    def __init__(self, model: nn.Module, moving: Container[int] = (), sums: bool = False) -> None:
+        """Large buffers are copied only for the modules whose ids are in `moving`.
+
+        The others are watched. With `sums`, even a write through `.data` shows.
+        """
+        parcel, self._watched = host_copies.Parcel(), []
+        kept: list[tuple[nn.Module | None, dict[str, Any]]] = []
+        with torch.no_grad():
+            for module in internals.modules_of(model):
+                attributes = _attributes(module, parcel, copies_large=id(module) in moving)
+                kept.append((None if module is model else module, attributes))
+                buffers = attributes.get(internals.BUFFERS)
+                for name, buffer in buffers.items() if type(buffers) is dict else ():
+                    if isinstance(buffer, torch.Tensor | _NotHeld):
+                        sign = _sign(module, name, sums)
+                        self._watched.append((weakref.ref(module), name, sign))
+            parcel.send()
         self._attributes, self._model = kept, weakref.ref(model, lambda _: kept.clear())
+        self._sums = sums
+
+    def lost_buffers(self) -> list[tuple[nn.Module, str]]:
+        """Returns the buffers that have changed since, and have no copy."""
+        alive = ((module, name, sign) for ref, name, sign in self._watched if (module := ref()))
+        return [(x, name) for x, name, sign in alive if _sign(x, name, self._sums) != sign]
+
+    def restore(self) -> None:
+        """Puts the model's own buffers, tensors and counters back."""
+        host_copies.wait_for_device()
+        for module, attributes in self._attributes:
+            own = vars(self.model if module is None else module)
+            buffers = attributes.get(internals.BUFFERS)
+            for name, kept in buffers.items() if type(buffers) is dict else ():
+                _put_back(own[internals.BUFFERS], name, kept)
+            for name, kept in attributes.items():
+                _put_back(own, name, kept)
 
     @property
     def is_alive(self) -> bool:
@@ -55,6 +95,7 @@ class ModelState:
         modules = [(self.model if x is None else x, kept) for x, kept in self._attributes]
         plain = [each for each in modules if not isinstance(each[0], torch.jit.ScriptModule)]
         held: dict[int, Any] = {}
+        copies: dict[int, torch.Tensor] = {}
         for value in (value for module, _ in plain for value in vars(module).values()):
             _within(lambda leaf: held.setdefault(id(leaf), leaf), value)
         twins: dict[int, Any] = {
@@ -63,6 +104,10 @@ class ModelState:
         offloaded = {id(stub): x for stub, x in accelerate.offloaded_weights(self.model)}
 
         def twin(value: Any) -> Any:
+            if isinstance(value, _Copied):
+                if value.identity not in copies:  # once, so that shared buffers stay shared
+                    copies[value.identity] = value.copy()
+                value = copies[value.identity]
             if isinstance(value, _NotHeld):
                 now = held.get(value.identity)
                 is_there = isinstance(now, torch.Tensor) and now.shape == value.blank.shape
@@ -88,7 +133,9 @@ class ModelState:
         return model
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
+def _attributes(
+    module: nn.Module, parcel: host_copies.Parcel, copies_large: bool
+) -> dict[str, Any]:
     """Returns a copy of the module's attributes. It runs before each step, so must be quick."""
     attributes = vars(module).copy()
     for name in attributes.keys() - _UNCHANGING:
@@ -97,20 +144,43 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
         if kind in _SCALARS or (kind is tuple and _SCALARS.issuperset(map(type, value))):
             continue
         if name == internals.BUFFERS and kind is dict:
-            attributes[name] = {key: _kept(buffer) for key, buffer in value.items()}
+            attributes[name] = {key: _kept(parcel, copies_large, x) for key, x in value.items()}
         else:
-            attributes[name] = _within(_kept, value)
+            attributes[name] = _within(functools.partial(_kept, parcel, False), value)
     return attributes
 
 
-def _kept(value: Any) -> Any:
+def _kept(parcel: host_copies.Parcel, copies_large: bool, value: Any) -> Any:
     if type(value) is not torch.Tensor:
         return copy.copy(value) if type(value) is set else value
-    if host_copies.is_large_on_gpu(value):
-        return _NotHeld(id(value), host_copies.without_values(value))
-    if not host_copies.is_small(value):
+    if not internals.has_values(value) or value.is_quantized:
         return value
-    return value.clone() if value.is_cpu and not value.requires_grad else host_copies.copied(value)
+    if copies_large or value.nbytes <= SMALL_BYTES:
+        return _Copied(id(value), parcel.add(value))
+    return _NotHeld(id(value), host_copies.without_values(value)) if value.is_cuda else value
+
+
+def _sign(module: nn.Module, name: str, sums: bool) -> tuple[object, ...]:
+    buffer = vars(module)[internals.BUFFERS].get(name)
+    if type(buffer) is not torch.Tensor or not internals.has_values(buffer) or buffer.is_quantized:
+        return ()
+    total = repr(buffer.sum().item()) if sums and buffer.element_size() > 1 else None
+    return id(buffer), buffer.data_ptr(), internals.version_of(buffer), total
+
+
+def _put_back(holder: dict[str, Any], name: str, kept: Any) -> None:
+    if type(kept) in (int, float):
+        holder[name] = kept
+    if not isinstance(kept, _Copied) or (values := kept.copy()).requires_grad:
+        return
+    now, gpu = holder.get(name), host_copies.gpu_of(values)
+    # Another tensor in its place may be the script's own, such as its batch.
+    if now is not None and id(now) == kept.identity and now.shape == values.shape:
+        if not torch.equal(now.cpu(), values):  # an expanded one cannot be written to
+            with torch.inference_mode():
+                now.data.copy_(values)
+    else:
+        holder[name] = values if gpu is None else values.cuda(gpu)
 
 
 def _within(change: Callable[[Any], Any], attribute: Any) -> Any:

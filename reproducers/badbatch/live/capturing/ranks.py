@@ -3,10 +3,14 @@
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 
-from torch import distributed
+import torch
+from torch import distributed, nn
+
+from badbatch.integrations import sharding
 
 _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset) by (remote )?peer|remote process exited|ncclRemoteError"
@@ -34,6 +38,31 @@ def rank() -> str | None:
 def only_lost_its_peer(error: BaseException) -> bool:
     is_of_torch = isinstance(error, RuntimeError)
     return is_of_torch and rank() is not None and bool(_PEER_IS_GONE.search(str(error)))
+
+
+def trains_in_lockstep(module: nn.Module) -> bool:
+    """Returns whether every rank calls this model and its backward pass, as under DDP and FSDP."""
+    if not has_peers() or "torch.distributed.pipelining" in sys.modules:
+        return False
+    wrappers = [x for x in module.modules() if isinstance(x, nn.parallel.DistributedDataParallel)]
+    for wrapper in wrappers:
+        if (
+            wrapper._join_config.enable
+            or wrapper.process_group.size() < distributed.get_world_size()
+        ):
+            return False
+    return bool(wrappers) or sharding.needs_other_ranks(module)
+
+
+def has_peers() -> bool:
+    return _has_group() and distributed.get_world_size() > 1
+
+
+def on_any_rank(is_so: bool, device: torch.device) -> bool:
+    """Every rank must call this at the same point."""
+    flag = torch.full((), int(is_so), dtype=torch.int32, device=device)
+    distributed.all_reduce(flag, distributed.ReduceOp.MAX)
+    return bool(flag)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import line_of, stack
 from badbatch.integrations import accelerate
 from badbatch.integrations.offers import LoadedBatch
-from badbatch.live import host_copies, monitor
+from badbatch.live import host_copies, monitor, pinned
 from badbatch.live.capturing import outside_calls
 from badbatch.live.capturing.model_state import ModelState
 from badbatch.live.capturing.outside_calls import OutsideCall
@@ -51,6 +51,7 @@ class RecordedStep:
     loss: OutsideCall | None = None  # its large arguments are meta tensors
     compiled_call: CompiledCall | None = None  # that it is
     compiled_parts: Mapping[str, Any] = field(default_factory=dict)  # of the model's wrapper
+    delivery: pinned.Delivery = field(default_factory=pinned.Delivery)  # of its copies
 
     @property
     def number(self) -> int:
@@ -70,6 +71,8 @@ class RecordedStep:
 class _History:
     names: StepNames = field(default_factory=StepNames)
     weights: WeightsCopy = field(default_factory=WeightsCopy)
+    moving: set[int] = field(default_factory=set)  # the modules that write to a large buffer
+    has_trained: bool = False
 
 
 # Shared by all recorders, since a loop may enter a new `capture` for each step.
@@ -86,12 +89,17 @@ class Recorder(Policy):
         self.enclosing: RecordedStep | None = None  # the latest call of a step function
         self.count = 0  # of the steps that have begun
         self._steps: deque[RecordedStep] = deque(maxlen=RECENT_STEPS)
+        self._begun: pinned.Mark | None = None  # where the latest of them began
         self._has_warned = False
 
     @property
     def steps(self) -> list[RecordedStep]:
         """The latest steps, but for those of a model that the script has let go of."""
         return [step for step in self._steps if step.state.is_alive]
+
+    def can_restore(self, model: nn.Module) -> bool:
+        """Returns whether a training step has shown which of its large buffers need a copy."""
+        return model in _HISTORIES and _HISTORIES[model].has_trained
 
     def on_batch(self, batch: LoadedBatch) -> None:
         if self._keeps_batches:
@@ -111,6 +119,10 @@ class Recorder(Policy):
             for expression, tensor in _parts_of(output):
                 step.outputs[expression] = weakref.ref(tensor)
                 step.has_gradient |= tensor.requires_grad
+            if call.trains:
+                history = _HISTORIES[step.state.model]
+                history.moving.update(id(module) for module, _ in step.state.lost_buffers())
+                history.has_trained = True
         return output
 
     def on_layer(self) -> None:
@@ -155,7 +167,8 @@ class Recorder(Policy):
         self, call: StepCall, function: Callable[..., Any] | None = None
     ) -> RecordedStep | None:
         with self.stepping_aside():
-            host_copies.wait_for_device()  # an earlier step's error must come while that is kept
+            if self._begun:  # the error of the oldest step must come while that is kept
+                self._begun.wait()
             self.count += 1
             model = unwrapped(call.module)
             history = _HISTORIES.setdefault(model, _History())
@@ -170,8 +183,9 @@ class Recorder(Policy):
             states = {index: torch.cuda.get_rng_state(index) for index in internals.gpus_in_use()}
             with operators.paused(), unobserved():
                 history.weights.refresh(model, name)
-                args, kwargs = map_batch(host_copies.copied, (call.args, call.kwargs))
-                state = ModelState(model)
+                args, kwargs = map_batch(host_copies.sent, (call.args, call.kwargs))
+                state = ModelState(model, history.moving, call.trains and not history.has_trained)
+            self._begun = pinned.Mark()
             parts = {} if function or call.compiled else _compiled_parts(call.module, model)
             kept = state, history.weights, args, kwargs, keys, states
             return RecordedStep(name, *kept, compiled_call=call.compiled, compiled_parts=parts)
@@ -241,5 +255,5 @@ def _is_ours(frame: FrameType) -> bool:
 def _for_later(tensor: torch.Tensor) -> torch.Tensor:
     """Copies labels and small tensors. A language model's logits would take too long to copy."""
     if host_copies.is_small(tensor) or not tensor.is_floating_point():
-        return host_copies.copied(tensor.detach())
+        return host_copies.sent(tensor.detach())
     return host_copies.without_values(tensor)

@@ -25,17 +25,21 @@ from badbatch.live.capturing.generated import scratch_folder
 log = logging.getLogger(__name__)
 
 
+class CannotRerun(Exception):
+    """Says nothing of the step."""
+
+
 def error_of(blame: ModelCall | OwnStatements) -> Exception | None:
-    """Returns what the step raises, on the device that it ran on. None too if it cannot be run."""
+    """Returns what the step raises, on the device that it ran on."""
     recorded = blame.step
     if not can_run_alone(recorded.state.model):
-        return None
+        return CannotRerun()
     with monitor.paused(), scratch_folder() as folder, host_copies.same_draws_afterwards():
         try:
             step = assemble(blame.keys(Draft(recorded, folder, _stand_in)))
         except Exception as error:
             log.debug("a step cannot be put together: %r", error)
-            return None
+            return CannotRerun()
         torch.set_rng_state(recorded.keys["rng_state"])
         for index, state in recorded.cuda_rng_states.items():
             torch.cuda.set_rng_state(state, index)

@@ -8,33 +8,22 @@ import time
 from pathlib import Path
 
 from badbatch.hooks import loaders
-from badbatch.hooks.sites import stack
-from badbatch.live.capturing import attached, ranks, suspects
-from badbatch.live.capturing.aborts import RescueFromAborts
+from badbatch.live.capturing import attached, ranks
 from badbatch.live.capturing.ending import Ending, status_of
 from badbatch.live.capturing.recorder import Recorder
-from badbatch.live.capturing.writing import say, write
+from badbatch.live.capturing.writing import say
 from badbatch.output.results.files import FAILURES
+from badbatch.output.results.receipt import Job
 from badbatch.processes import bootstrap
 from badbatch.processes.script import NoSuchModule, Script, error_behind, print_traceback
 
 
 def main() -> None:
-    """Takes OUT SUCCESSOR [-m] NAME [ARGS...].
-
-    SUCCESSOR is a command, in JSON. After a failure it replaces this program, with a `Receipt`.
-    """
-    out, script = Path(sys.argv[1]), Script.from_words(sys.argv[3:])
-    ending = Ending(out, successor := json.loads(sys.argv[2]), shares_summary=False)
-    os.environ |= bootstrap.settings(os.environ, attached.__name__, str(out), successor)
+    """Takes JOB [-m] NAME [ARGS...], with a `Job` in JSON."""
+    job, script = Job(*json.loads(sys.argv[1])), Script.from_words(sys.argv[2:])
+    out, ending = Path(job.out), Ending(job, shares_summary=False)
+    os.environ |= bootstrap.settings(os.environ, attached.__name__, *job)
     session, status, started = ending.follower.first, 1, time.time()
-
-    def write_running_step() -> None:
-        blame, frames = suspects.of_running_operator(session.recorder), [x for x, _ in stack()]
-        if blame and ending.is_ours and (last := write(session.recorder, blame, out, frames)):
-            ending.arrange(-signal.SIGABRT, last, at_once=True)
-
-    session.policies.append(RescueFromAborts(write_running_step))
     try:
         with ending.follower.active():
             script.execute()
@@ -57,7 +46,7 @@ def main() -> None:
         raise
     finally:
         if ending.is_ours:
-            ending.arrange(status, ending.follower.written())
+            ending.arrange(status)
 
 
 def _is_of_another(error: Exception, start: float, out: Path) -> bool:

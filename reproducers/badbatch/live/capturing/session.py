@@ -1,28 +1,35 @@
 """Joins what `run` and `capture` both do: record the steps, and write the one that is to blame."""
 
+import contextlib
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NoReturn
 
 from torch import nn
 
 from badbatch.bundle.record import Capture
+from badbatch.contract.bad_steps import Handling
 from badbatch.contract.errors import BadInput
 from badbatch.contract.failure import Failure
 from badbatch.hooks.finite import all_finite
 from badbatch.hooks.sites import site_of, stack
 from badbatch.live import host_copies
 from badbatch.live.capturing import choosing, ranks, suspects
+from badbatch.live.capturing.bad_step import BadStep
 from badbatch.live.capturing.breaches import Breaches
+from badbatch.live.capturing.deferral import Deferral
 from badbatch.live.capturing.destination import destination
 from badbatch.live.capturing.findings import Finding, Told, tell_with_samples
 from badbatch.live.capturing.first_bad_step import FirstBadStep
+from badbatch.live.capturing.logbook import Logbook
+from badbatch.live.capturing.passes import Passes
 from badbatch.live.capturing.recorder import Recorder
+from badbatch.live.capturing.skipping import Skipper
 from badbatch.live.capturing.violations import WarnOfViolations
-from badbatch.live.capturing.writing import Written, say, write
+from badbatch.live.capturing.writing import Contents, Written, say, write
 from badbatch.live.monitor import Mode, Monitor
 from badbatch.live.scopes import raised_through
 from badbatch.output import wording
@@ -44,18 +51,65 @@ class Session:
         model: nn.Module | None,
         folder: Path,
         mode: Mode = Mode.WATCH,
+        handling: Handling = Handling(),  # noqa: B008
         beside: "Session | None" = None,
     ) -> None:
         """`beside` is the session of another thread of the same job."""
+        self.handling = handling
         self.recorder: Recorder = Recorder(beside.recorder.batches if beside else None)
-        self.first_bad = FirstBadStep(self.recorder, folder)
         self.breaches = Breaches(lambda error: self.write_failure(error, folder, was_caught=True))
-        warning = WarnOfViolations(self.recorder, folder)
-        self.policies = [self.breaches, self.first_bad, self.recorder, warning]
-        self.monitor = Monitor(self.policies, mode, model)
+        recorder, passes = self.recorder, Passes(self.recorder)
+        self.logbook = Logbook(recorder, passes, folder)
+        self._deferral = Deferral(recorder, passes, self._skips, self.breaches.note, self._stop)
+        parts = recorder, passes, self._deferral, self.logbook
+        self._skipper = Skipper(*parts, self._skips, self._stop)
+        self.first_bad = FirstBadStep(*parts, self._action, self._stop)
+        policies = [self.breaches, recorder, self._deferral, passes, self._skipper, self.first_bad]
+        policies.append(WarnOfViolations(recorder, folder))
+        self.monitor = Monitor(policies, mode, model, self._deferral)
         self.failed: Written | None = None  # the bundle of the latest error
         self._latest: tuple[str, int] | None = None  # that error's mark, and the count of steps
         self._saved: set[Failure] = beside._saved if beside else set()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with self.monitor.active(), self._skipper.active():
+            yield
+
+    def settle(self) -> None:
+        """Reports what has gone wrong since the latest step, where no error will tell of it."""
+        self.breaches.settle()
+        if bad := self._unread():
+            self.failed = self.logbook.add(bad, "raised") or self.failed
+
+    def end_block(self) -> None:
+        """Raises where a `capture` of its own would leave the rest of a bad step to the script."""
+        if Session.of_run is None:
+            self._skipper.refuse_unseen_update()
+            if bad := self._unread():
+                self._stop(bad)
+
+    def _action(self) -> str:
+        is_spent = self._skipper.count >= self.handling.max_skips
+        return "stop" if is_spent and self.handling.bad_steps == "skip" else self.handling.bad_steps
+
+    def _skips(self) -> bool:
+        return self._action() == "skip"
+
+    def _stop(self, bad: BadStep) -> NoReturn:
+        if self._action() != self.handling.bad_steps:
+            say(f"the limit of {self.handling.max_skips} skipped steps is reached (--max-skips).")
+        self._mark(error := bad.error())
+        with self.recorder.stepping_aside():
+            self.failed = self.logbook.add(bad, "raised")
+        raise error
+
+    def _mark(self, error: BaseException) -> None:
+        vars(error)[_MARK] = mark = uuid.uuid4().hex
+        self._latest = mark, self.recorder.count
+
+    def _unread(self) -> BadStep | None:
+        return None if host_copies.device_is_dead() else self._skipper.unsettled()
 
     def write_failure(
         self, error: BaseException, folder: Path, was_caught: bool = False
@@ -69,8 +123,10 @@ class Session:
             return self.failed and _as_bundle(self.failed, folder, shutil.copyfile)
         if ranks.only_lost_its_peer(error):
             return None
-        vars(error)[_MARK] = mark = uuid.uuid4().hex
-        self._latest = mark, self.recorder.count
+        self._mark(error)
+        if bad := self._unread():  # the script has tripped over what a failed check left it
+            self.failed = self.logbook.add(bad, "raised")
+            return self.failed and _as_bundle(self.failed, folder, shutil.copyfile)
         frames = [frame for frame, _ in raised_through(error)]
         finding = self._finding(error)
         told = finding and self._tell(finding, error, folder)
@@ -87,7 +143,7 @@ class Session:
                 notes = (_LATE, *notes)
             seen = Capture(culprit=told.culprits[0] if told and told.culprits else None)
             blames = choosing.for_failure(self.recorder, error)
-            tries = (write(self.recorder, x, folder, frames, BUNDLE, notes, seen) for x in blames)
+            tries = (write(self.recorder, Contents(x, frames, notes, seen), folder) for x in blames)
             written = next(filter(None, tries), None)
         if told:
             told.name_bundle(written)

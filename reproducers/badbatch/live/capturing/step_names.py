@@ -8,9 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from badbatch.hooks.sites import stack
+from badbatch.hooks.sites import locals_of, stack
 from badbatch.integrations.offers import StepCounter, offered
-from badbatch.live.scopes import locals_of
 
 
 @dataclass

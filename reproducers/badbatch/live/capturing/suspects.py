@@ -23,7 +23,9 @@ def is_late(recorder: Recorder, error: BaseException | None) -> bool:
 
 def of_late_error(recorder: Recorder) -> Iterator[Suspect]:
     """Yields each recent call, the earliest first."""
-    for step in recorder.steps:
+    host_copies.device_is_dead()  # which waits for the copies that can still come
+    # A step that began after the device had failed has no batch on the host.
+    for step in (each for each in recorder.steps if each.delivery.has_arrived):
         if step.loss and not step.loss.link:
             yield OperatorCall(step, step.loss)
         yield ModelCall(step, step.linked_loss, Until.BACKWARD if step.has_gradient else Until.LOSS)

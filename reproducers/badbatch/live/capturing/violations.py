@@ -14,7 +14,7 @@ from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import stack
 from badbatch.live.capturing import suspects
 from badbatch.live.capturing.recorder import Recorder
-from badbatch.live.capturing.writing import say, write
+from badbatch.live.capturing.writing import Contents, say, write
 from badbatch.live.policy import Policy
 
 
@@ -35,7 +35,7 @@ class WarnOfViolations(Policy):
         if goes_on or any(x.is_cuda for x in tensors_in(call.args)) or _host_accepts(call):
             say(f"warning: {violation}\nThe script goes on, unless this device refuses the call.")
             if not self._warned and (blame := suspects.of_running_operator(self.recorder)):
-                write(self.recorder, blame, self.out, [frame for frame, _ in stack()])
+                write(self.recorder, Contents(blame, [frame for frame, _ in stack()]), self.out)
             self._warned.add(place)
         return False
 

@@ -12,6 +12,7 @@ from badbatch.live import host_copies
 from badbatch.processes import host_memory
 
 COPY_SHARE = 0.005  # of the run's time may go into copying
+LEAST_SECONDS = 60.0  # between two copies, since each waits for the device
 MEMORY_SHARE = 0.25  # of the free memory may go to the copies of all ranks. Loaders grow later
 
 _Key = tuple[int, int, torch.Size, torch.dtype]
@@ -37,9 +38,10 @@ class WeightsCopy:
         for key, copy in self._copies.items():
             with torch.inference_mode():
                 copy.copy_(tensors.pop(key))
-        if tensors and _fits(sum(each.nbytes for each in tensors.values())):
+        if tensors and fits_the_host(sum(each.nbytes for each in tensors.values())):
             self._copies |= {key: host_copies.copied(each) for key, each in tensors.items()}
-        self.step, self._due = step, start + (time.monotonic() - start) / COPY_SHARE
+        seconds = time.monotonic() - start
+        self.step, self._due = step, start + max(LEAST_SECONDS, seconds / COPY_SHARE)
 
 
 def _key(tensor: torch.Tensor) -> _Key:
@@ -47,7 +49,7 @@ def _key(tensor: torch.Tensor) -> _Key:
     return id(tensor), tensor.data_ptr(), tensor.shape, tensor.dtype
 
 
-def _fits(size: int) -> bool:
+def fits_the_host(size: int) -> bool:
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # which all decide at the same moment
     sharers = int(ranks) if ranks.isdecimal() else torch.cuda.device_count()
     return size * sharers <= host_memory.free() * MEMORY_SHARE

@@ -1,9 +1,10 @@
 """Writes the call that is to blame as a bundle, with its samples and its devices."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from badbatch.bundle.record import Capture, Samples
-from badbatch.bundle.saving import save_with
+from badbatch.bundle.saving import save_with, saved_in_memory
 from badbatch.bundle.step.placement import Placement, reachable_tensors
 from badbatch.bundle.step.step import BATCH_KEYS
 from badbatch.guards import faults
@@ -31,37 +32,74 @@ class Written:
     device: str  # where the step ran: "cpu" or "cuda:1"
 
 
-def write(
-    recorder: Recorder,
-    blame: Blame,
-    folder: Path,
-    frames: Sequence[FrameType],
-    name: str = BUNDLE,
-    notes: Sequence[str] = (),
-    seen: Capture | None = None,
-) -> Written | None:
-    """Writes the blamed call as a bundle. It never raises, which would hide the user's error.
+@dataclass(frozen=True)
+class Contents:
+    """What goes into a bundle."""
 
-    `frames` are searched for what tells more of the samples, such as a tokenizer. `seen` is what
-    the caller knows already.
-    """
+    blame: Blame
+    frames: Sequence[FrameType]  # searched for what tells more of the samples, such as a tokenizer
+    notes: Sequence[str] = ()
+    seen: Capture = field(default_factory=Capture)  # what the caller knows already
+
+
+def write(
+    recorder: Recorder, contents: Contents, folder: Path, name: str = BUNDLE
+) -> Written | None:
+    """Writes the blamed call as a bundle. It never raises, which would hide the user's error."""
+    with _saying_why_not(folder), _gathered(recorder, contents) as (keys, notes, seen, device):
+        save = functools.partial(save_with, stored=keys, notes=notes, capture=seen)
+        return _placed(save, _name_of(contents.blame), device, folder, name)
+    return None
+
+
+def prepared(
+    recorder: Recorder, contents: Contents, folder: Path
+) -> Callable[[], Written | None] | None:
+    """As `write`, but it only takes a copy. What it returns does the rest, in any thread."""
+    with _saying_why_not(folder), _gathered(recorder, contents) as (keys, notes, seen, device):
+        save = saved_in_memory(keys, notes, seen)
+        return functools.partial(_placed, save, _name_of(contents.blame), device, folder, BUNDLE)
+    return None
+
+
+@contextlib.contextmanager
+def _gathered(
+    recorder: Recorder, contents: Contents
+) -> Iterator[tuple[dict[str, Any], list[str], Capture, str]]:
+    blame = contents.blame
+    with monitor.paused(), scratch_folder() as scratch:
+        keys = blame.keys(draft := Draft(blame.step, scratch))
+        gpus = map(host_copies.gpu_of, reachable_tensors(keys))
+        gpu = next((index for index in gpus if index is not None), None)
+        set_by = blame.excerpt.set_by if isinstance(blame, OwnStatements) else {}
+        samples = _samples(recorder, keys, contents.frames)
+        seen = replace(contents.seen, samples=samples, set_by=set_by)
+        if gpu is not None:
+            keys |= _gpu_keys(keys, blame.step, gpu)
+        yield keys, [*draft.notes, *contents.notes], seen, "cpu" if gpu is None else f"cuda:{gpu}"
+
+
+def _placed(
+    save: Callable[[Path], object], what: str, device: str, folder: Path, name: str
+) -> Written | None:
+    with _saying_why_not(folder):
+        with destination(folder).placing(name) as path:
+            save(path)
+        say(f"wrote {what} to {path}")
+        return Written(path, device)
+    return None
+
+
+def _name_of(blame: Blame) -> str:
+    return blame.step.name if blame.step else "the call"
+
+
+@contextlib.contextmanager
+def _saying_why_not(folder: Path) -> Iterator[None]:
     try:
-        with monitor.paused(), scratch_folder() as scratch:
-            keys = blame.keys(draft := Draft(blame.step, scratch))
-            gpus = map(host_copies.gpu_of, reachable_tensors(keys))
-            gpu = next((index for index in gpus if index is not None), None)
-            set_by = blame.excerpt.set_by if isinstance(blame, OwnStatements) else {}
-            samples = _samples(recorder, keys, frames)
-            seen = replace(seen or Capture(), samples=samples, set_by=set_by)
-            if gpu is not None:
-                keys |= _gpu_keys(keys, blame.step, gpu)
-            with destination(folder).placing(name) as path:
-                save_with(path, keys, [*draft.notes, *notes], seen)
+        yield
     except Exception as error:
         say(f"could not write a bundle to {folder}: {error}")
-        return None
-    say(f"wrote {blame.step.name if blame.step else 'the call'} to {path}")
-    return Written(path, "cpu" if gpu is None else f"cuda:{gpu}")
 
 
 def say(text: str) -> None:

@@ -1,11 +1,13 @@
 """Finds the samples that hold the values which an operator has refused, without running a step."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import FrameType
+from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from badbatch.batch.tree import Node, parse
 from badbatch.bundle.record import Culprit
@@ -14,6 +16,7 @@ from badbatch.live.samples import holders, pipeline
 from badbatch.live.samples.identifiers import in_base
 from badbatch.live.samples.row_order import Array
 from badbatch.live.samples.rows import samples_of
+from badbatch.live.samples.ties import source_of
 
 MAX_CULPRITS = 16
 
@@ -52,6 +55,38 @@ class RefusedValues:
             return culprit
         own = culprit or Culprit(None, {}, value=self._first)
         return replace(own, keys=holder.keys, source=holder.source)
+
+
+def of_non_finite(
+    batch: Mapping[str, Any],
+    bad_rows: Array | None,
+    recent: Iterable[LoadedBatch],
+    frames: Sequence[FrameType],
+) -> tuple[list[Culprit], list[int]]:
+    """Returns the samples of a step that hold NaN or infinity; or else the indices of them all.
+
+    `bad_rows` marks the rows of the model's output that do, in case no sample does.
+    """
+    batches = [*recent]
+    if not (source := source_of(parse(batch), batches)):
+        return [], []
+    loaded, pairs = source
+    others = [_not_finite(each) for each in batches if each is not loaded]
+    for leaf, marks in _not_finite(loaded).values():
+        is_usual = sum(leaf.path in each for each in others) > len(others) / 2  # as in a mask
+        if not is_usual and (found := _in_rows(loaded, leaf, [marks], frames)):
+            return found, []
+    tied = pairs[0][1]
+    has_rows = loaded.collate is default_collate and bad_rows is not None and not bad_rows.all()
+    if has_rows and bad_rows is not None and bad_rows.shape == tied.shape[:1] and bad_rows.any():
+        return _in_rows(loaded, tied, [bad_rows], frames), []
+    return [], [in_base(loaded.dataset, each)[1] for each in loaded.indices]
+
+
+def _not_finite(loaded: LoadedBatch) -> dict[str, tuple[Node, Array]]:
+    numbers = ((x, x.numbers()) for x in parse({"batch": loaded.value}).leaves() if x.is_array)
+    marked = ((x, ~np.isfinite(values)) for x, values in numbers if values is not None)
+    return {leaf.path: (leaf, marks) for leaf, marks in marked if marks.any()}
 
 
 def _leaf_behind(values: Array, recent: list[LoadedBatch]) -> tuple[LoadedBatch, Node] | None:

@@ -33,7 +33,7 @@ class RecentBatches:
             size = MAX_BYTES  # it is unknown
         if any(x.is_cuda for x in tensors):
             with operators.paused(), unobserved():
-                batch = replace(batch, value=map_batch(host_copies.copied, batch.value))
+                batch = replace(batch, value=map_batch(host_copies.sent, batch.value))
         self._kept.append((batch, size, len(tensors)))
         self._bytes += size
         self._tensors += len(tensors)

@@ -16,9 +16,10 @@ import torch
 from badbatch.batch.tree import parse
 from badbatch.contract.errors import BadInput
 from badbatch.hooks import internals
+from badbatch.hooks.sites import locals_of
 from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop
 from badbatch.live.scanning.plans import ScanBatch
-from badbatch.live.scopes import locals_of, parts_of
+from badbatch.live.scopes import parts_of
 
 MAX_READ_AHEAD = 256
 SIGNATURE_VALUES = 2048

@@ -15,10 +15,11 @@ from badbatch.hooks import operators
 from badbatch.hooks.finite import all_finite
 from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import stack
+from badbatch.hooks.updates import leaves_of
 from badbatch.live import host_copies, monitor
 from badbatch.live.policy import Policy, StepCall, is_loss
 from badbatch.live.scanning import faults, verdicts
-from badbatch.live.scanning.gradients import leaves_of, were_finite
+from badbatch.live.scanning.gradients import were_finite
 from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop
 from badbatch.live.scanning.pending import Lineup, Pass, PendingBatch
 from badbatch.live.scanning.records import Records
@@ -159,7 +160,7 @@ class Scanner(Policy):
                 self._end_setup()
             self.begin((call.args, call.kwargs))
             self.keep_buffers(call.module)
-            for batch in self._running if call.module.training and torch.is_grad_enabled() else ():
+            for batch in self._running if call.trains else ():
                 batch.origin.loop.trains = True
         return run()
 

@@ -42,6 +42,11 @@ def of_rank(name: str, rank: str | None) -> str:
     return f"rank{rank}/{name}"
 
 
+def skipped_folder(fingerprint: str) -> str:
+    """Returns the name of the folder for the first skipped step of a fingerprint."""
+    return f"skipped-{fingerprint[:8]}"
+
+
 def ranks_in(folder: Path) -> set[str]:
     names = (each.name + ("/" if each.is_dir() else "") for each in folder.glob("*rank*"))
     return {found[1] for name in names if (found := _RANK.search(name))}

@@ -19,6 +19,7 @@ from badbatch.output.results.files import (
     is_ours,
     of_rank,
     ranks_in,
+    skipped_folder,
 )
 
 EARLIER = "earlier"
@@ -58,6 +59,10 @@ class ResultFolder:
         """Moves our own files of these names to `earlier/TIME`, and returns that folder."""
         ranks = [None, *ranks_in(self.folder)]
         found = {self.folder / of_rank(name, rank): rank for rank in ranks for name in names}
+        for inner in self.folder.glob(skipped_folder("?" * 8)) if FAILURES in names else ():
+            found |= {
+                inner / of_rank(x, rank): None for rank in (None, *ranks_in(inner)) for x in names
+            }
         files = [x for x, rank in found.items() if is_ours(x) and not self._is_of_peer(x, rank)]
         if not files:
             return None
@@ -70,10 +75,11 @@ class ResultFolder:
                 f.write(_CONFTEST)
             for file in files:
                 moved = target / file.relative_to(self.folder)
-                moved.parent.mkdir(exist_ok=True)
+                moved.parent.mkdir(parents=True, exist_ok=True)
                 with contextlib.suppress(FileNotFoundError):  # another rank was quicker
                     file.rename(moved)
-        for folder in {target, *(file.parent for file in files)} - {self.folder}:
+        emptied = {self.folder / x for file in files for x in file.relative_to(self.folder).parents}
+        for folder in sorted({target, *emptied} - {self.folder}, reverse=True):
             with contextlib.suppress(OSError):  # only an empty one goes
                 folder.rmdir()
         return target

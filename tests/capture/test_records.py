@@ -108,3 +108,37 @@ def test_a_stream_of_several_workers_is_named_by_its_keys_and_no_index(tmp_path)
             F.cross_entropy(model(batch["x"]), batch["y"])
 
     assert culprits(tmp_path, model, loop) == [{"index": None, "keys": {"key": "shard1/6"}}]
+
+
+class Words:
+    """As much of a tokenizer as badbatch uses."""
+
+    words = (*(f"w{n}" for n in range(50)), "<tool>")
+
+    def __len__(self):
+        return len(self.words)
+
+    def encode(self, text, add_special_tokens=False):
+        return [self.words.index(x) if x in self.words else 0 for x in text.split()]
+
+    def decode(self, ids):
+        return " ".join(self.convert_ids_to_tokens(ids))
+
+    def convert_ids_to_tokens(self, ids):
+        return [self.words[each] for each in ids]
+
+
+def test_a_token_leads_back_to_its_text_where_no_table_of_ids_is_left(tmp_path):
+    drawn = torch.randint(50, (20, 11), generator=torch.Generator().manual_seed(0))
+    drawn[[12, 17], 5], model = 50, nn.Embedding(50, 2)
+    documents = [{"id": f"doc{n}", "text": Words().decode(x)} for n, x in enumerate(drawn.tolist())]
+
+    def loop(documents=documents, tokenizer=Words()):  # noqa: B008
+        for batch in DataLoader(drawn.flatten()[:208].view(-1, 16), 2):
+            model(batch)
+
+    (found,) = culprits(tmp_path, model, loop)
+    assert found["keys"] == {"id": "doc12"}
+    assert documents[12][found["source"]["column"]][found["source"]["offset"] :].startswith(
+        "<tool>"
+    )

@@ -1,5 +1,6 @@
 """Saves a bundle with the code that it needs, so that it replays without the project."""
 
+import contextlib
 import functools
 import io
 import os
@@ -149,7 +150,8 @@ def _add_needed_files(path: Path, record: Record) -> None:
     search_path = [Path(each or ".").absolute() for each in sys.path]
     roots = [x for x in search_path if any((x / each.file).is_file() for each in sources)]
     if names_a_file((each.text for each in sources), [*roots, Path.cwd()]):
-        add_files(path, needed_files(Request.of(path), search_path))
+        with contextlib.suppress(RuntimeError):  # an exiting Python 3.12 starts no thread
+            add_files(path, needed_files(Request.of(path), search_path))
 
 
 def with_zeros_for(blank: Collection[int]) -> type[Pickler]:

@@ -40,13 +40,17 @@ def _stored_row(table: Any, index: int) -> dict[str, Any]:
     return dict(table.with_format("arrow")[index].to_pylist()[0])
 
 
-def rows_holding(table: Any, value: int) -> list[int]:
-    """Returns the rows in which a list of integers has this value."""
+def rows_holding(table: Any, value: int | str) -> list[int]:
+    """Returns the rows in which a list of integers has this number, or a text has this word."""
     arrow, rows = sys.modules["pyarrow"], set[int]()
     compute = importlib.import_module("pyarrow.compute")
     for column in table.with_format("arrow")[:].columns:
         is_list = arrow.types.is_list(column.type) or arrow.types.is_large_list(column.type)
-        if is_list and arrow.types.is_integer(column.type.value_type):
+        is_text = arrow.types.is_string(column.type) or arrow.types.is_large_string(column.type)
+        if isinstance(value, str):
+            found = compute.match_substring(column, value).to_pylist() if is_text else ()
+            rows.update(row for row, has_it in enumerate(found) if has_it)
+        elif is_list and arrow.types.is_integer(column.type.value_type):
             is_it = compute.equal(compute.list_flatten(column), value)
             rows.update(compute.list_parent_indices(column).filter(is_it).to_pylist())
     return sorted(rows)

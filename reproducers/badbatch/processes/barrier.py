@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -70,28 +70,33 @@ def started(
     the block.
     """
     files = FileGate([each.resolve() for each in (scratch, *writable)])
-    listener = Future[int]()
+    listener, process = Future[int](), Future["subprocess.Popen[bytes]"]()
     network = NetworkGate(permit.Board(scratch), Future[int]())
     keeper = _Gatekeeper(files, network, scratch)
     answering = threading.Thread(target=keeper.serve, args=(listener,), daemon=True)
 
-    def start() -> "subprocess.Popen[bytes]":
-        permit.mark(False)
-        files.restrict()
-        listener.set_result(seccomp.install(_rules(gates_network)))
-        return subprocess.Popen(command, **options)
-
-    answering.start()
-    # The confined thread lives as long as the block, since the child may ask to die with it.
-    with ThreadPoolExecutor(1) as confined:
+    def start() -> None:
         try:
-            process = confined.submit(start).result()
-            network.script.set_result(process.pid)
-            yield process
-        finally:
-            listener.cancel()
-            keeper.is_done.set()
-            answering.join()
+            permit.mark(False)
+            files.restrict()
+            listener.set_result(seccomp.install(_rules(gates_network)))
+            process.set_result(subprocess.Popen(command, **options))
+        except BaseException as error:
+            process.set_exception(error)
+        keeper.is_done.wait()  # the child may ask to die with the thread that started it
+
+    # No executor, since that refuses work once the script's interpreter has begun to exit.
+    threads = [answering, threading.Thread(target=start, daemon=True)]
+    for thread in threads:
+        thread.start()
+    try:
+        network.script.set_result(process.result().pid)
+        yield process.result()
+    finally:
+        listener.cancel()
+        keeper.is_done.set()
+        for thread in threads:
+            thread.join()
 
 
 def _rules(gates_network: bool) -> Iterator[seccomp.Rule]:

@@ -111,7 +111,8 @@ def tell_with_samples(
     found, refused = breach.found, None
     with loading_again():
         if not (found.tensor is None or found.bad is None or found.tensor.is_floating_point()):
-            refused = RefusedValues(found.tensor, found.bad, recent)
+            inputs = finding.step and (finding.step.args, finding.step.kwargs)
+            refused = RefusedValues(found.tensor, found.bad, recent, inputs)
             finding = replace(finding, culprits=refused.culprits(frames))
     told = Told(finding, folder)
     with loading_again():

@@ -16,7 +16,7 @@ from badbatch.live.samples import holders, pipeline
 from badbatch.live.samples.identifiers import in_base
 from badbatch.live.samples.row_order import Array
 from badbatch.live.samples.rows import samples_of
-from badbatch.live.samples.ties import source_of
+from badbatch.live.samples.ties import identity, source_of
 
 MAX_CULPRITS = 16
 
@@ -24,11 +24,16 @@ MAX_CULPRITS = 16
 class RefusedValues:
     """The integers that an operator has refused, and the loader's batch that holds them."""
 
-    def __init__(self, tensor: Tensor, bad: Tensor, recent: Iterable[LoadedBatch]) -> None:
+    def __init__(
+        self, tensor: Tensor, bad: Tensor, recent: Iterable[LoadedBatch], inputs: Any
+    ) -> None:
+        """`inputs` are the step's. Its own batch comes first, since labels are often alike."""
         self._values, self._bad = tensor.detach().cpu().numpy(), bad.cpu().numpy()
         self._at, self._recent = int(self._bad.argmax()), [*recent]
         self._first = self._values.flat[self._at].item()
-        self._source = _leaf_behind(self._values, self._recent)
+        own = source_of(parse({"inputs": inputs}), self._recent)
+        in_own = _leaf_behind(self._values, [own[0]]) if own else None
+        self._source = in_own or _leaf_behind(self._values, self._recent)
 
     def culprits(self, frames: Sequence[FrameType]) -> list[Culprit]:
         """Returns their samples. The first of those holds the first refused value."""
@@ -106,7 +111,7 @@ def _leaf_behind(values: Array, recent: list[LoadedBatch]) -> tuple[LoadedBatch,
     found = [(each, leaf) for each in recent for leaf in holding(each)]
     exact = [x for x in found if np.array_equal(np.asarray(x[1].numbers()).ravel(), values.ravel())]
     best = exact or found
-    is_one = len({(id(x), np.asarray(leaf.numbers()).tobytes()) for x, leaf in best}) == 1
+    is_one = len({(identity(x), np.asarray(leaf.numbers()).tobytes()) for x, leaf in best}) == 1
     return best[0] if is_one else None
 
 

@@ -3,6 +3,8 @@
 That names the record where there is no loader, or where packing has cut the documents into blocks.
 """
 
+import itertools
+import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,12 +16,14 @@ import numpy as np
 from badbatch.hooks import mapped_files
 from badbatch.hooks.mapped_files import TokenFile
 from badbatch.integrations.datasets import is_table, rows_holding
+from badbatch.integrations.transformers import is_tokenizer, token_texts
 from badbatch.live.samples.identifiers import Identifier, identifies
 from badbatch.live.samples.row_order import Array
 from badbatch.live.scopes import at_hand, name_of
 
 CONTEXT = 8  # values on each side
 LEAST_MATCHING = 3
+LEAST_LETTERS, MAX_LETTERS = 10, 200  # the same for a text
 MAX_SECONDS = 30.0
 MAX_PLACES = 10_000  # a value that is more common marks no single record
 
@@ -37,25 +41,46 @@ def holder_of(
 
     `known` are the loaders' own data sets, whose samples are named by their index.
     """
-    before, after = values[max(0, at - CONTEXT) : at][::-1], values[at + 1 : at + 1 + CONTEXT]
     held = [x for x in at_hand(frames, _may_hold) if not any(x is each for each in known)]
     files = {*filter(None, map(TokenFile.of, held)), *mapped_files.opened()}
-    sources = [*files, *(x for x in held if not isinstance(x, np.memmap))]
-    end, scores = time.monotonic() + MAX_SECONDS, dict[str, tuple[int, Holder]]()
-    for source in sources:
-        for found in _places(source, values[at].item(), frames):
-            if time.monotonic() > end or len(scores) > MAX_PLACES:
-                return None
-            if found:
-                run, offset, holder = found
-                score = _common(run[max(0, offset - CONTEXT) : offset][::-1], before)
-                scores[repr(holder)] = score + _common(run[offset + 1 :][:CONTEXT], after), holder
+    tables = [x for x in held if not isinstance(x, np.memmap)]
+    around = values[max(0, at - CONTEXT) : at].tolist(), values[at + 1 :][:CONTEXT].tolist()
+    value, end = values[at].item(), time.monotonic() + MAX_SECONDS
+    in_files = (place for file in files for place in _in_file(file, value))
+    places = itertools.chain(in_files, *(_in_table(x, value, frames) for x in tables))
+    if holder := _best(places, *around, LEAST_MATCHING, end):
+        return holder
+    # A trainer that tokenizes and packs may leave the script nothing but the texts.
+    for tokenizer in at_hand(frames, is_tokenizer)[:1]:
+        texts = token_texts(tokenizer, [value, *around[0], *around[1]])
+        before, after = ("".join(texts.get(str(x), "") for x in side) for side in around)
+        if word := texts.get(str(value), "").strip():
+            places = itertools.chain(*(_in_table(x, word, frames) for x in tables))
+            return _best(places, _letters(before), _letters(after), LEAST_LETTERS, end)
+    return None
+
+
+Place = tuple[Sequence[Any], Sequence[Any], Holder]  # what stands before it, and after it
+
+
+def _best(
+    places: Iterable[Place | None],
+    before: Sequence[Any],
+    after: Sequence[Any],
+    least: int,
+    end: float,
+) -> Holder | None:
+    """`places` has a None now and then, so that a long search can be ended."""
+    scores = dict[str, tuple[int, Holder]]()
+    for place in places:
+        if time.monotonic() > end or len(scores) > MAX_PLACES:
+            return None
+        if place:
+            score = _common(place[0][::-1], before[::-1]) + _common(place[1], after)
+            scores[repr(place[2])] = score, place[2]
     ranked = sorted(scores.values(), key=lambda each: -each[0])
-    is_clear = ranked and ranked[0][0] >= LEAST_MATCHING
+    is_clear = ranked and ranked[0][0] >= least
     return ranked[0][1] if is_clear and all(x[0] < ranked[0][0] for x in ranked[1:2]) else None
-
-
-Place = tuple[Any, int, Holder]  # a run of values, an offset in it, and how to open it
 
 
 def _may_hold(value: Any) -> bool:
@@ -65,32 +90,51 @@ def _may_hold(value: Any) -> bool:
     return is_records or is_table(value) or isinstance(value, np.memmap)
 
 
-def _places(source: Any, value: int, frames: Sequence[FrameType]) -> Iterator[Place | None]:
-    """Also yields None now and then, so that a long search can be ended."""
-    if isinstance(source, TokenFile):
-        yield from _in_file(source, value)
-        return
+def _in_table(source: Any, value: int | str, frames: Sequence[FrameType]) -> Iterator[Place | None]:
     table = name_of(source, frames) or "records"
     for row in rows_holding(source, value) if is_table(source) else range(len(source)):
         yield None
-        for run, at, where in _in_record(source, row, value):
+        found = (
+            _in_texts(source[row], value)
+            if isinstance(value, str)
+            else _in_record(source, row, value)
+        )
+        for before, after, where in found:
             keys = Identifier()(None, 0, source[row]).items()
             own = {name: x for name, x in keys if identifies(name, x)}
-            yield run, at, Holder(own, {"table": table, "row": row, **where})
+            yield before, after, Holder(own, {"table": table, "row": row, **where})
 
 
-def _in_record(source: Any, row: int, value: int) -> Iterator[tuple[Any, int, dict[str, Any]]]:
+def _in_texts(record: Any, word: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    for column, text in _fields(record):
+        for match in re.finditer(re.escape(word), text) if isinstance(text, str) else ():
+            before, after = text[: match.start()][-MAX_LETTERS:], text[match.end() :][:MAX_LETTERS]
+            yield _letters(before), _letters(after), {"column": column, "offset": match.start()}
+
+
+def _letters(text: str) -> str:
+    """Decoding keeps neither the spaces nor, in some tokenizers, the case."""
+    return "".join(text.lower().split())
+
+
+def _sides(run: Any, at: int) -> tuple[Any, Any]:
+    sides = run[max(0, at - CONTEXT) : at], run[at + 1 : at + 1 + CONTEXT]
+    return [*sides[0]], [*sides[1]]
+
+
+def _in_record(source: Any, row: int, value: int) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
     """A token has its neighbours in its own record, and a label in the records around it."""
     record = source[row]
     if offsets := _offsets(record, value):
-        yield from ((record, at, {"offset": at}) for at in offsets)
+        yield from ((*_sides(record, at), {"offset": at}) for at in offsets)
         return
     for column, held in _fields(record):
-        yield from ((held, at, {"column": column, "offset": at}) for at in _offsets(held, value))
+        for at in _offsets(held, value):
+            yield *_sides(held, at), {"column": column, "offset": at}
         if type(held) is int and held == value:
             around = range(max(0, row - CONTEXT), min(len(source), row + CONTEXT + 1))
             run = [dict(_fields(source[each])).get(column) for each in around]
-            yield run, row - around.start, {"column": column}
+            yield *_sides(run, row - around.start), {"column": column}
 
 
 def _fields(record: Any) -> Iterable[tuple[str | int, Any]]:
@@ -104,7 +148,7 @@ def _in_file(file: TokenFile, value: int) -> Iterator[Place | None]:
     for start, chunk in file.chunks():
         yield None
         for at in (np.flatnonzero(chunk == value) + start).tolist():
-            yield whole, at, Holder({}, {"file": file.name, "offset": file.offset_of(at)})
+            yield *_sides(whole, at), Holder({}, {"file": file.name, "offset": file.offset_of(at)})
 
 
 def _offsets(run: Any, value: int) -> Sequence[int]:
@@ -114,6 +158,6 @@ def _offsets(run: Any, value: int) -> Sequence[int]:
     return np.flatnonzero(np.array(run.tolist()) == value).tolist() if is_vector else ()
 
 
-def _common(own: Any, wanted: Array) -> int:
-    pairs = zip(own, wanted.tolist(), strict=False)
+def _common(own: Sequence[Any], wanted: Sequence[Any]) -> int:
+    pairs = zip(own, wanted, strict=False)
     return next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(own), len(wanted)))

@@ -21,8 +21,13 @@ def source_of(root: Node, recent: Iterable[LoadedBatch]) -> tuple[LoadedBatch, P
     matches = [(each, equal_leaves(root, parse({"batch": each.value}))) for each in recent]
     most = max((len(pairs) for _, pairs in matches), default=0)
     best = [(each, pairs) for each, pairs in matches if len(pairs) == most > 0]
-    is_unique = len({(id(each.dataset), repr(each.indices or id(each))) for each, _ in best}) == 1
+    is_unique = len({identity(each) for each, _ in best}) == 1
     return best[-1] if is_unique else None
+
+
+def identity(loaded: LoadedBatch) -> tuple[int, str]:
+    """Is equal for a batch that a later epoch loads again."""
+    return id(loaded.dataset), repr(loaded.indices or id(loaded))
 
 
 def untied_leaves(batch: Mapping[str, Any], recent: Iterable[LoadedBatch]) -> float:

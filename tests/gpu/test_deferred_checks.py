@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import badbatch
 from capture.skips import assert_same, samples, train
+from capture.training import opened
 from jobs import BADBATCH
 
 pytestmark = pytest.mark.gpu
@@ -68,7 +69,7 @@ def test_a_bad_label_gives_no_number_and_no_update(tmp_path):
     assert (error.value, error.coordinates) == (3, (2,))
     assert losses[-1].isnan() and model.norm.weight.grad.isnan().all()
     assert torch.equal(model.words.weight, before["words.weight"])
-    assert torch.load(tmp_path / "bundle.pt", weights_only=False)["targets"][2] == 3
+    assert opened(tmp_path / "bundle.pt").batch["targets"][2] == 3
 
 
 def test_a_script_that_trips_over_that_loss_is_told_of_the_label(tmp_path):

@@ -164,7 +164,7 @@ for batch in DataLoader(data(8), 4):
     loss_of(*batch), os._exit(9)
 """
     _, result, found = scanned(tmp_path, script)
-    assert not (found or result["complete"]) and "cannot tell" in result["notes"][0]
+    assert not (found or result["complete"] or result["checked"]) and result["notes"]
 
 
 def test_a_step_that_differentiates_by_itself(tmp_path):

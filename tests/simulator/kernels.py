@@ -27,7 +27,9 @@ NO_KERNEL = re.compile(
     r"|_reshape_alias|_pin_memory|is_pinned|_resize_output|_fused_sdp_choice|_efficientzerotensor"
     r"|_nested|_sparse"
 )
-TAKES_HOST_TENSORS = re.compile(r"copy_|index\.|_index_put_impl_|_ctc_loss|(masked_|index_)?fill")
+TAKES_HOST_TENSORS = re.compile(
+    r"copy_|_foreach_|index\.|_index_put_impl_|_ctc_loss|(masked_|index_)?fill"
+)
 # A dimension, and the k of `topk`, are checked on the host.
 BAD_VALUE = re.compile(
     r"(?<!Dimension )(?<!index k )out of (range|bounds|DATA)|between 0 and 1|probability tensor"
@@ -247,7 +249,8 @@ def below_every_other_key():
 
 def _is_simulated(name):
     namespace, _, operator = name.partition("::")
-    has_cpu_kernel = operator == "copy_" or _C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
+    is_generic = operator == "copy_" or operator.startswith("_foreach_")
+    has_cpu_kernel = is_generic or _C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
     return namespace == "aten" and has_cpu_kernel and not NO_KERNEL.match(operator)
 
 

@@ -1,4 +1,4 @@
-"""Takes a model out of `DataParallel`, `DistributedDataParallel` and `torch.compile`."""
+"""Takes a model out of `DataParallel`, `DistributedDataParallel`, DeepSpeed and `torch.compile`."""
 
 from typing import Any
 
@@ -6,14 +6,15 @@ import torch
 from torch import nn
 
 from badbatch.hooks import compiling
-from badbatch.integrations import accelerate
+from badbatch.integrations import accelerate, deepspeed
 
 PARALLEL, COMPILED = "module", "_orig_mod"  # what each adds to the names in a `state_dict`
 
 
 def unwrapped(model: Any) -> Any:
     """Returns the model inside any wrappers, which are left unchanged."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    is_torchs = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    if is_torchs or deepspeed.is_engine(model):
         return unwrapped(model.module)
     children = dict(model.named_children()) if isinstance(model, nn.Module) else {}
     return unwrapped(children[COMPILED]) if list(children) == [COMPILED] else model

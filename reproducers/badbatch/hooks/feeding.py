@@ -51,7 +51,9 @@ def replacing_batches(
         yield
 
 
-def load(loader: Loader, batches: Iterable[list[int]]) -> Iterator[Any]:
+def load(
+    loader: Loader, batches: Iterable[list[int]], most_workers: int = 1 << 20
+) -> Iterator[Any]:
     """Returns an iterator over these batches, with the loader's own workers and collate function.
 
     It goes on after a batch that raises.
@@ -62,6 +64,7 @@ def load(loader: Loader, batches: Iterable[list[int]]) -> Iterator[Any]:
     else:
         order = {"batch_sampler": batches}
     vars(twin).update(vars(loader), **order, persistent_workers=False, in_order=True)
+    vars(twin)["num_workers"] = min(loader.num_workers, most_workers)
     return own_batches(twin)
 
 

@@ -71,6 +71,11 @@ def raised(error: BaseException) -> bool:
     return any(frame.f_globals.get("__name__") == LoaderIterator.__module__ for frame in frames)
 
 
+def lost_a_worker(error: BaseException) -> bool:
+    """Returns whether a worker has died. Torch says so wherever the script happens to be."""
+    return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
+
+
 def _reporting(source: BatchSource, on_batch: Callable[[LoadedBatch], None]) -> Wrapper:
     def batches(own: Any, loader: Any) -> Iterator[Any]:
         for batch in source.batches(loader, own(loader)):

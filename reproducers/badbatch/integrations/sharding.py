@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from badbatch.integrations import deepspeed
+
 _WRAPPED = "_fsdp_wrapped_module"
 
 
@@ -52,11 +54,12 @@ def remove_traces(module: nn.Module) -> None:
     for name in [name for name in state if name.startswith("__composable_api")]:
         del state[name]
     state["_parameters"] = {k: x for k, x in state["_parameters"].items() if k != "_flat_param"}
+    deepspeed.remove_traces(module)
 
 
 def _is_of_distributed(value: Any) -> bool:
     function = getattr(value, "hook", getattr(value, "func", value))
-    return str(getattr(function, "__module__", "")).startswith("torch.distributed")
+    return str(getattr(function, "__module__", "")).startswith(("torch.distributed", "deepspeed."))
 
 
 def inside_wrapper(module: nn.Module) -> nn.Module:
@@ -71,7 +74,12 @@ def plain_name(path: str) -> str:
 
 def needs_other_ranks(model: nn.Module) -> bool:
     classes = (each for module in model.modules() for each in type(module).__mro__)
-    return any(map(_is_of_distributed, classes)) or any(map(is_sharded, model.parameters()))
+    return any(map(_is_of_distributed, classes)) or has_shards(model)
+
+
+def has_shards(model: nn.Module) -> bool:
+    in_parts = (is_sharded(x) or deepspeed.is_partitioned(x) for x in model.parameters())
+    return bool(flat_weights(model)) or any(in_parts)
 
 
 def flat_weights(model: nn.Module) -> list[Any]:

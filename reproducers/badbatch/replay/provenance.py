@@ -7,6 +7,7 @@ values are laid out, by running the same copies on them. Nothing runs until a va
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -54,6 +55,18 @@ class Numbering:
         return leaf, torch.cat(
             [first.view(shape).nonzero(), (marks & ~first).view(shape).nonzero()]
         )
+
+    def copied(self, numbers: Tensor, values: Tensor) -> dict[str, Tensor]:
+        """Marks the places that `numbers` names, in each leaf that has these very values there."""
+        found = {}
+        for leaf, (start, stop) in zip(self.leaves, pairwise(self.starts), strict=True):
+            is_its = (numbers >= start) & (numbers < stop)
+            places = numbers[is_its] - start
+            own = leaf.value.detach().cpu().flatten()[places] if len(places) else None
+            if own is not None and torch.equal(own.double(), values[is_its].double()):
+                marks = torch.zeros(stop - start, dtype=torch.bool).index_fill_(0, places, True)
+                found[leaf.path] = marks.view(leaf.value.shape)
+        return found
 
 
 def viewed_as(tensor: Tensor, recipe: Recipe) -> Recipe:

@@ -104,7 +104,7 @@ class Trace(Observer):
     def observe(self, call: Call) -> Any:
         for patch in self._trial.patches if isinstance(call.operator, internals.Operator) else ():
             if self._is_batching:
-                paths = self._inputs_of([*tensors_in(call.args)])
+                paths = self.inputs_of([*tensors_in(call.args)])
                 call = patch.while_batching(
                     call, [x.pattern for x in self._leaves if x.path in paths]
                 )
@@ -133,7 +133,7 @@ class Trace(Observer):
 
     def add_launch(self, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         """Notes a kernel that is no operator. Plain PyTorch cannot repeat it, so no listing can."""
-        inputs = self._inputs_of(tensors)
+        inputs = self.inputs_of(tensors)
         self.read, self.recording = self.read | inputs, None
         self._origins.update({each.untyped_storage(): Origin(inputs) for each in written})
 
@@ -142,14 +142,14 @@ class Trace(Observer):
     ) -> TracedViolation:
         """Traces a kernel's access, whose address was computed from values of `indices`."""
         traced = self._with_source(TracedViolation(violation), found)
-        return replace(traced, inputs=self._inputs_of(indices), values=(), run=0)
+        return replace(traced, inputs=self.inputs_of(indices), values=(), run=0)
 
     def traced(self, violation: Violation, found: BadArgument, call: Call) -> TracedViolation:
         """Returns the violation with all that is known of where its values came from."""
         tensors = [*tensors_in((call.args, call.kwargs))]
         slot = next((number for number, each in enumerate(tensors) if each is found.tensor), 0)
         on_gpu = any(each.is_cuda for each in tensors)
-        self.read |= self._inputs_of(tensors)  # the kernel will only be given a repaired copy
+        self.read |= self.inputs_of(tensors)  # the kernel will only be given a repaired copy
         table = (
             self._weights.get(_address(tensors[0]))
             if slot and internals.has_values(tensors[0])
@@ -160,13 +160,23 @@ class Trace(Observer):
         )
         return self._with_source(traced, found)
 
+    def copies_in(self, tensor: Tensor) -> dict[str, Tensor]:
+        """Marks, in each leaf, the values that stand in the tensor unchanged.
+
+        It leaves out a leaf of which any value has been changed on its way.
+        """
+        with contextlib.suppress(RuntimeError, IndexError):  # a recipe is a best effort
+            if numbers := self._numbers(tensor):
+                return self._numbering.copied(numbers(), tensor.detach().cpu())
+        return {}
+
     def _run_noted(self, call: Call) -> Any:
         if not isinstance(call.operator, internals.Operator):
             return call.run()
         with self.last_call.noting(call.name, call.named()):
             return call.run()
 
-    def _inputs_of(self, tensors: Sequence[Tensor]) -> frozenset[str]:
+    def inputs_of(self, tensors: Sequence[Tensor]) -> frozenset[str]:
         readable = filter(internals.has_values, tensors)
         return frozenset().union(*(self._origin(each).inputs for each in readable))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from badbatch.integrations import sharding
+from badbatch.integrations import deepspeed, sharding
 from badbatch.live import host_copies
 from badbatch.live.capturing.recorder import RecordedStep
 
@@ -28,7 +28,7 @@ class Draft:
         assert self.step
         name = sharding.plain_class(sharding.inside_wrapper(model)).__name__
         self.note(f"Captured in {self.step.name}. The model's class is {name}.")
-        if sharding.flat_weights(model) or any(map(sharding.is_sharded, model.parameters())):
+        if sharding.has_shards(model):
             self.note("The model was sharded. The parts that other ranks held are zeros here.")
 
     def placed(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -37,6 +37,8 @@ class Draft:
             return self.stand_in(tensor)
         if sharding.is_sharded(tensor) and not self._is_dead:
             return host_copies.like(tensor, sharding.with_own_shard(tensor))
+        if deepspeed.is_managed(tensor) and not self._is_dead:
+            return host_copies.like(tensor, deepspeed.with_own_part(tensor))
         is_lost = self._is_dead and (tensor.is_cuda or sharding.is_sharded(tensor))
         if not (tensor.is_meta or is_lost):
             # A trial on the host must not write to what was kept.

@@ -123,6 +123,7 @@ class ModelState:
 
         for module, attributes in plain:
             state = vars(twins[id(module)])
+            attributes = attributes | {"_parameters": dict(attributes["_parameters"].items())}
             state.update({name: _within(twin, value) for name, value in attributes.items()})
             accelerate.remove_autocast(twins[id(module)])
             accelerate.remove_hook(twins[id(module)])

@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 import torch
 from torch import distributed, nn
 
-from badbatch.integrations import sharding
+from badbatch.integrations import deepspeed, sharding
 
 _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset) by (remote )?peer|remote process exited|ncclRemoteError"
@@ -43,6 +43,8 @@ def only_lost_its_peer(error: BaseException) -> bool:
 def trains_in_lockstep(module: nn.Module) -> bool:
     """Returns whether every rank calls this model and its backward pass, as under DDP and FSDP."""
     if not has_peers() or "torch.distributed.pipelining" in sys.modules:
+        return False
+    if deepspeed.is_engine(module):  # it keeps the gradients and the updates to itself
         return False
     wrappers = [x for x in module.modules() if isinstance(x, nn.parallel.DistributedDataParallel)]
     for wrapper in wrappers:

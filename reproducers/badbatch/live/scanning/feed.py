@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -15,9 +16,9 @@ from badbatch.hooks.sites import stack
 from badbatch.live.samples.identifiers import Identifier, in_base
 from badbatch.live.samples.marks import mark_of
 from badbatch.live.scanning import plans, sampling, wanted
-from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop, State
+from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop, ScanBatch, State
 from badbatch.live.scanning.pending import Pass, PendingBatch
-from badbatch.live.scanning.plans import Companions, Probes, ScanBatch
+from badbatch.live.scanning.plans import Companions, Probes
 from badbatch.live.scanning.scanner import Scanner
 from badbatch.live.scanning.stream import Stream
 
@@ -35,7 +36,7 @@ class Feed:
         self._pass = Pass(loop, self._finding, loader.collate_fn is default_collate)
         self._stream = Stream(loop, self._ledger, not loader.drop_last)
         self._order: list[Any] = []
-        self.handed = 0
+        self.handed = self.cleared = 0
         with scanner.loading():
             self._count()
 
@@ -48,14 +49,19 @@ class Feed:
         """
         loads = self._loads(wants_more)
         while True:
+            self._scanner.tell_in_flight()
             with self._scanner.loading():
                 if (load := next(loads, None)) is None or self.handed >= most:
                     return
                 batch = PendingBatch(self._pass, load[0], None)
+                self._scanner.tell_in_flight(loading=batch)
                 try:
                     batch.value = load[1]()
                 except Exception as error:
                     self._scanner.fail_to_load(batch, error)
+                    continue
+                if self._ledger.is_quick and self._scanner.clears_without_a_step(batch):
+                    self.cleared += 1
                     continue
             self.handed += 1
             self._scanner.hand_out(batch)
@@ -125,10 +131,15 @@ class Feed:
         remaining = iter(planned)
         if self._loop.is_stream:
             yield from ((plan, self._collating(plan)) for plan in remaining)
+        elif self._ledger.careful_for > 0:  # a worker that reads ahead may die of a later batch
+            yield from ((plan, functools.partial(self._alone, plan)) for plan in remaining)
         elif first := next(remaining, None):  # or the workers would start for nothing
             ours, theirs = itertools.tee(itertools.chain([first], remaining))
             values = feeding.load(self._loader, ([*plan.rows] for plan in theirs))
             yield from ((plan, values.__next__) for plan in ours)
+
+    def _alone(self, plan: ScanBatch) -> Any:
+        return next(feeding.load(self._loader, [[*plan.rows]], most_workers=1))
 
     def _collating(self, plan: ScanBatch) -> Callable[[], Any]:
         # A collate function may take a dict's entries out.
@@ -145,6 +156,7 @@ class Feed:
         dataset, index = in_base(self._loader.dataset, position)
         identify = Identifier.among(frame for frame, _ in stack())
         sample = None
-        with self._scanner.loading(), contextlib.suppress(Exception):  # that may be its very fault
-            sample = self._loader.dataset[position]
+        with self._scanner.loading(), contextlib.suppress(Exception):
+            if not fault.is_of_loading:  # which may kill the process
+                sample = self._loader.dataset[position]
         return Finding(index, fault, identify(dataset, index, sample))

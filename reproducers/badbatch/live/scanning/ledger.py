@@ -1,9 +1,11 @@
 """Keeps what a scan knows of each sample. It outlives the script, which a bad sample may end."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
+
+from badbatch.live.scanning.limits import Limits
 
 MAX_FAILURES_WITHOUT_A_PASS = 3
 
@@ -90,6 +92,7 @@ class LoaderLoop:
     # the script took to get there.
     reached_after: float | None = None
     attempt: Attempt = field(default_factory=Attempt)
+    limits: Limits = field(default_factory=Limits)  # in a quick scan
 
     @property
     def checked(self) -> int:
@@ -180,6 +183,31 @@ class End(Enum):
     IDLE = auto()  # the scan did, since it had nothing more to show
 
 
+@dataclass(frozen=True)
+class ScanBatch:
+    """One batch."""
+
+    rows: Sequence[int]  # positions in the data set
+    subjects: Sequence[int] = ()  # those that it is to check. A filler has none
+    is_probe: bool = False  # a fault in it can only come from its subjects
+    is_control: bool = False  # all of its rows have passed before
+
+    @property
+    def is_natural(self) -> bool:
+        """Whether the script could meet such a batch. Copies may fail where samples do not."""
+        return len({*self.rows}) == len(self.rows) and bool(self.subjects or self.is_control)
+
+
+@dataclass(frozen=True)
+class InFlight:
+    """A batch that would be to blame if the process died now."""
+
+    loop: LoaderLoop
+    plan: ScanBatch
+    is_loading: bool
+    names: Mapping[int, Finding]  # of its subject, if it has only one
+
+
 @dataclass
 class Round:
     """How one start of the script went."""
@@ -190,6 +218,7 @@ class Round:
     is_stuck: bool = False  # it fails at a certain step, whatever the batch
     error: Fault | None = None  # that ended it, and that no batch is to blame for
     refusal: str | None = None  # of the barrier's, that ended it: "change out/best.pt"
+    in_flight: list[InFlight] = field(default_factory=list)  # kept only by a careful scan
 
     @property
     def is_whole(self) -> bool:
@@ -202,6 +231,9 @@ DIED = Fault("its process died")
 @dataclass
 class Ledger:
     wanted: Mapping[int, str] | None = None  # the only indices to check, each with its mark or ""
+    is_quick: bool = False
+    share: tuple[int, int] = (0, 1)  # this rank, and how many divide the samples among them
+    careful_for: int = 0  # batches, which are each told of before they run, since one has killed
     may_fill: bool = True  # a loader with nothing to check may yield other samples
     spare_seconds: float = 0.0  # for which epochs keep their length, with nothing to check
     doubted: Round | None = None  # whose error may have come from a shortened epoch
@@ -223,6 +255,11 @@ class Ledger:
     def goes_by_index(self) -> bool:
         """Whether only certain indices are wanted, and no others are to be loaded without need."""
         return self.wanted is not None and not any(self.wanted.values())
+
+    def is_mine(self, position: int, size: float, loop: LoaderLoop) -> bool:
+        """Each rank takes all of a small data set, since it needs samples to fill its batches."""
+        rank, ranks = self.share
+        return position % ranks == rank or size < 2 * ranks * loop.batch_size
 
     def begin_round(self) -> None:
         self.round = Round(error=DIED)  # until it says otherwise

@@ -19,7 +19,8 @@ from badbatch.live.monitor import Mode, Monitor
 from badbatch.live.scanning import faults
 from badbatch.live.scanning.feed import Feed
 from badbatch.live.scanning.ledger import Ledger
-from badbatch.live.scanning.result import ScanResult, progress, result_of
+from badbatch.live.scanning.progress import Progress
+from badbatch.live.scanning.result import ScanResult, result_of
 from badbatch.live.scanning.sampling import new_loop
 from badbatch.live.scanning.scanner import Scanner, can_come_from_a_sample
 from badbatch.live.scanning.updates import Updates
@@ -37,6 +38,7 @@ def scan(
     *,
     loss_fn: Callable[..., Any] | None = None,
     samples: Iterable[int] | None = None,
+    quick: bool = False,
     out: StrPath | None = None,
     quiet: bool = False,
 ) -> ScanResult:
@@ -44,26 +46,30 @@ def scan(
 
     `step(model, batch)` runs one batch and returns its loss. Without it, a dict is the model's
     keywords, and a list is its inputs and then the targets of `loss_fn`. `samples` are the only
-    indices to load. With `out`, it writes `scan.json` there. Ctrl-C keeps what was found.
+    indices to load. With `quick`, only the batches outside the limits that the first steps show get
+    a step. With `out`, it writes `scan.json` there. Ctrl-C keeps what was found.
     """
     if not (isinstance(model, nn.Module) and isinstance(loader, DataLoader)):
         given = f"a {type(model).__name__} and a {type(loader).__name__}"
         remedy = "Call `badbatch.scan(model, DataLoader(dataset, batch_size=32))`."
         raise BadInput("bad_option", f"scan takes a module and a DataLoader, not {given}.", remedy)
     wanted = None if samples is None else dict.fromkeys(map(int, samples), "")
-    ledger, was_stopped = Ledger(wanted, may_fill=False), False
+    ledger, was_stopped = Ledger(wanted, quick and wanted is None, may_fill=False), False
     loop = new_loop((type(loader.dataset).__name__, None, 0), loader)
     ledger.loops[None, True, loop.dataset] = loop
     step = step or _usual_step(loss_fn, ledger)
     with ProgressLine.on_stderr(quiet) as line, same_draws_afterwards(), _same_gradients(model):
-        scanner = Scanner(ledger, Updates(lambda now: line.say("scanning", *progress(now))))
+        progress = Progress()
+        scanner = Scanner(ledger, Updates(lambda now: line.say("scanning", *progress.of([now]))))
         scanner.keep_buffers(model)
         try:
-            with Monitor([scanner], Mode.REHEARSE).active():
+            with Monitor([scanner], Mode.REHEARSE, ranges=scanner.learner).active():
                 _run(scanner, Feed(scanner, loop, loader), lambda batch: step(model, batch))
         except KeyboardInterrupt:
             was_stopped = True
         finally:
+            if scanner.learner:
+                scanner.learner.close()
             if not host_copies.device_is_dead():
                 scanner.restore_buffers()
     result = result_of(ledger, was_stopped, "train" if model.training else "validation")

@@ -23,6 +23,7 @@ from badbatch.live.scanning.pace import PATIENT_SECONDS, Pace
 from badbatch.live.scanning.scanner import Scanner
 
 MIN_LENGTH = 8  # a framework may take a share of an epoch, or accumulate over several batches
+QUICK_LENGTH = 32  # real steps; the batches that need none come between them
 
 
 class Loaders:
@@ -63,6 +64,8 @@ class Loaders:
             known = [each for each in ledger.relevant() if each.dataset == key]
             if ledger.spare_seconds >= PATIENT_SECONDS or ledger.awaited():
                 needed = real
+            elif ledger.is_quick:
+                needed = QUICK_LENGTH
             elif known and all(each.is_counted for each in known):
                 needed = max(map(plans.length, known))
             else:
@@ -108,12 +111,13 @@ class Loaders:
         self._epochs[feed] = length
         ledger.round.passes += 1
         self._end_if_idle()
-        began = time.monotonic()
+        began, cleared = time.monotonic(), 0
         for batch in feed.batches(most, wants_more):
             if self._scanner.control_batch_failed:
                 ledger.round.end = End.BY_A_BATCH
                 raise RoundOver
             is_useful = bool(batch.plan.subjects) or (least > 1 and feed.handed <= least)
+            is_useful, cleared = is_useful or feed.cleared > cleared, feed.cleared
             self._pace.note(time.monotonic(), is_useful)  # it may be the only one that is taken
             yield batch.value
             self._pace.note(began, is_useful)
@@ -121,6 +125,8 @@ class Loaders:
                 self._end_if_idle()
             began = time.monotonic()
         del self._epochs[feed]
+        if feed.cleared > cleared:
+            self._pace.note(began, is_useful=True)
         ledger.round.was_shortened |= feed.handed < real_length()
 
     def _end_if_idle(self) -> None:

@@ -6,19 +6,19 @@ when it is moved to a device.
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 import torch
 
-from badbatch.batch.tree import parse
+from badbatch.batch.tree import Node, parse
 from badbatch.contract.errors import BadInput
 from badbatch.hooks import internals
 from badbatch.hooks.sites import locals_of
-from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop
-from badbatch.live.scanning.plans import ScanBatch
+from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop, ScanBatch
+from badbatch.live.scanning.limits import Leaf
 from badbatch.live.scopes import parts_of
 
 MAX_READ_AHEAD = 256
@@ -54,8 +54,16 @@ class PendingBatch:
     fault: Fault | None = None  # the first that no row is known to have caused
 
     @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return _nodes(self.value)
+
+    @functools.cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
-        return dict(_tensors(self.value))
+        return {node.path: node.value for node in self.nodes if _is_readable(node.value)}
+
+    @functools.cached_property
+    def leaves(self) -> list[Leaf]:
+        return [Leaf(node.pattern, node.shape, node.numbers()) for node in self.nodes]
 
     @functools.cached_property
     def signatures(self) -> set[Signature]:
@@ -80,7 +88,7 @@ class Lineup:
 
     def given_to(self, arguments: Any) -> PendingBatch | None:
         """Returns the batch that shares the most tensors with a call's arguments."""
-        return self._most_alike(tensor for _, tensor in _tensors(arguments))
+        return self._most_alike(x.value for x in _nodes(arguments) if _is_readable(x.value))
 
     def held_by(self, frames: Iterable[FrameType]) -> PendingBatch | None:
         """Returns the batch that the innermost possible frame has in its variables."""
@@ -112,12 +120,11 @@ def _signature(tensor: torch.Tensor) -> Signature:
     return len(flat), spread.cpu().float().numpy().tobytes()
 
 
-def _tensors(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def _nodes(value: Any) -> list[Node]:
     try:
-        leaves = list(parse({"batch": value}).leaves())
+        return list(parse({"batch": value}).leaves())
     except BadInput:  # nested too deeply to be a batch
-        return
-    yield from ((leaf.path, leaf.value) for leaf in leaves if _is_readable(leaf.value))
+        return []
 
 
 def _is_readable(value: Any) -> bool:

@@ -8,26 +8,11 @@ import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from badbatch.live.scanning.ledger import LoaderLoop, State, Suspicion
+from badbatch.live.scanning.ledger import LoaderLoop, ScanBatch, State, Suspicion
 
 MAX_COMPANIONS = 4096
 MAX_STRIKES = 8  # after which a sample that cannot be shown to be at fault is left unchecked
 DRAWS = 8  # of a wanted sample, whose augmentation may break it only now and then
-
-
-@dataclass(frozen=True)
-class ScanBatch:
-    """One batch."""
-
-    rows: Sequence[int]  # positions in the data set
-    subjects: Sequence[int] = ()  # those that it is to check. A filler has none
-    is_probe: bool = False  # a fault in it can only come from its subjects
-    is_control: bool = False  # all of its rows have passed before
-
-    @property
-    def is_natural(self) -> bool:
-        """Whether the script could meet such a batch. Copies may fail where samples do not."""
-        return len({*self.rows}) == len(self.rows) and bool(self.subjects or self.is_control)
 
 
 class Companions:

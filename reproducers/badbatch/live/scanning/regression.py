@@ -80,7 +80,10 @@ def next_commands(
     for at, (prefix, name) in secrets.items():
         in_python[at] = f"{prefix!r} + secret({name!r})" if prefix else f"secret({name!r})"
         in_shell[at] = f'{shlex.quote(prefix)}"${name}"' if prefix else f'"${name}"'
-    find_more = "Find more", f"badbatch scan {' '.join(in_shell)}"
+    # A value that reaches its rule as it was loaded, or a length, shows without a model.
+    is_plain = report.claim and report.claim.source in ("values", "length") and not report.chain
+    quick = "--quick " if is_plain and samples and report.claim and report.claim.limit else ""
+    find_more = "Find more", f"badbatch scan {quick}{' '.join(in_shell)}"
     if not (samples or sources):
         return [find_more]
     text = _TEST.format(

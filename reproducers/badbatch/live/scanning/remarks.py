@@ -71,6 +71,11 @@ def others(ledger: Ledger, names: Names) -> Iterator[str]:
     for name, file in ledger.token_files().items():
         if file.count > len(file.bad):
             yield f"{name} has {file.count:,} bad values. The first {len(file.bad):,} are listed."
+    if any(each.limits.cleared for each in ledger.relevant()):
+        yield (
+            "Only batches outside those limits got a real step. A NaN that the model computes, or "
+            "an error that no limit shows, needs a scan without --quick."
+        )
     yield from ledger.notes
 
 
@@ -92,8 +97,8 @@ def _ending(ledger: Ledger) -> Iterator[str]:
         )
     elif ending.error == DIED:
         yield (
-            "The script's process died with no exception, so the scan cannot tell whether a "
-            "sample is at fault. scan.log has its last output."
+            "The script's process died with no exception, and no sample was shown to be at fault. "
+            "scan.log has its last output."
         )
     elif ending.error:
         said = ending.error.detail

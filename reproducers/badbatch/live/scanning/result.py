@@ -1,7 +1,7 @@
 """The result of a scan: `scan.json`, and the summary for a terminal."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -45,6 +45,10 @@ class ScanResult(BaseModel):
     unchecked: list[str] = Field(default_factory=list)
     ran_whole: bool = False
     """The script ran to its own end, with no epoch cut short."""
+    without_a_step: int = 0
+    """How many of the checked samples a quick scan has passed by their limits alone."""
+    limits: list[str] = Field(default_factory=list)
+    """What those were held against."""
 
     @property
     def exit_status(self) -> int:
@@ -64,6 +68,8 @@ class ScanResult(BaseModel):
             checked += f", {len(self.samples):,} bad"
         elif self.faults:
             checked += f", and {counted(len(self.faults), 'fault')} with no sample named"
+        elif self.without_a_step:
+            checked += ", and those are within the limits below"
         elif self.checked:
             checked += ", none is bad" if self.exit_status == 0 else ", and those passed"
         yield "Scanned" if self.complete and not self.unchecked else "Incomplete", checked
@@ -79,6 +85,7 @@ class ScanResult(BaseModel):
                 yield "", f"{name}: {detail}" if detail else name
             if samples[MAX_SHOWN:]:
                 yield "", f"and {len(samples) - MAX_SHOWN:,} more, in {SCAN_JSON}"
+        yield from (("" if n else "Limits", text) for n, text in enumerate(self.limits))
         labels = dict.fromkeys(self.faults, "Fault") | dict.fromkeys(self.unchecked, "Unchecked")
         yield from ((labels.get(note, "Note"), note) for note in self.notes)
 
@@ -104,7 +111,7 @@ def result_of(ledger: Ledger, was_stopped: bool, name: str | None = None) -> Sca
     has_gaps = was_stopped or ledger.gaps or ledger.unfinished() or remarks.may_read_more(ledger)
     files = ledger.token_files().values()
     return ScanResult(
-        checked=_counts(loops)[0]
+        checked=counts(loops)[0]
         + sum(each.size for each in files if each.is_done)
         + len(ledger.records),
         complete=bool(loops or files) and not has_gaps and all(each.is_done for each in files),
@@ -112,6 +119,8 @@ def result_of(ledger: Ledger, was_stopped: bool, name: str | None = None) -> Sca
         notes=[*faults, *unchecked, *remarks.others(ledger, names)],
         faults=faults,
         unchecked=unchecked,
+        without_a_step=counts(loops, lambda loop: loop.limits.cleared)[0],
+        limits=[*dict.fromkeys(text for x in loops if x.limits.cleared for text in x.limits)],
         ran_whole=ledger.round.is_whole and not was_stopped and name is None,
     )
 
@@ -133,21 +142,13 @@ def _without_a_loader(ledger: Ledger) -> Iterator[BadSample]:
         )
 
 
-def progress(ledger: Ledger) -> tuple[str, float | None]:
-    """Says how far the scan has come, and returns the share that is done if that is known."""
-    loops = ledger.relevant()
-    checked, total = _counts(loops)
-    bad = sum(len(each.bad) for each in loops)
-    if not (total and all(each.is_counted for each in loops)):
-        return f"{counted(checked, 'sample')}, {bad:,} bad", None
-    return f"{checked:,} of {total:,}, {bad:,} bad", checked / total
-
-
-def _counts(loops: list[LoaderLoop]) -> tuple[int, int]:
+def counts(
+    loops: list[LoaderLoop], count: Callable[[LoaderLoop], int] = lambda loop: loop.checked
+) -> tuple[int, int]:
     """Returns how many samples were checked, and of how many. Each data set counts once."""
     checked, total = Counter[DatasetKey](), Counter[DatasetKey]()
     for loop in loops:
-        key, own = loop.dataset, loop.checked
+        key, own = loop.dataset, count(loop)
         checked[key], total[key] = max(checked[key], own), max(total[key], own + loop.left)
     return checked.total(), total.total()
 

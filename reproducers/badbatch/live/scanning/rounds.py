@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,16 +13,18 @@ from badbatch.live.scanning.locating import Located
 from badbatch.live.scanning.pace import PATIENT_SECONDS, SPARE_SECONDS
 from badbatch.output.results.files import SCAN_LOG_TITLE
 from badbatch.processes.calls import PICKLE
-from badbatch.processes.child import Child
+from badbatch.processes.child import Child, how_it_ended
 from badbatch.processes.shelter import sheltered
 
 _ROUND = "badbatch.live.scanning.sheltered_round"
 MAX_ROUNDS_AHEAD = 20  # for a script that ends by itself after a few batches
-# What torchrun sets. The script runs as one rank, whatever started the scan.
+CAREFUL_BATCHES = 1000  # after a death, more than a ledger lags behind its script
+# What torchrun and srun set. The script runs as one rank, whatever started the scan.
 _OF_A_LAUNCHER = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"),
     *("ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
     *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"),
+    *("SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTASKS_PER_NODE"),
 )
 
 
@@ -32,13 +34,14 @@ class Rounds:
     log: Path  # for the script's own output
     show: Callable[[Ledger], None]
     is_protected: bool = True
+    meanwhile: Callable[[], None] = lambda: None  # called often; it may raise `KeyboardInterrupt`
     was_stopped: bool = False  # by Ctrl-C
     _settings: dict[str, str] = field(default_factory=dict)
 
-    def scan(self, wanted: Mapping[int, str] | None) -> Ledger:
-        """Checks the wanted samples. If one of them is not found by its mark, it checks all."""
-        ledger = self._scan(Ledger(wanted))
-        marked = {index for index, mark in (wanted or {}).items() if mark}
+    def scan(self, ledger: Ledger) -> Ledger:
+        """Checks what is left. If a wanted sample is not found by its mark, it checks all."""
+        ledger = self._scan(ledger)
+        marked = {index for index, mark in (ledger.wanted or {}).items() if mark}
         has_found = ledger.batch_faults or ledger.faults or _has_bad(ledger)
         if marked <= ledger.recognised or has_found or self.was_stopped or not ledger.loops:
             return ledger
@@ -47,15 +50,20 @@ class Rounds:
 
     def _scan(self, ledger: Ledger) -> Ledger:
         ledger.may_fill = not ledger.goes_by_index
-        ledger.spare_seconds = SPARE_SECONDS
+        ledger.spare_seconds = 0.0 if ledger.is_quick else SPARE_SECONDS
         while True:
             before, left = ledger.progress(), sum(each.left for each in ledger.unfinished())
+            was_careful = ledger.careful_for > 0
             ledger = self._round(ledger)
             ending, is_patient = ledger.round, ledger.spare_seconds == PATIENT_SECONDS
             _settle_doubt(ledger)
             if self.was_stopped or ending.is_stuck:
                 return ledger
-            if not (ledger.loops or self._settings) and _needs_a_launcher(ledger):
+            if ending.error == DIED and ledger.loops and ledger.careful_for <= 0:
+                if was_careful and ledger.progress() == before:
+                    return ledger
+                ledger.careful_for = CAREFUL_BATCHES
+            elif not (ledger.loops or self._settings) and _needs_a_launcher(ledger):
                 self._settings = _world_of_one()
             elif (
                 not ledger.may_fill and (ending.error or ledger.unread()) and not _has_found(ledger)
@@ -74,12 +82,13 @@ class Rounds:
         try:
             with self._started() as script:
                 script.send(ledger)
-                self.show(ledger)
-                while True:
-                    ledger = script.receive()
-                    self.show(ledger)
-        except EOFError:
-            pass
+                with contextlib.suppress(EOFError):
+                    while True:
+                        self.show(ledger)
+                        self.meanwhile()
+                        ledger = script.receive(meanwhile=self.meanwhile)
+                if ledger.round.error == DIED and ledger.round.in_flight:
+                    _charge_death(ledger, how_it_ended(script.wait(5) or 0))
         except KeyboardInterrupt:
             self.was_stopped = True
         return ledger
@@ -91,6 +100,7 @@ class Rounds:
         environment = {name: x for name, x in given.items() if name not in _OF_A_LAUNCHER}
         environment |= {"BADBATCH_SCAN": "1", **self._settings}
         environment.setdefault("PYTHONHASHSEED", "0")  # a set of file names must keep its order
+        self.log.parent.mkdir(exist_ok=True)
         self.log.write_text(f"{SCAN_LOG_TITLE}\n\n")
         # Each round starts without the files of the last, or the script might resume from them.
         with tempfile.TemporaryDirectory(prefix="badbatch-", ignore_cleanup_errors=True) as scratch:
@@ -99,6 +109,16 @@ class Rounds:
             shelter = sheltered(command, Path(scratch), environment, is_protected=self.is_protected)
             with shelter as start, Child(start, PICKLE, self.log.open("ab")) as child:
                 yield child
+
+
+def _charge_death(ledger: Ledger, how: str) -> None:
+    from badbatch.live.scanning.verdicts import settle_death  # it needs torch
+
+    ending = ledger.round
+    for flight in ending.in_flight:
+        settle_death(flight, how, ledger)
+    if any(each.plan.subjects or each.plan.is_control for each in ending.in_flight):
+        ending.error, ending.end, ledger.careful_for = None, End.BY_A_BATCH, CAREFUL_BATCHES
 
 
 def _has_found(ledger: Ledger) -> bool:

@@ -5,6 +5,7 @@ import math
 import operator
 from array import array
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch.utils import data
 
@@ -67,15 +68,15 @@ def own_length(loader: Loader, loop: LoaderLoop) -> float:
 
 def count(order: list[Sequence[int]], loader: Loader, loop: LoaderLoop, ledger: Ledger) -> None:
     """Marks the samples that the loader draws as pending. It may draw others in each epoch."""
-    size = len(loader.dataset)  # type: ignore[arg-type]
+    dataset: Any = loader.dataset
+    size, base = len(dataset), in_base(dataset, 0)[0] if len(dataset) else dataset
     states = loop.states or bytearray(size)
+    drawn = ledger.drawn.setdefault((type(base).__name__, len(base)), bytearray(len(base)))
     for position in itertools.chain(*order):
         if states[position] == State.OUTSIDE:
-            states[position] = State.PENDING
-            base, index = in_base(loader.dataset, position)
-            if (kind := (type(base).__name__, len(base))) not in ledger.drawn:
-                ledger.drawn[kind] = bytearray(len(base))
-            ledger.drawn[kind][index] = True
+            drawn[in_base(dataset, position)[1] if base is not dataset else position] = True
+            if ledger.is_mine(position, size, loop):
+                states[position] = State.PENDING
     loop.states, loop.is_counted = states, True
 
 

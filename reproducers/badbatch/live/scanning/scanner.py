@@ -13,6 +13,7 @@ from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.hooks import operators
 from badbatch.hooks.finite import all_finite
+from badbatch.hooks.loaders import lost_a_worker
 from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import stack
 from badbatch.hooks.updates import leaves_of
@@ -20,6 +21,7 @@ from badbatch.live import host_copies, monitor
 from badbatch.live.policy import Policy, StepCall, is_loss
 from badbatch.live.scanning import faults, verdicts
 from badbatch.live.scanning.gradients import were_finite
+from badbatch.live.scanning.learning import Learner
 from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop
 from badbatch.live.scanning.pending import Lineup, Pass, PendingBatch
 from badbatch.live.scanning.records import Records
@@ -38,6 +40,7 @@ class Scanner(Policy):
         """`board` tells the barrier, if there is one, who may use the network."""
         self.ledger, self._on_change, self._board = ledger, on_change, board
         self.files, self._records = TokenFiles(ledger, on_change), Records(ledger)
+        self.learner = Learner() if ledger.is_quick else None
         self.on_first_step: Callable[[LoaderLoop], None] = lambda _: None
         self.control_batch_failed = False  # a batch that passed before has failed
         self._passes: list[Pass] = []  # the one that handed out the latest batch is last
@@ -49,8 +52,38 @@ class Scanner(Policy):
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """Marks a block as the data set's own code, which is no step and may use the network."""
-        with monitor.paused(), self._board.loading() if self._board else contextlib.nullcontext():
+        with contextlib.ExitStack() as marks:
+            marks.enter_context(monitor.paused())
+            if self._board:
+                marks.enter_context(self._board.loading())
+            if self.learner:
+                marks.enter_context(self.learner.aside())
             yield
+
+    def clears_without_a_step(self, batch: PendingBatch) -> bool:
+        loop, plan = batch.origin.loop, batch.plan
+        is_first_look = plan.subjects and not plan.is_probe and len(plan.rows) != loop.short_size
+        if not (is_first_look and batch.tensors and loop.limits.admit(batch.leaves)):
+            return False
+        for position in plan.subjects:
+            loop.clear(position)
+        loop.limits.cleared += len(plan.subjects)
+        self._on_change(self.ledger)
+        return True
+
+    def tell_in_flight(self, loading: PendingBatch | None = None) -> None:
+        """In a careful scan, says at once which batch would be to blame if the process died."""
+        if self.ledger.careful_for <= 0 and not self.ledger.round.in_flight:
+            return
+        self.ledger.careful_for -= loading is not None
+        waiting = [x for each in self._passes[-1:] for x in each.waiting if self._is_new_step]
+        batches = [loading] if loading else self._running or waiting[-1:]
+        self.ledger.round.in_flight = [
+            verdicts.in_flight(each, each is loading)
+            for each in batches
+            if self.ledger.careful_for > 0
+        ]
+        self._on_change(self.ledger)
 
     def hand_out(self, batch: PendingBatch) -> None:
         self._end_setup()
@@ -59,6 +92,9 @@ class Scanner(Policy):
         self._passes = [*others, batch.origin][-MAX_PASSES:]
         batch.origin.waiting.append(batch)
         self._is_new_step = True
+        if self.learner:
+            self.learner.hand_out(batch)
+        self.tell_in_flight()
 
     def on_next_batch_requested(self, origin: Pass) -> None:
         """Notes that the script asks for another batch. Unless it reads ahead, its step is over."""
@@ -77,7 +113,7 @@ class Scanner(Policy):
             batch.fault = batch.fault if batch.fault and not fault.is_fatal else fault
 
     def fail_to_load(self, batch: PendingBatch, error: Exception) -> None:
-        if guest.refusal_behind(error):
+        if guest.refusal_behind(error) or (lost_a_worker(error) and self.ledger.careful_for <= 0):
             raise error
         batch.fault = faults.of_error(error, is_of_loading=True)
         batch.origin.loop.is_used = True
@@ -99,6 +135,8 @@ class Scanner(Policy):
 
     def finish(self) -> None:
         self._settle(self._running)
+        if self.learner:
+            self.learner.close()
 
     def restore_buffers(self) -> None:
         """Puts back what the models held when they were first called, such as a running mean."""
@@ -138,6 +176,7 @@ class Scanner(Policy):
             verdicts.settle(skipped, self.ledger)
         self._running.append(batch)
         origin.running, origin.loop.is_used, self._is_new_step = batch, True, False
+        self.tell_in_flight()
         if origin.loop not in self._started:
             self._started.add(origin.loop)
             self.on_first_step(origin.loop)
@@ -148,6 +187,8 @@ class Scanner(Policy):
             batch.origin.running = None
             is_whole = len(batch.plan.rows) != batch.origin.loop.short_size
             verdicts.settle(batch, self.ledger)
+            if self.learner:
+                self.learner.settle(batch)
             if batch.plan.is_control and is_whole and batch.fault:
                 self.control_batch_failed = True
             if (batch.fault or batch.row_faults) and not host_copies.device_is_dead():

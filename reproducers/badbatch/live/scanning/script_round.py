@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from badbatch.hooks import feeding
+from badbatch.hooks.loaders import lost_a_worker
 from badbatch.integrations import datasets
 from badbatch.live.monitor import Mode, Monitor
 from badbatch.live.scanning import faults
@@ -39,7 +40,7 @@ def main(command: Channel) -> None:
     error: BaseException | None = None
     try:
         building = feeding.building_datasets_within(board.loading)
-        monitor = Monitor([scanner.files, scanner], Mode.REHEARSE)
+        monitor = Monitor([scanner.files, scanner], Mode.REHEARSE, ranges=scanner.learner)
         with monitor.active(), Loaders(scanner).active(), scanner.files.active(), building:
             script.execute()
             scanner.files.settle()
@@ -52,7 +53,11 @@ def main(command: Channel) -> None:
         error = raised
     if os.getpid() != process:
         os._exit(error is not None)
-    ledger.round.error = None
+    if error is not None and lost_a_worker(error):
+        print_traceback(error)
+        command.send(ledger)
+        os._exit(1)  # as if it had died itself, since the error may have come at any batch
+    ledger.round.error, ledger.round.in_flight = None, []
     if error is not None:
         print_traceback(error)
         _account_for(error, scanner)

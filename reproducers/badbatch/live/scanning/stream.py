@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from badbatch.live.scanning import plans, wanted
-from badbatch.live.scanning.ledger import Ledger, LoaderLoop, State
-from badbatch.live.scanning.plans import Companions, Probes, ScanBatch
+from badbatch.live.scanning.ledger import Ledger, LoaderLoop, ScanBatch, State
+from badbatch.live.scanning.plans import Companions, Probes
 
 SEARCHED_BEYOND = 10_000  # samples, past twice the index at which a marked one was
 
@@ -60,7 +60,8 @@ class Stream:
     def _take(self, position: int, sample: Any) -> None:
         loop = self._loop
         if position == len(loop.states):
-            loop.states.append(State.PENDING)
+            is_mine = self._ledger.is_mine(position, position, loop)
+            loop.states.append(State.PENDING if is_mine else State.OUTSIDE)
             if loop.asked is not None:
                 self._select(position, sample, loop.asked)
         if loop.states[position] != State.OUTSIDE or position in loop.witnesses:

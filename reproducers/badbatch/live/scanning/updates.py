@@ -19,10 +19,13 @@ class Updates:
     tell: Callable[[Ledger], None]
     _due: float = -math.inf
     _findings: int = 0
+    _was_careful: bool = False
 
     def __call__(self, ledger: Ledger) -> None:
         findings = min(MAX_URGENT, sum(len(each.findings) for each in ledger.loops.values()))
-        if findings > self._findings or time.monotonic() >= self._due:
+        is_careful = ledger.careful_for > 0 or self._was_careful
+        self._was_careful = ledger.careful_for > 0
+        if is_careful or findings > self._findings or time.monotonic() >= self._due:
             start, self._findings = time.monotonic(), findings
             self.tell(ledger)
             self._due = start + max(MIN_SECONDS, (time.monotonic() - start) / TIME_SHARE)

@@ -13,8 +13,16 @@ of three ways:
 import math
 from dataclasses import replace
 
-from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop, State, Suspicion
-from badbatch.live.scanning.pending import PendingBatch
+from badbatch.live.scanning.ledger import (
+    SKIPPED,
+    Fault,
+    InFlight,
+    Ledger,
+    LoaderLoop,
+    State,
+    Suspicion,
+)
+from badbatch.live.scanning.pending import Pass, PendingBatch
 
 PARTS = 16  # that a failing batch is split into, to find the sample at fault
 STREAK = 2
@@ -42,6 +50,21 @@ def settle(batch: PendingBatch, ledger: Ledger) -> None:
         attempt.steps += 1
         attempt.has_run = True
         attempt.is_clean &= fault in (None, SKIPPED) and not batch.row_faults
+
+
+def in_flight(batch: PendingBatch, is_loading: bool) -> InFlight:
+    """Only a sample that cannot be loaded is ever named for a death with no further step."""
+    subjects = batch.plan.subjects if is_loading and batch.plan.is_probe else ()
+    names = {x: batch.origin.identify(x, Fault("", is_of_loading=True)) for x in subjects[:1]}
+    return InFlight(batch.origin.loop, batch.plan, is_loading, names)
+
+
+def settle_death(flight: InFlight, how: str, ledger: Ledger) -> None:
+    """Charges the death of the script's process, such as by "SIGSEGV", to a batch."""
+    doing = "loading it" if flight.is_loading else "the step"
+    fault = Fault(f"{doing} kills the process ({how})", "", True, flight.is_loading)
+    origin = Pass(flight.loop, lambda at, fault: replace(flight.names[at], fault=fault), False)
+    settle(PendingBatch(origin, flight.plan, None, fault=fault), ledger)
 
 
 def _after_a_pass(batch: PendingBatch, subjects: list[int]) -> None:

@@ -16,6 +16,7 @@ NAMES = (
     "guard_cost",
     "capture_cost",
     "scan_cost",
+    "large_scan",
     "many_samples",
     "throughput",
     "api_load",

@@ -16,7 +16,7 @@ from badbatch.live.capturing.session import Session
 from badbatch.live.monitor import Mode
 from benchmarks.cases import Row
 
-ROUNDS, MANY_STEPS, LEAST_SECONDS = 61, 2000, 0.1
+ROUNDS, MANY_STEPS, LEAST_SECONDS = 41, 2000, 0.1
 
 
 def measure(folder: Path) -> Iterator[Row]:
@@ -53,6 +53,8 @@ def _measure(name: str, model: nn.Module, rows: torch.Tensor, folder: Path) -> R
     watchers: dict[str, Callable[[], contextlib.AbstractContextManager[object]]] = {
         "`capture`": lambda: badbatch.capture(model, folder),
         "`run`": lambda: Session(None, folder, Mode.GUARD).active(),
+        "`skip`": lambda: badbatch.capture(model, folder, bad_steps="skip"),
+        "`detect_anomaly`": lambda: torch.autograd.set_detect_anomaly(True),
     }
 
     def epoch(size: int) -> float:

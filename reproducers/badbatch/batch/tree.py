@@ -1,5 +1,6 @@
 """Parses a batch into a tree of containers and leaves, each with the path that reports use."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -71,6 +72,9 @@ class Node:
         """Returns a leaf's values as an array, or None unless they are all real numbers."""
         value = self.value if self.members is None else self.members
         if isinstance(value, torch.Tensor):
+            with contextlib.suppress(TypeError, RuntimeError):  # the usual case, in one call
+                if type(value) is torch.Tensor and not value.is_complex():
+                    return value.numpy()
             if not _is_dense(value) or value.is_meta or value.is_complex():
                 return None
             value = value.detach().cpu()
@@ -107,6 +111,8 @@ def _parse(
             f"The batch is nested more than {MAX_DEPTH} levels deep, at {path[:80]}.",
             "Remove any part that refers to itself. Then flatten it, or raise BADBATCH_MAX_DEPTH.",
         )
+    if type(value) is torch.Tensor:  # most are, and a quick scan parses each batch
+        return Node(path, pattern, value, _shape(value), within)
     adapter = adapter or adapter_for(value)
     is_set = isinstance(value, set | frozenset)
     if adapter is None and is_set and all(isinstance(item, _REALS) for item in value):

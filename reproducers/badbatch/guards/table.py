@@ -141,7 +141,7 @@ def range_of(
 
 
 @contextlib.contextmanager
-def leaving_unread(taken: Container[RangeKey] | None) -> Iterator[None]:
+def leaving_unread(taken: Container[RangeKey]) -> Iterator[None]:
     """The ranges in `taken` count as holding, so that a rule goes on to its next one."""
     token = _TAKEN.set(taken)
     try:

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend
 
 Operator = torch._ops.OpOverload
 BUFFERS = "_buffers"  # where a module keeps them
+_IS_PLAIN: dict[tuple[type, int], bool] = {}  # by a tensor's class and dispatch keys
 
 
 def can_hide_from_compiler() -> bool:
@@ -113,15 +114,17 @@ def has_values(tensor: torch.Tensor) -> bool:
 
     Those that `torch.compile` and `vmap` make are not, nor is a weight that FSDP has freed.
     """
-    return not (
-        tensor.is_meta
-        or tensor.is_nested
-        or tensor.layout is not torch.strided
-        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-        or torch.nn.parameter.is_lazy(tensor)
-        or (tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0)
-    )
+    kind = type(tensor), torch._C._dispatch_keys(tensor).raw_repr()
+    if (is_plain := _IS_PLAIN.get(kind)) is None:  # it is asked hundreds of times in each step
+        is_plain = _IS_PLAIN[kind] = not (
+            tensor.is_meta
+            or tensor.is_nested
+            or tensor.layout is not torch.strided
+            or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+            or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+            or torch.nn.parameter.is_lazy(tensor)
+        )
+    return is_plain and (tensor.untyped_storage().nbytes() > 0 or not tensor.numel())
 
 
 def has_entries(sparse: torch.Tensor) -> bool:

@@ -14,12 +14,12 @@ Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Callable[[], Any
 """Gets the module, its arguments, and a function that makes the call."""
 
 
-def wrapping(handler: Handler) -> AbstractContextManager[None]:
-    """Sends module calls to `handler`, except those that `torch.compile` is tracing."""
+def wrapping(handler: Handler, is_deaf: Callable[[], bool]) -> AbstractContextManager[None]:
+    """Sends module calls to `handler`, unless `torch.compile` is tracing them or it `is_deaf`."""
 
     def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or is_deaf():
                 return original(module, *args, **kwargs)
             return handler(module, args, kwargs, partial(original, module, *args, **kwargs))
 

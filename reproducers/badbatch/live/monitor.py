@@ -48,6 +48,7 @@ class Mode(Enum):
 
 
 _STEPPING = ContextVar[tuple["Monitor", ...]]("stepping", default=())  # those within a step
+_IS_DEAF = ContextVar("is_deaf", default=False)  # no monitor needs the rest of this step's modules
 _IS_PAUSED = ContextVar("is_paused", default=False)
 
 _active: tuple["Monitor", ...] = ()
@@ -74,6 +75,7 @@ class Monitor:
         self._owner = _here()
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(_counted(self))
+            _IS_DEAF.set(False)  # a step of another monitor may be running
             if self.is_guarding:
                 # Noting each operator's site would slow every step, and a replay finds it anyway.
                 watch = Watch(rules_for(None, None), self._on_violation, places_backward=False)
@@ -101,6 +103,7 @@ class Monitor:
         if self in _STEPPING.get():
             for policy in self.policies:
                 policy.on_layer()
+            _IS_DEAF.set(all(x in _STEPPING.get() for x in _active if x.is_here))
             return None
         with contextlib.suppress(Exception):  # a module that cannot be looked into must still run
             if not _is_criterion(module, args) and self._follows(module):
@@ -122,7 +125,7 @@ class Monitor:
             with contextlib.nullcontext() if self._mode is Mode.REHEARSE else operators.unheard():
                 return run()
 
-        with _set(_STEPPING, (*_STEPPING.get(), self)):
+        with _set(_STEPPING, (*_STEPPING.get(), self)), _set(_IS_DEAF, False):
             return _nested([functools.partial(x.on_step, call) for x in self.policies], forward)
 
     def _follows(self, module: nn.Module) -> bool:
@@ -175,7 +178,7 @@ def _counted(monitor: Monitor) -> Iterator[None]:
     global _active
     with _LOCK:
         if not _active:
-            _PATCHES.enter_context(module_calls.wrapping(_on_module_call))
+            _PATCHES.enter_context(module_calls.wrapping(_on_module_call, _IS_DEAF.get))
             _PATCHES.enter_context(compiling.wrapping(_on_compile))
             guarding = functools.partial(compiled_graphs.guarding, _violations_here)
             _PATCHES.enter_context(compiling.wrapping_graphs(guarding))

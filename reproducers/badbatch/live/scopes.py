@@ -41,7 +41,10 @@ class Scope:
         """
         kept, lent = {}, {}
         for name, value in self.values.items():
-            parts = parts_of(value) if isinstance(value, dict | list | tuple) else (value,)
+            if not isinstance(value, (torch.Tensor, dict, list, tuple)):
+                kept[name] = value
+                continue
+            parts = parts_of(value)
             tensors = [part for part in parts if isinstance(part, torch.Tensor)]
             if not all(each.is_leaf for each in tensors):
                 continue

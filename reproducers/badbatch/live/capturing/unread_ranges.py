@@ -80,6 +80,8 @@ class UnreadRanges:
 
     def send(self) -> None:
         """Starts the results on their way to the host, so that any later wait brings them."""
+        if not self.unsent:
+            return
         groups, self._copies = defaultdict(list), {}
         unsent, self.unsent = self.unsent, []
         for check in unsent:

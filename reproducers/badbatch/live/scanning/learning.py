@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
@@ -37,11 +37,9 @@ class Learner:
         self._mode.close()
         self._trace, self._owners, self._waiting, self._idle = None, {}, [], 0
 
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def aside(self) -> contextlib.AbstractContextManager[object]:
         """Keeps the trace out of the data set's code, and of the workers that it forks."""
-        with unobserved() if self._trace else contextlib.nullcontext():
-            yield
+        return unobserved() if self._trace else contextlib.nullcontext()
 
     def hand_out(self, batch: PendingBatch) -> None:
         if threading.get_ident() != self._thread:  # a trace sees one thread, so nothing is learned

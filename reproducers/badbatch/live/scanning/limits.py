@@ -77,6 +77,8 @@ class Limits:
     def admit(self, leaves: Sequence[Leaf]) -> bool:
         if self.is_learning or frozenset(each.field for each in leaves) not in self.fields:
             return False
+        if all(each.values is None for each in leaves):  # such as texts, which the step tokenizes
+            return False
         for leaf in leaves:
             for dim, size in enumerate(leaf.shape):
                 least, most = self.lengths.get((leaf.field, dim), (0, -1))
@@ -127,7 +129,7 @@ class Limits:
         return bool(low <= np.nanmin(leaf.values) and np.nanmax(leaf.values) <= high)
 
     def _outside(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Range, list[float]]]:
-        sizes = sizes_of(leaves)
+        sizes = sizes_of(leaves) if any(each.sizes for each in self.ranges.values()) else {}
         for (name, columns, _), each in self.ranges.items():
             for values in (x.values for x in leaves if x.field == name):
                 if values is not None and values.size:

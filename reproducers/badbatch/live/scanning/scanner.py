@@ -22,7 +22,7 @@ from badbatch.live.policy import Policy, StepCall, is_loss
 from badbatch.live.scanning import faults, verdicts
 from badbatch.live.scanning.gradients import were_finite
 from badbatch.live.scanning.learning import Learner
-from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop
+from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop, State
 from badbatch.live.scanning.pending import Lineup, Pass, PendingBatch
 from badbatch.live.scanning.records import Records
 from badbatch.live.scanning.token_files import TokenFiles
@@ -52,21 +52,20 @@ class Scanner(Policy):
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """Marks a block as the data set's own code, which is no step and may use the network."""
-        with contextlib.ExitStack() as marks:
-            marks.enter_context(monitor.paused())
-            if self._board:
-                marks.enter_context(self._board.loading())
-            if self.learner:
-                marks.enter_context(self.learner.aside())
+        with (
+            monitor.paused(),
+            self._board.loading() if self._board else contextlib.nullcontext(),
+            self.learner.aside() if self.learner else contextlib.nullcontext(),
+        ):
             yield
 
     def clears_without_a_step(self, batch: PendingBatch) -> bool:
         loop, plan = batch.origin.loop, batch.plan
         is_first_look = plan.subjects and not plan.is_probe and len(plan.rows) != loop.short_size
-        if not (is_first_look and batch.tensors and loop.limits.admit(batch.leaves)):
+        if not (is_first_look and loop.limits.admit(batch.leaves)):
             return False
         for position in plan.subjects:
-            loop.clear(position)
+            loop.states[position] = State.PASSED
         loop.limits.cleared += len(plan.subjects)
         self._on_change(self.ledger)
         return True

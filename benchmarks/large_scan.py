@@ -1,12 +1,16 @@
 """`scan --quick` against its loader and a full scan, and a scan on two ranks against one"""
 
+import io
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -15,7 +19,7 @@ from benchmarks.capture_cost import models, one_thread
 from benchmarks.cases import BADBATCH, Row, medians, seconds
 
 ROWS, TOKENS, CLASSES = 16, 48, 48 * 128
-SAMPLES, MANY_SAMPLES = 2000, 400_000
+SAMPLES = 2000
 
 SCRIPT = f"""\
 import sys
@@ -44,16 +48,25 @@ class Texts(Dataset[tuple[torch.Tensor, int]]):
         return torch.tensor([self.vocabulary[word] for word in words]), index % CLASSES
 
 
+class Photos(Dataset[tuple[torch.Tensor, int]]):
+    """Decodes a JPEG of 256 by 256 pixels, and makes it small."""
+
+    def __init__(self, size: int) -> None:
+        noise = torch.randint(256, (32, 32, 3), dtype=torch.uint8).numpy()
+        Image.fromarray(noise).resize((256, 256)).save(file := io.BytesIO(), "JPEG")
+        self.file, self.size = file.getvalue(), size
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        pixels = np.array(Image.open(io.BytesIO(self.file)).resize((32, 32)))
+        return torch.from_numpy(pixels).permute(2, 0, 1) / 255, index % 32
+
+
 def measure(folder: Path) -> Iterator[Row]:
-    model, loss = next(models())[1], nn.functional.cross_entropy
-
-    def scan(size: int, quick: bool) -> float:
-        loader = DataLoader(Texts(size), ROWS)
-        return seconds(lambda: badbatch.scan(model, loader, loss_fn=loss, quick=quick, quiet=True))
-
-    def read() -> float:
-        loader = DataLoader(Texts(MANY_SAMPLES), ROWS)
-        return seconds(lambda: sum(1 for _ in loader))
+    transformer, cnn = (model for _, model, _ in models())
+    many = [("texts", transformer, Texts(200_000)), ("photos", cnn, Photos(10_000))]
 
     def command(ranks: int) -> float:
         torchrun = [Path(sys.executable).with_name("torchrun"), "--standalone"]
@@ -69,12 +82,22 @@ def measure(folder: Path) -> Iterator[Row]:
         return seconds(lambda: subprocess.run(words, capture_output=True, **options))
 
     with one_thread():
-        alone, quick = medians(read, lambda: scan(MANY_SAMPLES, True), rounds=3)
-        few, full = medians(lambda: scan(SAMPLES, True), lambda: scan(SAMPLES, False), rounds=1)
-    yield _row("`--quick`, over the loader alone", MANY_SAMPLES, quick, alone)
-    yield _row("A full scan, over `--quick`", SAMPLES, full, few)
+        for name, model, data in many:
+            times = medians(partial(_scan, model, data, True), partial(_read, data), rounds=3)
+            yield _row(f"`--quick`, over the loader alone: {name}", len(data), *times)
+        full, quick = (_scan(transformer, Texts(SAMPLES), quick) for quick in (False, True))
+    yield _row("A full scan of the Transformer, over `--quick`", SAMPLES, full, quick)
     (folder / "train.py").write_text(SCRIPT)
     yield _row("One rank, over two", 4 * SAMPLES, command(1), command(2))
+
+
+def _scan(model: nn.Module, data: Dataset, quick: bool) -> float:
+    options = {"loss_fn": nn.functional.cross_entropy, "quick": quick, "quiet": True}
+    return seconds(lambda: badbatch.scan(model, DataLoader(data, ROWS), **options))
+
+
+def _read(data: Dataset) -> float:
+    return seconds(lambda: sum(1 for _ in DataLoader(data, ROWS)))
 
 
 def _row(name: str, samples: int, time: float, other: float) -> Row:

@@ -115,6 +115,10 @@ def test_what_cannot_be_undone_raises(tmp_path, capsys):
     with pytest.raises(badbatch.Violation), skipping(tmp_path):
         loop(model, {9: "id"}, torch.no_grad()(lambda: model.words.weight.mul_(0.9)))
     assert "cannot be skipped" in capsys.readouterr().err
+    model.words.max_norm = 1.0
+    with pytest.raises(badbatch.Violation), skipping(tmp_path):
+        loop(model, {9: "label"}, torch.optim.SGD(model.parameters()).step)
+    assert "writes to its weights" in capsys.readouterr().err
     with pytest.raises(IndexError), skipping(tmp_path):  # the caller would get a wrong answer
         model.eval()(torch.tensor([[20]]), torch.ones(1, 4))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from badbatch.processes import seccomp
-from badbatch_worker.sandbox import landlock
+from badbatch.processes.file_gate import landlock_abi
 from badbatch_worker.sandbox.policy import Policy, environment
 
 
@@ -18,7 +18,7 @@ def need():
     def need(abi=1):
         if sys.platform != "linux" or not seccomp.available():
             pytest.skip("needs seccomp")
-        if landlock.abi() < abi:
+        if landlock_abi() < abi:
             pytest.skip(f"needs Landlock ABI {abi}")
 
     return need
@@ -49,7 +49,7 @@ def old_kernel(need, tmp_path, monkeypatch):
 def abi(request, need, old_kernel):
     """Each version of Landlock that the sandbox tells apart, and then the kernel's own."""
     old_kernel(request.param) if request.param else need()
-    return request.param or landlock.abi()
+    return request.param or landlock_abi()
 
 
 @pytest.fixture

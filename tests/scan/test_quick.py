@@ -95,3 +95,15 @@ def test_the_summary_says_what_was_and_was_not_checked():
     assert result.exit_status == 0 and result.without_a_step == 80 - 3 * 8
     assert result.limits[0].startswith("batch[1]: 0 to 4, for nll_loss")
     assert "none is bad" not in str(result) and "without --quick" in str(result)
+
+
+@pytest.mark.parametrize("bad", [-1, 100])
+def test_a_gap_among_values_that_are_changed_on_their_way_is_not_trusted(bad):
+    data = [(torch.ones(4), [0, 1, 2, 255, -100][n % 5]) for n in range(200)]
+    data[150] = torch.ones(4), bad
+
+    def loss(scores, labels):
+        return F.cross_entropy(scores, labels.masked_fill(labels == 255, -100))
+
+    result = badbatch.scan(nn.Linear(4, 3), DataLoader(data, 5), loss_fn=loss, quick=True)
+    assert [each.index for each in result.samples] == [150] and result.without_a_step > 150

@@ -111,8 +111,6 @@ def _parse(
             f"The batch is nested more than {MAX_DEPTH} levels deep, at {path[:80]}.",
             "Remove any part that refers to itself. Then flatten it, or raise BADBATCH_MAX_DEPTH.",
         )
-    if type(value) is torch.Tensor:  # most are, and a quick scan parses each batch
-        return Node(path, pattern, value, _shape(value), within)
     adapter = adapter or adapter_for(value)
     is_set = isinstance(value, set | frozenset)
     if adapter is None and is_set and all(isinstance(item, _REALS) for item in value):

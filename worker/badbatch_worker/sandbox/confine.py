@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 from badbatch.processes import libc
+from badbatch.processes.file_gate import landlock_abi
 from badbatch.processes.guest import FLAT_TRITON_CACHE
 from badbatch.processes.seccomp import available as has_seccomp
 from badbatch_worker.sandbox import landlock, procfs, seccomp
@@ -31,7 +32,7 @@ def confine(policy: Policy) -> None:
             sys.exit("A package started a thread as Python started, and it cannot be confined.")
         with contextlib.suppress(OSError):  # the out-of-memory killer should pick the job first
             Path("/proc/self/oom_score_adj").write_text("1000")
-        if abi := landlock.abi():
+        if abi := landlock_abi():
             if policy.gpu:
                 procfs.protect_settings()
             landlock.restrict(policy)

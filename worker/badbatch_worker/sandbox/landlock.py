@@ -41,14 +41,6 @@ _SYSTEM = (
 _GPU_DEVICES = ("/dev/nvidia*", "/dev/dxg")
 
 
-def abi() -> int:
-    """Returns the version of Landlock that the kernel offers, or 0."""
-    try:
-        return get_abi_version()
-    except (LandlockError, OSError):
-        return 0
-
-
 def why_missing() -> str | None:
     """Returns why there is no Landlock here and what to do about it, or None if there is."""
     if sys.platform != "linux":

@@ -69,9 +69,9 @@ class Deferral(Policy):
             self.settle()
         if not (call.trains and torch.cuda.is_initialized()):
             return run()
-        step, self._thread = self.recorder.current, threading.get_ident()
-        is_known = isinstance(step, RecordedStep) and self.recorder.can_restore(step.state.model)
-        self._step = step if is_known and isinstance(step, RecordedStep) else None
+        step, self._step, self._thread = self.recorder.current, None, threading.get_ident()
+        if isinstance(step, RecordedStep) and self.recorder.can_restore(step.state.model):
+            self._step = step
         try:
             output = run()
         except Exception as error:  # which a safe value may have caused
@@ -101,6 +101,10 @@ class Deferral(Policy):
     def on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
         run()
         self._ranges.send()
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._ranges)
 
     def send(self) -> None:
         self._ranges.send()

@@ -60,8 +60,9 @@ def has_peers() -> bool:
     return _has_group() and distributed.get_world_size() > 1
 
 
-def on_any_rank(is_so: bool, device: torch.device) -> bool:
+def on_any_rank(is_so: bool) -> bool:
     """Every rank must call this at the same point."""
+    device = "cuda" if "nccl" in distributed.get_backend() and torch.cuda.is_available() else "cpu"
     flag = torch.full((), int(is_so), dtype=torch.int32, device=device)
     distributed.all_reduce(flag, distributed.ReduceOp.MAX)
     return bool(flag)

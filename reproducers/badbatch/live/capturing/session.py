@@ -79,14 +79,14 @@ class Session:
     def settle(self) -> None:
         """Reports what has gone wrong since the latest step, where no error will tell of it."""
         self.breaches.settle()
-        if bad := self._unread():
+        if bad := self._skipper.unsettled():
             self.failed = self.logbook.add(bad, "raised") or self.failed
 
     def end_block(self) -> None:
         """Raises where a `capture` of its own would leave the rest of a bad step to the script."""
         if Session.of_run is None:
             self._skipper.refuse_unseen_update()
-            if bad := self._unread():
+            if bad := self._skipper.unsettled():
                 self._stop(bad)
 
     def _action(self) -> str:
@@ -108,9 +108,6 @@ class Session:
         vars(error)[_MARK] = mark = uuid.uuid4().hex
         self._latest = mark, self.recorder.count
 
-    def _unread(self) -> BadStep | None:
-        return None if host_copies.device_is_dead() else self._skipper.unsettled()
-
     def write_failure(
         self, error: BaseException, folder: Path, was_caught: bool = False
     ) -> Written | None:
@@ -124,7 +121,9 @@ class Session:
         if ranks.only_lost_its_peer(error):
             return None
         self._mark(error)
-        if bad := self._unread():  # the script has tripped over what a failed check left it
+        if (
+            bad := self._skipper.unsettled()
+        ):  # the script has tripped over what a failed check left it
             self.failed = self.logbook.add(bad, "raised")
             return self.failed and _as_bundle(self.failed, folder, shutil.copyfile)
         frames = [frame for frame, _ in raised_through(error)]

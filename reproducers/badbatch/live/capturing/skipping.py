@@ -6,10 +6,10 @@ finite are already mixed with those of earlier batches, so there the whole updat
 """
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -22,13 +22,14 @@ from badbatch.hooks.finite import all_finite
 from badbatch.hooks.operators import Call
 from badbatch.hooks.schedules import Schedules
 from badbatch.integrations import sharding
+from badbatch.live import host_copies
 from badbatch.live.capturing import ranks
 from badbatch.live.capturing.bad_step import GRADIENTS_ARE_NOT_FINITE, LOSS_IS_NOT_FINITE, BadStep
 from badbatch.live.capturing.deferral import Deferral
 from badbatch.live.capturing.logbook import Logbook
 from badbatch.live.capturing.passes import Passes, Phase, scalar_loss
-from badbatch.live.capturing.recorder import RecordedStep, Recorder
-from badbatch.live.capturing.undoing import Calls, writes_to
+from badbatch.live.capturing.recorder import RecordedStep, Recorder, is_plain_pass
+from badbatch.live.capturing.undoing import Calls, TrainedModel, why_no_optimizer_will_do
 from badbatch.live.capturing.writing import say
 from badbatch.live.policy import Policy, StepCall
 
@@ -62,9 +63,8 @@ class Skipper(Policy):
     _is_bad: bool | None = None  # of those calls, once a backward pass has begun
     _update: _Update = field(default_factory=_Update)
     _schedules: Schedules = field(default_factory=Schedules)
-    _models: "weakref.WeakKeyDictionary[nn.Module, tuple[bool, int]]" = field(
-        default_factory=weakref.WeakKeyDictionary
-    )  # whether each is shared, and the writes to it when it was first seen
+    _models: MutableMapping[nn.Module, TrainedModel] = field(default_factory=WeakKeyDictionary)
+    _optimizers: set[type] = field(default_factory=set)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -77,7 +77,8 @@ class Skipper(Policy):
 
     def unsettled(self) -> BadStep | None:
         """Returns a broken rule that neither a backward pass nor an update has dealt with."""
-        return self._found()
+        is_pending = self._repaired or self.deferral.has_unread
+        return self._found() if is_pending and not host_copies.device_is_dead() else None
 
     def refuse_unseen_update(self) -> None:
         if self._update.has_skip and not self.passes.updates:
@@ -88,7 +89,13 @@ class Skipper(Policy):
             )
 
     def on_step(self, call: StepCall, run: Callable[[], Any]) -> Any:
-        if not (call.trains and isinstance(step := self.recorder.current, RecordedStep)):
+        if not (call.trains and is_plain_pass()):
+            return run()
+        if not isinstance(step := self.recorder.current, RecordedStep):
+            if self.is_on() and ranks.trains_in_lockstep(call.module):  # they would wait for ever
+                raise RuntimeError(
+                    "badbatch could not record a step, so its ranks cannot skip one."
+                )
             return run()
         if self._is_bad is not None:
             self._calls, self._is_bad = Calls(), None
@@ -99,19 +106,16 @@ class Skipper(Policy):
         if self._calls.count > MAX_CALLS:
             self._refuse(self._found(), "no backward pass has followed it")
             self._calls = Calls()
-        if call.module not in self._models:
-            self._models[call.module] = (
-                ranks.trains_in_lockstep(call.module),
-                writes_to(call.module),
-            )
-        is_shared, writes = self._models[call.module]
-        if not self.passes.updates and writes_to(call.module) != writes:
-            self._calls.obstacle = (
-                "the weights change where no optimizer of torch's is seen to step"
-            )
+        if (model := self._models.get(call.module)) is None:
+            model = self._models[call.module] = TrainedModel(call.module)
+        if (writes := model.writes) != model.first_writes and not self.passes.updates:
+            self._calls.obstacle = "the weights change where no optimizer is seen to step"
         for calls in (self._calls, self._update.calls):
-            calls.add(step, is_shared)
-        return run()
+            calls.add(step, model.is_shared)
+        updates_before, output = self.passes.updates, run()
+        if model.writes != writes and self.passes.updates == updates_before:
+            self._calls.obstacle = self._update.calls.obstacle = "the model writes to its weights"
+        return output
 
     def on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
         if not self.is_on() or violation.doubtful or violation.kind.is_limit:
@@ -122,7 +126,8 @@ class Skipper(Policy):
             say("this step cannot be skipped, since no value would make the call valid.")
             return False
         if self._repaired is None:
-            self._repaired = BadStep(self.recorder.steps[-1], (), Breach(violation, found, call))
+            step = (self.recorder.steps or self._calls.steps)[-1]
+            self._repaired = BadStep(step, (), Breach(violation, found, call))
         return True
 
     def on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
@@ -132,14 +137,13 @@ class Skipper(Policy):
         is_first, bad = self._is_bad is None, None
         if is_first:
             bad = self._found(roots)
-            self._is_bad = self._agreed(self._calls, bad is not None)
+            self._is_bad = self._calls.agree(bad is not None)
         if not self._is_bad:
             self._update.passes += is_first
-            self._streak = 0
             run()
             return
         if is_first:
-            self._refuse(bad, self._calls.why_lasting() or self._why_no_optimizer_will_do())
+            self._refuse(bad, self._why_lasting(self._calls))
         self._update.has_skip = True
         # A reentrant checkpoint hides its weights from the graph.
         with updates.zero_gradients([*updates.leaves_of(roots), *self._calls.weights]):
@@ -151,6 +155,7 @@ class Skipper(Policy):
 
     def on_update(self, optimizer: torch.optim.Optimizer) -> None:
         update = self._update
+        self._optimizers.add(type(optimizer))
         if not (update.calls.steps and (self.is_on() or update.has_skip)):
             return
         if internals.running_node() is not None:  # each weight has an optimizer of its own
@@ -164,6 +169,8 @@ class Skipper(Policy):
             self._schedules.is_holding = update.is_withheld
         if update.is_withheld:
             updates.withhold(optimizer)
+        else:
+            self._streak = 0
 
     def _withholds(self, optimizer: torch.optim.Optimizer) -> bool:
         update, calls = self._update, self._update.calls
@@ -172,13 +179,13 @@ class Skipper(Policy):
         # A scaler has checked the gradients of a fused optimizer, which skips the update itself.
         are_finite = hasattr(optimizer, "found_inf") or all_finite(gradients)
         bad, passes = self._found(), self.passes.take()
-        if not self._agreed(calls, bad is not None or not are_finite):
-            return update.has_skip and not self._agreed(calls, _any_nonzero(gradients))
+        if not calls.agree(bad is not None or not are_finite):
+            return update.has_skip and not calls.agree(_any_nonzero(gradients))
         if bad is None:
             others = f", so its {update.passes} batches are left out" if update.passes > 1 else ""
             step = passes[0].plain.step if passes else calls.steps[-1]
             bad = BadStep(step, passes, cause=GRADIENTS_ARE_NOT_FINITE + others)
-        self._refuse(bad, calls.why_lasting() or self._why_no_optimizer_will_do(optimizer))
+        self._refuse(bad, self._why_lasting(calls))
         for gradient in gradients:
             gradient.detach().zero_()
         self._undo(calls, bad if self._is_to_tell(bad, calls) else None)
@@ -203,7 +210,7 @@ class Skipper(Policy):
         if not calls.is_shared:
             return True
         is_own = bool(bad.breach or bad.choice(self.recorder).blame)
-        return is_own if self._agreed(calls, is_own) else ranks.rank() == "0"
+        return is_own if calls.agree(is_own) else ranks.rank() == "0"
 
     def _undo(self, calls: Calls, bad: BadStep | None) -> None:
         self.count, self._streak = self.count + 1, self._streak + 1
@@ -218,16 +225,8 @@ class Skipper(Policy):
             say(f"{bad.step.name} cannot be skipped, since {reason}.")
             self.stop(bad)
 
-    def _why_no_optimizer_will_do(self, *known: torch.optim.Optimizer) -> str | None:
-        optimizers = known or updates.optimizers()
-        if any(isinstance(each, torch.optim.LBFGS) for each in optimizers):
-            return "LBFGS changes the weights between its calls of the model"
-        return None if optimizers else "the script has no optimizer whose update could be withheld"
-
-    def _agreed(self, calls: Calls, is_so: bool) -> bool:
-        if not calls.is_shared:
-            return is_so
-        return ranks.on_any_rank(is_so, next(calls.steps[0].state.model.parameters()).device)
+    def _why_lasting(self, calls: Calls) -> str | None:
+        return calls.why_lasting() or why_no_optimizer_will_do(self._optimizers)
 
 
 def _any_nonzero(gradients: list[torch.Tensor]) -> bool:

@@ -1,11 +1,12 @@
 """Undoes some calls of a model in training, or says why that cannot be done."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
-from badbatch.hooks import internals
+from badbatch.hooks import internals, updates
 from badbatch.integrations import sharding
 from badbatch.live.capturing import ranks
 from badbatch.live.capturing.recorder import RecordedStep
@@ -33,6 +34,10 @@ class Calls:
     def weights(self) -> list[torch.Tensor]:
         return [weight for step in self.steps for weight in step.state.model.parameters()]
 
+    def agree(self, is_so: bool) -> bool:
+        """Returns whether it is so on any rank that makes these calls."""
+        return ranks.on_any_rank(is_so) if self.is_shared else is_so
+
     def why_lasting(self) -> str | None:
         if ranks.has_peers() and not self.is_shared:
             return (
@@ -51,8 +56,24 @@ class Calls:
                 torch.cuda.set_rng_state(state, index)
 
 
-def writes_to(model: nn.Module) -> int:
-    """Returns a count that grows with each write to a weight. Sharding writes to them by itself."""
-    if sharding.needs_other_ranks(model):
-        return 0
-    return sum(map(internals.version_of, model.parameters()))
+class TrainedModel:
+    """What is found out once about a model."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.is_shared = ranks.trains_in_lockstep(module)
+        # Sharding writes to the weights by itself.
+        self._weights = [] if sharding.needs_other_ranks(module) else [*module.parameters()]
+        self.first_writes = self.writes
+
+    @property
+    def writes(self) -> int:
+        """Grows with each write to a weight."""
+        return sum(map(internals.version_of, self._weights))
+
+
+def why_no_optimizer_will_do(optimizers: Collection[type]) -> str | None:
+    """`optimizers` are the classes of those that have stepped, if any has."""
+    kinds = optimizers or {type(each) for each in updates.optimizers()}
+    if any(issubclass(each, torch.optim.LBFGS) for each in kinds):
+        return "LBFGS changes the weights between its calls of the model"
+    return None if kinds else "the script has no optimizer whose update could be withheld"

@@ -52,6 +52,9 @@ class UnreadRanges:
         self._copies: dict[tuple[Any, ...], Tensor] = {}
         self._made = weakref.WeakKeyDictionary[Any, tuple[float, float, bool]]()  # by storage
 
+    def __bool__(self) -> bool:
+        return bool(self.unsent or self._sent)
+
     def is_safe(self, unread: BadArgument) -> bool:
         """Returns whether these are safe values of our own, as backward meets them again."""
         assert unread.tensor is not None

@@ -10,12 +10,12 @@ from badbatch.batch.tree import Node
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Watch
-from badbatch.hooks import operators
+from badbatch.hooks import internals, operators
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import Site
 from badbatch.live import monitor
-from badbatch.live.scanning.limits import Columns, Range, sizes_of
+from badbatch.live.scanning.limits import Columns, Passed, Range, sizes_of
 from badbatch.live.scanning.pending import PendingBatch
 from badbatch.output import wording
 from badbatch.replay.requests import Trial
@@ -66,7 +66,8 @@ class Learner:
             limits.steps += was_traced
 
     def wants(self, call: Call) -> bool:
-        return self._trace is not None and not monitor.is_paused()
+        is_forward = internals.running_node() is None  # backward meets the same values again
+        return self._trace is not None and is_forward and not monitor.is_paused()
 
     def take(self, unread: BadArgument, describe: Callable[[], Violation], call: Call) -> None:
         assert self._trace and unread.tensor is not None
@@ -77,7 +78,7 @@ class Learner:
                 if path in copies:
                     _note(batch, leaf.pattern, _columns(copies[path]), unread, describe())
                 else:
-                    batch.origin.loop.limits.computed.add(leaf.pattern)
+                    batch.origin.loop.limits.computed.setdefault(leaf.pattern, Passed())
 
 
 def _note(
@@ -87,8 +88,7 @@ def _note(
     sizes = {dim for dim, size in sizes_of(batch.leaves).items() if size == high + 1}
     call = wording.call(violation.op, Site(violation.module, violation.line), {})
     ranges = batch.origin.loop.limits.ranges
-    if violation.line:  # backward has none, and meets the values of the forward pass again
-        ranges.setdefault((field, columns, call), Range(low, high, sizes)).see(high, sizes)
+    ranges.setdefault((field, columns, call), Range(low, high, sizes)).see(high, sizes)
 
 
 def _columns(used: torch.Tensor) -> Columns:

@@ -14,6 +14,7 @@ import numpy as np
 STEPS_TO_LEARN = 3
 PASSES_TO_ALLOW = 2  # once may be luck: a row's last token is often no input
 MAX_ALLOWED = 64
+FEW_VALUES = 256
 
 Array = np.ndarray[Any, Any]
 Dim = tuple[str, int]  # a field, and one of its dimensions
@@ -60,13 +61,39 @@ class Range:
 
 
 @dataclass
+class Passed:
+    """The values of a field that real steps have passed. A gap among integers is not trusted."""
+
+    low: float = math.inf
+    high: float = -math.inf
+    markers: set[int] = field(default_factory=set)  # all integers if they are few, or the negative
+    are_few: bool = True
+
+    def admit(self, values: Array) -> bool:
+        if not (self.low <= np.nanmin(values) and np.nanmax(values) <= self.high):
+            return False
+        return values.dtype.kind == "f" or self.markers.issuperset(self._odd(values))
+
+    def widen(self, values: Array) -> None:
+        if (finite := values[np.isfinite(values)]).size:
+            self.low = min(self.low, finite.min().item())
+            self.high = max(self.high, finite.max().item())
+        if values.dtype.kind != "f":
+            self.markers.update(self._odd(values))
+            self.are_few &= len(self.markers) <= FEW_VALUES
+
+    def _odd(self, values: Array) -> list[int]:
+        odd: list[int] = np.unique(values if self.are_few else values[values < 0]).tolist()
+        return odd
+
+
+@dataclass
 class Limits:
     steps: int = 0  # that have passed while they were traced
     cleared: int = 0  # samples, with no step
     ranges: dict[tuple[str, Columns, str], Range] = field(default_factory=dict)  # with the call
-    computed: set[str] = field(default_factory=set)  # the fields behind a computed index
-    spans: dict[str, tuple[float, float]] = field(default_factory=dict)  # of what has passed
-    lengths: dict[Dim, tuple[int, int]] = field(default_factory=dict)  # the same
+    computed: dict[str, Passed] = field(default_factory=dict)  # the fields behind a computed index
+    lengths: dict[Dim, tuple[int, int]] = field(default_factory=dict)  # that have passed
     not_finite: Counter[str] = field(default_factory=Counter)  # how often each field passed so
     fields: set[frozenset[str]] = field(default_factory=set)  # of each batch that has passed
 
@@ -96,9 +123,8 @@ class Limits:
             for dim, size in enumerate(shape):
                 least, most = self.lengths.get((name, dim), (size, size))
                 self.lengths[name, dim] = min(least, size), max(most, size)
-            if values is not None and (finite := values[np.isfinite(values)]).size:
-                low, high = self.spans.get(name, (math.inf, -math.inf))
-                self.spans[name] = min(low, finite.min().item()), max(high, finite.max().item())
+            if values is not None and name in self.computed:
+                self.computed[name].widen(values)
         self.not_finite.update({x.field for x in leaves if not _is_finite(x.values)})
         for each, outside in self._outside(leaves):
             if len(each.passed) + len(outside) <= MAX_ALLOWED and (each.sizes or not each.varies):
@@ -109,9 +135,8 @@ class Limits:
         for (name, columns, call), each in self.ranges.items():
             part = "" if columns is None else f"[..., {', '.join(map(str, columns))}]"
             yield f"{name}{part}: {each}, for {call}"
-        for name in sorted(self.computed & self.spans.keys()):
-            low, high = self.spans[name]
-            yield f"{name}: {low:.6g} to {high:.6g}, as in steps that passed"
+        for name, passed in self.computed.items():
+            yield f"{name}: {passed.low:.6g} to {passed.high:.6g}, as in steps that passed"
         for name in dict.fromkeys(name for name, dim in self.lengths if dim):
             sizes = (size for (own, dim), size in self.lengths.items() if own == name and dim)
             shape = " x ".join(str(a) if a == b else f"({a} to {b})" for a, b in sizes)
@@ -123,10 +148,7 @@ class Limits:
         assert leaf.values is not None
         if self.not_finite[leaf.field] < PASSES_TO_ALLOW and not _is_finite(leaf.values):
             return False
-        if leaf.field not in self.computed:
-            return True
-        low, high = self.spans.get(leaf.field, (0, -1))
-        return bool(low <= np.nanmin(leaf.values) and np.nanmax(leaf.values) <= high)
+        return leaf.field not in self.computed or self.computed[leaf.field].admit(leaf.values)
 
     def _outside(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Range, list[float]]]:
         sizes = sizes_of(leaves) if any(each.sizes for each in self.ranges.values()) else {}

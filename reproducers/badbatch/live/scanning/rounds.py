@@ -19,13 +19,14 @@ from badbatch.processes.shelter import sheltered
 _ROUND = "badbatch.live.scanning.sheltered_round"
 MAX_ROUNDS_AHEAD = 20  # for a script that ends by itself after a few batches
 CAREFUL_BATCHES = 1000  # after a death, more than a ledger lags behind its script
-# What torchrun and srun set. The script runs as one rank, whatever started the scan.
+# What torchrun sets. The script runs as one rank, whatever started the scan.
 _OF_A_LAUNCHER = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"),
     *("ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
     *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"),
-    *("SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTASKS_PER_NODE"),
 )
+_ONE_SLURM_TASK = dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0")
+_ONE_SLURM_TASK |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_NNODES"), "1")
 
 
 @dataclass
@@ -98,6 +99,7 @@ class Rounds:
         """Runs the script in a session of its own, so that Ctrl-C cannot make it save its state."""
         given = {**os.environ, **self.located.settings}
         environment = {name: x for name, x in given.items() if name not in _OF_A_LAUNCHER}
+        environment |= {name: x for name, x in _ONE_SLURM_TASK.items() if name in given}
         environment |= {"BADBATCH_SCAN": "1", **self._settings}
         environment.setdefault("PYTHONHASHSEED", "0")  # a set of file names must keep its order
         self.log.parent.mkdir(exist_ok=True)

@@ -105,7 +105,8 @@ class Team:
     ) -> None:
         try:
             while wait(jobs, POLL_SECONDS).not_done:
-                show([*self._latest.values()])
+                with contextlib.suppress(RuntimeError):  # a ledger has grown as it was counted
+                    show([*self._latest.values()])
         except KeyboardInterrupt:
             self.was_stopped = True
         finally:

@@ -142,3 +142,33 @@ def test_a_token_leads_back_to_its_text_where_no_table_of_ids_is_left(tmp_path):
     assert documents[12][found["source"]["column"]][found["source"]["offset"] :].startswith(
         "<tool>"
     )
+
+
+@pytest.mark.parametrize("column", ["tokens", "text"])
+def test_a_table_of_hugging_face_is_searched_too(tmp_path, column):
+    datasets = pytest.importorskip("datasets")
+    drawn = torch.randint(50, (20, 11), generator=torch.Generator().manual_seed(0))
+    drawn[12, 5], model = 50, nn.Embedding(50, 2)
+    stored = drawn.tolist() if column == "tokens" else [*map(Words().decode, drawn.tolist())]
+    raw = datasets.Dataset.from_dict({"id": [f"doc{n}" for n in range(20)], column: stored})
+    blocks = datasets.Dataset.from_dict({"ids": drawn.flatten()[:208].view(-1, 16).tolist()})
+
+    def loop(splits={"train": raw}, tokenizer=Words()):  # noqa: B006, B008
+        for batch in DataLoader(blocks.with_format("torch"), 2):
+            model(batch["ids"])
+
+    (found,) = culprits(tmp_path, model, loop)
+    assert (found["index"], found["keys"]) == (8, {"id": "doc12"})
+    assert (found["source"]["table"], found["source"]["row"]) == ("splits['train']", 12)
+
+
+def test_a_column_that_the_format_hides_names_the_row(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    columns = {"id": [f"r{n}" for n in range(9)], "ids": [[n] for n in range(9)]}
+    table, model = datasets.Dataset.from_dict(columns), nn.Embedding(8, 2)
+
+    def loop():
+        for batch in DataLoader(table.with_format("torch", ["ids"]), 3):
+            model(batch["ids"])
+
+    assert culprits(tmp_path, model, loop) == [{"index": 8, "keys": {"id": "r8"}}]

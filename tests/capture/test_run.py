@@ -100,7 +100,10 @@ def test_the_regression_test_fails_until_any_fix(tmp_path):
     done = badbatch("run", "-o", "out", "--expect", "fixed", script.name, cwd=tmp_path)
     assert "found: dataset[29]" in done.stderr and "/badbatch/" not in done.stderr.split("wrote")[0]
     *_, scan, test = (shlex.split(line[16:]) for line in done.stdout.splitlines()[-2:])
-    assert (scan, test) == (["badbatch", "scan", script.name], ["pytest", "out/test_regression.py"])
+    assert (scan, test) == (
+        ["badbatch", "scan", "--quick", script.name],
+        ["pytest", "out/test_regression.py"],
+    )
     failed = run_pytest(tmp_path / "out", "test_regression.py")
     assert failed.returncode == 1 and "dataset[29]: batch[1] is 3" in failed.stdout
     script.write_text(LOADS.replace("model(x), y)", "model(x), misspelt)"))

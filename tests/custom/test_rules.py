@@ -11,6 +11,7 @@ from torch import nn
 
 from badbatch import BadInput, Violation, guard, register_rule
 from badbatch.engine.sanitizer import first_access
+from badbatch.guards.rules import segments as packed
 from inprocess import reduced
 from jobs import badbatch
 
@@ -179,3 +180,10 @@ def test_the_sanitizers_output_is_read(lines, says):
     output = head + "".join(f"=========     {line}\n" for line in lines.split("|"))
     assert first_access(output).startswith(f"Invalid __global__ write of size 4 bytes {says}")
     assert first_access("========= ERROR SUMMARY: 0 errors\n") is None
+
+
+@pytest.mark.parametrize("rule", [packed.flash_attn_lengths, packed.native_lengths])
+def test_the_packed_kernels_that_a_cpu_cannot_call_have_the_same_rule(rule):
+    good, bad = torch.tensor([0, 4, 12]), torch.tensor([0, 4, 13])
+    assert rule(TOKENS, TOKENS, good, good, 8, 8) is None
+    assert rule(TOKENS, TOKENS, good, bad, 8, 8).tensor is bad

@@ -135,3 +135,16 @@ def test_a_cancelled_job_claims_nothing_that_it_did_not_test():
     assert "inputs" not in result.cause
     assert any("was stopped" in note for note in result.notes)
     assert not any("budget" in note for note in result.notes)
+
+
+def test_inputs_that_fit_no_call_of_the_model_are_no_failure_of_it():
+    with pytest.raises(BadInput) as refused:
+        reduced(nn.Linear(2, 2), {"pixels": torch.ones(3, 2)})
+    assert refused.value.code == "signature_mismatch"
+
+
+def test_each_nan_of_the_whole_batch_is_counted():
+    x = torch.rand(12, 3)
+    x[[2, 9], 1], head = torch.nan, nn.Sequential(nn.Linear(3, 1), nn.Sigmoid())
+    result = reduced(lambda x: F.binary_cross_entropy(head(x), torch.ones(len(x), 1)), x)
+    assert (result.offenders.rows, result.offenders.complete) == ([2, 9], True)

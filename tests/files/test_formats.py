@@ -179,3 +179,8 @@ def test_joblib(tmp_path, compress):
 def test_a_gzip_that_is_cut_off_says_so(tmp_path):
     (tmp_path / "bundle").write_bytes(gzip.compress(pickle.dumps(IDS))[:-20])
     assert "cut off" in refusal(tmp_path / "bundle")
+
+
+def test_a_backend_flag_that_torch_does_not_have_is_refused(tmp_path):
+    stored = {"model": nn.Linear(2, 2), "inputs": torch.ones(1, 2), "backends": {"os.system": "ls"}}
+    assert "backends" in refusal(written(stored, tmp_path / "bundle.pt"))

@@ -59,3 +59,11 @@ def test_a_secret_is_never_shown(name, good, monkeypatch):
     with pytest.raises(BadInput, match=variable(name)) as caught:
         ServeSettings()
     assert "hunter2" not in str(caught.value)
+
+
+def test_only_names_of_modules_are_preloaded(monkeypatch):
+    monkeypatch.setenv("BADBATCH_PRELOAD", "timm, torch.nn")
+    assert JobLimits().preload == ("timm", "torch.nn")
+    monkeypatch.setenv("BADBATCH_PRELOAD", "timm;ls")
+    with pytest.raises(BadInput, match="BADBATCH_PRELOAD"):
+        JobLimits()

@@ -25,6 +25,14 @@ def content(table: Any, columns: Iterable[str]) -> str:
     return repr((len(table), [[row[name] for name in sorted(columns)] for row in rows]))
 
 
+def is_view_of(value: Any, dataset: Any) -> bool:
+    """Returns whether it is that data set, or the same table in another format."""
+    if not (is_table(value) and is_table(dataset) and len(value) and len(dataset)):
+        return value is dataset
+    columns = value.column_names
+    return columns == dataset.column_names and content(value, columns) == content(dataset, columns)
+
+
 def all_columns(table: Any, index: int, others: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     """Yields a row, with the columns that `set_format` hides, or that only `others` still have."""
     own = _stored_row(table, index)

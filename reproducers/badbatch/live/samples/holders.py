@@ -15,7 +15,7 @@ import numpy as np
 
 from badbatch.hooks import mapped_files
 from badbatch.hooks.mapped_files import TokenFile
-from badbatch.integrations.datasets import is_table, rows_holding
+from badbatch.integrations.datasets import is_table, is_view_of, rows_holding
 from badbatch.integrations.transformers import is_tokenizer, token_texts
 from badbatch.live.samples.identifiers import Identifier, identifies
 from badbatch.live.samples.row_order import Array
@@ -41,7 +41,7 @@ def holder_of(
 
     `known` are the loaders' own data sets, whose samples are named by their index.
     """
-    held = [x for x in at_hand(frames, _may_hold) if not any(x is each for each in known)]
+    held = [x for x in at_hand(frames, _may_hold) if not any(is_view_of(x, y) for y in known)]
     files = {*filter(None, map(TokenFile.of, held)), *mapped_files.opened()}
     tables = [x for x in held if not isinstance(x, np.memmap)]
     around = values[max(0, at - CONTEXT) : at].tolist(), values[at + 1 :][:CONTEXT].tolist()

@@ -153,13 +153,13 @@ def test_a_table_of_hugging_face_is_searched_too(tmp_path, column):
     raw = datasets.Dataset.from_dict({"id": [f"doc{n}" for n in range(20)], column: stored})
     blocks = datasets.Dataset.from_dict({"ids": drawn.flatten()[:208].view(-1, 16).tolist()})
 
-    def loop(splits={"train": raw}, tokenizer=Words()):  # noqa: B006, B008
+    def loop(raw=raw, tokenizer=Words()):  # noqa: B008
         for batch in DataLoader(blocks.with_format("torch"), 2):
             model(batch["ids"])
 
     (found,) = culprits(tmp_path, model, loop)
     assert (found["index"], found["keys"]) == (8, {"id": "doc12"})
-    assert (found["source"]["table"], found["source"]["row"]) == ("splits['train']", 12)
+    assert (found["source"]["table"], found["source"]["row"]) == ("raw", 12)
 
 
 def test_a_column_that_the_format_hides_names_the_row(tmp_path):

@@ -25,7 +25,8 @@ def test_run_adds_two_waits_to_a_step_and_changes_no_result(tmp_path):
         json.loads(subprocess.check_output([*launcher, script], cwd=tmp_path))
         for launcher in ([sys.executable], [*BADBATCH, "run"])
     )
-    assert {name: watched[name][0] - alone[name][0] for name in alone} == dict.fromkeys(alone, 2)
+    added = {name: watched[name][0] - alone[name][0] for name in alone}
+    assert added == dict.fromkeys(alone, 2) | {"batch norms": 1}  # that model indexes nothing
     assert [loss for _, loss in watched.values()] == [loss for _, loss in alone.values()]
 
 

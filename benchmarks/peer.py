@@ -1,4 +1,4 @@
-"""Picire's ddmin with a process per trial and the axes given, against badbatch"""
+"""Picire's ddmin with a process per trial and the axes given"""
 
 import contextlib
 import json
@@ -20,21 +20,14 @@ def measure(folder: Path) -> Iterator[Row]:
 
 
 def _measure(case: Saved) -> Row:
-    plain, ours = medians(
-        lambda: seconds(lambda: run(case.plain())),
-        lambda: seconds(lambda: run(case.shrink())),
-        rounds=3,
-    )
+    (plain,) = medians(lambda: seconds(lambda: run(case.plain())), rounds=3)
     start = time.perf_counter()
     trials = _ddmin(case)
     theirs = time.perf_counter() - start
-    report = json.loads(run(case.shrink()))
     return {
         "Case": case.name,
         "Picire": f"{theirs / plain:.1f}x" + ", and stopped" * (trials == MAX_TRIALS),
         "Its trials": trials,
-        "badbatch": f"{ours / plain:.2f}x",
-        "Its trials and checks": report["trials"] + report["checks"],
     }
 
 

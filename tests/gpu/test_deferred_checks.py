@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import badbatch
+from badbatch.live.capturing import ranks
 from capture.skips import assert_same, samples, train
 from capture.training import opened
 from jobs import BADBATCH
@@ -71,6 +72,12 @@ def test_a_bad_label_gives_no_number_and_no_update(tmp_path):
     assert losses[-1].isnan() and model.norm.weight.grad.isnan().all()
     assert torch.equal(model.words.weight, before["words.weight"])
     assert opened(tmp_path / "bundle.pt").batch["targets"][2] == 3
+
+
+def test_with_other_ranks_a_bad_label_never_gets_to_backward(tmp_path, monkeypatch):
+    monkeypatch.setattr(ranks, "has_peers", lambda: True)
+    error, _, model, _ = job(tmp_path, label=3)
+    assert error.value == 3 and model.norm.weight.grad.isfinite().all()
 
 
 def test_a_script_that_trips_over_that_loss_is_told_of_the_label(tmp_path):

@@ -5,8 +5,8 @@ The call runs on safe values, and its check is read later with all the others.
 | The call is in | It is read | Until then |
 |---|---|---|
 | a model | before the model returns, which puts its buffers back if a check has failed | nothing leaves the model |
-| the script's loss | before the update, or else the next step | a failed one makes the result and its gradient NaN |
-| backward | the same | |
+| the script's loss | before the update, or else the next step; with other ranks, before backward | a failed one makes the result and its gradient NaN |
+| backward | before the update; with other ranks, at once | |
 """  # noqa: E501
 
 import threading
@@ -25,6 +25,7 @@ from badbatch.guards.watch import Breach
 from badbatch.hooks import internals, operators
 from badbatch.hooks.operators import Call
 from badbatch.live import compiled_graphs, monitor
+from badbatch.live.capturing import ranks
 from badbatch.live.capturing.bad_step import BadStep
 from badbatch.live.capturing.passes import Passes, Phase
 from badbatch.live.capturing.recorder import RecordedStep, Recorder
@@ -123,8 +124,9 @@ class Deferral(Policy):
     def _may_defer(self) -> bool:
         if self.passes.phase is Phase.FORWARD or self.is_skipping():
             return True
-        # Where a script changes its weights by hand, nothing would be read in time.
-        return self.passes.updates > 0 and (self.passes.phase is Phase.BACKWARD or self._can_poison)
+        if not self.passes.updates:  # weights that are changed by hand would not wait for us
+            return False
+        return not ranks.has_peers() if self.passes.phase is Phase.BACKWARD else self._can_poison
 
     def _raise_within_step(self) -> None:
         if failed := self._ranges.read():

@@ -32,11 +32,8 @@ class Ending:
 
     def __init__(self, job: Job, shares_summary: bool) -> None:
         """With `shares_summary`, only one of the ranks that fail together diagnoses."""
-        self._out, self._successor, self._shares_summary = (
-            Path(job.out),
-            job.successor,
-            shares_summary,
-        )
+        self._out, self._successor = Path(job.out), job.successor
+        self._shares_summary = shares_summary
         handling = Handling(job.bad_steps, job.max_skips)
         self.follower = Follower(self._out, handling, self._end_child, self._outlive_sigterm)
         self._beginning, self._process = Beginning(), os.getpid()

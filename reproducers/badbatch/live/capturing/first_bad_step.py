@@ -14,6 +14,7 @@ import torch
 from badbatch.hooks import updates
 from badbatch.hooks.finite import all_finite
 from badbatch.live import monitor
+from badbatch.live.capturing import ranks
 from badbatch.live.capturing.bad_step import GRADIENTS_ARE_NOT_FINITE, LOSS_IS_NOT_FINITE, BadStep
 from badbatch.live.capturing.deferral import Deferral
 from badbatch.live.capturing.logbook import Logbook
@@ -43,8 +44,10 @@ class FirstBadStep(Policy):
         return run()
 
     def on_backward(self, roots: list[torch.Tensor], run: Callable[[], None]) -> None:
-        """A script with no optimizer changes its weights by hand, at a moment that no hook sees."""
+        if ranks.has_peers() and self.action() != "skip":
+            self.deferral.settle()  # or the other ranks would update with these gradients
         run()
+        # A script with no optimizer changes its weights by hand, at a moment that no hook sees.
         latest = self.passes.latest
         if self.passes.updates or self._has_optimizer or not (latest and self._is_watching()):
             return

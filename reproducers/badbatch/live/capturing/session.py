@@ -121,9 +121,7 @@ class Session:
         if ranks.only_lost_its_peer(error):
             return None
         self._mark(error)
-        if (
-            bad := self._skipper.unsettled()
-        ):  # the script has tripped over what a failed check left it
+        if bad := self._skipper.unsettled():  # the script has tripped over a NaN of ours
             self.failed = self.logbook.add(bad, "raised")
             return self.failed and _as_bundle(self.failed, folder, shutil.copyfile)
         frames = [frame for frame, _ in raised_through(error)]

@@ -151,6 +151,7 @@ def test_a_table_of_hugging_face_is_searched_too(tmp_path, column):
     drawn[12, 5], model = 50, nn.Embedding(50, 2)
     stored = drawn.tolist() if column == "tokens" else [*map(Words().decode, drawn.tolist())]
     raw = datasets.Dataset.from_dict({"id": [f"doc{n}" for n in range(20)], column: stored})
+    del stored  # or the value would be in two places
     blocks = datasets.Dataset.from_dict({"ids": drawn.flatten()[:208].view(-1, 16).tolist()})
 
     def loop(raw=raw, tokenizer=Words()):  # noqa: B008

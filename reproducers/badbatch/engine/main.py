@@ -78,7 +78,7 @@ def prepare_interpreter() -> None:
     del sys.argv[1:]  # a module of the user's may call `parse_args` as it is imported
     # Threads that spin after each small operator starve the processes that run beside them.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    # Without huge pages, a run of the whole batch spends a third of its time on page faults.
+    # Without huge pages, a run of the whole batch loses time to page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     guest.settle_in()
     gc.disable()  # importing torch makes millions of objects and no garbage

@@ -71,7 +71,7 @@ test-gpu-kit: gpu-kit $(SIMULATOR)/.simulates
 test-containers: $(READY)
 	$(BIN)/pytest -m containers -v --durations 5 tests/containers $(FLAGS)
 
-# docs/operators.md, and what `explain` knows of the rules.
+# The rules in docs/reference/guard.md, and what `explain` knows of the rules.
 tables: $(READY)
 	PYTHONPATH=tests $(BIN)/python tests/guards/test_table.py
 

@@ -1,5 +1,5 @@
 # The API, PostgreSQL, Redis and a CPU worker. The profile `gpu` adds a GPU worker.
-# `make up` makes their secrets and starts them. See docs/compose.md.
+# `make up` makes their secrets and starts them. See docs/how-to/service.md.
 name: badbatch
 
 x-queue: &queue

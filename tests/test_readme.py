@@ -6,14 +6,19 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 
 from jobs import badbatch, run_pytest
 from service.harness import TOKEN, Server, environment, need
 
 ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+MARKDOWN = MarkdownIt().enable("table")
 BLOCKS = re.findall(r"```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
 
 
@@ -61,14 +66,36 @@ def test_the_curl_calls_fetch_a_pytest_file_that_passes(example):
     assert "2 passed" in run_pytest(example, "test_reproducer.py").stdout
 
 
-def test_links_lead_to_files_and_the_readme_lists_every_page():
-    pages = {ROOT / "README.md", *ROOT.glob("docs/*.md")}
-    links = {
-        page: {
-            (page.parent / to).resolve()
-            for to in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-        }
-        for page in pages
-    }
-    assert [target for targets in links.values() for target in targets if not target.exists()] == []
-    assert pages - links[ROOT / "README.md"] == {ROOT / "README.md"}
+def links(page):
+    """Yields the file and the anchor of each relative link and image."""
+    for block in MARKDOWN.parse(page.read_text()):
+        for token in block.children or ():
+            target = token.attrs.get("href") or token.attrs.get("src")
+            if target and "://" not in target:
+                file, _, anchor = target.partition("#")
+                yield (page.parent / file).resolve() if file else page, anchor
+
+
+def anchors(page):
+    """Returns the anchors that GitHub gives to the headings, where a repeated one gets a number."""
+    seen = Counter()
+    for opening, heading in pairwise(MARKDOWN.parse(page.read_text())):
+        if opening.type == "heading_open":
+            text = "".join(token.content for token in heading.children).lower()
+            seen[re.sub(r"[^\w -]", "", text).replace(" ", "-")] += 1
+    return {f"{name}-{n}" if n else name for name, count in seen.items() for n in range(count)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_link_leads_to_a_file_and_its_heading(page):
+    broken = [
+        f"{os.path.relpath(file, ROOT)}#{anchor}"
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme = ROOT / "README.md"
+    assert {*PAGES} - {file for file, _ in links(readme)} == {readme}

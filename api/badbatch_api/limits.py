@@ -1,4 +1,4 @@
-"""The API's limits on uploads and queues, and its timeouts. docs/service.md lists the variables."""
+"""The API's limits on uploads and queues, and its timeouts. See docs/how-to/service.md."""
 
 from badbatch_api.environment import Count, Duration, EnvironmentSettings, Size
 

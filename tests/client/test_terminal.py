@@ -18,7 +18,7 @@ from jobs import BADBATCH
 
 COMMANDS = ["", "run", "scan", "shrink", "explain", "doctor", "serve", "worker", "token"]
 COMMANDS += ["token create", "token list", "token revoke"]
-MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/cli.md").read_text()
 
 
 def crowded(text):

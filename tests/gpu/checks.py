@@ -1,7 +1,7 @@
 """Runs the tests that tell most about a GPU, in the minutes for which one may be had.
 
 Each result is added to a file of JSON lines as soon as it is known. The first line describes the
-host. `make test-gpu-here` runs this, and docs/gpu.md describes the file.
+host. `make test-gpu-here` runs this, and CONTRIBUTING.md describes the file.
 """
 
 import argparse

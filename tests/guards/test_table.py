@@ -22,13 +22,11 @@ from badbatch.guards.watch import Watch
 from badbatch.hooks import internals
 from guards.test_values import CHECKED_ON_CPU
 
-PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/guard.md"
+RULES_HEADING = "\n## The rules\n"  # all that follows it is generated
 OPENING = """\
-# Operators that the guard checks
-
-Generated from the table of rules by `make tables`. The
-[guard's page](guard.md) says when a rule applies. "CUDA prints" gives the current text, or a part
-of it; the table in the source also holds the older ones.
+`make tables` writes this section from the table of rules. "CUDA prints" gives the current text, or
+a part of it; the table in the source also holds the older ones.
 """
 HEADER = """\
 | Operators | Reached by | Precondition | CUDA prints | Applies |
@@ -53,11 +51,11 @@ def row(rule):
 
 
 def page():
-    parts = [OPENING]
+    parts = [PAGE.read_text().partition(RULES_HEADING)[0] + RULES_HEADING, OPENING]
     for name in rules.__all__:
         family = getattr(rules, name)
         rows = "\n".join(row(rule) for rule in RULES if rule.check.__module__ == family.__name__)
-        parts.append(f"## {name.capitalize()}\n\n{family.__doc__.strip()}\n\n{HEADER}\n{rows}\n")
+        parts.append(f"### {name.capitalize()}\n\n{family.__doc__.strip()}\n\n{HEADER}\n{rows}\n")
     return "\n".join(parts)
 
 

@@ -17,7 +17,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 def test_the_variables_are_those_of_the_manual():
-    manual = (DOCS / "service.md").read_text() + (DOCS / "security.md").read_text()
+    manual = (DOCS / "how-to/service.md").read_text()
     documented = set(re.findall(r"^\| `(BADBATCH_\w+)`", manual, re.MULTILINE))
     assert {variable(name) for each in CLASSES for name in each.model_fields} == documented
 

@@ -1,7 +1,7 @@
 """Gives the environment that runs this file a simulated GPU, by replacing its CUDA runtime.
 
 The environment needs the CUDA 13 wheel of torch, and is of no use with a real GPU afterwards.
-docs/gpu.md says what the simulator shows and what it cannot.
+docs/reference/platforms.md says what the simulator shows and what it cannot.
 """
 
 import os

@@ -10,7 +10,7 @@ from badbatch_api.http.form import EXAMPLES, FILES, TEXTS
 from badbatch_api.http.views import JobPage, JobView, Share, SharedView
 from service.harness import BUNDLE, refusal
 
-MANUAL = Path(__file__).parents[2] / "docs" / "http-api.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/http-api.md"
 OF_NO_ROUTE = {(404, "not_found"), (405, "method_not_allowed")}
 
 

@@ -1,1 +1,1 @@
-"""Confines the engine, which runs uploads, and holds it to its limits. See docs/security.md."""
+"""Confines the engine, which runs uploads, and holds it to its limits: docs/design/security.md."""

@@ -1,4 +1,4 @@
-"""The limits on one job's time, memory, processes and disk. docs/security.md has the variables."""
+"""The limits on one job's time, memory, processes and disk. See docs/how-to/service.md."""
 
 import os
 from typing import Annotated

@@ -1,6 +1,8 @@
 """Models that do to their process what a bad kernel can."""
 
+import importlib
 import os
+import sys
 import time
 import traceback
 from pathlib import Path
@@ -160,3 +162,18 @@ class WaitsForAFile(nn.Embedding):
         while len(ids) == 1 and not os.path.exists(self.file):
             time.sleep(0.01)
         return self.weight.sum() + super().forward(ids)
+
+
+class ImportsLate(Lookup):
+    """Imports a module as it runs, and notes each process that did not have it yet."""
+
+    def __init__(self, log, module):
+        super().__init__()
+        self.log, self.module = str(log), module
+
+    def forward(self, ids):
+        if self.module not in sys.modules:
+            with open(self.log, "a") as log:
+                print(os.getpid(), file=log)
+            importlib.import_module(self.module)
+        return super().forward(ids)

@@ -3,6 +3,7 @@
 import torch
 
 import misbehaving
+from badbatch.hooks.internals import LATE_IMPORT
 from jobs import shrink
 from misbehaving import LoggedLookup, Unchecked
 
@@ -40,3 +41,11 @@ def test_trial_processes_load_for_themselves_when_loading_has_spoiled_fork(tmp_p
     assert result.minimal["inputs"].tolist() == [12]
     assert "serving" in log.read_text()
     assert (result.report.evidence, result.report.test_verified) == ("observed", True)
+
+
+def test_what_a_step_imports_late_is_imported_once_for_all_later_processes(tmp_path):
+    log = tmp_path / "importers"
+    bundle = {"model": misbehaving.ImportsLate(log, LATE_IMPORT), "inputs": IDS}
+    report = shrink(bundle, tmp_path).report
+    assert (report.evidence, report.test_verified) == ("observed", True)
+    assert len(log.read_text().split()) == 1

@@ -1,6 +1,8 @@
 """The `badbatch` command. Each module adds its own commands, and imports what they need late."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +27,7 @@ examples:
 
 def main(argv: Sequence[str] | None = None) -> int:
     os.environ.pop(bootstrap.VARIABLE, None)  # a job under `run` may call us, and we are no step
+    atexit.register(gc.freeze)  # or Python would search all objects for garbage as it exits
     try:
         return _dispatch(_parser().parse_args(argv))
     except KeyboardInterrupt:

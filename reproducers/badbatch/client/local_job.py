@@ -27,8 +27,12 @@ def prepared(claim: ResultFolder, quiet: bool = False) -> Iterator[Callable[[Req
     """
     with claim.staging() as staged, local_engine(staged) as engine:
         # Imported only now, so that pydantic loads while the engine imports torch.
-        from badbatch.output.display import shown
+        from badbatch.contract import report as stored
+        from badbatch.output import display
         from badbatch.output.progress import ProgressLine
+
+        for model in (stored.Report, display.Report):
+            model.model_rebuild()
 
         def run(request: Request) -> "Report":
             verbose = logging.getLogger("badbatch").isEnabledFor(logging.DEBUG)
@@ -36,7 +40,7 @@ def prepared(claim: ResultFolder, quiet: bool = False) -> Iterator[Callable[[Req
             stoppable = _on_first_interrupt(lambda: engine.stop(INTERRUPT_GRACE_SECONDS))
             with ProgressLine.on_stderr(quiet) as line, stoppable:
                 report = engine.run(request, line.show)
-            return shown(report, claim.publish(staged, Path(request.bundle)))
+            return display.shown(report, claim.publish(staged, Path(request.bundle)))
 
         yield run
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import shutil
 import signal
@@ -80,6 +81,8 @@ def prepare_interpreter() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Without huge pages, a run of the whole batch loses time to page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # The search for pydantic's plugins reads the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     guest.settle_in()
     gc.disable()  # importing torch makes millions of objects and no garbage
 
@@ -87,6 +90,8 @@ def prepare_interpreter() -> None:
 def main() -> NoReturn:
     supervisor = _Supervisor()
     prepare_interpreter()
+    # Before torch, since pydantic looks through all loaded modules for the source of each class.
+    importlib.import_module("badbatch.contract.report")
     import torch
 
     from badbatch.engine.tester import Tester
@@ -94,8 +99,6 @@ def main() -> NoReturn:
 
     if not supervisor.requested.is_set():  # a worker's engine has time to spare
         internals.import_ahead()
-    gc.freeze()  # and collections that skip them keep a fork's pages shared
-    gc.enable()
     # The engine ends by a signal, so only its scratch folder is sure to be removed.
     tempfile.tempdir = os.environ["TMPDIR"] = str(_scratch())
     tester = Tester()  # forks now, while this process holds no code of the user's
@@ -105,6 +108,8 @@ def main() -> NoReturn:
         from badbatch.bundle.user_code import opened_files
         from badbatch.engine.pipeline import Resources, run_job
 
+        gc.freeze()  # collections that skip all that is imported keep a fork's pages shared
+        gc.enable()
         request = supervisor.request()
         if request.verbose:
             forward_to(

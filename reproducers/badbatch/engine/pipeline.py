@@ -65,7 +65,7 @@ def run_job(request: Request, ready: Resources, send: Callable[[Progress], None]
         job = load(request, ready.scratch)
     Path(request.out).mkdir(exist_ok=True)
     ready.deadline.start(request.options.budget)
-    start = functools.partial(runners.process_runner, threads=ready.threads)
+    start = functools.partial(runners.process_runner, threads=ready.threads, tester=ready.tester)
     with job.files.being_mapped():
         analysis = analyse(job, start, ready.deadline, send)
     with blaming_a_full_disk():

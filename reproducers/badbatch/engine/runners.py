@@ -14,12 +14,15 @@ from badbatch.bundle.user_code import opened_files
 from badbatch.bundle.user_code.install import REGISTERING, find_files_at_home
 from badbatch.contract.errors import BadInput
 from badbatch.contract.failure import Kind
+from badbatch.contract.report import Report
 from badbatch.contract.request import Request
 from badbatch.cuda import error_texts, gpus
 from badbatch.cuda.log import Log
 from badbatch.engine.load import Job, register_saved_rules
+from badbatch.engine.tester import Tester
 from badbatch.guards.select import rules_for
-from badbatch.hooks import internals
+from badbatch.guards.watch import Watch
+from badbatch.hooks import internals, operators
 from badbatch.hooks.redirect import Redirect
 from badbatch.replay import device as devices
 from badbatch.replay.device import Device
@@ -29,7 +32,7 @@ from badbatch.replay.trial import LoadedStep
 log = logging.getLogger(__name__)
 
 
-def process_runner(job: Job, threads: int) -> ProcessRunner:
+def process_runner(job: Job, threads: int, tester: Tester) -> ProcessRunner:
     """Returns a runner whose processes are forks of this one, where that is safe."""
     job.device.hide_others()
     # The bundle was loaded on the host. Code that asked for the GPU as it loaded must load again.
@@ -45,7 +48,21 @@ def process_runner(job: Job, threads: int) -> ProcessRunner:
         where = job.request, job.files, job.device, job.log, job.weights_that_fit
         compiled = job.bundle.step.runs_compiled
         load_step = functools.partial(_loaded_again, *where, compiled, tuple(REGISTERING))
-    return ProcessRunner(load_step, fork, threads)
+
+    def import_along(module: str) -> None:
+        tester.import_ahead(module)
+        if fork:
+            importlib.import_module(module)
+
+    chores = [functools.partial(_prepare_guard, job)] if fork else []
+    return ProcessRunner(load_step, fork, threads, import_along, [*chores, Report.model_rebuild])
+
+
+def _prepare_guard(job: Job) -> None:
+    """Finds the operators of the rules and gives them kernels, which later forks then inherit."""
+    watch = Watch(rules_for(job.log, job.bundle.torch_version), lambda *_: False)
+    with watch.active(), operators.paused():
+        pass
 
 
 def on_device(

@@ -1,6 +1,7 @@
 """Runs the pytest file as its user will: alone, in a process that never saw their code."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 import re
@@ -60,10 +61,15 @@ class Tester:
 
     def find_spec(self, name: str, *_: object) -> None:
         loading = (x.f_code.co_filename for x, _ in stack() if x.f_code.co_name == "<module>")
-        # What a library imports in turn follows by itself. More would fill the pipe.
-        if self._ahead < MAX_AHEAD and all(is_users(x) or x == "<string>" for x in loading):
+        # What a library imports in turn follows by itself.
+        if all(is_users(x) or x == "<string>" for x in loading):
+            self.import_ahead(name)
+
+    def import_ahead(self, module: str) -> None:
+        """Has the next run import a module now, if it is of an installed library."""
+        if self._ahead < MAX_AHEAD:  # more would fill the pipe
             self._ahead += 1
-            self._child.send(_Import(name, os.environ.get(_VISIBLE)))
+            self._child.send(_Import(module, os.environ.get(_VISIBLE)))
 
     def start(self, folder: Path, visible_gpu: str) -> None:
         """`visible_gpu` is the CUDA_VISIBLE_DEVICES under which the tests run."""
@@ -80,6 +86,8 @@ def _serve(engine: Channel) -> None:
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
     importlib.import_module("pytest")
+    gc.freeze()  # the engine forked with the collector off
+    gc.enable()
     while True:
         with call_in_child(_run_once) as run:
             while isinstance(request := engine.receive(), _Import):

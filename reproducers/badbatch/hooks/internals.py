@@ -179,9 +179,12 @@ def running_backward() -> str | None:
     return name and re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
+LATE_IMPORT = "torch.fx.experimental.symbolic_shapes"  # by attention layers, in half a second
+
+
 def import_ahead() -> None:
-    """Imports now what attention layers would import in each trial process, for half a second."""
-    importlib.import_module("torch.fx.experimental.symbolic_shapes")
+    """Imports now what would otherwise be imported in each trial process."""
+    importlib.import_module(LATE_IMPORT)
 
 
 def may_fork(gpu: str = "") -> bool:

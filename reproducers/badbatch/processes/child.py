@@ -93,6 +93,10 @@ class Child:
     def alive(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def has_message(self) -> bool:
+        return not self._messages.empty()
+
     def send(self, message: Any) -> None:
         self._channel.send(message)
 

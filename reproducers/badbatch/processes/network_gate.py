@@ -15,8 +15,6 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
-import psutil
-
 from badbatch.processes import permit
 from badbatch.processes.notifications import HeldCall
 from badbatch.processes.seccomp import Ask
@@ -110,6 +108,8 @@ class NetworkGate:
 
     def _own_addresses(self, kind: str) -> Iterator[int | str]:
         """Yields the ports or the paths that the tree's processes are bound to."""
+        import psutil  # late, since an engine waits for all that the command imports
+
         with contextlib.suppress(psutil.Error):
             script = psutil.Process(self.script.result())
             for process in (script, *script.children(recursive=True)):
@@ -133,6 +133,8 @@ def _address(call: HeldCall) -> bytes:
 
 
 def _is_local(host: str) -> bool:
+    import psutil
+
     address = ipaddress.ip_address(host)
     address = getattr(address, "ipv4_mapped", None) or address
     own = (x.address.partition("%")[0] for each in psutil.net_if_addrs().values() for x in each)

@@ -5,7 +5,7 @@ import logging
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from badbatch.contract.errors import BadbatchError, FileChanged
 from badbatch.contract.failure import Failure, Kind
@@ -42,6 +42,8 @@ class ProcessRunner:
     load_step: Callable[[], LoadedStep]  # called in the child; picklable unless `fork`
     fork: bool
     threads: int
+    on_import: Callable[[str], None] = lambda _: None  # hears of a module that a step needs
+    chores: list[Callable[[], object]] = field(default_factory=list)  # done while a trial runs
     restarts: int = 0
     _uncached: bool = False
     _child: Child | None = None
@@ -97,8 +99,10 @@ class ProcessRunner:
         child.clear_output()
         child.send(trial)
         while True:
+            while self.chores and not child.has_message:
+                self.chores.pop(0)()
             try:
-                outcome: Outcome = child.receive(
+                outcome: Outcome | str = child.receive(
                     deadline - time.monotonic(), lambda: stop_if(stopped())
                 )
             except EOFError:
@@ -106,9 +110,12 @@ class ProcessRunner:
             except TimeoutError:
                 failure = Failure(Kind.HANG, message=f"the step did not end within {timeout:.3g} s")
                 return Outcome(raised=TracedFailure(failure, "hang"), needs_restart=True)
-            if not outcome.is_early:
+            if isinstance(outcome, str):
+                self.on_import(outcome)
+            elif outcome.is_early:
+                self.on_early(outcome)
+            else:
                 return outcome
-            self.on_early(outcome)
 
 
 def _death_of(child: Child) -> Outcome:

@@ -11,8 +11,10 @@ import torch
 
 from badbatch.contract.errors import FileChanged
 from badbatch.cuda import error_texts
+from badbatch.hooks.internals import LATE_IMPORT
 from badbatch.processes import guest
 from badbatch.processes.channel import Channel
+from badbatch.processes.when_imported import ImportHooks
 from badbatch.replay import log_records, own_errors
 from badbatch.replay.outcome import Outcome
 from badbatch.replay.requests import TrialRequest
@@ -24,7 +26,10 @@ NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 def serve(
     load_step: Callable[[], LoadedStep], threads: int, uncached: bool, engine: Channel
 ) -> None:
-    """Its first message is None, or else what kept it from loading the step."""
+    """Its first message is None, or else what kept it from loading the step.
+
+    Each later one is an `Outcome`, or the name of a module that the step was slow to import.
+    """
     os.environ.update({NO_CACHING: "1"} if uncached else {})
     os.environ.setdefault("CUDA_LAUNCH_BLOCKING", "1")  # a traceback then names the guilty call
     faulthandler.enable(2, all_threads=False)
@@ -40,6 +45,8 @@ def serve(
     torch.set_num_threads(threads)
     loaded.tell_early = engine.send
     engine.send(None)
+    if LATE_IMPORT not in sys.modules:
+        ImportHooks().change(LATE_IMPORT, lambda _: engine.send(LATE_IMPORT))
     with contextlib.suppress(EOFError):
         while True:
             outcome = _outcome_of(engine.receive(), loaded)

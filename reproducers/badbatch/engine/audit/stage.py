@@ -49,7 +49,8 @@ class Audited:
 def audit(
     diagnosis: Diagnosis, replays: Replays, deadline: Deadline, culprit: Culprit | None
 ) -> Audited:
-    shrunk, found = diagnosis.shrunk, Audited(diagnosis, _without_a_run(diagnosis))
+    shrunk, unaudited = diagnosis.shrunk, Verdict()
+    found = Audited(diagnosis, unaudited)
     whole = Whole(diagnosis.facts, shrunk, shrunk.trials(Trials(replays, deadline.audit_is_over)))
     with contextlib.suppress(Stopped):
         if diagnosis.is_complete and shrunk.target.is_of_whole_batch:
@@ -57,7 +58,8 @@ def audit(
             found = replace(found, chain=_chain(whole, found.verdict.source))
             found = replace(found, fix=_fix(whole, found.verdict, culprit))
         found = replace(found, is_complete=diagnosis.is_complete)
-    return replace(found, was_interrupted=deadline.interrupted)
+    verdict = _without_a_run(diagnosis) if found.verdict is unaudited else found.verdict
+    return replace(found, verdict=verdict, was_interrupted=deadline.interrupted)
 
 
 def _without_a_run(diagnosis: Diagnosis) -> Verdict:

@@ -144,6 +144,19 @@ def test_a_token_leads_back_to_its_text_where_no_table_of_ids_is_left(tmp_path):
     )
 
 
+def test_a_text_does_not_decide_between_two_records_with_the_same_ids(tmp_path):
+    drawn = torch.randint(50, (20, 11), generator=torch.Generator().manual_seed(0))
+    drawn[12, 5], model = 50, nn.Embedding(50, 2)
+    documents = [{"id": f"doc{n}", "tokens": x} for n, x in enumerate(drawn.tolist())]
+    documents.append({**documents[12], "id": "copy", "text": Words().decode(drawn[12].tolist())})
+
+    def loop(documents=documents, tokenizer=Words()):  # noqa: B008
+        for batch in DataLoader(drawn.flatten()[:208].view(-1, 16), 2):
+            model(batch)
+
+    assert culprits(tmp_path, model, loop) == [{"index": 8}]
+
+
 @pytest.mark.parametrize("column", ["tokens", "text"])
 def test_a_table_of_hugging_face_is_searched_too(tmp_path, column):
     datasets = pytest.importorskip("datasets")

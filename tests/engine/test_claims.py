@@ -64,8 +64,7 @@ def test_truncation_says_so_where_the_positions_have_an_offset():
     table = nn.Embedding(256, 2)
     result = reduced(lambda x: table(200 + torch.arange(x.shape[1])), torch.ones(4, 96))
     assert result.likely_fix == (
-        "The positions start at 200. If that is meant, truncate the batch to 56 positions along "
-        "length."
+        "The positions start at 200. If that is meant, truncate the batch to 56 positions."
     )
 
 

@@ -29,7 +29,7 @@ def test_a_sequence_past_the_position_table():
     table = nn.Embedding(64, 3)
     result = reduced(lambda x: x + table(torch.arange(x.shape[1])), torch.randn(5, 100, 3))
     assert result.control == "along length, 65 fails, 64 passes"
-    assert result.likely_fix == "Truncate the batch to 64 positions along length."
+    assert result.likely_fix == "Truncate the batch to 64 positions."
     assert result.fix_tested
     assert not result.redacted["inputs"].any()
 

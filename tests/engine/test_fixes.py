@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from badbatch.output import summary
 from inprocess import reduced
 
 
@@ -86,7 +87,13 @@ def test_the_fix_fits_the_fault_and_was_tried(name):
 
 
 def test_among_few_labels_both_readings_of_one_too_many_are_offered():
-    assert classified(torch.tensor([3, 10, 5])).fix_kind == "shift_range or more_classes"
+    result = classified(torch.tensor([3, 10, 5]))
+    assert result.fix_kind == "shift_range or more_classes"
+    assert summary.likely_fix(result).endswith("Tried each: the step then passes.")
+
+
+def test_sequences_of_ids_that_lack_a_0_are_not_said_to_be_counted_from_1():
+    assert reduced(nn.Embedding(9, 2), torch.tensor([[3, 9], [5, 1]])).fix_kind == "larger_table"
 
 
 def test_no_fix_is_offered_where_nothing_sets_the_values_apart():

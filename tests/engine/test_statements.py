@@ -40,7 +40,7 @@ LIES = [
     ("cause", "inputs['tokens']{elsewhere} is {healthy}"),
     ("cause", "embed (Embedding) takes 0 to {rows}"),
     ("cause", "positions (Embedding) takes 0 to {last}"),
-    ("cause", "row {row} has 3 positions along length"),
+    ("cause", "row {row} has 3 positions"),
     ("cause", "softmax in pool (Pool) makes the first NaN"),
     ("cause", "from a random draw"),
     ("control", "inputs['tokens']{at} fails as {value}, and passes as {rows}"),

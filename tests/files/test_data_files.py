@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 
+from badbatch.bundle.record import record_in
 from badbatch.bundle.user_code.data_files import why_it_stays
 from jobs import badbatch
 
@@ -58,3 +59,23 @@ def test_a_saved_bundle_takes_what_its_code_opened(tmp_path):
     done = badbatch("shrink", "bundle.pt", cwd=tmp_path)
     assert "inputs[2] is 2" in done.stdout and "passes while" in done.stdout, done.stderr
     assert "travel with it: vocab.json" in done.stdout and "keys.txt" in done.stdout
+
+
+SAVES_WITHOUT_THREADS = f"""\
+import threading
+
+def refuse(thread):
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+
+threading.Thread.start = refuse
+{SAVES}
+"""
+
+
+def test_the_files_are_found_where_python_starts_no_more_threads(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    for name, text in FILES.items():
+        (project / name).write_text(text)
+    subprocess.run([sys.executable, "-B", "-c", SAVES_WITHOUT_THREADS], cwd=project, check=True)
+    with zipfile.ZipFile(tmp_path / "bundle.pt") as archive:
+        assert "vocab.json" in [each.file for each in record_in(archive).sources]

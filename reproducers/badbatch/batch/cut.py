@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from badbatch.batch.array import Array
 from badbatch.batch.dependent_fields import DependentField, indices_of, rewrite
 from badbatch.batch.edits import fitted, plain_number
 from badbatch.batch.remap import Remap
@@ -176,7 +177,7 @@ def _edits(node: Node, plan: Plan) -> Iterator[tuple[tuple[int, ...], float]]:
             yield at, value
 
 
-def _like(value: Any, numbers: np.ndarray[Any, Any]) -> Any:
+def _like(value: Any, numbers: Array) -> Any:
     if isinstance(value, torch.Tensor):
         return torch.as_tensor(numbers).to(value)
     if isinstance(value, np.ndarray):

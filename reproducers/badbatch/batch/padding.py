@@ -1,13 +1,10 @@
 """Recognises masks, and the filler that pads the rows of an array."""
 
-from typing import Any
-
 import numpy as np
 
+from badbatch.batch.array import Array
 from badbatch.batch.dependent_fields import Integers
 from badbatch.batch.tree import Node
-
-Array = np.ndarray[Any, Any]
 
 HIDING_SCORE = -1e4  # an additive mask holds 0 where it shows, and at most this where it hides
 LEAST_PADDING = 3  # fewer equal values at the ends of rows may be chance

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from badbatch.batch.array import Array
 from badbatch.batch.tree import Node
 
 
@@ -31,7 +32,7 @@ class Remap:
         new = new.astype(old.dtype if fits else np.int64)
         return new if leaf.is_array else type(leaf.value)(new.tolist())
 
-    def marks(self, values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    def marks(self, values: Array) -> Array:
         """Returns True at the values that it changes."""
         if self.among is None:
             marks = ~np.isfinite(values)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from badbatch.batch.adapters import ARGUMENTS, Adapter, adapter_for
+from badbatch.batch.array import Array
 from badbatch.contract.errors import BadInput
 
 MAX_DEPTH = int(os.environ.get("BADBATCH_MAX_DEPTH") or 32)
@@ -68,7 +69,7 @@ class Node:
     def leaves(self) -> Iterator["Node"]:
         return (node for node in self.walk() if node.adapter is None)
 
-    def numbers(self) -> np.ndarray[Any, Any] | None:
+    def numbers(self) -> Array | None:
         """Returns a leaf's values as an array, or None unless they are all real numbers."""
         value = self.value if self.members is None else self.members
         if isinstance(value, torch.Tensor):

@@ -1,6 +1,5 @@
 """Saves a bundle with the code that it needs, so that it replays without the project."""
 
-import contextlib
 import functools
 import io
 import os
@@ -21,7 +20,7 @@ from badbatch.bundle.step.backends import changed_flags
 from badbatch.bundle.step.placement import reachable_tensors
 from badbatch.bundle.step.step import KEYS, grad_mode
 from badbatch.bundle.user_code.live_values import LiveValues
-from badbatch.bundle.user_code.needed_files import names_a_file, needed_files
+from badbatch.bundle.user_code.needed_files import names_a_file, needed_files_of_saved
 from badbatch.bundle.user_code.needed_modules import needed_modules
 from badbatch.bundle.user_code.parsed_script import script_text
 from badbatch.bundle.user_code.pickling import MAIN, Pickler, as_module
@@ -31,7 +30,6 @@ from badbatch.bundle.user_code.sources import SourceFile
 from badbatch.bundle.versions import versions_of
 from badbatch.bundle.wrappers import compiled_parts, unwrapped
 from badbatch.contract.errors import BadInput
-from badbatch.contract.request import Request
 from badbatch.secrets.patterns import masked_bytes
 
 _NAMELESS = "The rule for {} stayed behind. Define its check at the top level of a file."
@@ -150,8 +148,7 @@ def _add_needed_files(path: Path, record: Record) -> None:
     search_path = [Path(each or ".").absolute() for each in sys.path]
     roots = [x for x in search_path if any((x / each.file).is_file() for each in sources)]
     if names_a_file((each.text for each in sources), [*roots, Path.cwd()]):
-        with contextlib.suppress(RuntimeError):  # an exiting Python 3.12 starts no thread
-            add_files(path, needed_files(Request.of(path), search_path))
+        add_files(path, needed_files_of_saved(path, search_path))
 
 
 def with_zeros_for(blank: Collection[int]) -> type[Pickler]:

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from badbatch.batch.array import Array
 from badbatch.bundle.literals import number_literal
 
 MAX_PLAIN = 8  # values that are listed even if they follow a pattern
 MAX_CHARACTERS = 240  # of a list of values
 MAX_ASSIGNMENTS = 4
 _IMPLIED = (torch.float32, torch.int64, torch.bool)  # by the numbers in a literal
-
-Array = np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True)

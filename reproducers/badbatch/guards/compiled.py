@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import functional as F
 
-from badbatch.guards.table import extremes
+from badbatch.guards.table import IGNORED, extremes
 from badbatch.hooks import internals, operators
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ _MOVES = {
     *("transpose", "permute", "t", "contiguous", "clone", "detach", "to", "cuda", "long", "int"),
 }
 _LOSSES = (F.cross_entropy, F.nll_loss)
-IGNORED = -100
 
 
 @dataclass(frozen=True)

@@ -123,6 +123,8 @@ def extremes(values: Tensor, among: Tensor | None = None) -> Tensor:
     return torch.stack(torch.aminmax(distinct(values) if among is None else values.where(among, 0)))
 
 
+IGNORED = -100  # the label that a loss skips by default
+
 RangeKey = tuple[int, float, float]  # a tensor's id, and the ends of a range
 _TAKEN = ContextVar[Container[RangeKey] | None]("taken", default=None)
 

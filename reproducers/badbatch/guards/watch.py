@@ -253,7 +253,7 @@ def _bad_argument(
     arguments = [named[name] for name in parameters]
     odd = [x for x in tensors_in(arguments) if not _readable(x)]
     is_sharded = odd and all(sharding.is_sharded(x) and _readable(sharding.local(x)) for x in odd)
-    if odd and not (is_sharded or all(rule.takes_sparse and x.is_sparse for x in odd)):
+    if not (is_sharded or all(rule.takes_sparse and x.is_sparse for x in odd)):
         return None
     with unobserved(), internals.untransformed(), operators.paused():
         if is_sharded:

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-DOWNLOADER = "datasets:load_dataset"
+from badbatch.integrations.offers import is_instance
 
+DOWNLOADER = "datasets:load_dataset"
 _TABLE = ("datasets.arrow_dataset", "Dataset")
 
 
 def is_table(value: Any) -> bool:
-    return any((x.__module__, x.__name__) == _TABLE for x in type(value).__mro__)
+    return is_instance(value, *_TABLE)
 
 
 def fingerprint(value: Any) -> str | None:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from badbatch.integrations.offers import is_instance
+
 _ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
 _ADDED = (
     "ds_",
@@ -17,7 +19,7 @@ _ADDED = (
 
 
 def is_engine(value: Any) -> bool:
-    return any((x.__module__, x.__name__) == _ENGINE for x in type(value).__mro__)
+    return is_instance(value, *_ENGINE)
 
 
 def is_managed(tensor: torch.Tensor) -> bool:

@@ -73,6 +73,11 @@ class Recipe:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """As `isinstance`, for a class that need not be imported."""
+    return any((x.__module__, x.__name__) == (module, name) for x in type(value).__mro__)
+
+
 @functools.cache
 def offered(
     name: Literal["ADAPTERS", "LOADERS", "TRAINERS", "RECIPES", "AS_ONE_RANK"],

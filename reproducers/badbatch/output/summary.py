@@ -86,7 +86,8 @@ def meaning(report: Report) -> str:
 
 def likely_fix(report: Report) -> str | None:
     result = "the step then passes" if report.fix_tested else report.fix_falls_short
-    tried = f"Tried: {result}." if result else "Not tried."
+    which = " each" if " or " in (report.fix_kind or "") else ""
+    tried = f"Tried{which}: {result}." if result else "Not tried."
     return report.likely_fix and f"{report.likely_fix} {tried}"
 
 

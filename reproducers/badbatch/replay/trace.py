@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from badbatch.batch.array import Array
 from badbatch.batch.cut import Cell
 from badbatch.batch.nested import tensors_in
 from badbatch.batch.tree import Node
@@ -307,7 +308,7 @@ class Trace(Observer):
         return leaf.path, self._trial.plan.original(leaf, tuple(at))
 
 
-def _sample(places: np.ndarray[Any, Any]) -> list[list[int]]:
+def _sample(places: Array) -> list[list[int]]:
     """Returns the first places, and one more for each index of each dimension that they miss."""
     chosen = set(range(min(len(places), MAX_CELLS)))
     for indices in places.T if len(places) > MAX_CELLS else ():

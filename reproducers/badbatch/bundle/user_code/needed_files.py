@@ -8,9 +8,12 @@ import ast
 import contextlib
 import json
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from badbatch.bundle.user_code.data_files import OpenedFile, files_under
@@ -51,6 +54,22 @@ def needed_files(request: Request, search_path: Sequence[Path] = ()) -> list[Ope
             while True:
                 found.append(OpenedFile(**json.loads(child.receive(deadline - time.monotonic()))))
     return found
+
+
+def needed_files_of_saved(bundle: Path, search_path: Sequence[Path]) -> list[OpenedFile]:
+    """As `needed_files`, from a process of its own. An exiting Python may start no thread."""
+    if _INSIDE in os.environ:
+        return []
+    command = python_command(__name__, bundle, *search_path)
+    # If that process fails, the user sees its traceback, and the bundle is still worth having.
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False)
+    return [] if done.returncode else [OpenedFile(**each) for each in json.loads(done.stdout)]
+
+
+def main() -> None:
+    """Takes BUNDLE, and the folders of the saving process's `sys.path`."""
+    bundle, *search_path = map(Path, sys.argv[1:])
+    print(json.dumps([*map(asdict, needed_files(Request.of(bundle), search_path))]))
 
 
 def _texts(source: str | bytes) -> Iterator[str]:

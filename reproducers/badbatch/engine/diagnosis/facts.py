@@ -5,10 +5,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
+from badbatch.batch.array import Array
 from badbatch.batch.cut import Cell
 from badbatch.batch.layout import Layout
 from badbatch.contract.failure import Failure
@@ -16,8 +16,6 @@ from badbatch.hooks.sites import Site
 from badbatch.output import wording
 from badbatch.replay.outcome import NanOrigin, TracedViolation
 from badbatch.search.search import Candidate
-
-Array = np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ import base64
 
 import numpy as np
 
+from badbatch.batch.array import Array
 from badbatch.contract.report import Offenders, Picture
-from badbatch.engine.diagnosis.facts import Array, Facts
+from badbatch.engine.diagnosis.facts import Facts
 
 MAX_SIDE = 64
 LEAST_SIDE = 8

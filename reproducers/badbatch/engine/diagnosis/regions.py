@@ -9,9 +9,8 @@ import numpy as np
 
 from badbatch.batch.cut import Cell
 from badbatch.engine.diagnosis.facts import Facts
+from badbatch.guards.table import IGNORED
 from badbatch.output.wording import value_text
-
-IGNORED = -100  # the label that a loss skips
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ _FRAMES = re.compile(r"frame|mel|fbank|mfcc|spec|video|clip|input_features|feats
 
 
 def counted_along(layout: Layout, axis: int, count: int) -> str:
-    """Returns "74 tokens", or "74 positions along length" where nothing shows what they are."""
+    """Returns "74 tokens", or "74 positions" where nothing shows what they are."""
     name, leaves = (
         layout.axes[axis].name,
         [layout.nodes[x.paths[0]] for x in layout.axes[axis].dims],
@@ -22,7 +22,7 @@ def counted_along(layout: Layout, axis: int, count: int) -> str:
     elif name.endswith("length") and any(_FRAMES.search(leaf.name) for leaf in leaves):
         unit = "frames"
     else:
-        return f"{count} positions along {name}"
+        unit = "positions"
     return f"{count} {unit}" + ("" if name == "length" else f" along {name}")
 
 

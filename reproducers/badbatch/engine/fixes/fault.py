@@ -6,12 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
+from badbatch.batch.array import Array
 from badbatch.batch.remap import Remap
 from badbatch.batch.tree import Node
 from badbatch.bundle.record import Culprit
 from badbatch.contract.report import Offenders
 from badbatch.engine.diagnosis.claims import BadValues, Change, Claim
-from badbatch.engine.diagnosis.facts import Array, Facts
+from badbatch.engine.diagnosis.facts import Facts
 from badbatch.replay.outcome import TracedViolation
 
 VOID = 255

@@ -9,9 +9,9 @@ from badbatch.batch.remap import Remap
 from badbatch.batch.tree import Node
 from badbatch.contract.failure import Kind
 from badbatch.engine.diagnosis.claims import BadValues, Change, ComputedFrom, RandomDraw
-from badbatch.engine.diagnosis.regions import IGNORED
 from badbatch.engine.diagnosis.units import holds_tokens
 from badbatch.engine.fixes.fault import Fault, Field, Proposal
+from badbatch.guards.table import IGNORED
 from badbatch.guards.violation import number
 from badbatch.replay.patches import Clamped, IgnoreIndex, LargerTable, MoreClasses
 
@@ -126,7 +126,9 @@ def _larger_table(fault: Fault) -> Iterator[Proposal]:
             f"give {table} at least {needed} rows."
         )
         proposal = Proposal("larger_table", text, (Change(patches=(larger,)),))
-        yield from _or_counted_from_one(field, proposal)
+        # In sequences of ids, a missing 0 says nothing of how they are counted.
+        is_sequences = len(field.leaf.shape) > 1 and field.column is None
+        yield from [proposal] if is_sequences else _or_counted_from_one(field, proposal)
         return
     start = f"If ids were added without resizing {table}, give it at least {needed} rows"
     hint = " In transformers, call `model.resize_token_embeddings(len(tokenizer))`."

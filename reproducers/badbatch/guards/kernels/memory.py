@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 
+from badbatch.batch.array import Array
 from badbatch.hooks.sites import Site
-
-Array = np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True)

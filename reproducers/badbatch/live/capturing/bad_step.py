@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from badbatch.batch.array import Array
 from badbatch.contract.failure import Failure, Kind
 from badbatch.guards.watch import Breach
 from badbatch.hooks import internals
@@ -13,7 +14,6 @@ from badbatch.live.capturing.blames import Blame, ModelCall, OperatorCall
 from badbatch.live.capturing.findings import Action, Finding
 from badbatch.live.capturing.passes import BackwardPass
 from badbatch.live.capturing.recorder import RecordedStep, Recorder
-from badbatch.live.samples.row_order import Array
 
 LOSS_IS_NOT_FINITE = "the loss is not finite"
 GRADIENTS_ARE_NOT_FINITE = "the gradients are not finite"
@@ -34,7 +34,7 @@ class BadStep:
     def finding(self, action: Action) -> Finding:
         if self.breach:
             return Finding.of_breach(self.breach, self.step, action)
-        return Finding(self.step, Failure(Kind.NOT_FINITE), self.cause, action)
+        return Finding.of(self.step, Failure(Kind.NOT_FINITE), self.cause, action)
 
     def error(self) -> Exception:
         if self.breach:

@@ -36,20 +36,23 @@ class Finding:
     failure: Failure
     cause: str
     action: Action
+    fingerprint: str
     culprits: Sequence[Culprit] = ()
     candidates: Sequence[int] = ()  # the indices of its batch, where no culprit is known
+
+    @classmethod
+    def of(
+        cls, step: RecordedStep | None, failure: Failure, cause: str, action: Action
+    ) -> "Finding":
+        known_by = fingerprint(failure, [statement_at(failure.line)], step and step.state.model)
+        return cls(step, failure, cause, action, known_by)
 
     @classmethod
     def of_breach(cls, breach: Breach, step: RecordedStep | None, action: Action) -> "Finding":
         violation = breach.violation
         value = wording.value_at(violation.argument, violation.coordinates, violation.value)
         cause = f"{value}; {wording.limit(violation)}{wording.at_line(violation.line)}"
-        return cls(step, violation.failure, cause, action)
-
-    @property
-    def fingerprint(self) -> str:
-        model = self.step and self.step.state.model
-        return fingerprint(self.failure, [statement_at(self.failure.line)], model)
+        return cls.of(step, violation.failure, cause, action)
 
     def __str__(self) -> str:
         rank, step = ranks.rank(), self.step.name if self.step else None

@@ -35,7 +35,7 @@ class FirstBadStep(Policy):
     step: str | None = None  # its name, once there is one
     written: Written | None = None
     weights: list[torch.Tensor] = field(default_factory=list)  # those that it spoiled
-    updates: int = 0  # with finite gradients
+    finite_updates: int = 0
     _has_optimizer: bool = False
 
     def on_step(self, call: StepCall, run: Callable[[], Any]) -> Any:
@@ -66,7 +66,7 @@ class FirstBadStep(Policy):
         are_finite = self._are_finite(weights)
         self.deferral.settle()  # now that it needs no wait of its own
         if self._is_watching():
-            self.updates += are_finite
+            self.finite_updates += are_finite
             self._judge(weights, are_finite)
 
     def _are_finite(self, weights: list[torch.Tensor]) -> bool:

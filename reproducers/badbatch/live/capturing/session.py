@@ -157,7 +157,7 @@ class Session:
             return None
         name, line = type(error).__name__, site_of(raised_through(error), {}).line
         cause = f"{name}: {wording.error_line(str(error))}{wording.at_line(line)}"
-        return Finding(step, Failure(name, line=line), cause, "raised")
+        return Finding.of(step, Failure(name, line=line), cause, "raised")
 
     def _tell(self, finding: Finding, error: BaseException, folder: Path) -> Told:
         if not (breach := self.breaches.behind(error)):
@@ -176,13 +176,13 @@ class Session:
         first, steps = self.first_bad, self.recorder.steps
         if first.step and not self._has_recovered():
             return (f"The gradients first stopped being finite in {first.step}.",)
-        if not (first.updates and steps) or host_copies.device_is_dead():
+        if first.step or not (first.finite_updates and steps) or host_copies.device_is_dead():
             return ()
         if all_finite(steps[-1].state.model.parameters()):
             return ()
         return (
-            f"The gradients of all {first.updates:,} updates were finite. So the optimizer, the "
-            "script or a checkpoint put the NaN or infinity into the weights.",
+            f"The gradients of all {first.finite_updates:,} updates were finite. So the optimizer, "
+            "the script or a checkpoint put the NaN or infinity into the weights.",
         )
 
 

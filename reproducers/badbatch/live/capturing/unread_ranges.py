@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from badbatch.guards.table import BadArgument, distinct, values_in
+from badbatch.guards.table import BadArgument, distinct, extremes, values_in
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Breach, located
 from badbatch.hooks import internals, operators
@@ -24,13 +24,13 @@ class Check:
     violation: Violation  # as it will be, but for the value
     operator: internals.Operator
     step: RecordedStep
-    ends: tuple[Tensor, Tensor]  # the least and the greatest value, on the device
+    ends: Tensor  # the least and the greatest value, on the device
     version: int
 
     def has_failed(self) -> Tensor:
         """Answers on the device."""
         low, high = self.unread.valid
-        least, most = (each.double() for each in self.ends)
+        least, most = self.ends.double().unbind()
         return ~((least >= low) & (most <= high))
 
     def breach(self, least: float, most: float) -> Breach:
@@ -72,12 +72,9 @@ class UnreadRanges:
         assert tensor is not None
         with unobserved(), operators.paused():
             values = tensor.detach()
-            least, most = torch.aminmax(
-                distinct(values) if among is None else values.where(among, 0)
-            )
-            safe = self._safe(tensor, unread)
+            ends, safe = extremes(values, among), self._safe(tensor, unread)
         kept, version = replace(unread, tensor=values), internals.version_of(values)
-        self.unsent.append(Check(kept, violation, call.operator, step, (least, most), version))
+        self.unsent.append(Check(kept, violation, call.operator, step, ends, version))
         self._made[safe.untyped_storage()] = (*unread.valid, among is not None)
         return safe
 
@@ -88,10 +85,10 @@ class UnreadRanges:
         groups, self._copies = defaultdict(list), {}
         unsent, self.unsent = self.unsent, []
         for check in unsent:
-            groups[check.ends[0].device, check.ends[0].dtype].append(check)
+            groups[check.ends.device, check.ends.dtype].append(check)
         with unobserved(), operators.paused():
             for checks in groups.values():
-                ends = pinned.sent(torch.stack([end for each in checks for end in each.ends]))
+                ends = pinned.sent(torch.stack([each.ends for each in checks]))
                 self._sent.append((checks, ends, pinned.Mark()))
 
     def read(self) -> tuple[Breach, RecordedStep] | None:
@@ -104,7 +101,7 @@ class UnreadRanges:
         failed = [
             (check, least, most)
             for checks, ends, _ in sent
-            for check, (least, most) in zip(checks, ends.view(-1, 2).tolist(), strict=True)
+            for check, (least, most) in zip(checks, ends.tolist(), strict=True)
             if not check.unread.valid[0] <= least <= most <= check.unread.valid[1]
         ]
         if not failed:

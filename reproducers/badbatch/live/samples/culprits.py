@@ -9,12 +9,12 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from badbatch.batch.array import Array
 from badbatch.batch.tree import Node, parse
 from badbatch.bundle.record import Culprit
 from badbatch.integrations.offers import LoadedBatch
 from badbatch.live.samples import holders, pipeline
 from badbatch.live.samples.identifiers import in_base
-from badbatch.live.samples.row_order import Array
 from badbatch.live.samples.rows import samples_of
 from badbatch.live.samples.ties import identity, source_of
 
@@ -82,8 +82,8 @@ def of_non_finite(
         if not is_usual and (found := _in_rows(loaded, leaf, [marks], frames)):
             return found, []
     tied = pairs[0][1]
-    has_rows = loaded.collate is default_collate and bad_rows is not None and not bad_rows.all()
-    if has_rows and bad_rows is not None and bad_rows.shape == tied.shape[:1] and bad_rows.any():
+    rows = tied.shape[:1] if loaded.collate is default_collate else None
+    if bad_rows is not None and bad_rows.shape == rows and bad_rows.any() and not bad_rows.all():
         return _in_rows(loaded, tied, [bad_rows], frames), []
     return [], [in_base(loaded.dataset, each)[1] for each in loaded.indices]
 

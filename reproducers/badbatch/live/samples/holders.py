@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from badbatch.batch.array import Array
 from badbatch.hooks import mapped_files
 from badbatch.hooks.mapped_files import TokenFile
 from badbatch.integrations.datasets import is_table, is_view_of, rows_holding
 from badbatch.integrations.transformers import is_tokenizer, token_texts
 from badbatch.live.samples.identifiers import Identifier, identifies
-from badbatch.live.samples.row_order import Array
 from badbatch.live.scopes import at_hand, name_of
 
 CONTEXT = 8  # values on each side
@@ -44,20 +44,19 @@ def holder_of(
     held = [x for x in at_hand(frames, _may_hold) if not any(is_view_of(x, y) for y in known)]
     files = {*filter(None, map(TokenFile.of, held)), *mapped_files.opened()}
     tables = [x for x in held if not isinstance(x, np.memmap)]
-    around = values[max(0, at - CONTEXT) : at].tolist(), values[at + 1 :][:CONTEXT].tolist()
+    around = [[each.item() for each in side] for side in _sides(values, at)]
     value, end = values[at].item(), time.monotonic() + MAX_SECONDS
     in_files = (place for file in files for place in _in_file(file, value))
     places = itertools.chain(in_files, *(_in_table(x, value, frames) for x in tables))
-    if holder := _best(places, *around, LEAST_MATCHING, end):
-        return holder
+    best = _best(places, around[0], around[1], LEAST_MATCHING, end)
     # A trainer that tokenizes and packs may leave the script nothing but the texts.
-    for tokenizer in at_hand(frames, is_tokenizer)[:1]:
+    for tokenizer in at_hand(frames, is_tokenizer)[:1] if best == [] else ():
         texts = token_texts(tokenizer, [value, *around[0], *around[1]])
         before, after = ("".join(texts.get(str(x), "") for x in side) for side in around)
         if word := texts.get(str(value), "").strip():
             places = itertools.chain(*(_in_table(x, word, frames) for x in tables))
-            return _best(places, _letters(before), _letters(after), LEAST_LETTERS, end)
-    return None
+            best = _best(places, _letters(before), _letters(after), LEAST_LETTERS, end)
+    return best[0] if best and len(best) == 1 else None
 
 
 Place = tuple[Sequence[Any], Sequence[Any], Holder]  # what stands before it, and after it
@@ -69,8 +68,11 @@ def _best(
     after: Sequence[Any],
     least: int,
     end: float,
-) -> Holder | None:
-    """`places` has a None now and then, so that a long search can be ended."""
+) -> list[Holder] | None:
+    """Returns those with the most matching neighbours, or None if the search was given up.
+
+    `places` has a None now and then, so that a long search can be ended.
+    """
     scores = dict[str, tuple[int, Holder]]()
     for place in places:
         if time.monotonic() > end or len(scores) > MAX_PLACES:
@@ -78,9 +80,8 @@ def _best(
         if place:
             score = _common(place[0][::-1], before[::-1]) + _common(place[1], after)
             scores[repr(place[2])] = score, place[2]
-    ranked = sorted(scores.values(), key=lambda each: -each[0])
-    is_clear = ranked and ranked[0][0] >= least
-    return ranked[0][1] if is_clear and all(x[0] < ranked[0][0] for x in ranked[1:2]) else None
+    most = max([least, *(score for score, _ in scores.values())])
+    return [holder for score, holder in scores.values() if score == most]
 
 
 def _may_hold(value: Any) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from badbatch.batch.array import Array
 from badbatch.batch.tree import Node, Place, parse
 
-Array = np.ndarray[Any, Any]
 Column = dict[int, Array]  # one field of a batch, by row
 
 

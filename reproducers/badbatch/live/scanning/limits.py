@@ -7,16 +7,17 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+
+from badbatch.batch.array import Array
 
 STEPS_TO_LEARN = 3
 PASSES_TO_ALLOW = 2  # once may be luck: a row's last token is often no input
 MAX_ALLOWED = 64
 FEW_VALUES = 256
 
-Array = np.ndarray[Any, Any]
 Dim = tuple[str, int]  # a field, and one of its dimensions
 Columns = tuple[int, ...] | None  # of the last dimension; None for all
 

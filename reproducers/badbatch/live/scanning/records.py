@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from badbatch.batch.array import Array
 from badbatch.contract.sample_names import source_name
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.hooks.sites import is_ours, stack
 from badbatch.live.samples import holders
-from badbatch.live.samples.row_order import Array
 from badbatch.live.scanning import faults
 from badbatch.live.scanning.ledger import BadRecord, End, Ledger, RoundOver
 

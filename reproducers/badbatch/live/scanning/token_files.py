@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from badbatch.batch.array import Array
 from badbatch.batch.nested import tensors_in
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
@@ -22,7 +23,6 @@ from badbatch.hooks import mapped_files, operators
 from badbatch.hooks.mapped_files import TokenFile
 from badbatch.live import monitor
 from badbatch.live.policy import Policy, StepCall
-from badbatch.live.samples.row_order import Array
 from badbatch.live.scanning import faults
 from badbatch.live.scanning.ledger import End, Fault, FileScan, Ledger, RoundOver
 from badbatch.live.scanning.pace import IDLE_SECONDS, PATIENT_SECONDS

@@ -15,7 +15,7 @@ fi
 
 touch .env
 chmod go= .env
-for name in BADBATCH_{TOKEN,WORKER_TOKEN,REDIS_PASSWORD,POSTGRES_PASSWORD}; do
+for name in BADBATCH_{TOKEN,WORKER_TOKEN,REDIS_PASSWORD,POSTGRES_PASSWORD,S3_PASSWORD}; do
     if ! grep -Eq "^\s*(export\s+)?$name\s*[=:]\s*\S" .env && [[ -z ${!name:-} ]]; then
         [[ -z $(tail -c 1 .env) ]] || echo >>.env # the last line had no end
         echo "$name=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')" >>.env

@@ -4,7 +4,7 @@ from badbatch_api.environment import Count, Duration, EnvironmentSettings, Size
 
 
 class Limits(EnvironmentSettings):
-    max_upload: Size = 8 << 30
+    max_upload: Size = 32 << 30
     max_queued: Count = 100  # for each owner
     stall_seconds: Duration = 60.0
     # Longer than a restart of the API, yet a lost worker's job is queued again within a minute.

@@ -1,5 +1,6 @@
 """Collects the service's Prometheus metrics. No label holds a user's text."""
 
+import math
 import time
 
 from prometheus_client import (
@@ -53,13 +54,15 @@ class Metrics:
             if job.started_at:
                 self._runs.observe(job.ended_at - job.started_at)
 
-    def render(self, store: JobStore, worker_registry: WorkerRegistry, reserve: Reserve) -> bytes:
-        self._full.set(reserve.is_disk_full())
-        self._free.set(reserve.free_bytes())
+    def render(
+        self, store: JobStore, worker_registry: WorkerRegistry, reserve: Reserve | None
+    ) -> bytes:
+        self._full.set(bool(reserve and reserve.is_disk_full()))
+        self._free.set(reserve.free_bytes() if reserve else math.inf)
         for status, count in store.counts().items():
             self._jobs.labels(status.value).set(count)
         self._oldest.set(max((time.time() - job.created_at for job in store.queued()), default=0))
-        workers = [(queue_of(worker.device), worker.confined) for worker in worker_registry.alive()]
+        workers = [(queue_of(x.device), x.confined) for x in worker_registry.alive().workers]
         for queue in QUEUES:
             for label, confined in (("true", True), ("false", False)):
                 self._workers.labels(queue, label).set(workers.count((queue, confined)))

@@ -1,6 +1,7 @@
 """The JSON messages that the API and its workers exchange over the `/internal` routes."""
 
 import json
+from pathlib import PurePosixPath
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,9 +11,11 @@ from badbatch.contract.options import Options
 from badbatch.contract.report import Progress, Report
 
 LEASE_HEADER = "Badbatch-Lease"
+MAX_KEPT_FILES = 100
 
 Queue = Literal["cpu", "cuda"]
 QUEUES: tuple[Queue, ...] = ("cpu", "cuda")
+FileRole = Literal["bundle", "code", "model", "state", "log"]
 Candidate = dict[str, list[tuple[int, int]]]  # as in `Progress.best`
 
 
@@ -45,14 +48,21 @@ class Submission(Message):
         return Options(**json.loads(self.options_json))
 
     @property
-    def paths(self) -> list[str]:
-        return [
-            path for path in (self.bundle, *self.code, self.model, self.state, self.log) if path
-        ]
+    def roles(self) -> dict[str, FileRole]:
+        """The role of each path."""
+        given: list[tuple[str | None, FileRole]] = [(self.bundle, "bundle")]
+        given += [(path, "code") for path in self.code]
+        given += [(self.model, "model"), (self.state, "state"), (self.log, "log")]
+        return {path: role for path, role in given if path}
+
+    def name_of(self, path: str) -> str:
+        """Returns the name by which the user knows a file."""
+        sent_as = self.name if path == self.bundle else self.given_names.get(path)
+        return sent_as or PurePosixPath(path).name
 
 
 class WorkerInfo(Message):
-    """A worker's id, device and sandbox. It is sent with each check-in and each claim."""
+    """A worker's id, device and sandbox. It is sent with each claim."""
 
     id: str = Field(pattern=r"^[\w.-]{1,100}$")
     device: str = Field(pattern=r"^(cpu|cuda:\d{1,4})$")
@@ -62,11 +72,28 @@ class WorkerInfo(Message):
     missing: tuple[str, ...] = ()
 
 
+class CheckIn(WorkerInfo):
+    """Says that a worker is alive."""
+
+    keeps: tuple[str, ...] = Field((), max_length=MAX_KEPT_FILES)
+    """The jobs of which it keeps a file."""
+
+
 class CheckInReply(Message):
     """The answer to a check-in."""
 
     again_in: float
     """Seconds until the worker should check in again."""
+    deleted: tuple[str, ...]
+    """The jobs among `keeps` whose files it must now delete."""
+
+
+class PartInfo(Message):
+    """One uploaded file of a claimed job."""
+
+    size: int
+    identity: str = Field(pattern="^[0-9a-f]{64}$")
+    """Equal for two files only if they have the same owner and the same bytes."""
 
 
 class ClaimReply(Message):
@@ -74,6 +101,8 @@ class ClaimReply(Message):
 
     lease: str
     submission: Submission
+    parts: dict[str, PartInfo]
+    """By the submission's paths."""
     resume: Candidate | None = None
     """The smallest failing batch that an earlier attempt found."""
 

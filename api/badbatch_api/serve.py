@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import fcntl
 import ipaddress
 import secrets
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote
 
@@ -26,7 +25,7 @@ from badbatch_api.settings import (
     ServeSettings,
     ServiceConfig,
 )
-from badbatch_api.store.database import unusable_folder
+from badbatch_api.store.pairing import locked_folder
 from badbatch_api.worker_pool import WorkerPool
 
 TICKS_PER_WORKER_CHECK = 20  # uvicorn ticks ten times a second
@@ -49,7 +48,8 @@ def serve(
                 f"This host cannot sandbox an upload, so the service will not listen on {host}.",
                 f"Leave out --host, or set {ALLOW_UNSANDBOXED}=1 if you trust every user.",
             )
-        held.enter_context(_only_service_of(config.data))
+        if config.uses_data_folder:
+            held.enter_context(locked_folder(config.data))
         service = Service.open(config)
         if not (workers or settings.worker_token):
             _require_stored_worker_token(service)
@@ -91,23 +91,6 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-@contextlib.contextmanager
-def _only_service_of(data: Path) -> Iterator[None]:
-    """A second one would take the first one's uploads for the remains of a crash."""
-    try:
-        data.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (data / "serve.lock").open("ab")
-    except OSError as error:
-        raise unusable_folder(data, error.strerror) from error
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            message = f"Another `badbatch serve` is using {data}."
-            raise BadInput("data_in_use", message, "Stop it, or give another --data.") from None
-        yield
-
-
 def _require_stored_worker_token(service: Service) -> None:
     if not any(owner.role == "worker" for owner in service.tokens.owners()):
         raise BadInput(
@@ -124,6 +107,7 @@ def _configure(settings: ServeSettings, data: Path, listener: socket.socket) -> 
         worker_token=settings.worker_token or secrets.token_hex(24),
         broker_url=settings.broker_url or broker.embedded_url(data),
         database_url=settings.database_url,
+        storage_url=settings.storage_url,
         limits=Limits(),
         needs_sandbox=_exposed(listener) and not settings.allow_unsandboxed,
     )
@@ -156,7 +140,7 @@ def _local_url(listener: socket.socket) -> str:
 
 def _print_address(listener: socket.socket, config: ServiceConfig, token_is_new: bool) -> None:
     url = _local_url(listener)
-    lines = [f"badbatch is serving at {url}, with its data in {config.data}"]
+    lines = [f"badbatch is serving at {url}, with its data in {config.storage_url or config.data}"]
     # A configured token outlives this process, so it is kept out of log files.
     # The link has it in the fragment, which a browser never sends.
     if token_is_new or sys.stdout.isatty():

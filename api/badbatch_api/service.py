@@ -1,4 +1,7 @@
-"""`Service`: the state that all routes share, and the periodic sweep for lost and old jobs."""
+"""`Service`: the state that all routes share, and the periodic sweeps.
+
+Whatever two replicas must agree on is in the database, so each of them runs every sweep.
+"""
 
 import contextlib
 import logging
@@ -14,15 +17,19 @@ from badbatch_api.dispatch import Dispatcher
 from badbatch_api.metrics import Metrics
 from badbatch_api.settings import ServiceConfig
 from badbatch_api.store.database import open_database, unusable_folder
-from badbatch_api.store.folders import Folders
+from badbatch_api.store.erasing import Eraser
+from badbatch_api.store.files import FileStore
 from badbatch_api.store.job import Job, Status
 from badbatch_api.store.jobs import JobStore
+from badbatch_api.store.pairing import pair
 from badbatch_api.store.reserve import Reserve
+from badbatch_api.store.storage import Storage
 from badbatch_api.store.tokens import TokenStore
 from badbatch_api.waiters import Waiters
 from badbatch_api.worker_registry import WorkerRegistry
 
 SECONDS_PER_DAY = 86_400
+WAITER_SECONDS = 0.1  # how late a waiting request may learn what another replica did
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -33,32 +40,35 @@ class Service:
     config: ServiceConfig
     store: JobStore
     tokens: TokenStore
-    folders: Folders
-    reserve: Reserve
+    files: FileStore
+    eraser: Eraser
+    reserve: Reserve | None  # None if nothing is kept on this host's disk
     worker_registry: WorkerRegistry
     dispatcher: Dispatcher
     waiters: Waiters = field(default_factory=Waiters)
     metrics: Metrics = field(default_factory=Metrics)
-    admission: threading.Lock = field(default_factory=threading.Lock)  # held to add a job
 
     @classmethod
     def open(cls, config: ServiceConfig) -> "Service":
+        reserve = None
         try:
-            folders, reserve = Folders(config.data), Reserve(config.data)
-            reserve.is_disk_full()  # if it is, the database needs the reserve to open
+            if config.uses_data_folder:
+                reserve = Reserve(config.data)
+                reserve.is_disk_full()  # if it is, the database needs the reserve to open
         except OSError as error:
             raise unusable_folder(config.data, error.strerror) from error
         database = open_database(config.data, config.database_url)
-        store = JobStore(database, config.limits.lease_seconds)
-        try:
-            folders.recover(store.has)
-        except OSError as error:
-            raise unusable_folder(config.data, error.strerror) from error
-        worker_registry = WorkerRegistry(timeout=config.limits.lease_seconds / 2)
-        dispatcher = Dispatcher(broker.connect(config.broker_url), store, worker_registry)
-        return cls(
-            config, store, TokenStore(database), folders, reserve, worker_registry, dispatcher
-        )
+        url, lease_seconds = config.storage_url, config.limits.lease_seconds
+        storage = Storage.bucket(url) if url else Storage.folder(config.data)
+        pair(database, storage)
+        eraser = Eraser(database)
+        eraser.keep_room()
+        store = JobStore(database, lease_seconds)
+        workers = WorkerRegistry(database, timeout=lease_seconds / 2)
+        app = broker.connect(config.broker_url)
+        dispatcher = Dispatcher(app, store, workers, config.has_embedded_broker)
+        files = FileStore(database, storage)
+        return cls(config, store, TokenStore(database), files, eraser, reserve, workers, dispatcher)
 
     async def look_up(self, query: Callable[..., T], *keys: str) -> T:
         """Runs a query for one row, without blocking the event loop.
@@ -69,6 +79,16 @@ class Service:
             return await to_thread.run_sync(query, *keys)
         return query(*keys)
 
+    def is_disk_full(self) -> bool:
+        return self.reserve is not None and self.reserve.is_disk_full()
+
+    def has_room_for(self, size: int) -> bool:
+        if self.is_disk_full():
+            return False
+        return (
+            not (self.reserve and self.files.storage.is_local) or size <= self.reserve.free_bytes()
+        )
+
     def publish(self, job: Job) -> None:
         """Logs and counts a job's new status, and notifies the workers or the waiting requests."""
         log.info("job %s is %s", job.id, job.status.value)
@@ -78,37 +98,64 @@ class Service:
         elif job.status.ended:
             self.waiters.wake(job.id)
 
-    def sweep(self) -> None:
-        """Queues again the jobs whose worker or message was lost, and removes the old ones."""
-        self.reserve.is_disk_full()
+    @contextlib.contextmanager
+    def sweeping(self) -> Iterator[None]:
+        """Runs the sweeps until the block ends, each in a thread, so that none delays another."""
+        seconds = self.config.limits.sweep_seconds
+        with contextlib.ExitStack() as sweeps:
+            sweeps.callback(self.dispatcher.close)
+            for sweep in (self._requeue_lost, self._remove_old, self._tidy_database):
+                sweeps.enter_context(_every(seconds, sweep))
+            if self.config.database_url:
+                sweeps.enter_context(_every(WAITER_SECONDS, self._wake_for_other_replicas))
+            yield
+
+    def _requeue_lost(self) -> None:
         for job in self.store.expire():
             log.warning("job %s lost its worker", job.id)
             self.metrics.leases_lost.inc()
             self.publish(job)
         self.dispatcher.resend_missing()
+
+    def _remove_old(self) -> None:
         if days := self.config.limits.retention_days:
             for job in self.store.delete_ended(days * SECONDS_PER_DAY):
-                self.folders.remove(job.id)
                 log.info("job %s is past its retention, and was removed", job.id)
+        self.files.expire(self.is_disk_full())
+        self.files.delete_dropped()
 
-    @contextlib.contextmanager
-    def sweeping(self) -> Iterator[None]:
-        """Calls `sweep` from a background thread until the block ends."""
-        over = threading.Event()
+    def _tidy_database(self) -> None:
+        self.eraser.erase_deleted()
+        self.eraser.keep_room()
 
-        def keep_sweeping() -> None:
-            # Waiting first lets live workers renew leases that ran out while the API was down.
-            while not over.wait(self.config.limits.sweep_seconds):
-                try:
-                    self.sweep()
-                except Exception as error:
-                    log.warning("the sweep failed, and will be tried again: %s", error)
+    def _wake_for_other_replicas(self) -> None:
+        if watched := self.waiters.watched():
+            statuses = self.store.existing(watched)
+            for job_id in watched:
+                if job_id not in statuses or statuses[job_id].ended:
+                    self.waiters.wake(job_id)
 
-        sweeper = threading.Thread(target=keep_sweeping, name="sweeper", daemon=True)
-        sweeper.start()
-        try:
-            yield
-        finally:
-            over.set()
-            sweeper.join()
-            self.dispatcher.close()
+
+@contextlib.contextmanager
+def _every(seconds: float, sweep: Callable[[], None]) -> Iterator[None]:
+    over = threading.Event()
+
+    def repeat() -> None:
+        last_fault = None
+        # Waiting first lets live workers renew leases that ran out while the API was down.
+        while not over.wait(seconds):
+            try:
+                sweep()
+                last_fault = None
+            except Exception as error:
+                if type(error) is not last_fault:
+                    log.warning("a sweep failed, and will be tried again: %s", error)
+                last_fault = type(error)
+
+    thread = threading.Thread(target=repeat, name=sweep.__name__, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()

@@ -18,6 +18,7 @@ TOKEN = variable("token")
 WORKER_TOKEN = variable("worker_token")
 BROKER_URL = variable("broker_url")
 DATABASE_URL = variable("database_url")
+STORAGE_URL = variable("storage_url")
 ALLOW_UNSANDBOXED = variable("allow_unsandboxed")
 HEALTH_FILE = variable("health_file")
 
@@ -43,6 +44,16 @@ def _check_broker_url(url: str) -> str:
     return url
 
 
+def _check_storage_url(url: str) -> str:
+    if not re.fullmatch(r"s3://[\w.-]+(/[\w.=-]+)*/?", url, re.ASCII):
+        raise BadInput(
+            "bad_setting",
+            f"{STORAGE_URL} is not the URL of an S3 bucket.",
+            "Give s3://BUCKET/PREFIX, with the keys and any endpoint in the AWS_* variables.",
+        )
+    return url
+
+
 def _with_driver(url: str) -> str:
     """Returns a PostgreSQL URL in the form that SQLAlchemy needs, which names the driver."""
     scheme, _, rest = url.partition("://")
@@ -64,6 +75,12 @@ class DatabaseSettings(EnvironmentSettings):
     database_url: Annotated[str | None, AfterValidator(_with_driver), Field(repr=False)] = None
 
 
+class StorageSettings(DatabaseSettings):
+    """What `badbatch move-data` reads. Without a URL, the files are in the data folder."""
+
+    storage_url: Annotated[str | None, AfterValidator(_check_storage_url)] = None
+
+
 class WorkerSettings(EnvironmentSettings):
     """What `badbatch worker` needs to reach the API and the queue."""
 
@@ -71,7 +88,7 @@ class WorkerSettings(EnvironmentSettings):
     broker_url: Annotated[str | None, AfterValidator(_check_broker_url), Field(repr=False)] = None
 
 
-class ServeSettings(WorkerSettings, DatabaseSettings):
+class ServeSettings(WorkerSettings, StorageSettings):
     """What `badbatch serve` reads, apart from its `Limits`."""
 
     token: Token = None
@@ -97,6 +114,7 @@ class ServiceConfig:
     database_url: str | None = field(repr=False)
     limits: Limits
     needs_sandbox: bool  # other hosts can reach it, and the operator has not opted out
+    storage_url: str | None = None
 
     def __post_init__(self) -> None:
         if self.token == self.worker_token:
@@ -105,3 +123,11 @@ class ServiceConfig:
                 f"{TOKEN} and {WORKER_TOKEN} are the same, so a user could act as a worker.",
                 "Give each its own value.",
             )
+
+    @property
+    def has_embedded_broker(self) -> bool:
+        return self.broker_url.startswith("sqla+")
+
+    @property
+    def uses_data_folder(self) -> bool:
+        return self.has_embedded_broker or not (self.database_url and self.storage_url)

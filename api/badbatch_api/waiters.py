@@ -35,6 +35,10 @@ class Waiters:
             with self._lock:
                 del self._waiting[wake]
 
+    def watched(self) -> set[str]:
+        with self._lock:
+            return {*self._waiting.values()}
+
     def wake(self, job_id: str) -> None:
         with self._lock:
             for wake, watched in self._waiting.items():

@@ -28,7 +28,7 @@ class WorkerPool:
             WORKER_TOKEN: config.worker_token,
             BROKER_URL: config.broker_url,
         }
-        for secret in (TOKEN, DATABASE_URL):
+        for secret in (TOKEN, DATABASE_URL, *(x for x in os.environ if x.startswith("AWS_"))):
             self._env.pop(secret, None)
         self._workers = [self._start() for _ in range(size)]
         self.error: BadInput | None = None  # the set-up error that ended the last worker

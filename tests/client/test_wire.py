@@ -55,7 +55,7 @@ def test_an_upload_whose_answer_is_lost_is_repeated_under_the_same_key(service, 
     _, (first, body), (second, again) = service.seen
     assert first["Idempotency-Key"] and first["Idempotency-Key"] == second["Idempotency-Key"]
     sent = parts(second, again)
-    assert body == again and sent["bundle"] == bundle.read_bytes()
+    assert parts(first, body) == sent and sent["bundle"] == bundle.read_bytes()
     assert (sent["model"], sent["model_kwargs"]) == (b"nets:build", b'{"n": 2}')
 
 

@@ -13,7 +13,12 @@ from pathlib import Path
 import pytest
 
 RECIPES = Path(__file__).with_name("stand_ins")
-PACKAGES = {"python": "python", "postgres": "postgresql", "redis": "redis-server"}
+PACKAGES = {
+    "python": ["python"],
+    "postgres": ["postgresql"],
+    "redis": ["redis-server"],
+    "seaweedfs": ["seaweedfs", "curl"],
+}
 DEBIAN = "badbatch-test-debian"
 
 
@@ -33,12 +38,12 @@ class BaseImages:
             self._engine.can("rmi", "--force", image)
 
     def _pull(self, image):
-        return self._may_pull and self._engine.can("pull", f"docker.io/library/{image}")
+        return self._may_pull and self._engine.can("pull", _in_full(image))
 
     def _make_stand_in(self, image):
         if missing := [each for each in ("mmdebstrap", "micromamba") if not shutil.which(each)]:
             pytest.exit(f"Install {' and '.join(missing)} for a stand-in, or load {image}.")
-        name, release = re.match(r"(\w+):([\d.]+)", image).groups()
+        name, release = re.search(r"(\w+):([\d.]+)", image).groups()
         with tempfile.TemporaryDirectory() as scratch:
             if DEBIAN not in self._made:
                 self._make_debian(Path(scratch, "debian.tar"))
@@ -46,17 +51,21 @@ class BaseImages:
             self._engine.run(
                 *("micromamba", "create", "--yes", "--quiet", "--channel", "conda-forge"),
                 *("--prefix", context / "local", "--relocate-prefix", "/usr/local"),
-                f"{PACKAGES[name]}={release}",
+                *(f"{PACKAGES[name][0]}={release}", *PACKAGES[name][1:]),
             )
             _write_pip_settings(context / "etc")
             recipe = context / f"{name}.Dockerfile"
-            self._engine("build", "--tag", f"docker.io/library/{image}", "--file", recipe, context)
+            self._engine("build", "--tag", _in_full(image), "--file", recipe, context)
             self._made.append(image)
 
     def _make_debian(self, archive):
         self._engine.run("mmdebstrap", "--variant=apt", "bookworm", archive)
         self._engine("import", archive, DEBIAN)
         self._made.append(DEBIAN)
+
+
+def _in_full(image):
+    return f"docker.io/{image}" if "/" in image else f"docker.io/library/{image}"
 
 
 def _write_pip_settings(etc):

@@ -36,7 +36,7 @@ class Checkout:
         return self.engine.run("make", "up", cwd=self.folder)
 
     def attempt(self, *words):
-        command = [*compose_command(), "--profile", "gpu", *words]
+        command = [*compose_command(), "--profile", "gpu", "--profile", "s3", *words]
         return self.engine.attempt(*command, cwd=self.folder)
 
     def compose(self, *words):

@@ -107,7 +107,7 @@ def assert_confined_as_a_worker(stack, service):
 
 def test_one_command_makes_private_secrets_and_healthy_services(stack):
     made = [value for name, value in stack.settings.items() if name.endswith(("TOKEN", "PASSWORD"))]
-    assert len(set(made)) == 4 and min(map(len, made)) >= 32
+    assert len(set(made)) == 5 and min(map(len, made)) >= 32
     assert (stack.folder / ".env").stat().st_mode & 0o077 == 0
     for service in ("api", "worker", "postgres", "redis"):
         assert stack.inspect(service)["State"]["Health"]["Status"] == "healthy"
@@ -149,12 +149,19 @@ class TestTheCpuWorker:
         assert_compiles(user)
 
 
-def test_secrets_and_jobs_outlive_the_containers(stack, user):
+def test_secrets_and_jobs_outlive_the_containers_and_a_move_to_the_bucket(stack, user):
+    """The tests after this one run on the bucket."""
     job, settings = shrink(user, BAD_ID, "cpu"), stack.settings
     test_file = download_test(user, job)
+    with (stack.folder / ".env").open("a") as file:
+        file.write("COMPOSE_PROFILES=s3\nBADBATCH_STORAGE_URL=s3://badbatch\n")
+    stack.compose("stop", "api")
+    stack.compose("up", "--wait", "s3")
+    stack.compose("run", "--rm", "--no-deps", "-T", "api", "move-data", "--data", "/data")
     stack.compose("down")
     stack.make_up()
-    assert (stack.settings, download_test(user, job)) == (settings, test_file)
+    assert "with its data in s3://badbatch" in stack.compose("logs", "api")
+    assert settings.items() <= stack.settings.items() and download_test(user, job) == test_file
 
 
 class TestTheGpuWorker:

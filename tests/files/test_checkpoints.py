@@ -1,6 +1,5 @@
 """Checkpoints as trainers write them give the same model, here and after an upload."""
 
-import contextlib
 import shutil
 
 import pytest
@@ -9,7 +8,8 @@ from peft import LoraConfig, get_peft_model
 from torch.distributed import checkpoint
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from badbatch.client.remote.upload import Upload
+from badbatch.client.remote.upload import parts_of
+from badbatch.contract.pieces import Cutter
 from badbatch.contract.request import Request
 from files.forks import refusal, replayed
 from files.tagger import IDS, trained
@@ -50,12 +50,13 @@ def saved(tmp_path_factory):
 def uploaded(request, folder):
     """Returns the files that a worker would get."""
     given = {"model": request.model, "state": ()}
-    with contextlib.ExitStack() as files:
-        for part, (name, content) in Upload(request, files, print)._parts(request):
-            if name and part in given:
-                content.seek(0)
-                (folder / part).write_bytes(content.read())
-                given[part] = folder / part
+    for part in parts_of(request, print):
+        if part.filename and part.name in given:
+            given[part.name] = folder / part.name
+            with given[part.name].open("wb") as file:
+                cutter = Cutter(file.write)
+                part.write_to(cutter)
+                cutter.close()
     return given
 
 

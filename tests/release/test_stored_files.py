@@ -12,7 +12,7 @@ import badbatch
 from badbatch.live.scanning.result import ScanResult
 from badbatch.output.results.files import RESULT_FILES, is_ours
 from jobs import run_pytest
-from service.harness import Server
+from service.harness import Command, Server
 
 FIXTURES = Path(__file__).with_name("fixtures")
 since_scans = pytest.mark.parametrize("stored", ["78f861a"], indirect=True)
@@ -82,10 +82,18 @@ def test_the_files_of_a_run_and_a_scan_open_and_are_known_as_ours(stored):
     assert done.returncode == 1 and "dataset[13]" in done.stdout
 
 
-def test_a_data_folder_is_served_to_the_old_token(stored):
-    token = (stored / "token.txt").read_text().strip()
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_a_data_folder_is_served_to_the_old_token(request, stored, is_moved):
+    token, data, settings = (stored / "token.txt").read_text().strip(), "data", {}
     reports = {each.parts[-3]: each for each in stored.glob("data/jobs/*/*/report.json")}
-    with Server(stored, "--workers", 0, "--data", "data") as server:
+    if is_moved:
+        bucket, postgres = map(request.getfixturevalue, ("bucket", "postgres"))
+        data, settings = "elsewhere", bucket.variables | {"BADBATCH_STORAGE_URL": bucket.new_url()}
+        settings["BADBATCH_DATABASE_URL"] = postgres.new_database()
+        for says in (f"Jobs: {len(reports)}. ", "Nothing was moved"):
+            with Command(stored, "move-data", "--data", "data", **settings) as move:
+                assert move.process.wait() == 0 and says in move.output
+    with Server(stored, "--workers", 0, "--data", data, **settings) as server:
         ada = server.client(token)
         assert {each["id"] for each in ada.get("/v1/jobs").json()["jobs"]} == reports.keys()
         assert server.user.get("/v1/jobs").json()["jobs"] == []  # they are still ada's alone
@@ -99,14 +107,19 @@ def test_a_data_folder_is_served_to_the_old_token(stored):
             archive = zipfile.ZipFile(io.BytesIO(served.pop("reproducer.zip")))
             assert served == files == {name: archive.read(name) for name in archive.namelist()}
 
+            again = ada.post("/v1/jobs", files={"from_job": (None, job_id)}).json()["id"]
+            bundle = (report.parents[1] / "parts/bundle.pt").read_bytes()
+            assert server.received(again)[1]["bundle.pt"] == bundle
+
 
 @since_scans
 def test_a_link_still_opens_and_an_upload_goes_with_its_last_job(stored):
     token, link = ((stored / name).read_text().strip() for name in ("token.txt", "link.txt"))
+    size = next(stored.glob("data/uploads/*/*")).stat().st_size
     with Server(stored, "--workers", 0, "--data", "data") as server:
         assert "23" in server.client("nobody").get(link).json()["report"]["cause"]
         ada, uploads = server.client(token), []
         for job in ada.get("/v1/jobs").json()["jobs"]:
             ada.delete(f"/v1/jobs/{job['id']}").raise_for_status()
-            uploads.append(len([*stored.glob("data/uploads/*/*")]))
-    assert uploads == [1, 0]
+            uploads.append(sum(x.stat().st_size == size for x in (stored / "data").rglob("*")))
+    assert uploads == [1, 0] and not (stored / "data/jobs").exists()

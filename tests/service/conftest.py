@@ -1,5 +1,6 @@
 import pytest
 
+from service.bucket import Bucket
 from service.harness import Redis, Server
 from service.postgres import running_postgres
 
@@ -15,6 +16,13 @@ def api(tmp_path_factory):
 def postgres():
     with running_postgres() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def bucket(tmp_path_factory):
+    server = Bucket(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.kill()
 
 
 @pytest.fixture

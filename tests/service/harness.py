@@ -14,7 +14,7 @@ import httpx
 import psutil
 import pytest
 
-from badbatch_api.protocol import WorkerInfo
+from badbatch_api.protocol import LEASE_HEADER, ClaimReply, WorkerInfo
 
 # pip puts a command beside the interpreter only in a virtual environment.
 PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
@@ -52,7 +52,8 @@ def compose_command():
 
 
 def environment(**settings):
-    return {k: v for k, v in os.environ.items() if not k.startswith("BADBATCH_")} | settings
+    theirs = {k: v for k, v in os.environ.items() if not k.startswith(("BADBATCH_", "AWS_"))}
+    return theirs | settings
 
 
 def run_demo(folder, **settings):
@@ -182,7 +183,15 @@ class Server(Command):
         return connection
 
     def stored(self):
-        return sorted([*self.data.glob("incoming/*"), *self.data.glob("jobs/*")])
+        return sorted(x for x in self.data.glob("pieces/*") if not x.name.startswith("mark-"))
+
+    def received(self, job_id):
+        """Claims a job as a worker would. Returns the claim, and the bytes of each part."""
+        url = f"/internal/jobs/{job_id}"
+        claim = ClaimReply(**self.worker.post(f"{url}/claim", json=WORKER.model_dump()).json())
+        lease = {LEASE_HEADER: claim.lease}
+        answers = {x: self.worker.get(f"{url}/parts/{x}", headers=lease) for x in claim.parts}
+        return claim, {x: answer.raise_for_status().content for x, answer in answers.items()}
 
     def submit(self, *parts, **texts):
         answer = self.post(*parts, **texts)

@@ -61,7 +61,7 @@ def config(*flags, **settings):
 
 
 def test_the_files_are_valid():
-    files = ["-f", "docker-compose.yml", "-f", "docker-compose.remote.yml", "--profile", "gpu"]
+    files = ["-f", "docker-compose.yml", "-f", "docker-compose.remote.yml", "--profile", "*"]
     done = config(*files, **SECRETS, BADBATCH_PUBLISH="127.0.0.1")
     assert (done.returncode, done.stderr) == (0, "")
 

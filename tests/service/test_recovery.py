@@ -3,6 +3,7 @@
 import base64
 import json
 import signal
+import time
 from contextlib import closing
 
 import pytest
@@ -10,6 +11,8 @@ from redis import Redis as RedisClient
 
 from badbatch.contract.report import Progress
 from badbatch_api.protocol import WorkerInfo
+from badbatch_api.store.database import open_database
+from badbatch_api.store.files import FileStore
 from badbatch_worker.api_client import Claim, JobUnavailable, check_in, connect
 from service.harness import BUNDLE, OPENING, TOKEN, WORKER, WORKER_TOKEN, Redis, Server, eventually
 
@@ -93,10 +96,13 @@ def test_a_killed_api_keeps_whole_jobs_and_no_half_one(tmp_path):
     with Server(tmp_path, "--workers", 0) as server:
         job_id = server.submit(BUNDLE)
         before = server.stored()
-        with server.begin("POST", "/v1/jobs", TOKEN, 1 << 30, OPENING + bytes(2 << 20)):
-            eventually(lambda: len(list(server.data.glob("jobs/*/parts/*"))) == 2)
+        with server.begin("POST", "/v1/jobs", TOKEN, 1 << 30, OPENING + bytes(10 << 20)):
+            eventually(lambda: server.stored() != before)
             server.process.kill()
             server.process.wait()
-    with Server(tmp_path, "--workers", 0) as server:
-        assert server.stored() == before
-        assert server.job(job_id)["status"] == "queued"
+    with Server(tmp_path, "--workers", 0, **BRISK) as server:
+        assert [job["id"] for job in server.user.get("/v1/jobs").json()["jobs"]] == [job_id]
+        in_an_hour = FileStore(open_database(server.data), None, lambda: time.time() + 3601)
+        in_an_hour.expire()
+        assert eventually(lambda: server.stored() == before)
+        assert server.received(job_id)[1] == {"bundle.pt": BUNDLE[2]}

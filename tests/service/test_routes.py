@@ -61,7 +61,7 @@ def test_every_v1_route_needs_the_token(api):
     stranger = api.client()
     paths = stranger.get("/openapi.json").json()["paths"]
     routes = [(verb, path) for path in paths if path.startswith("/v1") for verb in paths[path]]
-    assert len(routes) == 9
+    assert len(routes) == 13
     for verb, path in routes:
         assert refusal(stranger.request(verb, path)) == (401, "unauthorized")
 
@@ -159,9 +159,11 @@ def test_a_worker_moves_only_the_jobs_own_files(claim, tmp_path):
 
 
 def test_delete_removes_the_job_and_its_files(api, claim):
+    claim.upload("report.md", io.BytesIO(b"only this job's"))
+    (piece,) = (each for each in api.stored() if each.read_bytes() == b"only this job's")
     assert api.user.delete(f"/v1/jobs/{claim.job_id}").status_code == 204
     assert refusal(api.user.get(f"/v1/jobs/{claim.job_id}")) == (404, "no_such_job")
-    assert not (api.data / "jobs" / claim.job_id).exists()
+    assert not piece.exists()
     with pytest.raises(JobUnavailable):
         claim.heartbeat(None)
 
@@ -173,9 +175,9 @@ def test_a_cancel_does_not_wait_for_an_engine_that_has_not_begun(api, claim):
 
 
 def test_retries_with_one_key_make_one_job(api):
-    before = len(api.stored())
+    before, bundle = len(api.stored()), ("bundle", "new.pt", b"sent four times")
     with ThreadPoolExecutor() as pool:
-        answers = list(pool.map(lambda _: api.post(BUNDLE, key="run 7"), range(4)))
+        answers = list(pool.map(lambda _: api.post(bundle, key="run 7"), range(4)))
     assert len({answer.headers["Location"] for answer in answers}) == 1
     assert len(api.stored()) == before + 1
 

@@ -1,9 +1,11 @@
 """Uploads are kept once and used again, a full disk can be cleared, and a link opens little."""
 
+import contextlib
 import io
 import os
 import shlex
 import subprocess
+import threading
 import zipfile
 from contextlib import closing
 
@@ -14,7 +16,17 @@ from badbatch.contract.report import Picture
 from badbatch.output.results.files import COPY_OF
 from badbatch_api.http.examples import REPORT
 from badbatch_worker.api_client import Claim, connect
-from service.harness import BADBATCH, BUNDLE, TOKEN, WORKER, WORKER_TOKEN, Command, Server, refusal
+from service.harness import (
+    BADBATCH,
+    BUNDLE,
+    TOKEN,
+    WORKER,
+    WORKER_TOKEN,
+    Command,
+    Server,
+    eventually,
+    refusal,
+)
 
 LARGE = ("bundle", "large.pt", os.urandom(2 << 20))
 
@@ -40,21 +52,41 @@ def ended(server, report=REPORT, **files):
     return claim.job_id
 
 
-def inode(server, job_id):
-    return (server.data / "jobs" / job_id / "parts/bundle.pt").stat().st_ino
-
-
 def test_one_users_jobs_share_an_upload_until_the_last_is_deleted(server, ada):
+    def copies():
+        return sum(each.read_bytes() == LARGE[2] for each in server.stored())
+
     first, second = server.submit(LARGE), server.submit(LARGE)
     third = server.submit(from_job=first)
     hers = ada.post("/v1/jobs", files={"bundle": LARGE[1:]}).json()["id"]
-    assert inode(server, first) == inode(server, second) == inode(server, third)
-    assert inode(server, hers) != inode(server, first)
+    assert copies() == 2
     assert refusal(ada.post("/v1/jobs", files={"from_job": (None, first)})) == (404, "no_such_job")
     ada.delete(f"/v1/jobs/{hers}")
     for job_id, left in ((first, 1), (second, 1), (third, 0)):
         server.user.delete(f"/v1/jobs/{job_id}")
-        assert len([*server.data.glob("uploads/*/*")]) == left
+        assert copies() == left
+
+
+def test_from_job_leaves_a_file_out_or_gives_it_another_role(server):
+    files = [
+        ("model", "net.pt", b"net"),
+        ("state", "README.md", b"# Hi"),
+        ("log", "a.py", b"a = 1"),
+    ]
+    first = server.job(server.submit(BUNDLE, *files))
+    ids = {part["name"]: part["id"] for part in first["parts"]}
+
+    def again(**roles):
+        texts = [("role", None, f"{ids[name]}:{role}") for role, name in roles.items()]
+        return server.post(*texts, from_job=first["id"])
+
+    job = again(none="README.md", code="a.py", state="net.pt").json()
+    roles = [(part["name"], part["role"]) for part in job["parts"]]
+    assert roles == [("bundle.pt", "bundle"), ("a.py", "code"), ("net.pt", "state")]
+    received = {"bundle.pt": BUNDLE[2], "code/a.py": b"a = 1", "state.pt": b"net"}
+    assert server.received(job["id"])[1] == received
+    assert "'bundle.pt' and 'net.pt'" in again(bundle="net.pt").json()["error"]["message"]
+    assert refusal(again(none="bundle.pt")) == refusal(again(x="a.py")) == (422, "bad_part")
 
 
 def test_from_job_adds_and_replaces(server):
@@ -68,14 +100,14 @@ def test_from_job_adds_and_replaces(server):
     ]
     assert "No GPU worker" in job["waiting"]
     for job_id, content in ((first, b"old"), (job["id"], b"new")):
-        assert (server.data / "jobs" / job_id / "parts/code/model-v2.py").read_bytes() == content
+        assert server.received(job_id)[1]["code/model-v2.py"] == content
 
 
 def test_the_zip_is_not_stored(server):
     job_id = ended(server, minimal_pt=LARGE[2], report_md=b"# Cause")
     with zipfile.ZipFile(io.BytesIO(server.file(job_id, "reproducer.zip").content)) as archive:
         assert [*map(archive.read, archive.namelist())] == [b"# Cause", LARGE[2]]
-    assert not [*server.data.rglob("reproducer.zip")]
+    assert not any(each.read_bytes().startswith(b"PK\3") for each in server.stored())
 
 
 def test_jobs_are_found_by_fingerprint(server, ada):
@@ -83,6 +115,7 @@ def test_jobs_are_found_by_fingerprint(server, ada):
     page = server.user.get("/v1/jobs?fingerprint=a1&limit=1").json()
     jobs = page["jobs"] + server.user.get(page["next"]).json()["jobs"]
     assert [job["id"] for job in jobs] == [same[2], same[0]]
+    assert page["fingerprints"] == {"a1": 2}
     assert ada.get("/v1/jobs?fingerprint=a1").json()["jobs"] == []
 
 
@@ -100,6 +133,11 @@ def test_a_link_opens_nothing_of_the_upload(server, ada, test, status):
     assert stranger.get(f"{url}/files/test_reproducer.py").status_code == status
     for name in ("minimal.pt", "reproducer.zip", "bundle.pt", "..%2Fparts%2Fbundle.pt"):
         assert stranger.get(f"{url}/files/{name}").status_code == 404
+    shown, preview = stranger.get(url).json(), server.user.get(route).json()
+    assert len(shown["left_out"]) == (3 if status == 200 else 4) and ada.get(route).is_error
+    opened = {name: stranger.get(each).text for name, each in shown.pop("files").items()}
+    assert {x: server.user.get(each).text for x, each in preview.pop("files").items()} == opened
+    assert preview == shown
     server.user.delete(route)
     assert refusal(stranger.get(url)) == (404, "no_such_share")
     assert server.user.post(route).json()["url"] != url
@@ -130,7 +168,7 @@ def test_a_second_service_on_one_folder_is_refused(server, tmp_path):
 @pytest.fixture
 def small_disk(tmp_path):
     (disk := tmp_path / "badbatch-data").mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk]
+    mount = ["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", disk]
     if subprocess.run(mount, capture_output=True, check=False).returncode:
         pytest.skip("needs the right to mount a file system")
     yield disk
@@ -150,3 +188,32 @@ def test_a_full_disk_shows_and_can_be_cleared(small_disk):
         assert server.user.delete(f"/v1/jobs/{first}").status_code == 204
         assert server.client().get("/healthz").status_code == 200
         assert server.post(BUNDLE).status_code == 202 and (small_disk / "reserve").exists()
+
+
+def test_deleting_works_while_another_writer_takes_all_that_is_freed(small_disk):
+    over = threading.Event()
+
+    def fill():
+        with contextlib.suppress(OSError), (small_disk / "other").open("ab", 0) as file:
+            while True:
+                file.write(bytes(4096))
+
+    def keep_filling():
+        while not over.wait(0.001):
+            fill()
+
+    with Server(small_disk.parent, "--workers", 0, BADBATCH_SWEEP_SECONDS="0.05") as server:
+        long = REPORT.model_copy(update={"notes": ["a long note " * 8000]})
+        job_ids = [ended(server, long, minimal_pt=os.urandom(100_000)) for _ in range(30)]
+        (writer := threading.Thread(target=keep_filling)).start()
+        try:
+            eventually(lambda: not (small_disk / "reserve").exists())
+            for job_id in job_ids:
+                fill()
+                for _ in range(20):  # more in all than the database's log has room for
+                    server.worker.post("/internal/check-in", json=WORKER.model_dump())
+                assert server.user.delete(f"/v1/jobs/{job_id}").status_code == 204
+        finally:
+            over.set()
+            writer.join()
+        assert server.stored() == []

@@ -1,3 +1,4 @@
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -8,9 +9,11 @@ from alembic.migration import MigrationContext
 from badbatch.client.remote.problem import Problem
 from badbatch.contract.report import Elements, Progress, Report
 from badbatch_api.protocol import Submission
-from badbatch_api.store.database import jobs, metadata, open_database
-from badbatch_api.store.job import Status, new_job_id
-from badbatch_api.store.jobs import MAX_ATTEMPTS, MAX_BEST_BYTES, JobStore
+from badbatch_api.store.database import open_database
+from badbatch_api.store.files import Draft, FileStore
+from badbatch_api.store.job import Status
+from badbatch_api.store.jobs import MAX_ATTEMPTS, MAX_BEST_BYTES, JobStore, QueueFull
+from badbatch_api.store.tables import jobs, metadata
 
 LEASE_SECONDS = 30
 SUBMISSION = Submission(name="bundle.pt", bundle="bundle.pt")
@@ -55,8 +58,14 @@ def store(database, clock):
 
 
 @pytest.fixture
-def queued(store):
-    return store.add(new_job_id(), "ada", SUBMISSION)
+def add(store, database):
+    no_files = Draft(FileStore(database, None), "ada")
+    return lambda key=None, most=100: store.add("ada", key, most, SUBMISSION, no_files)[0]
+
+
+@pytest.fixture
+def queued(add):
+    return add()
 
 
 @pytest.fixture
@@ -77,6 +86,16 @@ def test_one_of_many_claims_wins(store, queued):
     with ThreadPoolExecutor(8) as pool:
         (won,) = filter(None, pool.map(store.claim, [queued.id] * 32))
     assert (won.status, won.attempts) == (Status.RUNNING, 1)
+
+
+def test_racing_uploads_keep_to_the_limit_and_to_their_keys(store, add):
+    def try_to_add(number):
+        with contextlib.suppress(QueueFull):
+            return number % 8, add(str(number % 8), most=5).id
+
+    with ThreadPoolExecutor(8) as pool:
+        added = {*filter(None, pool.map(try_to_add, range(32)))}
+    assert len(added) == len(dict(added)) == len(store.queued()) == 5
 
 
 def test_a_report_makes_a_job_done_for_good(store, running):
@@ -152,8 +171,8 @@ def test_the_last_candidate_that_fits_outlives_a_requeue(store, running):
     assert store.best(running.id) == best
 
 
-def test_retention_takes_only_jobs_that_ended_long_ago(store, clock, queued):
-    ended = store.cancel(store.add(new_job_id(), "ada", SUBMISSION).id, "ada")
+def test_retention_takes_only_jobs_that_ended_long_ago(store, clock, add, queued):
+    ended = store.cancel(add().id, "ada")
     clock.now += 100
     assert store.delete_ended(101) == []
     assert store.delete_ended(99) == [ended]

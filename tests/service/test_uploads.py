@@ -3,22 +3,16 @@ import os
 import pytest
 
 from badbatch.contract.options import Options
-from badbatch_api.protocol import LEASE_HEADER, ClaimReply
-from service.harness import BUNDLE, FORM, OPENING, TOKEN, WORKER, WORKER_TOKEN, eventually
+from service.harness import BUNDLE, FORM, OPENING, TOKEN, WORKER_TOKEN, eventually
 
 
 def received(api, job_id):
-    """What a worker gets: the submission, and the bytes of each part."""
-    claim = ClaimReply(
-        **api.worker.post(f"/internal/jobs/{job_id}/claim", json=WORKER.model_dump()).json()
-    )
-    url, headers = f"/internal/jobs/{job_id}/parts/", {LEASE_HEADER: claim.lease}
-    parts = {p: api.worker.get(url + p, headers=headers).content for p in claim.submission.paths}
+    claim, parts = api.received(job_id)
     return claim.submission, parts
 
 
 def test_every_part_reaches_the_worker_intact(api):
-    weights = os.urandom(3 << 20) + b"\r\n--"
+    weights = os.urandom(17 << 20) + b"\r\n--"
     job_id = api.submit(
         BUNDLE,
         ("code", "modèle.py", b"x = 1"),
@@ -80,6 +74,7 @@ def test_fields_that_a_browser_leaves_blank_are_ignored(api):
         ([BUNDLE, ("axis", None, "batch")], "NAME=PATH:DIM"),
         ([BUNDLE, ("budget", None, "soon")], "seconds above 0"),
         ([BUNDLE, ("budget", None, "nan")], "seconds above 0"),
+        ([BUNDLE, ("role", None, "0:none")], "`from_job`"),
         ([BUNDLE, ("redact", None, "maybe")], "true or false"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -112,14 +107,8 @@ def test_a_broken_body_is_refused(api, kind, body, status, code):
 
 def test_a_dropped_upload_leaves_nothing(api):
     before = api.stored()
-    with api.begin("POST", "/v1/jobs", TOKEN, 1 << 30, OPENING + bytes(2 << 20)):
-        eventually(
-            lambda: any(
-                path.stat().st_size
-                for mark in api.data.glob("incoming/*")
-                for path in api.data.glob(f"jobs/{mark.name}/parts/*")
-            )
-        )
+    with api.begin("POST", "/v1/jobs", TOKEN, 1 << 30, OPENING + os.urandom(10 << 20)):
+        eventually(lambda: api.stored() != before)
     assert eventually(lambda: api.stored() == before)
 
 

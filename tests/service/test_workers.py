@@ -13,7 +13,9 @@ from badbatch_api.protocol import WorkerInfo
 from badbatch_api.serve import serve
 from badbatch_api.service import Service
 from badbatch_api.settings import ServiceConfig
+from badbatch_api.store.database import open_database
 from badbatch_api.worker_registry import WorkerRegistry
+from badbatch_worker.kept_files import KeptFiles
 from badbatch_worker.registration import registered
 from service.harness import TOKEN, WORKER_TOKEN, bearer, refusal
 
@@ -29,14 +31,15 @@ from service.harness import TOKEN, WORKER_TOKEN, bearer, refusal
         ("cuda:1", ["cpu"], "cuda", False),
     ],
 )
-def test_the_choice_of_queue(asked, alive, queue, served):
+def test_the_choice_of_queue(tmp_path, asked, alive, queue, served):
     clock = SimpleNamespace(now=0)
-    worker_registry = WorkerRegistry(15, lambda: clock.now)
+    worker_registry = WorkerRegistry(open_database(tmp_path), 15, lambda: clock.now)
     worker_registry.check_in(WorkerInfo(id="dead", device="cuda:0", confined=True))
     clock.now = 16
     for number, device in enumerate(alive):
         worker_registry.check_in(WorkerInfo(id=str(number), device=device, confined=True))
-    assert (worker_registry.route(asked), worker_registry.waiting_reason(asked) is None) == (
+    workers = worker_registry.alive()
+    assert (workers.route(asked), workers.waiting_reason(asked) is None) == (
         queue,
         served,
     )
@@ -57,8 +60,8 @@ def test_an_exposed_service_takes_only_confined_workers(monkeypatch, tmp_path):
 
     bare = WorkerInfo(id="bare", device="cpu", confined=False)
     assert refusal(client.post("/jobs/1/claim", json=bare.model_dump())) == (403, "no_sandbox")
-    with pytest.raises(BadInput, match="no sandbox"), registered(client, bare):
+    with pytest.raises(BadInput, match="no sandbox"), registered(client, bare, KeptFiles(1)):
         pass
     assert not health.exists()
-    with registered(client, WorkerInfo(id="confined", device="cpu", confined=True)):
+    with registered(client, WorkerInfo(id="confined", device="cpu", confined=True), KeptFiles(1)):
         assert health.exists()

@@ -7,6 +7,7 @@ import pytest
 
 from badbatch_api.http.errors import ErrorBody
 from badbatch_api.http.form import EXAMPLES, FILES, TEXTS
+from badbatch_api.http.piece_routes import Digests
 from badbatch_api.http.views import JobPage, JobView, Share, SharedView
 from service.harness import BUNDLE, refusal
 
@@ -51,7 +52,9 @@ def test_the_server_takes_the_example_form(site):
 
 
 def test_every_answer_has_examples_that_fit_its_schema(document, operations):
-    models = {model.__name__: model for model in (JobView, JobPage, ErrorBody, Share, SharedView)}
+    models = {
+        model.__name__: model for model in (JobView, JobPage, ErrorBody, Share, SharedView, Digests)
+    }
     assert models.keys() <= document["components"]["schemas"].keys()
     for operation in operations.values():
         for status, answer in operation["responses"].items():

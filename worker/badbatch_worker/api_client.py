@@ -14,11 +14,13 @@ from badbatch.contract.report import Progress, Report
 from badbatch_api.protocol import (
     LEASE_HEADER,
     Candidate,
+    CheckIn,
     CheckInReply,
     ClaimReply,
     Heartbeat,
     HeartbeatReply,
     JobResult,
+    PartInfo,
     Submission,
     WorkerInfo,
 )
@@ -29,16 +31,17 @@ RETRY_SECONDS = 0.5
 MAX_RETRY_SECONDS = 60.0
 
 
-def _is_outage(error: BaseException) -> bool:
-    """Returns whether the API or its database may be restarting."""
+def is_outage(error: BaseException) -> bool:
+    """Returns whether the API, its database or its storage may be restarting."""
     if isinstance(error, httpx.HTTPStatusError):
         return error.response.status_code in (502, 503, 504)
     return isinstance(error, httpx.TransportError)
 
 
 _through_outages = tenacity.retry(
-    retry=tenacity.retry_if_exception(_is_outage),
-    stop=tenacity.stop_after_delay(MAX_RETRY_SECONDS),
+    retry=tenacity.retry_if_exception(is_outage),
+    # Only the pauses count, since a large transfer may fail after an hour.
+    stop=lambda attempts: attempts.idle_for >= MAX_RETRY_SECONDS,
     wait=tenacity.wait_fixed(RETRY_SECONDS),
     reraise=True,
 )
@@ -69,8 +72,9 @@ def connect(server: str, token: str) -> httpx.Client:
     return client
 
 
-def check_in(client: httpx.Client, info: WorkerInfo) -> CheckInReply:
-    answer = client.post("/check-in", json=info.model_dump(), timeout=5)
+def check_in(client: httpx.Client, info: WorkerInfo, keeps: tuple[str, ...] = ()) -> CheckInReply:
+    message = CheckIn(**info.model_dump(), keeps=keeps)
+    answer = client.post("/check-in", json=message.model_dump(), timeout=5)
     if answer.status_code == httpx.codes.UNAUTHORIZED:
         raise _bad_token("The server")
     if answer.status_code == httpx.codes.FORBIDDEN and answer.content.startswith(b'{"error"'):
@@ -90,6 +94,7 @@ class Claim:
     job_id: str
     lease: str
     submission: Submission
+    parts: dict[str, PartInfo]
     resume: Candidate | None = None
 
     @classmethod
@@ -97,7 +102,7 @@ class Claim:
         url = f"/jobs/{quote(job_id, safe='')}/claim"
         answer = _checked(client.post(url, json=info.model_dump()))
         given = ClaimReply.model_validate_json(answer.content)
-        return cls(client, job_id, given.lease, given.submission, given.resume)
+        return cls(client, job_id, given.lease, given.submission, given.parts, given.resume)
 
     def heartbeat(self, progress: Progress | None) -> HeartbeatReply:
         answer = self._post("heartbeat", Heartbeat(progress=progress))
@@ -105,9 +110,13 @@ class Claim:
 
     @_through_outages
     def download(self, part: str, path: Path) -> None:
-        stream = self.client.stream("GET", self._url(f"parts/{part}"), headers=self._headers)
-        with stream as answer, path.open("wb") as file:
-            file.writelines(_checked(answer).iter_bytes())
+        """Writes a part to a new file. After an outage, it goes on from the bytes that it has."""
+        with path.open("ab") as file:
+            headers = self._headers | {"Range": f"bytes={file.tell()}-"}
+            with self.client.stream("GET", self._url(f"parts/{part}"), headers=headers) as answer:
+                if _checked(answer).status_code != httpx.codes.PARTIAL_CONTENT:
+                    file.truncate(0)
+                file.writelines(answer.iter_bytes())
 
     @_through_outages
     def upload(self, name: str, file: IO[bytes]) -> None:

@@ -1,12 +1,13 @@
 """Runs one claimed job: downloads its files, runs the engine, and uploads the result."""
 
+import functools
 import io
 import logging
 import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import httpx
 
@@ -17,26 +18,31 @@ from badbatch.contract.request import Request
 from badbatch.output.markdown import markdown
 from badbatch.output.results.files import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, TEST_FILE
 from badbatch.processes.supervisor import EngineKilled
-from badbatch_worker.api_client import Claim
+from badbatch_api.protocol import Submission
+from badbatch_worker.api_client import Claim, is_outage
 from badbatch_worker.heartbeat import heartbeat
+from badbatch_worker.kept_files import KeptFiles
 from badbatch_worker.sandbox.folder import open_result
 from badbatch_worker.sandbox.sandboxed_engine import SandboxedEngine
 
 MAX_TEST_BYTES = 64 << 20
 MAX_PROBLEM_CHARACTERS = 8000
+MAX_NAME_BYTES = 200
 
 log = logging.getLogger(__name__)
 
 
-def run_job(claim: Claim, engine: SandboxedEngine, device: str) -> None:
+def run_job(claim: Claim, engine: SandboxedEngine, device: str, kept: KeptFiles) -> None:
     with heartbeat(claim, engine.stop) as on_progress:
         result: Report | Problem
         was_killed = False
         try:
-            result = _shrink(claim, engine, device, on_progress)
+            result = _shrink(claim, engine, _fetch(claim, engine.folder, device, kept), on_progress)
         except BadbatchError as error:
             result, was_killed = _problem(error, engine.folder), isinstance(error, EngineKilled)
         except (OSError, httpx.HTTPStatusError) as error:
+            if is_outage(error):
+                raise  # it says nothing about the job, which is queued again when its lease ends
             log.error("job %s: %s", claim.job_id, error)
             result = Problem(
                 code="transfer_failed",
@@ -56,12 +62,8 @@ def choose_device(asked: str, own: str) -> str:
 
 
 def _shrink(
-    claim: Claim, engine: SandboxedEngine, device: str, on_progress: Callable[[Progress], None]
+    claim: Claim, engine: SandboxedEngine, request: Request, on_progress: Callable[[Progress], None]
 ) -> Report:
-    request = _request(claim, engine.folder, device)
-    for part in claim.submission.paths:
-        (engine.folder / part).parent.mkdir(exist_ok=True)
-        claim.download(part, engine.folder / part)
     report = engine.run(request, on_progress)
     for name, limit in ((MINIMAL_BUNDLE, engine.limits.job_disk), (TEST_FILE, MAX_TEST_BYTES)):
         if (
@@ -86,28 +88,47 @@ def _upload_result_file(claim: Claim, out: Path, name: str, limit: int) -> bool:
     return fits
 
 
-def _request(claim: Claim, folder: Path, device: str) -> Request:
-    def local(part: str | None) -> str | None:
-        return part and str(folder / part)
-
-    submission = claim.submission
-    options = submission.options
+def _fetch(claim: Claim, folder: Path, device: str, kept: KeptFiles) -> Request:
+    """Puts the job's files into its folder, and returns the request for them."""
+    submission, options = claim.submission, claim.submission.options
+    local = {part: folder / "parts" / _own_name(submission, part) for part in submission.roles}
+    for part, path in local.items():
+        if part not in claim.parts:
+            message = f"The service's storage has lost {submission.name_of(part)}."
+            raise BadbatchError("transfer_failed", message, "Send the job again.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        fetch = functools.partial(claim.download, part, path)
+        kept.place(claim.job_id, claim.parts[part], path, fetch)
     return Request(
-        bundle=str(folder / submission.bundle),
+        bundle=str(local[submission.bundle]),
         out=str(folder / "out"),
-        code=tuple(str(folder / part) for part in submission.code),
-        model=submission.factory or local(submission.model),
-        state=(str(folder / submission.state),) if submission.state else (),
-        log=local(submission.log),
+        code=tuple(str(local[part]) for part in submission.code),
+        model=submission.factory or (submission.model and str(local[submission.model])),
+        state=(str(local[submission.state]),) if submission.state else (),
+        log=submission.log and str(local[submission.log]),
         options=replace(options, device=choose_device(options.device, device)),
         resume=claim.resume,
     )
 
 
+def _own_name(submission: Submission, part: str) -> PurePosixPath:
+    """Returns a place for a part under the user's own name for it, which errors then show.
+
+    Loose code shares a folder, since it may open its neighbours. Any other part has its own.
+    """
+    path, name = PurePosixPath(part), PurePosixPath(submission.name_of(part)).name
+    if part in submission.code and path.suffix != ".zip":
+        return path
+    is_plain = name.isprintable() and name.strip(".") and len(name.encode()) <= MAX_NAME_BYTES
+    return PurePosixPath(path.stem, name if is_plain else path.name)
+
+
 def _problem(error: BadbatchError, folder: Path) -> Problem:
     def for_user(text: str) -> str:
         # The worker's temporary folder means nothing to the user, so paths are shown without it.
-        return text.replace(f"{folder}{os.sep}", "")[:MAX_PROBLEM_CHARACTERS]
+        return re.sub(rf"{re.escape(str(folder))}/(parts/[^/]+/)?", "", text)[
+            :MAX_PROBLEM_CHARACTERS
+        ]
 
     # Uploaded code can forge an error, and its code ends up in logs and metrics.
     code = error.code if re.fullmatch(r"[a-z_]{1,40}", error.code) else "internal"

@@ -14,12 +14,13 @@ from badbatch.contract.errors import BadInput
 from badbatch_api.protocol import WorkerInfo
 from badbatch_api.settings import HEALTH_FILE, MonitoringSettings
 from badbatch_worker import api_client
+from badbatch_worker.kept_files import KeptFiles
 
 log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def registered(client: httpx.Client, info: WorkerInfo) -> Iterator[None]:
+def registered(client: httpx.Client, info: WorkerInfo, kept: KeptFiles) -> Iterator[None]:
     """Checks in until the block ends, and then checks out.
 
     Raises if the API refuses this worker. If a later check-in is refused, the worker is stopped.
@@ -30,14 +31,14 @@ def registered(client: httpx.Client, info: WorkerInfo) -> Iterator[None]:
     def keep_checking_in(pause: float) -> None:
         while not over.wait(pause):
             try:
-                pause = _check_in(client, info, health_file)
+                pause = _check_in(client, info, kept, health_file)
             except BadInput as refusal:
                 # Staying would use up messages for jobs that this worker cannot claim.
                 refusals.append(refusal)
                 os.kill(os.getpid(), signal.SIGTERM)
                 return
 
-    pause = _check_in(client, info, health_file)
+    pause = _check_in(client, info, kept, health_file)
     threading.Thread(target=keep_checking_in, args=[pause], name="check-in", daemon=True).start()
     try:
         yield
@@ -49,12 +50,15 @@ def registered(client: httpx.Client, info: WorkerInfo) -> Iterator[None]:
         raise refusals[0]
 
 
-def _check_in(client: httpx.Client, info: WorkerInfo, health_file: Path | None) -> float:
+def _check_in(
+    client: httpx.Client, info: WorkerInfo, kept: KeptFiles, health_file: Path | None
+) -> float:
     """Checks in once. Returns the seconds until the next check-in."""
     try:
-        reply = api_client.check_in(client, info)
+        reply = api_client.check_in(client, info, kept.job_ids())
     except httpx.HTTPError:
         return api_client.RETRY_SECONDS  # the API may be restarting
+    kept.drop_those_of(reply.deleted)
     if health_file:
         try:
             health_file.touch()

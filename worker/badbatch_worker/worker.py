@@ -18,6 +18,7 @@ from badbatch_api.settings import BROKER_URL, WORKER_TOKEN, WorkerSettings
 from badbatch_worker import api_client
 from badbatch_worker.devices import Reservation, reserve
 from badbatch_worker.job import run_job
+from badbatch_worker.kept_files import KeptFiles
 from badbatch_worker.registration import registered
 from badbatch_worker.sandbox.limits import JobLimits
 from badbatch_worker.sandbox.preloader import NotPreloaded, Preloader
@@ -31,6 +32,7 @@ class Worker:
 
     def __init__(self, client: httpx.Client, info: WorkerInfo) -> None:
         self._client, self._info = client, info
+        self.kept = KeptFiles(JobLimits().keep_files)
         self._preloader = self._new_preloader() if sys.platform == "linux" else None
         self._engine: SandboxedEngine | None = None
         if not self._preloader:
@@ -43,6 +45,7 @@ class Worker:
         self._ready_engine()
 
     def close(self) -> None:
+        self.kept.close()
         if self._engine:
             self._engine.close()
         if self._preloader:
@@ -52,7 +55,7 @@ class Worker:
         log.info("job %s is taken by worker %s", claim.job_id, self._info.id)
         try:
             with self._ready_engine() as engine:  # it may have died while it waited
-                run_job(claim, engine, self._info.device)
+                run_job(claim, engine, self._info.device, self.kept)
         except WorkerShutdown:
             with _dropping_on_error(claim.job_id):
                 claim.release()
@@ -127,7 +130,7 @@ def consume(server: str, token: str, broker_url: str, device: str) -> None:
             )
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, _shut_down)
-            with registered(client, info), contextlib.suppress(WorkerShutdown):
+            with registered(client, info, worker.kept), contextlib.suppress(WorkerShutdown):
                 log.info("worker %d takes jobs from %s, on %s", os.getpid(), server, reserved)
                 controller.start()
 

@@ -4,7 +4,14 @@ from fastapi import APIRouter, FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from badbatch import __version__
-from badbatch_api.http import explain_route, page, shared_routes, user_routes, worker_routes
+from badbatch_api.http import (
+    explain_route,
+    page,
+    piece_routes,
+    shared_routes,
+    user_routes,
+    worker_routes,
+)
 from badbatch_api.http.auth import CurrentService, TokenGate
 from badbatch_api.http.body_limit import BodyLimit
 from badbatch_api.http.errors import handle_errors
@@ -17,7 +24,7 @@ monitoring = APIRouter(tags=["monitoring"])
 @monitoring.get("/healthz")
 def health(response: Response, service: CurrentService) -> dict[str, str]:
     """Answers while the API is up, and with 503 while its disk is full."""
-    is_full = service.reserve.is_disk_full()
+    is_full = service.is_disk_full()
     response.status_code = 503 if is_full else 200
     return {"status": "disk_full" if is_full else "ok", "version": __version__}
 
@@ -43,7 +50,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(BodyLimit, limits=service.config.limits)
     app.add_middleware(TokenGate, service=service)  # the last added is the first to run
     handle_errors(app)
-    for module in (user_routes, explain_route, shared_routes, worker_routes, page):
+    for module in (user_routes, piece_routes, explain_route, shared_routes, worker_routes, page):
         app.include_router(module.router)
     app.include_router(monitoring)
     return app

@@ -4,6 +4,7 @@ import anyio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from badbatch.contract.pieces import PIECE_BYTES, PIECES
 from badbatch_api.environment import variable
 from badbatch_api.http.errors import Refusal
 from badbatch_api.http.views import EXPLAIN
@@ -21,12 +22,14 @@ class BodyLimit:
             return await self._app(scope, receive, send)
         max_bytes = self._max_bytes(scope)
         if int(Headers(scope=scope).get("content-length", 0)) > max_bytes:
-            return await _too_large(max_bytes, scope).response()(scope, receive, send)
+            return await too_large(max_bytes, scope["path"]).response()(scope, receive, send)
         return await self._app(scope, self._bounded(receive, scope), send)
 
     def _max_bytes(self, scope: Scope) -> int:
         if scope["path"] == EXPLAIN:
             return min(self._limits.max_upload, MAX_MESSAGE_BYTES)
+        if scope["path"].startswith(PIECES):
+            return min(self._limits.max_upload, PIECE_BYTES)
         if not scope["path"].startswith("/internal/"):
             return self._limits.max_upload
         # A result file holds the uploaded weights, and a little more.
@@ -41,7 +44,7 @@ class BodyLimit:
                 message = await receive()
                 size += len(message.get("body", b""))
                 if size > max_bytes:
-                    raise _too_large(max_bytes, scope)
+                    raise too_large(max_bytes, scope["path"])
                 return message
             silence = f"Nothing of the upload came for {self._limits.stall_seconds:g} s."
             raise Refusal(408, "stalled", silence, "Send it again.", {"Connection": "close"})
@@ -49,11 +52,11 @@ class BodyLimit:
         return bounded
 
 
-def _too_large(max_bytes: int, scope: Scope) -> Refusal:
+def too_large(max_bytes: int, path: str = "") -> Refusal:
     remedy = f"Run `badbatch shrink` where the files are, or have {variable('max_upload')} raised."
-    return Refusal(
-        413,
-        "too_large",
-        f"The upload is over this server's limit of {max_bytes:,} bytes.",
-        "Send its end, or run `badbatch explain` on it." if scope["path"] == EXPLAIN else remedy,
-    )
+    if path == EXPLAIN:
+        remedy = "Send its end, or run `badbatch explain` on it."
+    elif max_bytes == PIECE_BYTES and path.startswith(PIECES):
+        remedy = "Cut the file into pieces of that size."
+    message = f"The upload is over this server's limit of {max_bytes:,} bytes."
+    return Refusal(413, "too_large", message, remedy)

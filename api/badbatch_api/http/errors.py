@@ -15,6 +15,8 @@ from starlette.requests import ClientDisconnect
 from badbatch.client.remote.problem import Problem
 from badbatch.contract.errors import BadbatchError, BadInput
 from badbatch_api.protocol import Message
+from badbatch_api.store.files import MissingPiece
+from badbatch_api.store.storage import StorageDown
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ def handle_errors(app: FastAPI) -> None:
     # Starlette logs a traceback for what reaches the handler for `Exception`. Expected errors are
     # registered by their own types, which keeps them out of the log.
     expected = (BadbatchError, RequestValidationError, HTTPException, ClientDisconnect)
-    for kind in (*expected, OSError, OperationalError, Exception):
+    for kind in (*expected, MissingPiece, StorageDown, OSError, OperationalError, Exception):
         app.add_exception_handler(kind, handle)
 
 
@@ -70,6 +72,13 @@ def as_refusal(error: Exception) -> Refusal:
             return Refusal(error.status_code, code, f"{error.detail}.", see_docs, error.headers)
         case ClientDisconnect():
             return Refusal(400, "cut_off", "The upload was cut off.", "Send it again.")
+        case MissingPiece():
+            remedy = "Ask again which pieces are missing, and send those."
+            return Refusal(409, "missing_piece", "The server lacks a piece of a file.", remedy)
+        case StorageDown():
+            log.error("the bucket failed: %s", error)
+            message = "The server's storage does not answer."
+            return Refusal(503, "no_storage", message, "Try again soon.", {"Retry-After": "5"})
         case _ if _is_of_full_disk(error):
             log.error("the disk is full")
             return disk_full()

@@ -6,7 +6,7 @@ from badbatch.client.remote.problem import Problem
 from badbatch.contract.failure import Failure
 from badbatch.contract.report import Elements, KeptAxis, Offenders, Report, Shape
 from badbatch.output.results.files import RESULT_FILES
-from badbatch_api.http.views import JOBS, JobView, ProgressView
+from badbatch_api.http.views import JOBS, JobView, PartView, ProgressView
 from badbatch_api.store.archive import ARCHIVE
 from badbatch_api.store.job import Status
 
@@ -41,6 +41,10 @@ REPORT = Report(
 QUEUED = JobView(
     id=JOB_ID,
     name="bundle.pt",
+    parts=[
+        PartView(id=0, name="bundle.pt", role="bundle"),
+        PartView(id=1, name="model.py", role="code"),
+    ],
     status=Status.QUEUED,
     waiting=None,
     cancel_requested=False,

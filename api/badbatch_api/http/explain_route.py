@@ -3,7 +3,6 @@
 import contextlib
 import io
 from collections.abc import Iterator
-from typing import IO
 
 from fastapi import APIRouter, Request
 from fastapi.concurrency import run_in_threadpool
@@ -13,7 +12,7 @@ from badbatch.cuda.explaining.explanation import Explanation, explain
 from badbatch.cuda.log import read_log
 from badbatch_api.http.auth import Owner
 from badbatch_api.http.form import EXAMPLES, FILES
-from badbatch_api.http.streams import receive_form
+from badbatch_api.http.streams import PartHeaders, Write, receive_form
 from badbatch_api.http.views import EXPLAIN
 
 _LOG = {"type": "string", "format": "binary", "description": FILES["log"]}
@@ -29,10 +28,10 @@ async def explain_log(request: Request, _: Owner) -> Explanation:
     text = io.BytesIO()
 
     @contextlib.contextmanager
-    def open_part(name: str, _: str | None) -> Iterator[IO[bytes]]:
-        if name != "log":
-            raise BadInput("bad_part", f"No part is called {name!r:.80}.", "Send only `log`.")
-        yield text
+    def open_part(part: PartHeaders) -> Iterator[Write]:
+        if part.name != "log":
+            raise BadInput("bad_part", f"No part is called {part.name!r:.80}.", "Send only `log`.")
+        yield text.write
 
     await receive_form(request, open_part)
     text.seek(0)

@@ -1,22 +1,24 @@
 """Checks and stores the parts of the form of `POST /v1/jobs`, and describes them for OpenAPI."""
 
 import contextlib
-import hashlib
 import io
 import json
-import secrets
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from pathlib import PurePosixPath
+from typing import Any
 
 from badbatch.bundle.user_code.data_files import SUFFIXES
 from badbatch.contract.errors import BadInput
 from badbatch.contract.options import OPTIONS, Options, describe
+from badbatch.contract.pieces import LIST_TYPE, Cutter
 from badbatch.contract.request import FACTORY
+from badbatch_api.http.streams import PartHeaders, Write
 from badbatch_api.protocol import Submission
-from badbatch_api.store.folders import link_or_copy
+from badbatch_api.store.files import Draft
+from badbatch_api.store.job import Job, part_path
 
 FILES = {
     "bundle": "The model and its failing batch, saved with `torch.save` or pickle.",
@@ -28,7 +30,10 @@ FILES = {
 TEXTS = {
     name: f"{describe(name)[:1].upper()}{describe(name)[1:]}. Give {option.expected}."
     for name, option in OPTIONS.items()
-} | {"from_job": "A job of yours. The new one has its parts, with those sent added or replaced."}
+} | {
+    "from_job": "A job of yours. The new one has its parts, with those sent added or replaced.",
+    "role": "Gives a file of `from_job` a role, as `ID:ROLE`, or leaves it out, as `ID:none`.",
+}
 EXAMPLES = {
     "bundle": "@bundle.pt",
     "code": "@model.py",
@@ -36,61 +41,73 @@ EXAMPLES = {
     "state": "@weights.safetensors",
     "log": "@train.log",
     "from_job": "06636e1e935e9a0e35533cdf",
+    "role": "0:bundle",
 } | {name: option.example for name, option in OPTIONS.items()}
-REPEATABLE = ("code", *(name for name, option in OPTIONS.items() if option.repeats))
+REPEATABLE = ("code", "role", *(name for name, option in OPTIONS.items() if option.repeats))
 MAX_REPEATS = 256
 MAX_TEXT_BYTES = 1 << 16
 MAX_NAME_BYTES = 200
+MAX_PIECES = 16_384  # of one file, which is 128 GiB
+DIGEST = "^[0-9a-f]{64}$"
 
 # A suffix can tell the engine a file's format. Nothing else of a user's file name is kept.
 _SUFFIXES = {".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth", ".safetensors"}
+_ROLES = ", ".join((*FILES, "none"))
 
 
 class Form:
     """Stores the parts as they arrive. A part whose headers are wrong is refused unread."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
         self._seen: Counter[str] = Counter()
         self._paths: dict[str, list[str]] = {name: [] for name in FILES}
         self._texts: dict[str, list[str]] = {}
         self._names: dict[str, str] = {}  # as they were sent, by path
-        self.digests: dict[str, str] = {}  # by path
 
     @property
     def from_job(self) -> str | None:
         return next(iter(self._texts.get("from_job", ())), None)
 
+    def size(self) -> int:
+        return sum(self._draft.size(part_path(x)) for each in self._paths.values() for x in each)
+
     @contextlib.contextmanager
-    def open_part(self, name: str, filename: str | None) -> Iterator[IO[bytes]]:
+    def open_part(self, part: PartHeaders) -> Iterator[Write]:
+        name, filename = part.name, part.filename
         self._admit(name, filename)
-        if name == "log" or (filename and name in FILES):
-            path = self._folder / (place := self._place(name, filename or ""))
-            path.parent.mkdir(exist_ok=True)
-            with _Digested(io.FileIO(path, "w")) as file:
-                yield file
-            self.digests[place] = file.digest.hexdigest()
-        else:
-            text = _Text(name)
-            yield text
+        if name != "log" and not (filename and name in FILES):
+            text = _Text(name, MAX_TEXT_BYTES)
+            yield text.write
             # A browser sends the fields that were left blank.
             if value := text.getvalue().decode(errors="replace").strip():
                 self._texts.setdefault(name, []).append(value)
+            return
+        path = part_path(self._place(name, filename or ""))
+        if part.media_type == LIST_TYPE:
+            listed = _Text(name, MAX_PIECES * len(f"{0:064}\r\n"))
+            yield listed.write
+            self._draft.assemble(path, _digests(name, listed.getvalue()))
+        else:
+            cutter = Cutter(lambda piece: self._draft.append(path, piece))
+            yield cutter.write
+            cutter.close()
 
-    def inherit(self, earlier: Submission, folder: Path) -> None:
-        """Takes each part that was not sent anew from an earlier job, kept in `folder`."""
-        single = {"bundle": earlier.bundle, "state": earlier.state, "log": earlier.log}
-        single |= {} if "model" in self._texts else {"model": earlier.model}
-        taken = [(name, path) for name, path in single.items() if path and not self._paths[name]]
-        names = {earlier.bundle: earlier.name} | earlier.given_names
-        sent = {*self._names.values()}
+    def inherit(self, job: Job) -> None:
+        """Takes from an earlier job each part that was not sent anew."""
+        earlier, sent_code = job.submission, self._paths["code"][:]
+        replaced = {name for name in FILES if self._paths[name] or name in self._texts} - {"code"}
+        sent_names = {self._names[path] for path in sent_code}
+        for path, role in self._roles(earlier).items():
+            name = earlier.name_of(path)
+            if role in replaced or role == "none" or (role == "code" and name in sent_names):
+                continue
+            self._admit(role, name)
+            was_text = path == earlier.log and path not in earlier.given_names
+            place = self._place(role, "" if was_text and role == "log" else name)
+            self._draft.copy(part_path(place), job.id, part_path(path))
         # Later code outranks earlier code, so what is inherited goes first.
-        kept = [x for x in earlier.code if names.get(x, PurePosixPath(x).name) not in sent]
-        for name, path in [*taken, *(("code", each) for each in reversed(kept))]:
-            place = f"code/{secrets.token_hex(8)}.zip" if path.endswith(".zip") else path
-            link_or_copy(folder / path, self._folder / place)
-            self._paths[name].insert(0, place)
-            self._names |= {place: names[path]} if path in names else {}
+        self._paths["code"] = self._paths["code"][len(sent_code) :] + sent_code
         texts = [*earlier.options.to_texts()]
         texts += (
             [("model", earlier.factory)] if earlier.factory and not self._paths["model"] else []
@@ -113,6 +130,18 @@ class Form:
             factory=self._factory(),
             options_json=json.dumps(asdict(Options.from_texts(self._texts))),
         )
+
+    def _roles(self, earlier: Submission) -> dict[str, str]:
+        """Returns the role that each path of an earlier job is to have."""
+        roles: dict[str, str] = {**earlier.roles}
+        paths = {str(number): path for number, path in enumerate(roles)}
+        for text in self._texts.get("role", ()):
+            number, _, role = text.partition(":")
+            if number not in paths or role not in (*FILES, "none"):
+                remedy = f"Give the `id` of one of the job's `parts`, a colon, and one of {_ROLES}."
+                raise _bad(f"`role` cannot be {text!r:.80}.", remedy)
+            roles[paths[number]] = role
+        return roles
 
     def _admit(self, name: str, filename: str | None) -> None:
         if name not in FILES | TEXTS:
@@ -141,7 +170,7 @@ class Form:
 
     def _place_code(self, filename: str) -> str:
         if filename.lower().endswith(".zip"):
-            return f"code/{self._seen['code']}.zip"
+            return f"code/{len(self._paths['code']) + 1}.zip"
         is_plain = filename.isprintable() and filename[0] != "." and not {*filename} & {*"/\\"}
         is_known = (
             filename.endswith((".py", *SUFFIXES)) and len(filename.encode()) <= MAX_NAME_BYTES
@@ -166,10 +195,15 @@ class Form:
             raise _bad("There is no `bundle` part.", "With curl, add -F bundle=@bundle.pt.")
         for name in ("bundle", "model", "state"):
             if self._size(name) == 0:
-                raise _bad(f"The `{name}` file is empty.", "Save it again, and check its size.")
+                message = f"The `{name}` file {self._names[self._paths[name][0]]!r:.200} is empty."
+                raise _bad(message, "Save it again, and check its size.")
+        if "role" in self._texts and not self.from_job:
+            raise _bad(
+                "`role` names a file of an earlier job.", "Send that job's id as `from_job`."
+            )
 
     def _size(self, name: str) -> int | None:
-        return next(((self._folder / path).stat().st_size for path in self._paths[name]), None)
+        return next((self._draft.size(part_path(path)) for path in self._paths[name]), None)
 
     def _factory(self) -> str | None:
         (text,) = self._texts.get("model", [""])
@@ -181,28 +215,26 @@ class Form:
         return text or None
 
 
-class _Digested(io.BufferedWriter):
-    def __init__(self, raw: io.FileIO) -> None:
-        super().__init__(raw)
-        self.digest = hashlib.sha256()
-
-    def write(self, data: Any) -> int:
-        self.digest.update(data)
-        return super().write(data)
-
-
 class _Text(io.BytesIO):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, max_bytes: int) -> None:
         super().__init__()
-        self._part = name
+        self._part, self._max_bytes = name, max_bytes
 
     def write(self, data: Any) -> int:
-        if self.tell() + len(data) > MAX_TEXT_BYTES:
+        if self.tell() + len(data) > self._max_bytes:
             raise _bad(
-                f"`{self._part}` came as more than {MAX_TEXT_BYTES} bytes of text.",
+                f"`{self._part}` came as more than {self._max_bytes} bytes of text.",
                 "Shorten it. If it is a file, send it with a file name: -F NAME=@FILE.",
             )
         return super().write(data)
+
+
+def _digests(name: str, listed: bytes) -> list[str]:
+    digests = listed.decode(errors="replace").split()
+    if not digests or not all(re.fullmatch(DIGEST, each) for each in digests):
+        message = f"`{name}` has the type {LIST_TYPE}, and is no list of digests."
+        raise _bad(message, "Give the SHA-256 of each piece, in hex, on a line of its own.")
+    return digests
 
 
 def _bad(message: str, remedy: str) -> BadInput:

@@ -13,6 +13,8 @@ from badbatch.cuda.explaining.explanation import explain
 from badbatch.cuda.log import read_log
 from badbatch_api.http import examples
 from badbatch_api.http.errors import ErrorBody
+from badbatch_api.http.piece_routes import EXAMPLE, Digests
+from badbatch_api.http.revealed import UPLOADS
 from badbatch_api.http.views import JOBS, SHARED, JobPage, Share, SharedView
 from badbatch_api.store.job import Status
 
@@ -28,22 +30,26 @@ REFUSALS = {
     "no_such_share": (404, "This link opens nothing.", "Ask its sender for a new one."),
     "stalled": (408, "Nothing of the upload came for 60 s.", "Send it again."),
     "not_ready": (409, "The job is still running.", "Wait for it to end."),
+    "missing_piece": (409, "The server lacks a piece of a file.", "Ask again, and send it."),
     "too_large": (413, "The upload is over this server's limit.", "Run `badbatch shrink` locally."),
     "not_a_form": (415, "The request is not a multipart form.", "With curl, use -F."),
     "bad_part": (422, "A part is missing or wrong.", "With curl, add -F bundle=@bundle.pt."),
     "bad_option": (422, "An option cannot have that value.", "Give a number of seconds above 0."),
     "bad_parameter": (422, "A parameter is wrong.", "See /docs for what the routes take."),
+    "bad_digest": (422, "The piece does not have that SHA-256.", "Send it again."),
     "no_error": (422, "The log shows no error.", "Keep standard error in it too."),
     "too_many_jobs": (429, "You have too many queued jobs.", "Wait for one to start."),
     "internal": (500, "The server failed.", "Its log says why. Please report that."),
     "no_database": (503, "The server's database does not answer.", "Try again soon."),
+    "no_storage": (503, "The server's storage does not answer.", "Try again soon."),
     "disk_full": (507, "The server's disk is full.", "Delete old jobs."),
 }
 _OF_THE_DATABASE = ("internal", "no_database")
 _OF_ANY_JOB = ("unauthorized", *_OF_THE_DATABASE)
 _OF_ONE_JOB = ("no_such_job", *_OF_ANY_JOB)
 _OF_A_BODY = ("bad_form", "cut_off", "stalled", "too_large", "not_a_form", "disk_full")
-_OF_A_FORM = ("bad_part", "bad_option", "bad_parameter", "too_many_jobs")
+_OF_A_FORM = ("bad_part", "bad_option", "bad_parameter", "too_many_jobs", "missing_piece")
+_OF_A_PIECE = ("bad_parameter", "stalled", "too_large", "disk_full", *_OF_ANY_JOB)
 
 
 class DescribedApp(FastAPI):
@@ -68,24 +74,36 @@ def _answers() -> dict[str, Json]:
     location = {"description": "The job's URL.", "schema": {"type": "string"}}
     stored = _json("The job is stored.", queued=examples.QUEUED)
     job = _json("The job.", running=examples.RUNNING, done=examples.DONE, failed=examples.FAILED)
-    listed = JobPage(jobs=[examples.RUNNING], next=None, owner="ada", max_upload=8 << 30)
+    listed = JobPage(
+        jobs=[examples.RUNNING], next=None, fingerprints={}, owner="ada", max_upload=32 << 30
+    )
     page = _json("One page of jobs.", last=listed)
     stopping = _json("The job. It runs until its result is uploaded.", stopping=examples.STOPPING)
     file = _raw("The file, as an attachment.", "*/*", f'"""{examples.REPORT.cause}\n...')
     health = _raw("The API is up.", "application/json", {"status": "ok", "version": __version__})
     metrics = _raw("Prometheus's text format.", "text/plain", 'badbatch_jobs{status="queued"} 2.0')
     link = _json("The link.", made=Share(url=f"{SHARED}/{examples.SECRET}"))
-    result = SharedView(name="bundle.pt", status=Status.DONE, report=examples.REPORT, files={})
+    result = SharedView(
+        name="bundle.pt", status=Status.DONE, report=examples.REPORT, files={}, left_out=[UPLOADS]
+    )
+    missing = _json("Those to send.", one=Digests(digests=[EXAMPLE]))
     full: Json = {"status": "disk_full", "version": __version__}
     return {
         "submit_job": {"202": stored | {"headers": {"Location": location}}}
-        | _refusals(*_OF_A_BODY, *_OF_A_FORM, *_OF_ONE_JOB),
+        | _refusals(*_OF_A_BODY, *_OF_A_FORM, *_OF_ONE_JOB, "no_storage"),
+        "missing_pieces": {"200": missing} | _refusals(*_OF_A_PIECE),
+        "upload_piece": {"204": {"description": "The piece is stored."}}
+        | _refusals(*_OF_A_PIECE, "cut_off", "bad_digest", "no_storage"),
         "list_jobs": {"200": page} | _refusals("bad_parameter", *_OF_ANY_JOB),
         "get_job": {"200": job} | _refusals("bad_parameter", *_OF_ONE_JOB),
-        "download_file": {"200": file} | _refusals(*_OF_ONE_JOB, "no_such_file", "not_ready"),
+        "download_file": {"200": file}
+        | _refusals(*_OF_ONE_JOB, "no_such_file", "not_ready", "no_storage"),
         "cancel_job": {"200": stopping} | _refusals(*_OF_ONE_JOB),
         "delete_job": {"204": {"description": "The job is gone."}} | _refusals(*_OF_ONE_JOB),
         "share_job": {"200": link} | _refusals(*_OF_ONE_JOB, "not_ready"),
+        "preview_share": {"200": _json("The result.", done=result)}
+        | _refusals(*_OF_ONE_JOB, "not_ready"),
+        "preview_shared_file": {"200": file} | _refusals(*_OF_ONE_JOB, "no_such_file", "not_ready"),
         "end_share": {"204": {"description": "The link is ended."}} | _refusals(*_OF_ONE_JOB),
         "explain_log": {"200": _raw("The explanation.", "application/json", _explained())}
         | _refusals(*_OF_A_BODY[:-1], "bad_part", "no_error", *_OF_ANY_JOB),

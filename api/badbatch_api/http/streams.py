@@ -1,30 +1,43 @@
-"""Streams large bodies to and from disk, in bounded memory and without blocking the event loop."""
+"""Receives large bodies in bounded memory and without blocking the event loop."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager
-from typing import IO
+from dataclasses import dataclass
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import FileResponse
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from badbatch_api.http.errors import Refusal
+from badbatch_api.store.files import Draft, FileStore
 
 BLOCK_BYTES = 1 << 20  # large enough that switching threads costs little next to the copy
 _USE_A_FORM = "Send multipart/form-data, as `curl -F bundle=@bundle.pt` does."
 
-# Given a part's name and its file name, if it has one, opens the place for its bytes.
-OpenPart = Callable[[str, str | None], AbstractContextManager[IO[bytes]]]
+
+@dataclass(frozen=True)
+class PartHeaders:
+    name: str
+    filename: str | None
+    media_type: str
 
 
-class Download(FileResponse):
-    chunk_size = BLOCK_BYTES
+Write = Callable[[bytes], object]
+OpenPart = Callable[[PartHeaders], AbstractContextManager[Write]]
 
 
-async def receive_body(request: Request, write: Callable[[bytes], object]) -> None:
+@contextlib.asynccontextmanager
+async def drafting(files: FileStore, owner: str) -> AsyncIterator[Draft]:
+    draft = Draft(files, owner)
+    try:
+        yield draft
+    finally:
+        await run_in_threadpool(draft.close)
+
+
+async def receive_body(request: Request, write: Write) -> None:
     chunks: list[bytes] = []
     size = 0
     async for chunk in request.stream():
@@ -41,8 +54,8 @@ async def receive_form(request: Request, open_part: OpenPart) -> None:
     if kind.lower() != b"multipart/form-data" or not parameters.get(b"boundary"):
         raise Refusal(415, "not_a_form", "The request is not a multipart form.", _USE_A_FORM)
     try:
-        with contextlib.closing(_Splitter(parameters[b"boundary"], open_part)) as splitter:
-            await receive_body(request, splitter.parser.write)
+        splitter = _Splitter(parameters[b"boundary"], open_part)
+        await receive_body(request, splitter.parser.write)
     except FormParserError as error:
         raise Refusal(400, "bad_form", f"The form is malformed: {error}.", _USE_A_FORM) from error
     # The parser itself accepts a body that stops short of its closing boundary.
@@ -56,7 +69,8 @@ class _Splitter:
     def __init__(self, boundary: bytes, open_part: OpenPart) -> None:
         self._open_part = open_part
         self._part = contextlib.ExitStack()
-        self._field = self._value = self._disposition = b""
+        self._field = self._value = b""
+        self._headers: dict[bytes, bytes] = {}
         self.complete = False
         self.parser = MultipartParser(
             boundary,
@@ -66,13 +80,10 @@ class _Splitter:
                 "on_header_end": self._end_header,
                 "on_headers_finished": self._begin_data,
                 "on_part_data": self._write,
-                "on_part_end": self.close,
+                "on_part_end": self._part.close,
                 "on_end": self._end,
             },
         )
-
-    def close(self) -> None:
-        self._part.close()
 
     def _extend_field(self, data: bytes, start: int, end: int) -> None:
         self._field += data[start:end]
@@ -81,20 +92,21 @@ class _Splitter:
         self._value += data[start:end]
 
     def _end_header(self) -> None:
-        if self._field.lower() == b"content-disposition":
-            self._disposition = self._value
+        self._headers[self._field.lower()] = self._value
         self._field = self._value = b""
 
     def _begin_data(self) -> None:
-        _, parameters = parse_options_header(self._disposition)
+        _, parameters = parse_options_header(self._headers.get(b"content-disposition"))
         name, filename = (
             parameters.get(key, b"").decode(errors="replace") for key in (b"name", b"filename")
         )
-        self._disposition = b""
-        self._sink = self._part.enter_context(self._open_part(name, filename or None))
+        media_type = self._headers.get(b"content-type", b"").decode(errors="replace")
+        self._headers = {}
+        part = self._open_part(PartHeaders(name, filename or None, media_type))
+        self._sink = self._part.enter_context(part)
 
     def _write(self, data: bytes, start: int, end: int) -> None:
-        self._sink.write(memoryview(data)[start:end])
+        self._sink(data[start:end])
 
     def _end(self) -> None:
         self.complete = True

@@ -5,21 +5,32 @@ A route's docstring is its text in /docs.
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
-from fastapi.responses import StreamingResponse
 from sqlalchemy.exc import OperationalError
 
 from badbatch.output.results.files import RESULT_FILES, TEST_FILE
 from badbatch_api.http.auth import CurrentService, Owner
+from badbatch_api.http.downloads import Download, attachment
 from badbatch_api.http.errors import ErrorBody, Refusal
 from badbatch_api.http.examples import JOB_ID
 from badbatch_api.http.form import openapi_body
-from badbatch_api.http.streams import Download
+from badbatch_api.http.revealed import Revealed
 from badbatch_api.http.uploads import accept_upload
-from badbatch_api.http.views import JOBS, SHARED, JobPage, JobView, Share, downloads, view
+from badbatch_api.http.views import (
+    JOBS,
+    SHARED,
+    JobPage,
+    JobView,
+    Share,
+    SharedView,
+    downloads,
+    view,
+    views,
+)
 from badbatch_api.service import Service
 from badbatch_api.store.archive import ARCHIVE, zipped
 from badbatch_api.store.job import Job
@@ -69,7 +80,7 @@ async def submit_job(
     """Upload a failing batch. Poll the URL in `Location` for the result."""
     job = await accept_upload(request, service, owner, idempotency_key or None)
     response.headers["Location"] = f"{JOBS}/{job.id}"
-    return view(job, service.worker_registry)
+    return await _viewed(job, service)
 
 
 @router.get("")
@@ -83,8 +94,10 @@ def list_jobs(
     """Your jobs, newest first."""
     jobs = service.store.page(owner, limit + 1, before, fingerprint)
     query = f"limit={limit}" + (f"&fingerprint={fingerprint}" if fingerprint else "")
+    shown = {job.report.fingerprint or "" for job in jobs[:limit] if job.report}
     return JobPage(
-        jobs=[view(job, service.worker_registry) for job in jobs[:limit]],
+        jobs=views(jobs[:limit], service.worker_registry),
+        fingerprints=service.store.repeats(owner, [x for x in shown if re.match(FINGERPRINT, x)]),
         next=f"{JOBS}?{query}&before={jobs[limit - 1].id}" if jobs[limit:] else None,
         owner=owner,
         max_upload=service.config.limits.max_upload,
@@ -105,26 +118,27 @@ async def get_job(
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(ended.wait(), min(wait, MAX_WAIT_SECONDS))
             job = _found(await service.look_up(service.store.get, job_id, owner))
-    return view(job, service.worker_registry)
+    return await _viewed(job, service)
 
 
 @router.get("/{job_id}/files/{name}", response_class=Response)
-def download_file(job_id: JobId, name: FileName, owner: Owner, service: CurrentService) -> Response:
+def download_file(
+    job_id: JobId, name: FileName, request: Request, owner: Owner, service: CurrentService
+) -> Response:
     """One of the result files, or `reproducer.zip` with all of them. 409 until the job ends."""
     job = _found(service.store.get(job_id, owner))
     if name in (*RESULT_FILES, ARCHIVE) and not job.status.ended:
         remedy = f"Wait for it to end: GET {JOBS}/{job.id}?wait=60."
         raise Refusal(409, "not_ready", f"The job is still {job.status.value}.", remedy)
-    if name not in downloads(job):
+    stored = service.files.of_job(job.id)
+    results = {x: stored[job.result_path(x)] for x in job.files if job.result_path(x) in stored}
+    if name not in downloads(job) or len(results) < len(job.files):
         remedy = "The job's `files` lists what it has, and its `report` or `error` says why."
         raise Refusal(404, "no_such_file", f"The job has no file {name!r:.80}.", remedy)
-    # These bytes came from running an upload, so a browser must only ever save them.
-    headers, results = {"X-Content-Type-Options": "nosniff"}, service.folders.results(job)
-    if name != ARCHIVE:
-        return Download(results / name, filename=name, headers=headers)
-    headers["Content-Disposition"] = f'attachment; filename="{ARCHIVE}"'
-    blocks = zipped(results / each for each in job.files)
-    return StreamingResponse(blocks, media_type="application/zip", headers=headers)
+    if name == ARCHIVE:
+        headers = attachment(name) | {"Content-Type": "application/zip"}
+        return Download(zipped(results, job.ended_at), headers)
+    return Download.of(results[name], request, attachment(name))
 
 
 @router.post("/{job_id}/cancel")
@@ -140,16 +154,30 @@ def cancel_job(job_id: JobId, owner: Owner, service: CurrentService) -> JobView:
 def delete_job(job_id: JobId, owner: Owner, service: CurrentService) -> None:
     """Remove a job with its files, and stop it if it is running."""
     job = _found(_even_if_full(service, lambda: service.store.delete(job_id, owner)))
-    service.folders.remove(job.id)
     service.waiters.wake(job.id)
+    service.files.delete_dropped()
 
 
 @router.post("/{job_id}/share")
 def share_job(job_id: JobId, owner: Owner, service: CurrentService) -> Share:
     """Make a link that opens this job's report, with no token. Asking again gives the same link."""
-    if not _found(service.store.get(job_id, owner)).report:
-        raise Refusal(409, "not_ready", "The job has no report.", "Share it once it is done.")
+    _with_report(service.store.get(job_id, owner))
     return Share(url=f"{SHARED}/{_found(service.store.share(job_id, owner, True)).share}")
+
+
+@router.get("/{job_id}/share", response_model=SharedView)
+def preview_share(job_id: JobId, owner: Owner, service: CurrentService) -> Response:
+    """Exactly what a link to this job reveals. It makes no link."""
+    job = _with_report(service.store.get(job_id, owner))
+    return Revealed.of(job, service.files).summary(f"{JOBS}/{job.id}/share")
+
+
+@router.get("/{job_id}/share/files/{name}", response_class=Response)
+def preview_shared_file(
+    job_id: JobId, name: FileName, owner: Owner, service: CurrentService
+) -> Response:
+    """One of the files that a link to this job opens, as the link gives it."""
+    return Revealed.of(_with_report(service.store.get(job_id, owner)), service.files).file(name)
 
 
 @router.delete("/{job_id}/share", status_code=204)
@@ -162,8 +190,20 @@ def _even_if_full(service: Service, change: Callable[[], Job | None]) -> Job | N
     try:
         return change()
     except OperationalError:  # a write that finds no room can also end as an I/O error
+        if not service.reserve:
+            raise
         service.reserve.release()
         return change()
+
+
+async def _viewed(job: Job, service: Service) -> JobView:
+    return await service.look_up(lambda: view(job, service.worker_registry))
+
+
+def _with_report(job: Job | None) -> Job:
+    if not (job := _found(job)).report:
+        raise Refusal(409, "not_ready", "The job has no report.", "Share it once it is done.")
+    return job
 
 
 def _found(job: Job | None) -> Job:

@@ -3,16 +3,15 @@
 import shlex
 from dataclasses import replace
 from datetime import datetime, timezone
-from pathlib import PurePosixPath
 
 from badbatch.client.remote.problem import Problem
 from badbatch.contract.options import Options
 from badbatch.contract.report import Report
 from badbatch.secrets.patterns import masked
-from badbatch_api.protocol import Message, Submission
+from badbatch_api.protocol import FileRole, Message, Submission
 from badbatch_api.store.archive import ARCHIVE
 from badbatch_api.store.job import Job, Status
-from badbatch_api.worker_registry import WorkerRegistry
+from badbatch_api.worker_registry import LiveWorkers, WorkerRegistry
 
 JOBS, EXPLAIN, SHARED = "/v1/jobs", "/v1/explain", "/shared"
 _DEFAULTS = {*Options().to_texts()}
@@ -28,6 +27,15 @@ class ProgressView(Message):
     """The size of the smallest failing batch so far."""
 
 
+class PartView(Message):
+    """An uploaded file."""
+
+    id: int
+    """Names it in the part `role`, when a new job takes it over."""
+    name: str
+    role: FileRole
+
+
 class JobView(Message):
     """An uploaded job, with its status and its result."""
 
@@ -35,6 +43,7 @@ class JobView(Message):
     """Names the job in its URLs."""
     name: str
     """The bundle's file name."""
+    parts: list[PartView]
     status: Status
     """A job that did not reproduce is `done` too: see `report.outcome`."""
     waiting: str | None
@@ -65,10 +74,12 @@ class JobPage(Message):
     jobs: list[JobView]
     next: str | None
     """The URL of the next page, if there is one."""
+    fingerprints: dict[str, int]
+    """For each fingerprint on this page, how many of all your jobs have it."""
     owner: str
     """Whose token this is."""
     max_upload: int
-    """The most bytes that this server takes in one request."""
+    """The most bytes that this server takes for one job."""
 
 
 class Share(Message):
@@ -86,15 +97,31 @@ class SharedView(Message):
     report: Report
     files: dict[str, str]
     """Each file's URL on this server, by name."""
+    left_out: list[str]
+    """What the job has, and the link does not open."""
 
 
 def view(job: Job, worker_registry: WorkerRegistry) -> JobView:
+    return views([job], worker_registry)[0]
+
+
+def views(jobs: list[Job], worker_registry: WorkerRegistry) -> list[JobView]:
+    is_any_queued = any(job.status is Status.QUEUED for job in jobs)
+    workers = worker_registry.alive() if is_any_queued else LiveWorkers(())
+    return [_view(job, workers) for job in jobs]
+
+
+def _view(job: Job, workers: LiveWorkers) -> JobView:
     queued = job.status is Status.QUEUED
     return JobView(
         id=job.id,
         name=job.submission.name,
+        parts=[
+            PartView(id=number, name=job.submission.name_of(path), role=role)
+            for number, (path, role) in enumerate(job.submission.roles.items())
+        ],
         status=job.status,
-        waiting=worker_registry.waiting_reason(job.submission.options.device) if queued else None,
+        waiting=workers.waiting_reason(job.submission.options.device) if queued else None,
         cancel_requested=job.cancel_requested,
         attempts=job.attempts,
         progress=_progress(job),
@@ -114,16 +141,11 @@ def downloads(job: Job) -> tuple[str, ...]:
 
 
 def _command(given: Submission) -> str:
-    def name(path: str) -> str:
-        return given.given_names.get(path) or PurePosixPath(path).name
-
-    files = [("code", path) for path in given.code]
-    files += [("model", given.model or ""), ("state", given.state or ""), ("log", given.log or "")]
     # A log that came as text is no file of the user's.
-    flags = [
-        (flag, name(path))
-        for flag, path in files
-        if path and (flag != "log" or path in given.given_names)
+    flags: list[tuple[str, str]] = [
+        (role, given.name_of(path))
+        for path, role in given.roles.items()
+        if role != "bundle" and (role != "log" or path in given.given_names)
     ]
     flags += [("model", given.factory)] if given.factory else []
     options = replace(given.options, device="auto", redact=False)  # a GPU is not everywhere
@@ -131,7 +153,7 @@ def _command(given: Submission) -> str:
     words = [f"--{flag.replace('_', '-')}={masked(x)}" for flag, x in flags]
     if given.options.redact:
         words.append("--redact")
-    bundle = given.name or name(given.bundle)
+    bundle = given.name_of(given.bundle)
     if bundle.startswith("-"):
         bundle = f"./{bundle}"
     return shlex.join(["badbatch", "shrink", bundle, *words])

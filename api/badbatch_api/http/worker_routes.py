@@ -7,24 +7,28 @@ import logging
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, Request
+from fastapi.concurrency import run_in_threadpool
 
+from badbatch.contract.pieces import Cutter
 from badbatch.output.results.files import RESULT_FILES
 from badbatch_api.http.auth import CurrentService
+from badbatch_api.http.downloads import Download
 from badbatch_api.http.errors import Refusal
-from badbatch_api.http.streams import Download, receive_body
+from badbatch_api.http.streams import drafting, receive_body
 from badbatch_api.protocol import (
     LEASE_HEADER,
+    CheckIn,
     CheckInReply,
     ClaimReply,
     Heartbeat,
     HeartbeatReply,
     JobResult,
+    PartInfo,
     WorkerInfo,
 )
 from badbatch_api.service import Service
 from badbatch_api.settings import ALLOW_UNSANDBOXED
-from badbatch_api.store.folders import atomic_write
-from badbatch_api.store.job import Job
+from badbatch_api.store.job import Job, part_path
 
 CHECK_INS_PER_LEASE = 15  # a worker counts as alive for half a lease, so several may be lost
 
@@ -47,7 +51,7 @@ async def hello() -> None:
 
 
 @router.post("/check-in")
-async def check_in(worker: WorkerInfo, service: CurrentService) -> CheckInReply:
+def check_in(worker: CheckIn, service: CurrentService) -> CheckInReply:
     _require_sandbox(worker, service)
     if service.worker_registry.check_in(worker):
         layers = list(worker.holding), list(worker.missing)
@@ -55,11 +59,15 @@ async def check_in(worker: WorkerInfo, service: CurrentService) -> CheckInReply:
             "worker %s is on %s; its sandbox has %r, lacks %r", worker.id, worker.device, *layers
         )
         service.dispatcher.resend_missing()  # jobs may wait in the other queue
-    return CheckInReply(again_in=service.config.limits.lease_seconds / CHECK_INS_PER_LEASE)
+    kept = service.store.existing(worker.keeps) if worker.keeps else {}
+    return CheckInReply(
+        again_in=service.config.limits.lease_seconds / CHECK_INS_PER_LEASE,
+        deleted=tuple(job_id for job_id in worker.keeps if job_id not in kept),
+    )
 
 
 @router.post("/check-out", status_code=204)
-async def check_out(worker: WorkerInfo, service: CurrentService) -> None:
+def check_out(worker: WorkerInfo, service: CurrentService) -> None:
     service.worker_registry.check_out(worker)
 
 
@@ -68,9 +76,15 @@ def claim(job_id: str, worker: WorkerInfo, service: CurrentService) -> ClaimRepl
     _require_sandbox(worker, service)
     job = _held(service.store.claim(job_id))
     assert job.lease
-    service.folders.results(job).mkdir()
     service.publish(job)
-    return ClaimReply(lease=job.lease, submission=job.submission, resume=service.store.best(job.id))
+    stored = service.files.of_job(job.id)
+    parts = {
+        path: PartInfo(size=file.size, identity=file.identity)
+        for path in job.submission.roles
+        if (file := stored.get(part_path(path)))
+    }
+    resume = service.store.best(job.id)
+    return ClaimReply(lease=job.lease, submission=job.submission, parts=parts, resume=resume)
 
 
 @router.post("/jobs/{job_id}/heartbeat")
@@ -82,31 +96,30 @@ def heartbeat(
 
 
 @router.get("/jobs/{job_id}/parts/{path:path}")
-def download_part(job: LeasedJob, path: str, service: CurrentService) -> Download:
-    if path not in job.submission.paths:
+def download_part(job: LeasedJob, path: str, request: Request, service: CurrentService) -> Download:
+    if not (file := service.files.of_job(job.id).get(part_path(path))):
         raise Refusal(404, "no_such_file", "The job has no such part.", "The claim lists them.")
-    return Download(service.folders.parts(job) / path)
+    return Download.of(file, request, {})
 
 
 @router.put("/jobs/{job_id}/files/{name}", status_code=204)
-async def upload_file(job: LeasedJob, name: str, request: Request, service: CurrentService) -> None:
+async def upload_file(
+    job: LeasedJob, lease: Lease, name: str, request: Request, service: CurrentService
+) -> None:
     if name not in RESULT_FILES:
         remedy = f"Send only {', '.join(RESULT_FILES)}."
         raise Refusal(404, "no_such_file", "That is not a result file.", remedy)
-    try:
-        with (
-            atomic_write(service.folders.results(job) / name) as draft,
-            draft.open("wb") as file,
-        ):
-            await receive_body(request, file.write)
-    except FileNotFoundError:  # the job was deleted meanwhile
-        raise _job_unavailable() from None
+    async with drafting(service.files, job.owner) as draft:
+        cutter = Cutter(lambda piece: draft.append(job.result_path(name), piece))
+        await receive_body(request, cutter.write)
+        await run_in_threadpool(cutter.close)
+        _held(await run_in_threadpool(service.store.attach, job.id, lease, draft))
 
 
 @router.post("/jobs/{job_id}/end", status_code=204)
 def end(job: LeasedJob, lease: Lease, body: JobResult, service: CurrentService) -> None:
-    files = [name for name in RESULT_FILES if (service.folders.results(job) / name).exists()]
-    service.folders.keep_results(job, files)
+    stored = service.files.of_job(job.id)
+    files = [name for name in RESULT_FILES if job.result_path(name) in stored]
     service.publish(_held(service.store.end(job.id, lease, body.result, files)))
 
 
@@ -132,10 +145,6 @@ def _require_sandbox(worker: WorkerInfo, service: Service) -> None:
 
 def _held(job: Job | None) -> Job:
     if job is None:
-        raise _job_unavailable()
+        message = "The job has ended, was deleted, or belongs to another worker."
+        raise Refusal(409, "not_yours", message, "Stop working on it.")
     return job
-
-
-def _job_unavailable() -> Refusal:
-    message = "The job has ended, was deleted, or belongs to another worker."
-    return Refusal(409, "not_yours", message, "Stop working on it.")

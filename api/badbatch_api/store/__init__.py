@@ -1,1 +1,1 @@
-"""Stores jobs and tokens: their state in a database, and the jobs' files in a folder."""
+"""Stores jobs and tokens: their state in a database, and the jobs' files in a folder or bucket."""

@@ -1,21 +1,23 @@
 """Zips a job's result files as they are sent, so that the zip takes no room on the disk."""
 
+import time
 import zipfile
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+
+from badbatch_api.store.files import StoredFile
 
 ARCHIVE = "reproducer.zip"
-BLOCK_BYTES = 1 << 20
 
 
-def zipped(files: Iterable[Path]) -> Iterator[bytes]:
+def zipped(files: Mapping[str, StoredFile], written_at: float | None) -> Iterator[bytes]:
     """Yields the zip in blocks. It is not compressed."""
     sink = _Sink()
     with zipfile.ZipFile(sink, "w") as archive:
-        for path in files:
-            entry = zipfile.ZipInfo.from_file(path, path.name, strict_timestamps=False)
-            with path.open("rb") as source, archive.open(entry, "w") as target:
-                while block := source.read(BLOCK_BYTES):
+        for name, file in files.items():
+            entry = zipfile.ZipInfo(name, time.localtime(written_at)[:6])
+            entry.file_size, entry.external_attr = file.size, 0o644 << 16
+            with archive.open(entry, "w") as target:
+                for block in file.blocks():
                     target.write(block)
                     yield sink.taken()
     yield sink.taken()

@@ -1,5 +1,7 @@
-"""Defines the database's tables, and opens and migrates a database."""
+"""Opens and migrates the database, and gives the one lock that all replicas share."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -8,53 +10,51 @@ from alembic.config import Config
 
 from badbatch.contract.errors import BadInput
 from badbatch_api.settings import DATABASE_URL
+from badbatch_api.store.tables import facts
 
-metadata = sa.MetaData()
+SQLITE_FILE = "jobs.db"
+LOG_BYTES = 4 << 20  # the size that SQLite's write-ahead log keeps; see `erasing.py`
 
-# A change here needs a file in migrations/versions. A test compares the two.
-jobs = sa.Table(
-    "jobs",
-    metadata,
-    sa.Column("id", sa.String(24), primary_key=True),
-    sa.Column("owner", sa.String(200), nullable=False),
-    sa.Column("status", sa.String(16), nullable=False),
-    sa.Column("submission", sa.JSON, nullable=False),
-    sa.Column("cancel_requested", sa.Boolean, nullable=False, default=False),
-    sa.Column("attempts", sa.Integer, nullable=False, default=0),
-    sa.Column("lease", sa.String(32)),
-    sa.Column("lease_expires_at", sa.Double),
-    sa.Column("progress", sa.JSON(none_as_null=True)),
-    sa.Column("report", sa.JSON(none_as_null=True)),
-    sa.Column("error", sa.JSON(none_as_null=True)),
-    sa.Column("files", sa.JSON, nullable=False, default=[]),
-    sa.Column("created_at", sa.Double, nullable=False),
-    sa.Column("started_at", sa.Double),
-    sa.Column("ended_at", sa.Double),
-    sa.Column("best", sa.JSON(none_as_null=True)),
-    sa.Column("idempotency_key", sa.String(255)),
-    sa.Column("share", sa.String(48)),
-    sa.Column("fingerprint", sa.String(64)),
-    sa.Index("jobs_by_share", "share", unique=True),
-    sa.Index("jobs_by_fingerprint", "owner", "fingerprint"),
-    sa.Index("jobs_by_key", "owner", "idempotency_key", unique=True),
-    sa.Index("jobs_by_owner", "owner", "id"),
-    sa.Index("jobs_by_status", "status"),
+_PRAGMAS = (
+    "busy_timeout = 30000",
+    "journal_mode = WAL",  # pollers and the one writer never wait for each other
+    "synchronous = FULL",
+    "secure_delete = ON",
+    f"journal_size_limit = {LOG_BYTES}",
+    "wal_autocheckpoint = 256",  # pages, so that three quarters of the log are always free
 )
-
-tokens = sa.Table(
-    "tokens",
-    metadata,
-    sa.Column("name", sa.String(64), primary_key=True),
-    sa.Column("role", sa.String(16), nullable=False),
-    sa.Column("digest", sa.String(64), nullable=False),
-    sa.Column("created_at", sa.Double, nullable=False),
-    sa.Index("tokens_by_digest", "digest", unique=True),
+# The timeout takes the lock from a replica that froze, or lost its network, while it held it.
+_POSTGRESQL_LOCK = (
+    "SELECT set_config('idle_in_transaction_session_timeout', '10s', true),"
+    " pg_advisory_xact_lock(hashtext('badbatch'))"
 )
 
 
 def open_database(data: Path, url: str | None = None) -> sa.Engine:
     """Opens PostgreSQL at `url`, or else SQLite in `data`, and applies any missing migrations."""
     return _open_postgresql(url) if url else _open_sqlite(data)
+
+
+def is_sqlite(database: sa.Engine) -> bool:
+    return database.dialect.name == "sqlite"
+
+
+@contextlib.contextmanager
+def exclusively(database: sa.Engine) -> Iterator[sa.Connection]:
+    """Yields a transaction that overlaps with no other like it, in any process. Keep it short."""
+    with database.begin() as connection:
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if is_sqlite(database) else _POSTGRESQL_LOCK)
+        yield connection
+
+
+def read_fact(connection: sa.Connection, name: str) -> str | None:
+    value: str | None = connection.scalar(sa.select(facts.c.value).filter_by(name=name))
+    return value
+
+
+def write_fact(connection: sa.Connection, name: str, value: str) -> None:
+    connection.execute(facts.delete().where(facts.c.name == name))
+    connection.execute(facts.insert().values(name=name, value=value))
 
 
 def unusable_folder(data: Path, reason: object) -> BadInput:
@@ -65,7 +65,7 @@ def unusable_folder(data: Path, reason: object) -> BadInput:
 def _open_sqlite(data: Path) -> sa.Engine:
     # With no cap on connections, a reader never waits for one that a writer holds.
     database = sa.create_engine(
-        sa.URL.create("sqlite", database=str(data / "jobs.db")), max_overflow=-1
+        sa.URL.create("sqlite", database=str(data / SQLITE_FILE)), max_overflow=-1
     )
     sa.event.listen(database, "connect", _tune_sqlite)
     try:
@@ -98,13 +98,12 @@ def _migrated(database: sa.Engine) -> sa.Engine:
     config = Config()
     migrations = Path(__file__).with_name("migrations")
     config.set_main_option("script_location", str(migrations).replace("%", "%%"))
-    with database.begin() as connection:
+    with exclusively(database) as connection:  # replicas may start together
         config.attributes["connection"] = connection
         command.upgrade(config, "head")
     return database
 
 
 def _tune_sqlite(connection: sa.engine.interfaces.DBAPIConnection, _: object) -> None:
-    # With a write-ahead log, pollers and the one writer never wait for each other.
-    for pragma in ("busy_timeout = 30000", "journal_mode = WAL", "synchronous = FULL"):
+    for pragma in _PRAGMAS:
         connection.cursor().execute(f"PRAGMA {pragma}")

@@ -45,6 +45,15 @@ class Job(BaseModel):
     started_at: float | None
     ended_at: float | None
 
+    def result_path(self, name: str) -> str:
+        """Each attempt has paths of its own, so a stale worker cannot overwrite another's."""
+        return f"{self.lease}/{name}"
+
+
+def part_path(part: str) -> str:
+    """Returns the path, among a job's files, of one of its submission's paths."""
+    return f"parts/{part}"
+
 
 def new_job_id() -> str:
     """Returns a new id. Ids sort by age, so an id is also a cursor into the list of jobs."""

@@ -12,26 +12,30 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import sqlalchemy as sa
 
 from badbatch.client.remote.problem import Problem
 from badbatch.contract.report import Progress, Report
 from badbatch_api.protocol import Candidate, Submission
-from badbatch_api.store.database import jobs
-from badbatch_api.store.job import Job, Status
+from badbatch_api.store.database import exclusively
+from badbatch_api.store.erasing import note_deletion
+from badbatch_api.store.files import Draft
+from badbatch_api.store.holds import Condition, release
+from badbatch_api.store.job import Job, Status, new_job_id
+from badbatch_api.store.tables import jobs
 
 MAX_BEST_BYTES = 1 << 18  # a larger candidate is not stored, and a retry starts from an older one
 FINGERPRINT = "^[0-9A-Za-z_-]{1,64}$"
 MAX_ATTEMPTS = 3  # a job that kills its worker must not do so for ever
+DELETES_PER_SWEEP = 100
 WORKER_LOST = Problem(
     code="worker_lost",
     message=f"The worker, or its process for this job, vanished {MAX_ATTEMPTS} times.",
     remedy="Check that its host has the memory for this bundle, and read the worker's log.",
 )
 
-Condition = sa.ColumnElement[bool]
 _QUEUED = jobs.c.status == Status.QUEUED.value
 _RUNNING = jobs.c.status == Status.RUNNING.value
 _FIELDS = [jobs.c[name] for name in Job.model_fields]
@@ -40,31 +44,42 @@ _JOBS = sa.select(*_FIELDS)
 _POLL = _JOBS.where(jobs.c.id == sa.bindparam("id"), jobs.c.owner == sa.bindparam("owner"))
 
 
+class QueueFull(Exception):
+    """The owner has as many queued jobs as one may."""
+
+
 class JobStore:
     def __init__(
         self, database: sa.Engine, lease_seconds: float, clock: Callable[[], float] = time.time
     ) -> None:
         self._database, self._lease_seconds, self._now = database, lease_seconds, clock
 
-    def add(self, job_id: str, owner: str, submission: Submission, key: str | None = None) -> Job:
+    def repeated(self, owner: str, key: str | None, max_queued: int) -> Job | None:
+        """Finds the job that has this idempotency key. With none, it may raise `QueueFull`."""
+        with self._database.connect() as connection:
+            return _repeated(connection, owner, key, max_queued)
+
+    def add(
+        self, owner: str, key: str | None, max_queued: int, submission: Submission, files: Draft
+    ) -> tuple[Job, bool]:
+        """Adds a job unless `repeated` finds one. Returns the job, and whether it is new."""
         insert = jobs.insert().values(
-            id=job_id,
+            id=new_job_id(),
             owner=owner,
             status=Status.QUEUED.value,
             submission=submission.model_dump(mode="json"),
             idempotency_key=key,
             created_at=self._now(),
         )
-        return self._fetch(insert.returning(*_FIELDS))[0]
+        with exclusively(self._database) as connection:
+            if earlier := _repeated(connection, owner, key, max_queued):
+                return earlier, False
+            (job,) = _run(connection, insert.returning(*_FIELDS))
+            files.give(connection, job.id)
+        return job, True
 
     def get(self, job_id: str, owner: str) -> Job | None:
         return _only(self._fetch(_POLL, id=job_id, owner=owner))
-
-    def has(self, job_id: str) -> bool:
-        return bool(self._fetch(_JOBS.where(jobs.c.id == job_id)))
-
-    def keyed(self, owner: str, key: str) -> Job | None:
-        return _only(self._fetch(_JOBS.where(jobs.c.owner == owner, jobs.c.idempotency_key == key)))
 
     def best(self, job_id: str) -> Candidate | None:
         query = sa.select(jobs.c.best).where(jobs.c.id == job_id)
@@ -89,10 +104,18 @@ class JobStore:
     def queued(self) -> list[Job]:
         return self._fetch(_JOBS.where(_QUEUED).order_by(jobs.c.id))
 
-    def backlog(self, owner: str) -> int:
-        query = sa.select(sa.func.count()).where(_QUEUED, jobs.c.owner == owner)
+    def existing(self, ids: Collection[str]) -> dict[str, Status]:
+        """Returns the status of each of these jobs that has not been deleted."""
+        query = sa.select(jobs.c.id, jobs.c.status).where(jobs.c.id.in_(ids))
         with self._database.connect() as connection:
-            return connection.execute(query).scalar_one()
+            return {job_id: Status(status) for job_id, status in connection.execute(query)}
+
+    def repeats(self, owner: str, fingerprints: Collection[str]) -> dict[str, int]:
+        """Counts an owner's jobs that have each of these fingerprints."""
+        query = sa.select(jobs.c.fingerprint, sa.func.count()).group_by(jobs.c.fingerprint)
+        query = query.where(jobs.c.owner == owner, jobs.c.fingerprint.in_(fingerprints))
+        with self._database.connect() as connection:
+            return dict(connection.execute(query).tuples().all())
 
     def counts(self) -> dict[Status, int]:
         query = sa.select(jobs.c.status, sa.func.count()).group_by(jobs.c.status)
@@ -121,6 +144,13 @@ class JobStore:
             **({"best": best} if worth_keeping else {}),
         )
         return _only(renewed)
+
+    def attach(self, job_id: str, lease: str, files: Draft) -> Job | None:
+        """Gives result files to a job, if the lease still holds."""
+        with exclusively(self._database) as connection:
+            if job := _only(_run(connection, _JOBS.where(_held(job_id, lease)))):
+                files.give(connection, job.id)
+        return job
 
     def end(
         self, job_id: str, lease: str, result: Report | Problem, files: Sequence[str] = ()
@@ -155,11 +185,19 @@ class JobStore:
         return _only(asked)
 
     def delete(self, job_id: str, owner: str) -> Job | None:
-        return _only(self._fetch(jobs.delete().where(_owned(job_id, owner)).returning(*_FIELDS)))
+        return _only(self._delete(_owned(job_id, owner)))
 
     def delete_ended(self, seconds_ago: float) -> list[Job]:
-        old = jobs.c.ended_at < self._now() - seconds_ago
-        return self._fetch(jobs.delete().where(old).returning(*_FIELDS))
+        """Deletes some of the jobs that ended that long ago. The next call takes more."""
+        old = sa.select(jobs.c.id).where(jobs.c.ended_at < self._now() - seconds_ago)
+        return self._delete(jobs.c.id.in_(old.limit(DELETES_PER_SWEEP)))
+
+    def _delete(self, where: Condition) -> list[Job]:
+        with exclusively(self._database) as connection:
+            if deleted := _run(connection, jobs.delete().where(where).returning(*_FIELDS)):
+                release(connection, [job.id for job in deleted])
+                note_deletion(connection)
+        return deleted
 
     def _retry(self, lost: Condition) -> list[Job]:
         failed = self._end(lost & (jobs.c.attempts >= MAX_ATTEMPTS), WORKER_LOST)
@@ -197,8 +235,21 @@ class JobStore:
 
     def _fetch(self, statement: sa.Executable, **parameters: str) -> list[Job]:
         with self._database.begin() as connection:
-            rows = connection.execute(statement, parameters).mappings().all()
-        return [Job.model_validate(dict(row)) for row in rows]
+            return _run(connection, statement, **parameters)
+
+
+def _run(connection: sa.Connection, statement: sa.Executable, **parameters: str) -> list[Job]:
+    rows = connection.execute(statement, parameters).mappings().all()
+    return [Job.model_validate(dict(row)) for row in rows]
+
+
+def _repeated(connection: sa.Connection, owner: str, key: str | None, most: int) -> Job | None:
+    own = jobs.c.owner == owner
+    if key and (earlier := _run(connection, _JOBS.where(own, jobs.c.idempotency_key == key))):
+        return earlier[0]
+    if connection.execute(sa.select(sa.func.count()).where(own, _QUEUED)).scalar_one() >= most:
+        raise QueueFull
+    return None
 
 
 def _owned(job_id: str, owner: str) -> Condition:

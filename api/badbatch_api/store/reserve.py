@@ -1,6 +1,6 @@
-"""Keeps some of the disk in a file, so that jobs can be deleted when something has filled the rest.
+"""Keeps some of the disk in a file, to give up when something has filled the rest.
 
-A deletion writes to the database before it frees anything.
+The database needs that room to open, and jobs that are running need it to end.
 """
 
 import contextlib

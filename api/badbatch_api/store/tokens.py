@@ -10,7 +10,7 @@ from typing import Literal
 import sqlalchemy as sa
 
 from badbatch.contract.errors import BadInput
-from badbatch_api.store.database import jobs, tokens
+from badbatch_api.store.tables import jobs, tokens
 
 Role = Literal["user", "worker"]
 

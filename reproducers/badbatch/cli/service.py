@@ -1,4 +1,4 @@
-"""`badbatch serve` and `badbatch worker`: start the service. Both need the `server` extra."""
+"""`badbatch serve`, `worker` and `move-data`: run the service. They need the `server` extra."""
 
 import argparse
 import contextlib
@@ -24,6 +24,11 @@ examples:
   export BADBATCH_WORKER_TOKEN=... BADBATCH_BROKER_URL=redis://queue:6379/0
   badbatch worker --server http://api:8000 --device cuda:0
 """
+_MOVE_EXAMPLES = """\
+examples:
+  export BADBATCH_STORAGE_URL=s3://BUCKET/badbatch BADBATCH_DATABASE_URL=postgresql://...
+  badbatch move-data --data /srv/badbatch
+"""
 
 
 def add_commands(commands: Commands) -> None:
@@ -32,7 +37,8 @@ def add_commands(commands: Commands) -> None:
         "serve",
         help="run the HTTP service with its workers",
         description="Run the HTTP service with its workers. Without BADBATCH_TOKEN it makes a "
-        "token and prints it. With BADBATCH_BROKER_URL it queues jobs on Redis.",
+        "token and prints it. With BADBATCH_BROKER_URL, BADBATCH_DATABASE_URL and "
+        "BADBATCH_STORAGE_URL it uses Redis, PostgreSQL and a bucket, and may have replicas.",
         examples=_SERVE_EXAMPLES,
     )
     serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
@@ -53,6 +59,17 @@ def add_commands(commands: Commands) -> None:
     )
     worker.add_argument("--server", required=True, metavar="URL", help="the service's address")
     worker.set_defaults(handler=_work)
+
+    move = add_command(
+        commands,
+        "move-data",
+        help="move a service's data folder to a bucket",
+        description="Copy a stopped service's files to BADBATCH_STORAGE_URL, and its SQLite "
+        "database to BADBATCH_DATABASE_URL if that is set and has no job. It deletes nothing.",
+        examples=_MOVE_EXAMPLES,
+    )
+    add_data_flag(move)
+    move.set_defaults(handler=_move_data)
 
     for command in (serve, worker):
         command.add_argument(
@@ -121,6 +138,13 @@ def _work(arguments: argparse.Namespace) -> int:
         from badbatch_worker.worker import work
     log_to_stderr()
     work(arguments.server, device)
+    return 0
+
+
+def _move_data(arguments: argparse.Namespace) -> int:
+    with _server_extra():
+        from badbatch_api.move_data import move_data
+    print(move_data(arguments.data))
     return 0
 
 

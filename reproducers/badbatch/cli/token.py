@@ -33,7 +33,7 @@ def add_commands(commands: Commands) -> None:
     create = add_action("create", "make a token, and print it this once")
     create.add_argument("--worker", action="store_true", help="for a worker, not a user")
     show = add_action("list", "show each token's name, role and date")
-    revoke = add_action("revoke", "end a token, and keep its owner's jobs")
+    revoke = add_action("revoke", "end a token and its owner's shared links, and keep their jobs")
     for action in (create, revoke):
         action.add_argument("name", metavar="NAME", help="whose token it is")
     for action, handler in ((create, _create), (show, _list), (revoke, _revoke)):

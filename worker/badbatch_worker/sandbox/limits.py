@@ -52,10 +52,11 @@ class JobLimits(EnvironmentSettings):
     job_seconds: Count = 7200
     job_memory: Size = Field(default_factory=lambda: psutil.virtual_memory().total * 3 // 4)
     job_processes: Count = 64
-    job_disk: Size = 32 << 30
+    job_disk: Size = 64 << 30
     job_readable: Paths = ()
     preload: Modules = ()
-    max_unpacked: Size = 16 << 30
+    max_unpacked: Size = 32 << 30
+    keep_files: Size = 64 << 30
 
     def error(self, setting: str) -> BadbatchError:
         """Returns the error for a job that exceeded the limit that the variable `setting` sets."""

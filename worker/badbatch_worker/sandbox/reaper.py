@@ -1,4 +1,4 @@
-"""A small process that kills a job and removes its folder if the worker dies."""
+"""A small process that removes a folder, and kills the job in it, if the worker dies."""
 
 import contextlib
 import os
@@ -12,9 +12,9 @@ from badbatch_worker.sandbox.folder import remove
 
 
 @contextlib.contextmanager
-def reaper(leader: int, folder: Path) -> Iterator[None]:
-    """Keeps a reaper for the process group of `leader` until the block ends."""
-    command = [sys.executable, "-m", __name__, str(leader), str(folder)]
+def reaper(folder: Path, *leaders: int) -> Iterator[None]:
+    """Keeps a reaper for the folder, and the process groups of `leaders`, until the block ends."""
+    command = [sys.executable, "-m", __name__, str(folder), *map(str, leaders)]
     # In a session of its own, it survives a signal to the worker's whole group.
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
@@ -27,5 +27,6 @@ def reaper(leader: int, folder: Path) -> Iterator[None]:
 
 if __name__ == "__main__":
     os.read(sys.stdin.fileno(), 1)  # returns when the worker has ended, even by SIGKILL
-    process_group.kill_all(int(sys.argv[1]))
-    remove(Path(sys.argv[2]))
+    for leader in sys.argv[2:]:
+        process_group.kill_all(int(leader))
+    remove(Path(sys.argv[1]))

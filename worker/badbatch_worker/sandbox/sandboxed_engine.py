@@ -41,7 +41,7 @@ class SandboxedEngine:
                 return running(command, cwd=home, env=env, start_new_session=True)
 
             self._process = stack.enter_context(EngineProcess(start, home))
-            stack.enter_context(reaper(self._process.pid, self.folder))
+            stack.enter_context(reaper(self.folder, self._process.pid))
             stack.callback(self._process.close)  # the engine is killed before its reaper is
             self._resources = stack.pop_all()
 

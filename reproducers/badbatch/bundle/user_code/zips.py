@@ -9,7 +9,7 @@ from badbatch.contract.errors import BadInput
 
 # The most that one compressed file may unpack to. A worker sets this variable to the number of
 # bytes in its BADBATCH_MAX_UNPACKED.
-MAX_UNPACKED_BYTES = int(os.environ.get("BADBATCH_UNPACKED_BYTES", 16 << 30))
+MAX_UNPACKED_BYTES = int(os.environ.get("BADBATCH_UNPACKED_BYTES", 32 << 30))
 MAX_ZIP_ENTRIES = 50_000
 _CHUNK_BYTES = 1 << 20
 

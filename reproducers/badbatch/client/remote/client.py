@@ -1,20 +1,17 @@
 """`badbatch.Client`: submits jobs to a service, waits for them, and downloads their results."""
 
-import contextlib
 import functools
 import math
 import os
 import time
-import uuid
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from pydantic import BaseModel
-
 from badbatch.client.remote.connection import Connection
-from badbatch.client.remote.job import Job, report_of
-from badbatch.client.remote.upload import Upload
+from badbatch.client.remote.job import JOBS, Job, report_of
+from badbatch.client.remote.sending import send_job
+from badbatch.client.remote.upload import parts_of
 from badbatch.contract.options import takes_options
 from badbatch.contract.request import DEFAULT_OUT, Request, StrPath
 from badbatch.output.display import Report, shown
@@ -22,13 +19,7 @@ from badbatch.output.progress import ProgressLine
 from badbatch.output.results.files import RESULT_FILES
 from badbatch.output.results.folder import ResultFolder, claim, writing_to
 
-JOBS = "/v1/jobs"
 POLL_SECONDS = 1.0  # how stale the progress line may be; a job's end is seen at once
-
-
-class _Page(BaseModel):
-    jobs: list[object]
-    max_upload: int
 
 
 class Client:
@@ -99,24 +90,8 @@ class Client:
             return self._download(job, own)
 
     def _submit(self, request: Request) -> Job:
-        service = self._service
-        with contextlib.ExitStack() as files, self._line() as line:
-            upload = Upload(request, files, line.keep)
-            # httpx reads a refusal only after it has sent the whole body, so ask first.
-            page = service.retry(
-                lambda: service.request_json(_Page.model_validate_json, "GET", f"{JOBS}?limit=1"),
-                line,
-            )
-            upload.require_at_most(page.max_upload)
-            headers = upload.headers | {"Idempotency-Key": uuid.uuid4().hex}
-
-            def send() -> Job:
-                body = upload.chunks(line)
-                return service.request_json(
-                    Job.model_validate_json, "POST", JOBS, content=body, headers=headers
-                )
-
-            return service.retry(send, line)
+        with self._line() as line:
+            return send_job(self._service, parts_of(request, line.keep), line)
 
     def _download(self, job: Job, own: ResultFolder, bundle: Path | None = None) -> Report:
         report = report_of(job)

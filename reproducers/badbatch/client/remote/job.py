@@ -7,6 +7,8 @@ from badbatch.contract.errors import BadbatchError, stopped_error
 from badbatch.contract.report import Progress
 from badbatch.output.display import Report
 
+JOBS = "/v1/jobs"
+
 
 class Job(BaseModel):
     """A job's status and result, at the time when the service was asked."""

@@ -9,6 +9,7 @@ _SERVICE_FAULTS = {
     "disk_full",
     "engine_died",
     "internal",
+    "missing_piece",
     "no_database",
     "no_replay",
     "not_ready",

@@ -1,0 +1,83 @@
+"""Runs `badbatch move-data`, which copies a data folder to a bucket, and its jobs to PostgreSQL.
+
+The service changes over in the last transaction, so a move that was cut can simply be run again.
+"""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from badbatch.contract.errors import BadInput
+from badbatch.output.progress import ProgressLine
+from badbatch_api.settings import DATABASE_URL, STORAGE_URL, StorageSettings
+from badbatch_api.store import pairing
+from badbatch_api.store.database import SQLITE_FILE, exclusively, open_database
+from badbatch_api.store.holds import PieceState
+from badbatch_api.store.storage import Storage
+from badbatch_api.store.tables import holds, jobs, pieces, tokens
+
+ROWS_AT_ONCE = 200
+
+
+def move_data(data: Path) -> str:
+    """Returns what to tell the operator."""
+    settings = StorageSettings()
+    if not settings.storage_url:
+        remedy = "Set it to s3://BUCKET/PREFIX, with the keys in the AWS_* variables."
+        raise BadInput("bad_setting", f"{STORAGE_URL} is not set.", remedy)
+    if not (data / (SQLITE_FILE if not settings.database_url else "")).exists():
+        remedy = f"Give the --data and the {DATABASE_URL} that `badbatch serve` has."
+        raise BadInput("bad_data_folder", f"There are no jobs in {data}.", remedy)
+    folder, bucket = Storage.folder(data.resolve()), Storage.bucket(settings.storage_url)
+    with pairing.locked_folder(data), pairing.naming_faults(bucket):
+        target = source = open_database(data, settings.database_url)
+        if settings.database_url and (data / SQLITE_FILE).exists() and not _count(target, jobs):
+            source = open_database(data)
+        elif pairing.is_paired(target, bucket):
+            return f"Nothing was moved: the database already keeps its files in {bucket.name}."
+        pairing.pair(source, folder)
+        size, lost = _copy_pieces(source, folder, bucket)
+        mark = pairing.new_mark(bucket)
+        with exclusively(target) as connection:
+            if source is not target:
+                _copy_rows(source, connection)
+            pairing.set_mark(connection, mark)
+    lines = [f"Jobs: {_count(target, jobs):,}. Their {size:,} bytes are now in {bucket.name}."]
+    lines += [f"Left out, since it is missing or cut short: {data / key}" for key in lost]
+    unused = data if settings.database_url else f"{data / 'pieces'} and {data / 'jobs'}"
+    lines.append(f"Start `badbatch serve` with the same variables. Then you can delete {unused}.")
+    return "\n".join(lines)
+
+
+def _count(database: sa.Engine, table: sa.Table) -> int:
+    with database.connect() as connection:
+        return connection.execute(sa.select(sa.func.count()).select_from(table)).scalar_one()
+
+
+def _copy_pieces(database: sa.Engine, folder: Storage, bucket: Storage) -> tuple[int, list[str]]:
+    """Returns the bytes that the bucket now has, and the keys that the folder has lost."""
+    query = sa.select(pieces.c.key, pieces.c.size).filter_by(state=PieceState.STORED.value)
+    with database.connect() as connection:
+        sizes: dict[str, int] = {row.key: row.size for row in connection.execute(query)}
+    lost = [key for key, size in sizes.items() if folder.size(key) != size]
+    for key in lost:
+        del sizes[key]
+    total, done = sum(sizes.values()), 0
+    with ProgressLine.on_stderr(quiet=False) as line:
+        for key, size in sizes.items():
+            line.say("copying", f"{done / 1e6:,.0f} of {total / 1e6:,.0f} MB", done / max(total, 1))
+            if bucket.size(key) != size:
+                bucket.write(key, folder.read(key, 0, size))
+            done += size
+    return total, lost
+
+
+def _copy_rows(source: sa.Engine, target: sa.Connection) -> None:
+    try:
+        with source.connect() as connection:
+            for table in (tokens, jobs, pieces, holds):
+                for rows in connection.execute(table.select()).mappings().partitions(ROWS_AT_ONCE):
+                    target.execute(table.insert(), [dict(row) for row in rows])
+    except sa.exc.IntegrityError as error:
+        message = "PostgreSQL already has a token of the same name as one in the data folder."
+        raise BadInput("token_exists", message, "Revoke it, or give an empty database.") from error

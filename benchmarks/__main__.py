@@ -20,6 +20,7 @@ NAMES = (
     "many_samples",
     "throughput",
     "api_load",
+    "large_upload",
     "chaos",
 )
 

@@ -1,55 +1,28 @@
-"""what a 1 GiB upload costs the API, and how 50 pollers fare while a job runs"""
+"""how 50 pollers fare while a job runs"""
 
 import http.client
 import statistics
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
-import psutil
 
 from benchmarks.cases import Row, saved
 from benchmarks.service import serving
 
-GIB = 1 << 30
 POLLERS, POLLS, PAUSE_SECONDS = 50, 100, 0.05
 
 
 def measure(folder: Path) -> Iterator[Row]:
-    with serving(folder, "--workers", "0") as (client, server):
-        memory, written = _upload(client, server, folder)
     with serving(folder) as (client, _):
         poll, health = _polls(client, folder)
     yield {
-        "Upload: added memory": f"{memory / 1e6:.0f} MB",
-        "Upload: written": f"{written / GIB:.2f} GiB",
         "Poll, p99": f"{poll * 1000:.0f} ms",
         "`/healthz`, p99": f"{health * 1000:.0f} ms",
         "Ratio": f"{poll / health:.1f}x",
     }
-
-
-def _upload(client: httpx.Client, server: psutil.Process, folder: Path) -> tuple[int, int]:
-    sizes, done = [server.memory_info().rss], threading.Event()
-    before = server.io_counters().write_chars
-
-    def watch() -> None:
-        while not done.wait(0.01):
-            sizes.append(server.memory_info().rss)
-
-    with (folder / "large.pt").open("w+b") as large, ThreadPoolExecutor(1) as pool:
-        large.truncate(GIB)
-        pool.submit(watch)
-        try:
-            job = client.post("/v1/jobs", files={"bundle": large}).raise_for_status().json()
-        finally:
-            done.set()
-    written = server.io_counters().write_chars - before
-    client.delete(f"/v1/jobs/{job['id']}")
-    return max(sizes) - sizes[0], written
 
 
 def _polls(client: httpx.Client, folder: Path) -> tuple[float, float]:

@@ -16,8 +16,8 @@ KIT := .gpu-kit
 KIT_PYTHONS ?= 3.11 3.12 3.13
 GPU_RESULTS ?= gpu-results.jsonl
 
-.PHONY: bytecode demo up quick test test-scripts test-oldest test-containers test-gpu \
-	test-simulated-gpu gpu-kit test-gpu-here test-gpu-kit tables lint bench install
+.PHONY: bytecode demo up quick test test-scripts test-service test-oldest test-containers \
+	test-gpu test-simulated-gpu gpu-kit test-gpu-here test-gpu-kit tables lint bench install
 
 demo: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
@@ -41,12 +41,18 @@ quick: $(READY)
 
 # The tests that run whole training scripts or compile kernels, and so take seconds each.
 SCRIPTS := tests/capture tests/scan tests/safety tests/custom
+# Those that need Redis, PostgreSQL, an S3 server or a browser.
+SERVICE := tests/service tests/web
 
 test: bytecode
-	$(BIN)/pytest -n 2 --dist worksteal $(addprefix --ignore=,$(SCRIPTS))
+	$(BIN)/pytest -n 2 --dist worksteal $(addprefix --ignore=,$(SCRIPTS) $(SERVICE))
 
 test-scripts: bytecode
 	$(BIN)/pytest -n 2 --dist worksteal $(SCRIPTS)
+
+# By file, since the tests of one share their servers.
+test-service: bytecode
+	$(BIN)/pytest -n 2 --dist loadfile $(SERVICE)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu tests/gpu

@@ -8,8 +8,8 @@ cd "$(dirname "$0")/.."
 kit=$1
 shift
 
-# Such an image has the first three, and the service needs psycopg only for PostgreSQL.
-requirements=$(python scripts/requirements.py --without torch numpy safetensors psycopg)
+# Such an image has the first three, and the service needs the others only for PostgreSQL and S3.
+requirements=$(python scripts/requirements.py --without torch numpy safetensors psycopg s3fs)
 tools=(pip hatchling hypothesis)
 platforms=(--platform=manylinux{2014,_2_17,_2_24,_2_28}_x86_64)
 

@@ -16,7 +16,7 @@ from badbatch.client import local_job
 from badbatch.contract.errors import BadbatchError
 from badbatch.contract.options import Options
 from badbatch.contract.request import Request
-from badbatch.output.results import busy_ranks
+from badbatch.output.results import busy_ranks, courier
 from badbatch.output.results.files import REGRESSION_FILE, RESULT_FILES
 from badbatch.output.results.folder import claim
 from badbatch.output.results.receipt import Captured, Receipt
@@ -36,6 +36,8 @@ def main() -> None:
             with captured.claim:
                 if not _diagnose(arguments, _as_written(captured, out)):
                     break
+        if receipt.has_bundles:
+            courier.wait(out)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if receipt.status:
         busy_ranks.wait_for_others(out)

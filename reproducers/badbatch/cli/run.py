@@ -10,11 +10,11 @@ from typing import NoReturn
 from badbatch.cli.parser import Commands, add_command
 from badbatch.cli.script_arguments import add_script_arguments, script_of
 from badbatch.cli.shrink import add_option_flags
+from badbatch.cli.urls import add_out_flag, local_out
 from badbatch.cli.verbose import add_verbose_flag
 from badbatch.contract.bad_steps import ACTIONS, Handling
 from badbatch.contract.errors import printable
 from badbatch.contract.options import Options
-from badbatch.contract.request import DEFAULT_OUT
 from badbatch.output.results.folder import retire_if_free
 from badbatch.output.results.receipt import Job
 from badbatch.processes import bootstrap
@@ -45,7 +45,7 @@ def add_commands(commands: Commands) -> None:
     parser.usage = "badbatch run [OPTIONS] (SCRIPT | -m MODULE | PROGRAM) [ARGS...]"
     parser.set_defaults(handler=_run)
     add = parser.add_argument
-    add("-o", "--out", default=DEFAULT_OUT, metavar="DIR", help="default: %(default)s")
+    add_out_flag(parser)
     add(
         "--bad-steps",
         choices=ACTIONS,
@@ -69,10 +69,13 @@ def add_commands(commands: Commands) -> None:
 
 def _run(arguments: argparse.Namespace) -> NoReturn:
     """Becomes the command. A process of it that fails becomes `cli.diagnose` in turn."""
-    script, out = script_of(arguments, "run"), Path(arguments.out)
+    script = script_of(arguments, "run")
     Options.from_texts(vars(arguments))  # a typing error must not wait for a crash
     handling = Handling(arguments.bad_steps, arguments.max_skips)
-    if earlier := retire_if_free(out):
+    with local_out(arguments, "run") as remote:
+        out = Path(arguments.out)
+        earlier = remote.retire() if remote else retire_if_free(out)
+    if earlier:
         print(printable(f"badbatch: the last run's results are now in {earlier}"), file=sys.stderr)
     where = {"words": script.words, "folder": os.getcwd()}
     given = vars(arguments) | {"handler": None, "command": None} | where

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from badbatch.cli.parser import Commands, add_command
 from badbatch.cli.script_arguments import add_script_arguments, script_of
+from badbatch.cli.urls import add_out_flag, local_out
 from badbatch.contract.errors import BadInput, require_posix
-from badbatch.contract.request import DEFAULT_OUT
-from badbatch.output.results.files import SCAN_FILES, SCAN_JSON, SCAN_LOG
+from badbatch.output.results.files import SCAN_FILES, SCAN_JSON, SCAN_LOG, SCAN_PROGRESS
 from badbatch.output.results.folder import claim, writing_to
 from badbatch.processes.script import Script
 
@@ -45,7 +45,7 @@ def add_commands(commands: Commands) -> None:
     parser.usage = "badbatch scan [OPTIONS] (SCRIPT | -m MODULE | PROGRAM) [ARGS...]"
     parser.set_defaults(handler=_scan)
     add = parser.add_argument
-    add("-o", "--out", default=DEFAULT_OUT, metavar="DIR", help="default: %(default)s")
+    add_out_flag(parser)
     add("--samples", metavar="I,J,...", help="load only these indices of each data set")
     add("--quick", action="store_true", help="run a real step only on what breaks a learned limit")
     add("--resume", action="store_true", help="go on where the same scan was stopped")
@@ -56,6 +56,13 @@ def add_commands(commands: Commands) -> None:
 
 def _scan(arguments: argparse.Namespace) -> int:
     require_posix("`badbatch scan`")
+    with local_out(arguments, "scan") as remote:
+        if remote and arguments.resume:
+            remote.fetch(SCAN_PROGRESS, Path(arguments.out))
+        return _scan_into_folder(arguments, is_shared=not remote)
+
+
+def _scan_into_folder(arguments: argparse.Namespace, is_shared: bool) -> int:
     from badbatch.live.scanning.locating import Located, locate
     from badbatch.live.scanning.result import result_of
     from badbatch.live.scanning.team import Ranks, Team
@@ -69,6 +76,12 @@ def _scan(arguments: argparse.Namespace) -> int:
     located = Located(script) if isinstance(script, Script) else locate(script, is_protected)
     ranks = Ranks.of(os.environ, located.settings) if wanted is None else Ranks()
     rank = None if len(ranks.own) == ranks.count else str(min(ranks.own))
+    if rank is not None and not is_shared:
+        raise BadInput(
+            "bad_output",
+            "Ranks that each run their own `badbatch scan` cannot merge their shares at a URL.",
+            "Give `-o` a shared folder, or scan on one host: `badbatch scan torchrun ...`.",
+        )
     with claim(Path(arguments.out), SCAN_FILES, kind="scan", rank=rank) as own:
         own.retire(SCAN_FILES if 0 in ranks.own else ())
         described = _described(located.script, arguments, ranks.count)

@@ -1,15 +1,17 @@
 """`badbatch shrink`: shrinks a saved bundle, on this machine or on a service."""
 
 import argparse
+import posixpath
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from badbatch.cli.parser import Commands, add_command
+from badbatch.cli.urls import add_out_flag, local_inputs, local_out
 from badbatch.cli.verbose import add_verbose_flag, logging_to_stderr
 from badbatch.client import local_job
 from badbatch.contract.options import BOOLEAN, OPTIONS, Options, describe
-from badbatch.contract.request import DEFAULT_OUT, Request, StrPath
+from badbatch.contract.request import Request, StrPath
 from badbatch.output.results.files import RESULT_FILES
 from badbatch.output.results.folder import claim
 
@@ -21,6 +23,7 @@ examples:
   badbatch shrink bundle.pt --code model.py
   badbatch shrink batch.pt --model my.nets:build --state weights.pt --log error.log
   badbatch shrink bundle.pt --axis 'batch=inputs[0]:0,targets:0' --budget 60
+  badbatch shrink s3://runs/42/bundle.pt -o s3://runs/42
   badbatch shrink bundle.pt --code src --server http://gpu-box:8000
 
 Ctrl-C ends the search, and keeps the best result so far.
@@ -39,7 +42,7 @@ def add_commands(commands: Commands) -> None:
     parser.set_defaults(handler=_shrink)
     add = parser.add_argument
     add("bundle", help="a saved dict with `model` and `inputs`; or the inputs alone, with --model")
-    add("-o", "--out", default=DEFAULT_OUT, metavar="DIR", help="default: %(default)s")
+    add_out_flag(parser)
     add("--code", action="append", default=[], metavar="PATH", help="a .py file, folder or zip")
     add("--model", metavar="PATH|MODULE:FACTORY", help="the model, if the bundle has none")
     add("--state", action="append", metavar="PATH", help="weights, shards or an adapter to load")
@@ -70,6 +73,16 @@ def add_option_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> N
 
 
 def _shrink(arguments: argparse.Namespace) -> int:
+    # As in a local folder, what a run has captured stays if it is what is searched.
+    is_its_own = posixpath.dirname(arguments.bundle) == arguments.out.rstrip("/")
+    with (
+        local_out(arguments, "run", RESULT_FILES if is_its_own else ()),
+        local_inputs(arguments, ("bundle", "model", "state", "log")),
+    ):
+        return _shrink_files(arguments)
+
+
+def _shrink_files(arguments: argparse.Namespace) -> int:
     given = vars(arguments)
     paths = {name: given[name] for name in ("bundle", "out", "code", "model", "state", "log")}
     keywords = paths | vars(Options.from_texts(given))

@@ -11,6 +11,7 @@ from badbatch.client import local_job
 from badbatch.contract.errors import BadInput
 from badbatch.contract.options import OPTIONS, takes_options
 from badbatch.contract.request import DEFAULT_OUT, Request, StrPath
+from badbatch.contract.urls import refuse_url
 from badbatch.output.display import Report
 from badbatch.output.results.files import RESULT_FILES
 from badbatch.output.results.folder import claim
@@ -35,6 +36,7 @@ def shrink(
     model and its inputs, give a bundle's dict or path. The replays run on a copy, in another
     process or on `server`. Ctrl-C ends the search, and keeps the best so far.
     """
+    refuse_url(out)
     # `model_kwargs` is both an option and a bundle's key. It goes into a bundle that is saved here.
     saved_here = () if _is_path(model, inputs) else ("model_kwargs",)
     options = {name: keys.pop(name) for name in OPTIONS if name in keys and name not in saved_here}

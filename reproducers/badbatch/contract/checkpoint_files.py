@@ -11,7 +11,7 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 DCP_METADATA = ".metadata"  # of `torch.distributed.checkpoint`
 
-_INDEX = ".index.json"
+INDEX = ".index.json"
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)")
 
 
@@ -19,7 +19,7 @@ def files_of(path: Path) -> list[Path]:
     """Returns all that is read for this path, and so not a trainer's optimizer or logs."""
     if (path / DCP_METADATA).is_file():
         return [path / DCP_METADATA, *sorted(path.glob("*.distcp"))]
-    configs = (CONFIG, "generation_config.json", ADAPTER_CONFIG, f"*{_INDEX}")
+    configs = (CONFIG, "generation_config.json", ADAPTER_CONFIG, f"*{INDEX}")
     described = [file for name in configs for file in path.glob(name)] if path.is_dir() else []
     return [*described, *weight_files(path)]
 
@@ -38,7 +38,7 @@ def weight_files(path: Path) -> list[Path]:
         return _whole(found)
     if not path.is_file():
         raise BadInput("missing_file", f"There is no file at {path}.", "Check the path.")
-    if path.name.endswith(_INDEX):
+    if path.name.endswith(INDEX):
         names = {Path(str(name)).name for name in read_json(path).get("weight_map", {}).values()}
         return _whole(
             [path.with_name(name) for name in sorted(names) if path.with_name(name).exists()]
@@ -51,6 +51,11 @@ def weight_files(path: Path) -> list[Path]:
         )
         return _whole(list(alike))
     return [path]
+
+
+def has_siblings(path: Path) -> bool:
+    """Returns whether a file of this name is read together with others in its folder."""
+    return path.name.endswith(INDEX) or _SHARD.fullmatch(path.name) is not None
 
 
 def base_of_adapter(path: Path) -> Path | None:

@@ -14,6 +14,7 @@ from badbatch.client.remote.sending import send_job
 from badbatch.client.remote.upload import parts_of
 from badbatch.contract.options import takes_options
 from badbatch.contract.request import DEFAULT_OUT, Request, StrPath
+from badbatch.contract.urls import refuse_url
 from badbatch.output.display import Report, shown
 from badbatch.output.progress import ProgressLine
 from badbatch.output.results.files import RESULT_FILES
@@ -38,6 +39,7 @@ class Client:
 
         `keywords` are the files `code`, `model`, `state` and `log`, as in `badbatch shrink`.
         """
+        refuse_url(out)
         request = Request.of(bundle, out=out, **keywords)
         with claim(Path(out), RESULT_FILES) as own:
             return self.run(request, own)
@@ -85,6 +87,7 @@ class Client:
 
     def download(self, job_id: str, out: StrPath = DEFAULT_OUT) -> Report:
         """Writes an ended job's files to `out`. For a job that has none, raises the reason."""
+        refuse_url(out)
         job = self.job(job_id)
         with claim(Path(out), RESULT_FILES) as own:
             return self._download(job, own)

@@ -10,6 +10,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 from torch import nn
 
 from badbatch.contract.bad_steps import Handling
+from badbatch.contract.urls import refuse_url
 from badbatch.live import host_copies
 from badbatch.live.capturing.session import Session
 from badbatch.live.monitor import Mode
@@ -41,6 +42,7 @@ class capture:
                 f"capture takes a torch.nn.Module, not a {type(model).__name__}. "
                 "On a function, write `@badbatch.capture(model)` or `@badbatch.capture()`."
             )
+        refuse_url(out)
         self.path: Path | None = None
         self._is_decorator = False
         self._out = Path(out).absolute()

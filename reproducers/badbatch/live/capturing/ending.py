@@ -17,7 +17,7 @@ from badbatch.live.capturing import ranks
 from badbatch.live.capturing.destination import destination
 from badbatch.live.capturing.following import Follower
 from badbatch.live.capturing.writing import Written, say
-from badbatch.output.results import busy_ranks
+from badbatch.output.results import busy_ranks, courier
 from badbatch.output.results.receipt import Captured, Job, Receipt
 from badbatch.processes.patching import around, wrapped
 from badbatch.processes.script import print_traceback
@@ -73,6 +73,8 @@ class Ending:
         names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
         visible = {name: os.environ[name] for name in names if name in os.environ}
         captured = self._captured(self.follower.written())
+        # Once this process ends, its launcher may end the others, and the host may go.
+        courier.wait(self._out, says_where=not (captured or skipped))
         return Receipt(status, captured, skipped, ranks.rank(), visible)
 
     def _has_bundles(self) -> bool:

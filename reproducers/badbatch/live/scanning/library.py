@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from badbatch.batch.nested import map_tensors
 from badbatch.contract.errors import BadInput
 from badbatch.contract.request import StrPath
+from badbatch.contract.urls import refuse_url
 from badbatch.hooks.finite import all_finite
 from badbatch.live import host_copies
 from badbatch.live.host_copies import same_draws_afterwards
@@ -53,6 +54,7 @@ def scan(
         given = f"a {type(model).__name__} and a {type(loader).__name__}"
         remedy = "Call `badbatch.scan(model, DataLoader(dataset, batch_size=32))`."
         raise BadInput("bad_option", f"scan takes a module and a DataLoader, not {given}.", remedy)
+    refuse_url(out)
     wanted = None if samples is None else dict.fromkeys(map(int, samples), "")
     ledger, was_stopped = Ledger(wanted, quick and wanted is None, may_fill=False), False
     loop = new_loop((type(loader.dataset).__name__, None, 0), loader)

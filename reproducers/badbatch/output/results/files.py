@@ -27,6 +27,7 @@ FAILURES = "failures.jsonl"  # of all ranks and steps of one run
 SCAN_JSON = "scan.json"
 SCAN_LOG = "scan.log"
 SCAN_FILES = (SCAN_JSON, SCAN_LOG)
+SCAN_PROGRESS = ".scan-progress-*[0-9]"  # of each rank
 SCAN_LOG_TITLE = "The script's output, under badbatch scan"
 
 _HEAD_BYTES = 1 << 16

@@ -158,6 +158,10 @@ def writing_to(out: Path) -> Iterator[None]:
         raise BadInput("bad_output", message, "Choose another folder with `-o`.") from error
 
 
+def name_of_time(when: float) -> str:
+    return time.strftime("%Y-%m-%dT%H-%M-%S", time.localtime(when))
+
+
 def _try_claim(folder: Path, kind: str, rank: str | None) -> ResultFolder | None:
     job = " ".join(["job", *(os.environ.get(name, "") for name in _JOB_SETTINGS)])
     name, holder = (kind, "alone") if rank is None else (f"{kind}-rank{rank}", job)
@@ -175,7 +179,7 @@ def _foreign_file(own: ResultFolder, names: Collection[str]) -> Path | None:
 
 
 def _new_folder(parent: Path, when: float) -> Path:
-    name = time.strftime("%Y-%m-%dT%H-%M-%S", time.localtime(when))
+    name = name_of_time(when)
     for number in itertools.count(1):
         with contextlib.suppress(FileExistsError):
             folder = parent / (name if number == 1 else f"{name}-{number}")

@@ -119,6 +119,8 @@ def test_a_piece_is_checked_and_is_its_owners_alone(server, ada):
     assert ada.post("/v1/pieces/missing", json=asked).json() == asked
     assert refusal(post_list(ada, digest)) == (409, "missing_piece")
     assert refusal(post_list(server.user, "../x")) == (422, "bad_part")
+    server.user.put(f"/v1/pieces/{sha256(b'short')}", content=b"short")
+    assert refusal(post_list(server.user, sha256(b"short"), digest)) == (422, "bad_part")
     assert refusal(post_list(server.user, *[digest] * 11)) == (413, "too_large")
     job_ids = [post_list(server.user, digest).json()["id"], server.submit(("bundle", "b.pt", data))]
     job_ids.append(ada.post("/v1/jobs", files={"bundle": ("b.pt", data)}).json()["id"])

@@ -15,6 +15,7 @@ from badbatch.contract.errors import BadInput
 from badbatch.contract.options import OPTIONS, Options, describe
 from badbatch.contract.pieces import LIST_TYPE, Cutter
 from badbatch.contract.request import FACTORY
+from badbatch_api.http.body_limit import too_large
 from badbatch_api.http.streams import PartHeaders, Write
 from badbatch_api.protocol import Submission
 from badbatch_api.store.files import Draft
@@ -58,8 +59,9 @@ _ROLES = ", ".join((*FILES, "none"))
 class Form:
     """Stores the parts as they arrive. A part whose headers are wrong is refused unread."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
+    def __init__(self, draft: Draft, max_bytes: int) -> None:
+        self._draft, self._max_bytes = draft, max_bytes
+        self._sent_bytes = 0
         self._seen: Counter[str] = Counter()
         self._paths: dict[str, list[str]] = {name: [] for name in FILES}
         self._texts: dict[str, list[str]] = {}
@@ -68,9 +70,6 @@ class Form:
     @property
     def from_job(self) -> str | None:
         return next(iter(self._texts.get("from_job", ())), None)
-
-    def size(self) -> int:
-        return sum(self._draft.size(part_path(x)) for each in self._paths.values() for x in each)
 
     @contextlib.contextmanager
     def open_part(self, part: PartHeaders) -> Iterator[Write]:
@@ -92,6 +91,9 @@ class Form:
             cutter = Cutter(lambda piece: self._draft.append(path, piece))
             yield cutter.write
             cutter.close()
+        self._sent_bytes += self._draft.size(path)
+        if self._sent_bytes > self._max_bytes:  # the body's own limit does not see listed pieces
+            raise too_large(self._max_bytes)
 
     def inherit(self, job: Job) -> None:
         """Takes from an earlier job each part that was not sent anew."""

@@ -6,7 +6,6 @@ from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
 from badbatch_api.environment import variable
-from badbatch_api.http.body_limit import too_large
 from badbatch_api.http.errors import Refusal, disk_full
 from badbatch_api.http.form import Form
 from badbatch_api.http.streams import drafting, receive_form
@@ -39,10 +38,8 @@ async def _accept(request: Request, service: Service, owner: str, key: str | Non
     if not await run_in_threadpool(service.has_room_for, size):
         raise disk_full()
     async with drafting(service.files, owner) as draft:
-        form = Form(draft)
+        form = Form(draft, limits.max_upload)
         await receive_form(request, form.open_part)
-        if form.size() > limits.max_upload:  # with the files that came as pieces
-            raise too_large(limits.max_upload)
         submission = await run_in_threadpool(_completed, form, service, owner)
         job, is_new = await run_in_threadpool(
             store.add, owner, key, limits.max_queued, submission, draft

@@ -39,12 +39,12 @@ class Eraser:
             deletion, start = read_fact(connection, _DELETION), time.monotonic()
             if not deletion or start < self._not_before:
                 return
-            if is_sqlite(self._database):
-                _rewrite_sqlite(connection)
-            else:
-                _rewrite_postgresql(connection)
-            now = time.monotonic()
-            self._not_before = now + (now - start) * SECONDS_BETWEEN_PER_SECOND
+            rewrite = _rewrite_sqlite if is_sqlite(self._database) else _rewrite_postgresql
+            try:
+                rewrite(connection)
+            finally:
+                now = time.monotonic()
+                self._not_before = now + (now - start) * SECONDS_BETWEEN_PER_SECOND
             connection.execute(facts.delete().filter_by(name=_DELETION, value=deletion))
 
     def keep_room(self) -> None:
@@ -53,8 +53,8 @@ class Eraser:
         Room that is set aside anywhere else may be taken by another writer once it is freed.
         """
         if is_sqlite(self._database):
-            # If the disk is full already, a later call makes the room.
-            with self._database.connect() as connection, contextlib.suppress(OperationalError):
+            later = contextlib.suppress(OperationalError, TimeoutError)  # the next call tries again
+            with self._database.connect() as connection, later:
                 _keep_spare_pages(connection)
                 if _file(connection, "-wal").stat().st_size < LOG_BYTES:
                     _fill_log(connection)
@@ -90,7 +90,13 @@ def _keep_spare_pages(connection: sa.Connection) -> None:
 
 def _fill_log(connection: sa.Connection) -> None:
     """Empties the write-ahead log, and overwrites it with a transaction that is never committed."""
-    is_busy, *_ = connection.exec_driver_sql("PRAGMA wal_checkpoint(RESTART)").one()
+    # Every writer would queue behind a checkpoint that waits for a backup.
+    usual = connection.exec_driver_sql("PRAGMA busy_timeout").scalar_one()
+    connection.exec_driver_sql("PRAGMA busy_timeout = 1000")
+    try:
+        is_busy, *_ = connection.exec_driver_sql("PRAGMA wal_checkpoint(RESTART)").one()
+    finally:
+        connection.exec_driver_sql(f"PRAGMA busy_timeout = {usual}")
     if is_busy:
         raise TimeoutError("another program is reading the database")
     # On a full disk this fails, but only past the end of the log.

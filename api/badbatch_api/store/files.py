@@ -14,6 +14,8 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from badbatch.contract.errors import BadInput
+from badbatch.contract.pieces import PIECE_BYTES
 from badbatch_api.store.database import exclusively
 from badbatch_api.store.holds import PieceState, hand_over, release, release_where
 from badbatch_api.store.storage import Storage, StorageDown
@@ -98,8 +100,7 @@ class FileStore:
         query = sa.select(holds.c.holder).where(holds.c.expires_at.is_not(None))
         query = query.group_by(holds.c.holder).having(is_over).limit(DELETES_PER_ROUND)
         with exclusively(self.database) as connection:
-            if holders := connection.scalars(query).all():
-                release(connection, holders)
+            release(connection, connection.scalars(query).all())
 
     def delete_dropped(self) -> None:
         """Deletes the pieces that nothing holds. After an outage, a later call finds them again."""
@@ -148,7 +149,11 @@ class Draft:
             known = _known(connection, self._owner, digests)
             if known.keys() != {*digests}:
                 raise MissingPiece
-            self._hold(connection, path, [known[digest] for digest in digests])
+            listed = [known[digest] for digest in digests]
+            if any(piece.size != PIECE_BYTES for piece in listed[:-1]):
+                remedy = f"Cut the file after every {PIECE_BYTES:,} bytes."
+                raise BadInput("bad_part", "Only a file's last piece may be short.", remedy)
+            self._hold(connection, path, listed)
         self._named.update(digests)
 
     def copy(self, path: str, job_id: str, its_path: str) -> None:
@@ -163,8 +168,7 @@ class Draft:
         held = sum(map(len, self._pieces.values()))
         if hand_over(connection, self._holder, holder, expires_at) != held:
             raise MissingPiece
-        if self._named:
-            release(connection, [_loose(self._owner, digest) for digest in self._named])
+        release(connection, [_loose(self._owner, digest) for digest in self._named])
 
     def close(self) -> None:
         """Drops what was not given. If the database is down, the holds expire instead."""

@@ -4,12 +4,14 @@ A holder is a job, or else has an expiry: a transfer under way, or a piece that 
 Every function here runs inside `exclusively`, so no piece gains a hold while it is being dropped.
 """
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from enum import Enum
 
 import sqlalchemy as sa
 
 from badbatch_api.store.tables import holds, pieces
+
+HOLDERS_AT_ONCE = 1000  # a statement has room for only so many parameters
 
 Condition = sa.ColumnElement[bool]
 
@@ -20,8 +22,9 @@ class PieceState(str, Enum):
     DROPPED = "dropped"  # its row goes after its object, for the same reason
 
 
-def release(connection: sa.Connection, holders: Collection[str]) -> None:
-    release_where(connection, holds.c.holder.in_(holders))
+def release(connection: sa.Connection, holders: Sequence[str]) -> None:
+    for first in range(0, len(holders), HOLDERS_AT_ONCE):
+        release_where(connection, holds.c.holder.in_(holders[first : first + HOLDERS_AT_ONCE]))
 
 
 def release_where(connection: sa.Connection, which: Condition) -> None:

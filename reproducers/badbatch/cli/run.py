@@ -60,7 +60,9 @@ def add_commands(commands: Commands) -> None:
         metavar="N",
         help="after which `skip` acts as `stop`; default: %(default)s",
     )
-    add_option_flags(parser, ("device", "budget", "expect", "redact"))
+    help = "where to replay; default: where the step ran"
+    add("--device", action="append", metavar="auto|cpu|cuda[:N]", help=help)
+    add_option_flags(parser, ("budget", "expect", "redact"))
     add("--server", metavar="URL", help="shrink on a service, with the token in BADBATCH_TOKEN")
     add("--no-shrink", action="store_true", help="only write the bundle")
     add_verbose_flag(parser)

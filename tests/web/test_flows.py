@@ -1,48 +1,67 @@
-"""What a user does on the page beyond one upload: logs, folders, retries, tabs and links."""
+"""What a user does on the page beyond one upload: logs, tabs, the list and links."""
 
 import io
 import re
-import shlex
-import zipfile
+import subprocess
 
+import pytest
 import torch
 from playwright.sync_api import expect
 
-from badbatch.client.remote.problem import Problem
 from badbatch_api.http.examples import REPORT
 from badbatch_worker.api_client import Claim
 from inprocess import reduced
-from service.harness import BUNDLE, WORKER
-from web.test_page import button, choose, report
+from service.harness import BADBATCH, BUNDLE, TOKEN, WORKER
+from web.moves import button, choose, report
 
-
-def parts_of_latest(site):
-    job = site.user.get("/v1/jobs").json()["jobs"][0]
-    return job, site.data / "jobs" / job["id"] / "parts"
+LABEL_LOG = "Assertion `t >= 0 && t < n_classes` failed."
 
 
 def test_a_log_alone_is_explained(home, site):
-    home.get_by_label("paste an error log").fill("Assertion `t >= 0 && t < n_classes` failed.")
+    home.get_by_label("paste an error log").fill(LABEL_LOG)
     button(home, "Explain the log").click()
     expect(home.get_by_role("status")).to_contain_text("CrossEntropyLoss")
     assert site.user.get("/v1/jobs").json()["jobs"] == []
 
 
-def test_a_folder_goes_as_a_zip_of_its_code_and_each_file_finds_its_part(home, site, tmp_path):
-    for name in ("src/né t.py", "src/pkg/a.py", "src/.venv/b.py", "src/secrets.json"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(f"# {name}")
-    with home.expect_file_chooser() as chooser:
-        button(home, "Choose a folder").click()
-    chooser.value.set_files(tmp_path / "src")
-    expect(home.get_by_text("src.zip")).to_be_visible()
-    choose(home, "a (1).pt", "b.pt", "config.json")
-    button(home, "Shrink").click()
-    command = "badbatch shrink 'a (1).pt' --code=src.zip --code=config.json --state=b.pt"
-    expect(home.locator("main pre")).to_have_text(command)
-    with zipfile.ZipFile(parts_of_latest(site)[1] / "code/1.zip") as archive:
-        sent = {name: archive.read(name).decode() for name in archive.namelist()}
-    assert sent == {name: f"# {name}" for name in ("src/né t.py", "src/pkg/a.py")}
+def test_an_answer_or_a_refusal_goes_with_its_log(home):
+    log, answer = home.get_by_label("paste an error log"), home.locator("[role=status], .problem")
+    for text, says in [(LABEL_LOG, "CrossEntropy"), ("all is well", "no error"), (LABEL_LOG, "")]:
+        log.fill(text)
+        expect(answer).to_have_count(0)
+        button(home, "Explain the log").click()
+        expect(answer).to_contain_text(says)
+
+    choose(home, "a.log")
+    button(home, "Explain the log").click()
+    expect(home.get_by_role("alert")).to_contain_text("two logs")
+    log.clear()
+    choose(home, "b.log", content=LABEL_LOG.encode())
+    button(home, "Explain the log").click()
+    expect(answer).to_contain_text("CrossEntropy")
+
+
+@pytest.mark.parametrize("signs_out", [True, False], ids=["signing out", "another link"])
+def test_nothing_of_one_user_stays_for_the_next(home, site, signs_out):
+    held = []
+    home.route("**/v1/explain", lambda route: held.append(route))
+    home.get_by_label("paste an error log").fill(LABEL_LOG)
+    with home.expect_request("**/v1/explain"):
+        button(home, "Explain the log").click()
+    choose(home, "private.log")
+    button(home, "Explain the log").click()
+    expect(home.get_by_role("alert")).to_be_visible()
+
+    if signs_out:
+        button(home, "Sign out").click()
+    create = [BADBATCH, "token", "create", "ada", "--data", site.data]
+    token = TOKEN if signs_out else subprocess.check_output(create, text=True).strip()
+    home.goto(f"{site.url}/#token={token}")
+    with home.expect_response("**/v1/explain"):
+        held[0].continue_()
+    expect(home.get_by_text("No jobs yet")).to_be_visible()
+    expect(home.locator("[role=status], .problem, .files li")).to_have_count(0)
+    expect(home.get_by_label("paste an error log")).to_be_empty()
 
 
 def test_an_edited_file_is_named_and_the_refusal_outlasts_the_view(home, site, tmp_path):
@@ -54,18 +73,6 @@ def test_an_edited_file_is_named_and_the_refusal_outlasts_the_view(home, site, t
     button(home, "Shrink").click()
     home.locator(f"a[href='#job={other}']").click()
     expect(home.get_by_role("alert")).to_contain_text("bundle.pt has changed since you chose it")
-
-
-def test_a_failed_job_speaks_of_the_page_and_runs_again_with_a_file(home, site, claim):
-    remedy = "Give the file that defines it with `--code` (the part `code` over HTTP)."
-    claim.end(Problem(code="missing_class", message="Net is unknown.", remedy=remedy))
-    expect(home.get_by_role("alert")).to_contain_text("Give the file that defines it as code.")
-    choose(home, "model-v2.py")
-    button(home, "Run again").click()
-    expect(home.get_by_text("Waiting for a worker")).to_be_visible()
-    job, parts = parts_of_latest(site)
-    assert shlex.split(job["command"])[2:] == ["bundle.pt", "--code=model-v2.py"]
-    assert (parts / "bundle.pt").read_bytes() == BUNDLE[2]
 
 
 def test_a_new_tab_is_signed_in_and_signs_out_with_the_first(home, claim):
@@ -85,14 +92,33 @@ def test_the_list_gives_causes_and_groups_one_failure(home, site, claim):
     expect(home.locator("#jobs summary")).to_have_text("1 earlier job with this failure")
 
 
-def test_a_link_opens_the_result_until_it_is_ended(home, browser, claim):
+def test_the_count_of_a_failure_covers_the_jobs_that_are_not_loaded(home, site, claim):
+    claim.end(report(fingerprint="bb"))
+    for _ in range(23):
+        Claim.take(claim.client, site.submit(BUNDLE), WORKER).end(report(fingerprint="aa"))
+    home.reload()
+    home.get_by_text("22 earlier jobs with this failure").click()
+    button(home, "Show more of them").click()
+    expect(home.locator("#jobs details a:visible")).to_have_count(22)
+    button(home, "Show older jobs").click()
+    expect(home.locator("#jobs > ul > li")).to_have_count(2)
+
+
+def test_a_link_opens_what_its_preview_showed_until_it_is_ended(home, site, browser, claim):
     claim.upload("minimal.pt", io.BytesIO(b"weights"))
     claim.end(REPORT)
+    button(home, "Preview the link").click()
+    preview = home.get_by_role("group", name="Preview")
+    expect(preview).to_contain_text("the files that were uploaded")
+    assert site.job(claim.job_id)["share"] is None
     button(home, "Make a link").click()
     with browser.new_context() as context:
         stranger = context.new_page()
-        stranger.goto(home.get_by_label("Link").input_value())
+        stranger.goto(home.get_by_label("Link", exact=True).input_value())
         expect(stranger.locator(".cause")).to_have_text(REPORT.cause)
+        assert stranger.locator("main").text_content() == preview.text_content()
+        whole = context.request.get(f"{stranger.url}/files/report.json").text()
+        assert home.locator("details pre").text_content() == whole
         expect(stranger.get_by_role("button")).to_have_text(["report.json"])
         button(home, "End the link").click()
         expect(button(home, "Make a link")).to_be_visible()

@@ -8,33 +8,18 @@ from playwright.sync_api import expect
 
 import translation_vocab
 from badbatch.client.remote.problem import Problem
+from badbatch.contract.failure import Failure
 from badbatch.contract.report import Elements, KeptAxis, Offenders, Progress, Sample
+from badbatch.output import summary
 from badbatch_api.http.examples import REPORT
 from service.harness import BUNDLE, TOKEN, Server
+from web.moves import PHONE, button, choose, fits, report, roles
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
-PHONE = {"width": 360, "height": 740}
-
-
-def report(**changes):
-    return REPORT.model_copy(update=changes)
 
 
 def axis(name, dim, size, *kept):
     return KeptAxis(name=name, dims=[dim], size=size, kept=list(kept))
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def choose(page, *names):
-    files = [{"name": name, "mimeType": "text/plain", "buffer": b"data"} for name in names]
-    page.locator("input[type=file]").set_input_files(files)
-
-
-def fits(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def test_from_the_printed_link_to_a_real_result(page, tmp_path):
@@ -90,9 +75,8 @@ def test_a_dropped_bundle_waits_is_cancelled_and_is_deleted(home, site):
         [MARKUP, "model.py", "train.log"],
     )
     home.dispatch_event(".drop", "drop", {"dataTransfer": dragged})
-    expect(home.locator("option:checked")).to_have_text(
-        ["bundle", "code, or a file that it opens", "error log"]
-    )
+    home.get_by_label(f"What {MARKUP} is").select_option("bundle")
+    assert roles(home) == {MARKUP: "bundle", "model.py": "code", "train.log": "log"}
     button(home, "Shrink").press("Enter")
     expect(home.get_by_text("No worker is alive")).to_be_visible()
     expect(home.locator(".layout .name")).to_have_text([MARKUP, MARKUP])
@@ -174,6 +158,31 @@ def test_each_ending_fits_a_phone_and_shows_markup_as_text(home, claim, ending, 
     expect(home.locator("main")).to_contain_text(MARKUP)
     expect(home.locator("main img, main b")).to_have_count(0)
     assert fits(home)
+
+
+@pytest.mark.parametrize(
+    ("source", "failure"),
+    [
+        ({"file": "tokens.bin", "offset": 0}, Failure("FloatingPointError")),
+        (
+            {"table": "docs", "row": 0, "column": "ids", "offset": 16},
+            Failure("x", "op", "0", "a:1"),
+        ),
+        ({"table": "texts", "row": 83}, Failure("out_of_memory", line="train.py:9")),
+    ],
+    ids=["file", "cell", "record"],
+)
+def test_the_page_says_what_the_terminal_says(home, claim, source, failure):
+    sample = Sample(index=None, row=1, source=source, made_by="interpolate at a.py:12 makes 11.65")
+    left = "this failure is then gone, and the batch goes on to fail in aten.gather"
+    fix = {"likely_fix": "Clamp it.", "fix_falls_short": left}
+    found = report(samples=[sample], failure=failure, call="f(x)", test_expects="fixed", **fix)
+    claim.upload("test_reproducer.py", io.BytesIO(b"pass"))
+    claim.end(found)
+    said = dict(summary.lines(found))
+    for label in ("Where", "Call", "Sample", "Made by", "Likely fix", "Whole batch", "Control"):
+        expect(home.locator(".verdict")).to_contain_text(said[label])
+    expect(home.locator("main")).to_contain_text("cannot see a fix in __init__")
 
 
 def test_one_cell_of_65536_rows_can_be_seen(home, claim):

@@ -6,7 +6,9 @@ from pathlib import Path
 from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import FileResponse
 
+from badbatch.bundle.user_code.data_files import MAX_BYTES, SUFFIXES
 from badbatch.contract.options import BOOLEAN, OPTIONS, Option
+from badbatch.secrets.patterns import _FILE_NAME
 
 _FOLDER = Path(__file__).parents[1] / "page"
 # Named here because a host's own table may call a module text/plain, which browsers refuse.
@@ -48,14 +50,16 @@ async def docs() -> FileResponse:
     return file("docs.html")
 
 
-@router.get("/page/options.js")
-async def options() -> Response:
-    """Lists a job's options as a module, from which the upload form builds its controls."""
+@router.get("/page/contract.js")
+async def contract() -> Response:
+    """Gives the page, as a module, a job's options and the rules for files that code opens."""
     controls = [
         {"name": name, "label": each.label, "example": each.example, "control": _control(each)}
         for name, each in OPTIONS.items()
     ]
-    source = f"export const OPTIONS = {json.dumps(controls)};\n"
+    data_files = {"suffixes": SUFFIXES, "max_bytes": MAX_BYTES, "secret_name": _FILE_NAME.pattern}
+    exports = {"OPTIONS": controls, "DATA_FILES": data_files}
+    source = "".join(f"export const {name} = {json.dumps(x)};\n" for name, x in exports.items())
     return Response(source, media_type=_MEDIA_TYPES[".js"], headers=_HEADERS)
 
 

@@ -1,4 +1,4 @@
-// Rewords the flags in the engine's advice as the controls of this page.
+// Rewords the command's flags and the API's parts as the controls of this page.
 
 const TERMS = [
   [/ \(the part `code`[^)]*\)/g, ""],
@@ -12,8 +12,14 @@ const TERMS = [
   [/(?:with|as|to) `--state(?: [^`]+)?`/g, "as weights"],
   [/`--device (\w+)`/g, "the device $1, under More options"],
   [/`--axis`/g, "“Axes”, under More options"],
+  [/`--state`/g, "the weights"],
   [/`--(\w+)`/g, "the $1"],
+  [/`state` (?:file|part)/g, "weights file"],
+  [/`(bundle|code|model|log)` (?:file|part)/g, "$1 file"],
+  [/, or send a file: -F \S+/g, ", or add the model as a file."],
+  [/^As text, `model`/g, "The model factory"],
+  [/^`model_kwargs`/g, "The factory's arguments"],
 ];
 
-export const inPageTerms = (text) =>
+export const inPageTerms = (text = "") =>
   TERMS.reduce((result, [flag, words]) => result.replace(flag, words), text);

@@ -3,13 +3,14 @@
 import { token } from "./session.js";
 
 export const JOBS = "/v1/jobs";
-const OUTAGES = [502, 503, 504];
+const OUTAGES = [0, 502, 503, 504]; // 0 stands for no answer
+const RETRY_MS = 1000;
 export const server = new EventTarget();
 
 class Refusal extends Error {
-  constructor(status, { message, remedy }) {
+  constructor(status, { code, message, remedy }) {
     super(message);
-    Object.assign(this, { status, remedy });
+    Object.assign(this, { status, code, remedy });
   }
 
   get passing() {
@@ -47,6 +48,8 @@ export async function request(url, options = {}) {
 
 export const get = async (url, signal) => (await request(url, { signal })).json();
 
+const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+
 /** Calls `step` until it returns false or `signal` aborts. It outlasts a server's restart. */
 export async function poll(step, milliseconds, signal) {
   while (!signal.aborted) {
@@ -55,23 +58,39 @@ export async function poll(step, milliseconds, signal) {
     } catch (error) {
       if (!error.passing && !signal.aborted) throw error;
     }
-    await new Promise((resolve) => setTimeout(resolve, milliseconds));
+    await pause(milliseconds);
   }
 }
 
-/** Resolves to the new job, or to null if aborted. Only XMLHttpRequest reports upload progress. */
-export function submit(form, onProgress, signal) {
+/** Resolves to what `call` does, and repeats it for as long as the server is out of reach. */
+export async function outlasting(call, signal) {
+  for (;;) {
+    signal.throwIfAborted();
+    try {
+      return await call();
+    } catch (error) {
+      if (!OUTAGES.includes(error.status)) throw error;
+    }
+    await pause(RETRY_MS);
+  }
+}
+
+/** Resolves to the answer's JSON. Only XMLHttpRequest reports how many bytes it has sent. */
+export function transmit(method, url, body, onProgress, signal) {
   return new Promise((resolve, reject) => {
+    signal.throwIfAborted();
     const call = new XMLHttpRequest();
-    call.open("POST", JOBS);
+    call.open(method, url);
     call.responseType = "json";
     call.setRequestHeader("Authorization", authorization());
-    call.upload.onprogress = ({ loaded, total }) => onProgress(loaded, total);
+    call.upload.onprogress = ({ loaded }) => onProgress(loaded);
     call.onload = () =>
-      call.status === 202 ? resolve(call.response) : reject(refusal(call.status, call.response));
+      call.status < 300 ? resolve(call.response) : reject(refusal(call.status, call.response));
     call.onerror = () => reject(unreachable());
-    call.onabort = () => resolve(null);
-    signal.addEventListener("abort", () => call.abort());
-    call.send(form);
+    call.onabort = () => reject(signal.reason);
+    const abort = () => call.abort();
+    signal.addEventListener("abort", abort);
+    call.onloadend = () => signal.removeEventListener("abort", abort);
+    call.send(body);
   });
 }

@@ -33,13 +33,18 @@ function answer([status, { description, content = {} }]) {
   return h("details", h("summary", summary), samples);
 }
 
+function body([mediaType, { schema }]) {
+  if (schema?.properties) return fields("Part", schema);
+  return h("p.soft", "The body is ", h("code", mediaType), schema && `: ${typeOf(schema)}`);
+}
+
 function operation(path, [verb, { description, parameters, requestBody, responses }]) {
   const parameter = (each) => field(each.name, each.schema, each.required, each.description);
   return card(
     [h("span.badge.busy", verb.toUpperCase()), " ", h("code", path)],
     h("p", prose(description)),
     parameters && table(["Parameter", "Type", "Meaning"], parameters.map(parameter)),
-    requestBody && fields("Part", requestBody.content["multipart/form-data"].schema),
+    Object.entries(requestBody?.content ?? {}).map(body),
     Object.entries(responses).map(answer),
   );
 }

@@ -1,95 +1,64 @@
-// Collects files and folders, and lets the user say which part of the job each one is.
+// Collects the files and folders that the user drops or chooses.
 
 import { h, show } from "./dom.js";
-import { bytes } from "./format.js";
-import { KINDS, entriesOf, ofFile, ofFolder } from "./parts.js";
+import { entriesOf, ofFolder } from "./folders.js";
+import { partList } from "./part-list.js";
+import { ofFile } from "./parts.js";
 import { problem } from "./widgets.js";
 
-let latest; // takes what is dropped, while it is on the page
+const takers = new WeakMap(); // for each zone, the function that takes what is dropped
 
-export function dropZone(title, hint) {
-  const chosen = new Map(); // name -> part
-  const [list, refusals] = [h("ul.files"), h("div")];
+export function dropZone(parts, title, hint) {
+  const status = h("div");
   const picker = h("input.unseen", { type: "file", multiple: true, onchange: pick });
   const zone = h("label.drop", picker, h("strong", title), h("span.soft", hint));
   const folder = h("button", { type: "button", onclick: pickFolder }, "Choose a folder");
-  const parts = () => [...chosen.values()];
-  const draw = () => show(list, parts().map(entry));
-
-  function add(part) {
-    chosen.set(part.name, part);
-    draw();
-  }
-
-  function addFile(file) {
-    const others = parts().filter(({ name }) => name !== file.name);
-    add(ofFile(file, others));
-  }
 
   async function addFolder(name, entries) {
+    const reading = h("p.soft", `Reading the folder ${name}…`);
+    status.append(reading);
     try {
-      add(ofFolder(name, await entries));
-      show(refusals);
+      for (const part of await ofFolder(name, await entries)) parts.add(part);
+      reading.remove();
     } catch (error) {
-      show(refusals, problem(error));
+      reading.replaceWith(problem(error));
     }
   }
 
   function pick() {
-    [...picker.files].forEach(addFile);
+    show(status);
+    for (const file of picker.files) parts.add(ofFile(file));
     picker.value = "";
   }
 
   function pickFolder() {
     function onchange({ target }) {
-      const entries = [...target.files].map((file) => [file.webkitRelativePath, file]);
-      if (entries.length > 0) addFolder(entries[0][0].split("/")[0], entries);
+      show(status);
+      const entries = [...target.files].map((file) => ({ path: file.webkitRelativePath, file }));
+      if (entries.length > 0) addFolder(entries[0].path.split("/")[0], entries);
     }
     h("input", { type: "file", webkitdirectory: true, onchange }).click();
   }
 
-  function take({ items }) {
+  takers.set(zone, ({ items }) => {
+    show(status);
     for (const item of [...items].filter(({ kind }) => kind === "file")) {
       const found = item.webkitGetAsEntry();
       if (found?.isDirectory) addFolder(found.name, entriesOf(found));
-      else addFile(item.getAsFile());
+      else parts.add(ofFile(item.getAsFile()));
     }
-  }
-
-  function entry(part) {
-    const onchange = ({ target }) => (part.kind = target.value);
-    const option = ([value, label]) => h("option", { value, selected: value === part.kind }, label);
-    const onclick = () => {
-      chosen.delete(part.name);
-      draw();
-      picker.focus();
-    };
-    const about = { "aria-label": `What ${part.name} is`, onchange };
-    return h(
-      "li",
-      h("span.name", part.name),
-      h("span.soft", bytes(part.size)),
-      h("select", about, Object.entries(KINDS).map(option)),
-      h("button.quiet", { type: "button", "aria-label": `Remove ${part.name}`, onclick }, "Remove"),
-    );
-  }
-
-  function clear() {
-    chosen.clear();
-    draw();
-  }
-
-  const element = h("div", zone, folder, refusals, list);
-  const shown = () => ((latest = { zone, take }), element);
-  return { shown, parts, clear };
+  });
+  return h("div", zone, folder, status, partList(parts, () => picker.focus()));
 }
 
 // The whole window takes a drop: on a near miss, the browser would open the file instead.
 function onDrag(event) {
   if (!event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();
-  if (!latest?.zone.isConnected) return;
-  latest.zone.classList.toggle("over", event.type === "dragover");
-  if (event.type === "drop") latest.take(event.dataTransfer);
+  const zone = document.querySelector(".drop:has(:enabled)");
+  zone?.classList.toggle("over", event.type === "dragover");
+  if (!zone || event.type !== "drop") return;
+  takers.get(zone)(event.dataTransfer);
+  zone.scrollIntoView({ block: "nearest" });
 }
 for (const type of ["dragover", "dragleave", "drop"]) addEventListener(type, onDrag);

@@ -1,7 +1,7 @@
 // The controls for the parts of a job that are text.
 
 import { h } from "./dom.js";
-import { OPTIONS } from "./options.js"; // not a file: the server generates it
+import { OPTIONS } from "./contract.js"; // not a file: the server generates it
 
 // It may be a file or text, so it is not among the options.
 const FACTORY = {

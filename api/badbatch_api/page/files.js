@@ -2,7 +2,7 @@
 
 import { request } from "./api.js";
 import { h, show } from "./dom.js";
-import { action, card, facts, problem } from "./widgets.js";
+import { action, card, facts, problem, prose } from "./widgets.js";
 
 const TEST_FILE = "test_reproducer.py";
 const ARCHIVE = "reproducer.zip";
@@ -24,10 +24,18 @@ export function downloads({ files }) {
   return rows.length > 0 && card("Download", facts(rows), refusals);
 }
 
-function meaning({ test_verified, test_expects, evidence }) {
-  const passes = test_expects === "fixed" ? "once the failure is gone" : "while the failure is there";
+function meaning({ test_verified, test_expects, test_builds, evidence }) {
+  const isFixed = test_expects === "fixed";
+  const passes = isFixed ? "once the failure is gone" : "while the failure is there";
   const needs = evidence === "predicted" ? "It needs a GPU, and skips without one." : "See the notes.";
-  return `It is meant to pass ${passes}. ${test_verified ? "It was run, and did as it should." : needs}`;
+  const result = test_verified ? "It was run, and did as it should." : needs;
+  return `It is meant to pass ${passes}. ${result} ${isFixed ? blindSpot(test_builds) : ""}`;
+}
+
+function blindSpot(call) {
+  if (!call) return "It runs the saved model, so it cannot see a fix in `__init__` or a config.";
+  if (!call.includes("=")) return "";
+  return `It cannot see a fix to the arguments of ${call.split("(")[0]}: change them in the test too.`;
 }
 
 export function testFile({ files, report }) {
@@ -48,8 +56,9 @@ export function testFile({ files, report }) {
     action("Download", refusals, () => save(TEST_FILE, url)),
   );
   const title = h("div.row", h("h2", TEST_FILE, " ", badge), buttons);
-  const needs = whole && h("p.caution", `Alone it skips the model. ${ARCHIVE} has all that it needs.`);
-  return h("section.card", title, h("p.soft", meaning(report)), needs, refusals, source);
+  const rest = whole ? `${ARCHIVE} has all that it needs` : "It needs minimal.pt, which is not shared";
+  const needs = report.test_needs_minimal && h("p.caution", `Alone it skips the model. ${rest}.`);
+  return h("section.card", title, h("p.soft", prose(meaning(report))), needs, refusals, source);
 }
 
 async function copy(source, button) {

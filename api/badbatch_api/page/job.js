@@ -1,6 +1,5 @@
 // Shows one job, and polls it until it ends.
 
-import { inPageTerms } from "./advice.js";
 import { JOBS, get, poll, request } from "./api.js";
 import { h, show } from "./dom.js";
 import { progressView } from "./progress.js";
@@ -50,13 +49,15 @@ export function jobView(id, signal, onStatus) {
 
 function content(job) {
   if (active(job)) return progressView(job);
-  const isShrunk = job.report?.outcome === "shrunk";
-  return [ending(job), !isShrunk && retryForm(job), job.report && shareCard(job)];
+  const [verdict, ...evidence] = ending(job);
+  const isComplete = job.status === "done" && job.report.outcome === "shrunk";
+  const [retry, share] = [retryForm(job), job.report && shareCard(job)];
+  return isComplete ? [verdict, evidence, share, retry] : [verdict, retry, evidence, share];
 }
 
+/** Returns how the job ended, and then any evidence for that. */
 function ending(job) {
   if (job.report) return resultView(job);
-  if (!job.error) return card("Cancelled", h("p", "It was stopped before it had reproduced the failure."));
-  const [message, remedy] = [job.error.message, job.error.remedy].map(inPageTerms);
-  return [h("h1", "The job could not be run"), problem({ message, remedy })];
+  if (!job.error) return [card("Cancelled", h("p", "It was stopped before it had reproduced the failure."))];
+  return [h("div", h("h1", "The job could not be run"), problem(job.error))];
 }

@@ -1,71 +1,91 @@
-// Turns chosen files and folders into the parts of a job, and guesses which part each one is.
-// A part is `{name, kind, size}`, with a `file`, or for a folder its `entries` as `[path, File]`.
+// Holds the files of a job that is being put together, each with its role.
+//
+// A part is `{name, role}` and one of: `file`; `entries`, a folder's `{path, file}` to be zipped,
+// with any `extras` that go too while they are `isSent`; or `id`, for a file of an earlier job.
+// One that `mayBeBundle` is taken for it while there is no other.
 
-import { MAX_BYTES, zipped } from "./zip.js";
+import { NONE, holdsTensors, statedRole } from "./roles.js";
+import { zipped } from "./zip.js";
 
-export const KINDS = {
-  bundle: "bundle",
-  code: "code, or a file that it opens",
-  log: "error log",
-  model: "model",
-  state: "weights",
-};
+export class Parts extends EventTarget {
+  #standIn = null; // `{part, role}`, while the bundle is a file whose name states that other role
 
-const CODE = /\.(py|zip|json|ya?ml|toml|ini|cfg|csv|tsv|model)$|^(vocab|merges).*\.txt$/i;
-const OF_A_MODEL = /(^|\/)[^/]*(config\.json|\.index\.json|\.safetensors|model[^/]*\.bin)$/;
-const SKIPPED = /(^|\/)(\.|__pycache__\/|site-packages\/|node_modules\/)/;
-
-export function ofFile(file, others) {
-  return { name: file.name, kind: guess(file.name, others), size: file.size, file };
-}
-
-function guess(name, others) {
-  if (CODE.test(name)) return "code";
-  if (/\.(log|txt|out|err)$/i.test(name)) return "log";
-  const isSecond = others.some(({ kind }) => kind === "bundle");
-  return isSecond || name.endsWith(".safetensors") ? "state" : "bundle";
-}
-
-/** Of a project it takes only the Python files, and of a saved model its configs and weights. */
-export function ofFolder(name, all) {
-  const atTop = all.filter(([path]) => path.split("/").length === 2 && OF_A_MODEL.test(path));
-  const isModel = atTop.some(([path]) => /\.(safetensors|bin)$/.test(path));
-  const hasConfig = atTop.some(([path]) => path === `${name}/config.json`);
-  const isCode = ([path]) => path.endsWith(".py") && !SKIPPED.test(path.slice(name.length));
-  const entries = isModel ? atTop : all.filter(isCode);
-  const size = entries.reduce((sum, [, file]) => sum + file.size, 0);
-  if (entries.length === 0 || size > MAX_BYTES) {
-    throw size
-      ? { message: `The folder ${name} is over 4 GiB.`, remedy: "Zip it yourself, and add the zip." }
-      : { message: `The folder ${name} holds no Python file or model.`, remedy: "Add single files." };
+  /** `inherited` holds the `parts` of an earlier job. */
+  constructor(inherited = []) {
+    super();
+    this.inherited = inherited;
+    this.all = inherited.map((part) => ({ ...part }));
   }
-  const kind = isModel ? (hasConfig ? "model" : "state") : "code";
-  return { name: `${name}.zip`, kind, size, entries };
-}
 
-/** Lists the files under a dropped folder. */
-export async function entriesOf(entry, path = entry.name) {
-  if (entry.isFile) return [[path, await new Promise((done, fail) => entry.file(done, fail))]];
-  const [reader, found] = [entry.createReader(), []];
-  const next = () => new Promise((done, fail) => reader.readEntries(done, fail));
-  for (let inner; (inner = await next()).length > 0; ) {
-    for (const each of inner.filter(({ name }) => !SKIPPED.test(`${name}/`))) {
-      found.push(...(await entriesOf(each, `${path}/${each.name}`)));
-    }
+  having = (role) => this.all.find((part) => part.role === role);
+
+  /** The parts that have to be uploaded. */
+  get toSend() {
+    return this.all.filter((part) => part.id === undefined && part.role !== NONE);
   }
-  return found;
+
+  /** The form's `role` texts, for the inherited files that were removed or given another role. */
+  get roleTexts() {
+    return this.inherited.flatMap(({ id, role: before }) => {
+      const role = this.all.find((part) => part.id === id)?.role ?? NONE;
+      return role === before ? [] : [["role", `${id}:${role}`]];
+    });
+  }
+
+  /** A part takes the place and the role of one that has its name. */
+  add(part) {
+    const earlier = this.all.find(({ name }) => name === part.name);
+    this.all = [...this.all.filter((each) => each !== earlier), part];
+    if (earlier && earlier.role !== NONE) return this.assign(part, earlier.role);
+    const { role, mayBeBundle } = part;
+    const isBetter = mayBeBundle && (role ?? "bundle") === "bundle";
+    if (isBetter && this.all.includes(this.#standIn?.part)) this.assign(this.#standIn.part, this.#standIn.role);
+    if (!mayBeBundle || this.having("bundle")) return this.assign(part, role ?? NONE);
+    this.assign(part, "bundle");
+    if (!isBetter) this.#standIn = { part, role };
+  }
+
+  /** Only code may be several files, so any other role is taken from the part that had it. */
+  assign(part, role) {
+    const holder = role !== "code" && this.having(role);
+    if (holder) holder.role = NONE;
+    if ([part, holder].includes(this.#standIn?.part)) this.#standIn = null;
+    part.role = role;
+    this.#changed();
+  }
+
+  remove(...parts) {
+    this.all = this.all.filter((part) => !parts.includes(part));
+    this.#changed();
+  }
+
+  #changed() {
+    this.dispatchEvent(new Event("change"));
+  }
 }
 
-export const contentOf = ({ file, entries }) => file ?? zipped(entries);
+export function ofFile(file) {
+  const { name } = file;
+  return { name, role: statedRole(name), mayBeBundle: holdsTensors(name), file };
+}
+
+function filesOf({ name, file, entries, extras = [] }) {
+  return file ? [{ path: name, file }] : [...entries, ...extras.filter(({ isSent }) => isSent)];
+}
+
+export const sizeOf = (part) => filesOf(part).reduce((sum, { file }) => sum + file.size, 0);
+
+/** Resolves to the `File` that is uploaded for a part. */
+export async function contentOf(part, signal) {
+  return part.file ?? new File([await zipped(filesOf(part), signal)], part.name);
+}
 
 /** A browser refuses to send a file that has changed, and reports that as a network error. */
 export async function requireUnchanged(parts) {
-  for (const { name, file, entries } of parts) {
-    for (const [path, each] of entries ?? [[name, file]]) {
-      await each.slice(0, 1).arrayBuffer().catch(() => {
-        const message = `${path} has changed since you chose it, or cannot be read.`;
-        throw { message, remedy: "Add it again." };
-      });
-    }
+  for (const { path, file } of parts.flatMap(filesOf)) {
+    await file.slice(0, 1).arrayBuffer().catch(() => {
+      const message = `${path} has changed since you chose it, or cannot be read.`;
+      throw { message, remedy: "Add it again." };
+    });
   }
 }

@@ -3,6 +3,7 @@
 import { JOBS, request } from "./api.js";
 import { h } from "./dom.js";
 import { number } from "./format.js";
+import { Parts } from "./parts.js";
 import { send } from "./transfer.js";
 
 const PHASES = ["loading", "replaying", "finding axes", "shrinking", "diagnosing", "testing"];
@@ -11,11 +12,11 @@ export function progressView(job) {
   return h("section.card", job.status === "queued" ? queued(job) : running(job));
 }
 
-function queued({ id, waiting, command }) {
+function queued({ id, waiting, command, parts }) {
   if (!waiting) return [h("h1", "In the queue"), h("p.soft", "It starts when a worker is free.")];
   const needsGpu = waiting.includes("GPU");
   async function onclick() {
-    if (!(await send([["from_job", id], ["device", "cpu"]], []))) return;
+    if (!(await send([["from_job", id], ["device", "cpu"]], new Parts(parts)))) return;
     request(`${JOBS}/${id}/cancel`, { method: "POST" }).catch(console.debug);
   }
   return [

@@ -7,7 +7,7 @@ import { counted, listed, number } from "./format.js";
 import { historyChart } from "./history.js";
 import { imageCard } from "./image.js";
 import { batchPicture } from "./picture.js";
-import { card, facts, prose, table } from "./widgets.js";
+import { bullets, card, facts, prose, table } from "./widgets.js";
 
 const HEADLINES = {
   not_reproduced: "The failure did not reproduce",
@@ -29,8 +29,6 @@ export function resultView(job) {
     downloads(job),
   ];
 }
-
-const bullets = (items) => h("ul.bullets", items.map((item) => h("li", item)));
 
 const otherFailure = (failure) => [place(failure), h("div.soft", failure.message)];
 
@@ -66,7 +64,9 @@ function noResult({ outcome, cause }) {
 
 function place({ op, kind, module, line }) {
   const at = (word, name) => name && [` ${word} `, h("code", name)];
-  return [h("code", op ?? kind), at("in", module), at("at", line)];
+  if (kind === "FloatingPointError" && !op && !line) return "the step's loss and gradients";
+  const what = !op && kind === "out_of_memory" ? "an allocation" : h("code", op ?? kind);
+  return [what, at(/^\d/.test(module) ? "in layer" : "in", module), at("at", line)];
 }
 
 function wholeBatch({ count, rows, complete, guessed_rows }) {
@@ -79,25 +79,35 @@ function wholeBatch({ count, rows, complete, guessed_rows }) {
 
 function trial({ fix_tested, fix_falls_short }) {
   if (fix_tested) return h("span.badge.good", "Tried: the step then passes");
-  if (fix_falls_short) return [h("span.badge.warn", "Tried"), ` ${fix_falls_short}.`];
+  if (fix_falls_short) return h("p.caution", `Tried: ${fix_falls_short}.`);
   return h("span.badge.idle", "Not tried");
 }
 
-function sample({ index, row, keys, text, source, made_by }) {
-  const own = Object.entries(keys).map(([name, value]) => `, ${name}: ${value}`);
-  const place = [index !== null && [h("strong", `index ${index}`), ", "], `in row ${row} of the batch`];
-  const holder = source && (source.file ?? `${source.column} of record ${source.row}`);
-  const from = source && `, from ${holder} at offset ${source.offset}`;
-  const remarks = [text, made_by].filter(Boolean).map((each) => h("p.soft", each));
-  return h("li", place, own.join(""), from, remarks);
+/** Such as "tokens.bin at offset 1234", or an expression: "documents[83]['tokens'][16]". */
+function sourceName({ file, table, row, column, offset }) {
+  if (file !== undefined) return [h("code", file), ` at offset ${offset}`];
+  const steps = [row, column, offset].filter((step) => step !== undefined);
+  return h("code", table, steps.map((step) => (typeof step === "string" ? `['${step}']` : `[${step}]`)));
+}
+
+function sample({ index, row, keys, text, source }) {
+  return [
+    index !== null && [h("strong", `index ${index}`), ", "],
+    `in row ${row} of the batch`,
+    Object.entries(keys).map(([name, value]) => `, ${name}: ${value}`),
+    source && [", from ", sourceName(source)],
+    text && h("p.soft", text),
+  ];
 }
 
 function findings(report) {
-  const { failure, chain, likely_fix, offenders, control, rate, matches_log } = report;
+  const { failure, chain, likely_fix, offenders, control, rate, matches_log, samples } = report;
+  const makers = [...new Set(samples.map(({ made_by }) => made_by).filter(Boolean))];
   const lines = {
-    "Samples to open": report.samples?.length > 0 && h("ul.bullets", report.samples.map(sample)),
+    "Samples to open": samples.length > 0 && h("div.scroll", bullets(samples.map(sample))),
+    "Made by": makers.length > 0 && makers.map((maker) => h("div", maker)),
     Where: failure && place(failure),
-    "Failing call": report.call && h("code", report.call),
+    "Failing call": report.call && ["in the smallest batch, ", h("code", report.call)],
     "compute-sanitizer": report.sanitizer,
     "From input to failure": chain?.length > 0 && h("ol.bullets", chain.map((step) => h("li", step))),
     "Likely fix": likely_fix && [prose(likely_fix), " ", trial(report)],
@@ -119,7 +129,7 @@ function shapes({ shapes, elements, minimal }) {
   const total = `${number(elements.before)} → ${counted(elements.after, "element")}`;
   return card(
     "Shapes",
-    h("p", h("strong", total), h("span.soft", minimal ? ", and no more can go" : "")),
+    h("p", h("strong", total), h("span.soft", minimal ? ", and no more can go" : ", not shown to be minimal")),
     h("div.scroll", { tabindex: 0 }, table(["Part", "Before", "After"], rows)),
   );
 }

@@ -1,69 +1,76 @@
 // Uploads a job. Its progress and its refusal stand above every view, so they outlast a change of it.
 
-import { submit } from "./api.js";
 import { h, show } from "./dom.js";
 import { bytes } from "./format.js";
-import { contentOf, requireUnchanged } from "./parts.js";
+import { requireUnchanged, sizeOf } from "./parts.js";
 import { account } from "./session.js";
+import { submit } from "./submit.js";
 import { problem } from "./widgets.js";
 
+const NO_BUNDLE = {
+  message: "There is no bundle yet.",
+  remedy: "Add the file that holds the failing batch. If it is listed, choose “bundle” in its menu.",
+};
+
 const outlet = document.querySelector("#transfer");
-let isBusy = false;
+let running = null; // stops the upload that is under way
 
-const dismiss = () => h("button.quiet", { onclick: () => show(outlet) }, "Dismiss");
+addEventListener("beforeunload", (event) => running && event.preventDefault());
 
-export function refuse(error) {
-  show(outlet, h("div.row", problem(error), dismiss())).scrollIntoView({ block: "nearest" });
+/** Takes away what an upload that has ended left on the screen. */
+export const dismiss = () => running || show(outlet);
+
+export function cancelUpload() {
+  running?.abort();
+  show(outlet);
 }
 
-/** `texts` holds `[name, text]` pairs. Resolves to whether a job was made. */
+const notice = (content) => h("div.row", content, h("button.quiet", { onclick: dismiss }, "Dismiss"));
+
+export function refuse(error) {
+  if (!running) show(outlet, notice(problem(error)));
+  outlet.scrollIntoView({ block: "nearest" });
+}
+
+/** `texts` holds `[name, text]` pairs, and `parts` is a `Parts`. Resolves to whether a job was made. */
 export async function send(texts, parts) {
-  if (isBusy) return false;
-  const from = location.hash;
-  isBusy = true;
-  try {
-    const job = await upload(texts, parts);
-    const link = job && h("a", { href: `#job=${job.id}`, onclick: () => show(outlet) }, "Open it");
-    const hasLeft = job && location.hash !== from;
-    show(outlet, hasLeft && h("div.row", h("p", `${job.name} is uploaded. `, link), dismiss()));
-    if (job && !hasLeft) location.hash = `job=${job.id}`;
-    return Boolean(job);
-  } catch (error) {
-    refuse(await requireUnchanged(parts).then(() => error, (changed) => changed));
+  if (running || !parts.having("bundle")) {
+    refuse(NO_BUNDLE);
     return false;
-  } finally {
-    isBusy = false;
+  }
+  const [from, files, { signal }] = [location.hash, parts.toSend, (running = new AbortController())];
+  try {
+    const job = await upload([...texts, ...parts.roleTexts], files, signal).finally(() => (running = null));
+    const link = h("a", { href: `#job=${job.id}`, onclick: dismiss }, "Open it");
+    const hasLeft = location.hash !== from;
+    show(outlet, hasLeft && notice(h("p", `${job.name} is uploaded. `, link)));
+    if (!hasLeft) location.hash = `job=${job.id}`;
+    return true;
+  } catch (error) {
+    const reason = await requireUnchanged(files).then(() => error, (changed) => changed);
+    if (!signal.aborted) refuse(reason);
+    return false;
   }
 }
 
-async function upload(texts, parts) {
-  requireSendable(parts);
-  const [stop, body] = [new AbortController(), new FormData()];
+async function upload(texts, files, signal) {
+  requireRoom(files);
   const bar = h("progress", { "aria-label": "Upload" });
   const text = h("span", "Reading the files");
-  const cancel = h("button", { type: "button", onclick: () => stop.abort() }, "Cancel upload");
+  const cancel = h("button", { type: "button", onclick: cancelUpload }, "Cancel upload");
   show(outlet, bar, h("div.row", text, cancel));
   cancel.focus();
-  for (const pair of texts) body.append(...pair);
-  for (const part of parts) body.append(part.kind, await contentOf(part), part.name);
   function onProgress(value, max) {
     Object.assign(bar, { max, value });
     show(text, `Uploading: ${bytes(value)} of ${bytes(max)}`);
   }
-  return stop.signal.aborted ? null : submit(body, onProgress, stop.signal);
+  return submit(texts, files, onProgress, signal);
 }
 
-function requireSendable(parts) {
-  const size = parts.reduce((sum, part) => sum + part.size, 0);
+function requireRoom(files) {
+  const size = files.reduce((sum, part) => sum + sizeOf(part), 0);
   if (size > account.max_upload) {
     const message = `The files have ${bytes(size)}. This server takes ${bytes(account.max_upload)}.`;
     throw { message, remedy: "Run `badbatch shrink` on the machine that has them." };
-  }
-  for (const part of parts) {
-    const twin = parts.find(({ kind }) => kind === part.kind);
-    if (twin !== part && part.kind !== "code") {
-      const message = `${twin.name} and ${part.name} are marked as the same part of the job.`;
-      throw { message, remedy: "Change the menu beside one of them, or remove it." };
-    }
   }
 }

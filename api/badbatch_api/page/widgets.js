@@ -1,5 +1,6 @@
 // Builds the elements that several views share, such as cards and tables.
 
+import { inPageTerms } from "./advice.js";
 import { h, show } from "./dom.js";
 
 /** Text in which `backticks` mark code, as in the server's messages. */
@@ -9,8 +10,11 @@ export function prose(text = "") {
 
 export const card = (title, ...body) => h("section.card", h("h2", title), body);
 
+export const bullets = (items) => h("ul.bullets", items.map((item) => h("li", item)));
+
 export function problem({ message, remedy }) {
-  return h("div.problem", { role: "alert" }, h("p", prose(message)), h("p.soft", prose(remedy)));
+  const [what, next] = [message, remedy].map((text) => prose(inPageTerms(text)));
+  return h("div.problem", { role: "alert" }, h("p", what), h("p.soft", next));
 }
 
 /** `rows` holds `[label, content]` pairs. Those with no content are left out. */

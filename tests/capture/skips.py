@@ -15,13 +15,16 @@ FAULTS = {"id": ("ids", 20), "label": ("label", 3), "nan": ("x", torch.nan), "ze
 
 
 class Net(nn.Module):
-    def __init__(self):
+    def __init__(self, counts=True):
+        """A count has `torch.compile` compile each call anew."""
         super().__init__()
+        self.counts = counts
         self.words, self.scale, self.calls = nn.Embedding(20, 4), nn.Linear(4, 4, bias=False), 0
         self.head = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 3))
 
     def forward(self, ids, x):
-        self.calls += 1
+        if self.counts:
+            self.calls += 1
         length = self.scale(x).square().sum(1, keepdim=True).sqrt()  # of zeros, it has no gradient
         return self.head(self.words(ids).mean(1) * length)
 

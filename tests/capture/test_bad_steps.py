@@ -4,9 +4,11 @@ import json
 import random
 from pathlib import Path
 
+import frameworks
 import pytest
 import skips
 import torch
+from frameworks import by_lightning, by_the_trainer
 from skips import FAULTS, ROWS, Net, assert_same, samples, train
 from test_jobs import TORCHRUN, failures, run
 from torch import nn
@@ -15,6 +17,7 @@ from torch.utils.data import DataLoader
 from training import reported
 
 import badbatch
+from badbatch.hooks.internals import can_hide_from_compiler
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -63,6 +66,12 @@ def test_gradients_that_are_mixed_with_others_cost_the_whole_update(tmp_path):
         ours = train(data := samples({13: "zero"}), every=2)
     assert_same(ours, train(data, [2, 3], every=2))
     assert "2 batches" in failures(tmp_path)[0]["cause"]
+
+
+def test_skips_with_a_good_batch_between_them_are_not_in_a_row(tmp_path):
+    with skipping(tmp_path):
+        ours = train(data := samples({1: "id", 9: "nan", 13: "label"}), every=5)
+    assert_same(ours, train(data, [0, 2, 3], every=5))
 
 
 @pytest.mark.parametrize(("fault", "scales"), [("nan", False), ("nan", True), ("zero", False)])
@@ -149,6 +158,18 @@ def test_a_step_that_passes_when_it_is_replayed_may_be_the_hardwares_fault(tmp_p
     assert line["host"] in line["note"] and line["bundle"] is None
 
 
+def test_sharded_models_skip_with_and_without_accumulation(tmp_path):
+    done = run(
+        tmp_path,
+        "--bad-steps",
+        "skip",
+        *TORCHRUN,
+        Path(skips.__file__).with_name("sharded_skips.py"),
+    )
+    assert done.returncode == 0, done.stderr
+    assert named(tmp_path) == [[1], [18], [27]] * 16
+
+
 def test_no_rank_hangs_and_each_fault_is_diagnosed_at_the_end(tmp_path):
     faults = json.dumps({3: "id", 18: "nan", 33: "zero"})
     script = Path(skips.__file__)
@@ -163,48 +184,6 @@ def test_no_rank_hangs_and_each_fault_is_diagnosed_at_the_end(tmp_path):
     assert [each.name for each in (tmp_path / "out").iterdir()] == ["earlier"]
 
 
-def by_the_trainer(data, folder, every):
-    transformers = pytest.importorskip("transformers")
-
-    class WithLoss(Net):
-        def forward(self, ids, x, labels):
-            return {"loss": F.cross_entropy(super().forward(ids, x), labels)}
-
-    class InOrder(transformers.Trainer):
-        def _get_train_sampler(self, *_):
-            return range(len(data))
-
-    torch.manual_seed(0)
-    options = {"per_device_train_batch_size": ROWS, "gradient_accumulation_steps": every}
-    options |= {"max_steps": len(data) // ROWS // every, "lr_scheduler_type": "constant"}
-    arguments = transformers.TrainingArguments(folder, save_strategy="no", report_to=[], **options)
-    InOrder(model := WithLoss(), arguments, train_dataset=data).train()
-    return model.state_dict()
-
-
-def by_lightning(data, folder, every):
-    lightning = pytest.importorskip("lightning")
-
-    class Task(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = Net()
-
-        def training_step(self, batch):
-            return F.cross_entropy(self.net(batch["ids"], batch["x"]), batch["label"])
-
-        def configure_optimizers(self):
-            optimizer = torch.optim.AdamW(self.parameters(), 0.01)
-            schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
-
-    torch.manual_seed(0)
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-    trainer = lightning.Trainer(max_epochs=1, accumulate_grad_batches=every, **quiet)
-    trainer.fit(task := Task(), DataLoader(data, ROWS))
-    return task.state_dict()
-
-
 @pytest.mark.parametrize("every", [1, 2])
 @pytest.mark.parametrize("fit", [by_the_trainer, by_lightning])
 def test_a_framework_ends_as_on_data_without_those_batches(tmp_path, fit, every):
@@ -213,3 +192,53 @@ def test_a_framework_ends_as_on_data_without_those_batches(tmp_path, fit, every)
         ours = fit(data, tmp_path, every)
     assert_same(ours, fit(data[:8] + data[16:], tmp_path, every))
     assert named(tmp_path) == [[9], [14]]
+
+
+@pytest.mark.parametrize(
+    ("fit", "library"), [("by_the_trainer", "transformers"), ("by_lightning", "lightning")]
+)
+def test_a_framework_skips_on_two_ranks(tmp_path, fit, library):
+    pytest.importorskip(library)
+    done = run(tmp_path, "--bad-steps", "skip", *TORCHRUN, frameworks.__file__, fit)
+    assert done.returncode == 0, done.stderr
+    assert [each["samples"] for each in failures(tmp_path)] == [
+        [{"index": 17}],
+        [{"index": 26}],
+    ] * 2
+    assert "in module" not in failures(tmp_path)[0]["cause"]
+    reports = [json.loads(each.read_text()) for each in tmp_path.rglob("report.json")]
+    assert sorted(each["index"] for report in reports for each in report["samples"]) == [17, 26]
+
+
+def with_compiled(part, data, without=()):
+    def compiled(name, function):
+        return torch.compile(function, backend="aot_eager") if name == part else function
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model = compiled("model", net := Net(counts=False))
+    optimizer = torch.optim.AdamW(net.parameters(), torch.tensor(0.01))
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    loss = compiled("loss", lambda ids, x, labels: F.cross_entropy(model(ids, x), labels))
+    update = compiled("update", lambda: (optimizer.step(), schedule.step(), optimizer.zero_grad()))
+
+    def step(model, batch):
+        loss(*batch.values()).backward()
+        update()
+
+    step = compiled("step", step)
+    for number, batch in enumerate(DataLoader(data, ROWS)):
+        if number not in without:
+            step(model, batch)
+    return net.state_dict(), optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize("part", ["model", "loss", "update", "step"])
+def test_compiled_code_skips_too(tmp_path, part):
+    if part in ("update", "step") and not can_hide_from_compiler():
+        pytest.skip("this release hides a compiled optimizer")
+    data = samples({5: "id", 13: "label", 22: "nan", 30: "zero"})
+    with skipping(tmp_path):
+        ours = with_compiled(part, data)
+    assert_same(ours, with_compiled(part, data, [1, 3, 5, 7]))
+    assert [each["action"] for each in failures(tmp_path)] == ["skipped"] * 4

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from badbatch import save
+from badbatch import capture, save
 from badbatch.bundle.load import load
 from badbatch.bundle.step.source import calling
 from badbatch.bundle.wrappers import compiled_parts
@@ -74,3 +74,15 @@ def test_a_failure_that_needs_the_compiler_is_shrunk_compiled():
     result = reduced(torch.compile(Miscompiled(10, 2), backend="eager"), torch.arange(10))
     assert result.inputs.tolist() == [7] and result.evidence == "observed"
     assert any("needs `torch.compile`" in note and "minifier" in note for note in result.notes)
+
+
+def test_capture_takes_no_graph_from_a_script_that_compiles_many_models(tmp_path):
+    from torch._dynamo.testing import CompileCounter
+
+    counter, many = CompileCounter(), 12  # Dynamo keeps eight graphs for one function
+    with capture(out=tmp_path):
+        for number in range(many):
+            forward = eval(f"lambda self, x: x + {number}")
+            model = type("Adds", (nn.Module,), {"forward": forward})()
+            torch.compile(model, backend=counter)(torch.ones(2))
+    assert counter.frame_count == many

@@ -112,6 +112,13 @@ def test_a_batch_whose_labels_are_all_ignored_is_named():
     assert (result.fix_kind, result.fix_tested) == ("empty_row", True)
 
 
+def test_a_row_of_nan_that_zeros_do_not_cure_is_not_called_empty():
+    rows = torch.rand(16, 4)
+    rows[5] = torch.nan
+    result = reduced(lambda x: F.binary_cross_entropy(x / x.sum(1, True), x * 0), rows)
+    assert result.fix_kind == "leave_out"
+
+
 def test_many_rows_are_not_called_corrupt():
     result = classified(torch.arange(40) % 5, 5, lambda x, y: F.cross_entropy(x, y + 1))
     assert (result.fix_kind, result.fix_tested) == ("more_classes", True)

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from badbatch.batch.nested import tensors_in
+from badbatch.bundle.wrappers import unwrapped
 from badbatch.cuda import error_texts
 from badbatch.guards import faults
 from badbatch.guards.sharded import bad_shard
@@ -195,7 +196,7 @@ class Watch:
         running = [each for each in selves if isinstance(each, torch.nn.Module)]
         if not running:
             return {}
-        root = running[-1]
+        root = unwrapped(running[-1])  # so that a layer has the name that it has in a replay
         if root not in self._names:
             named = root.named_modules()
             self._names[root] = {id(x): sharding.plain_name(name) for name, x in named}

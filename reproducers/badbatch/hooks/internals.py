@@ -31,6 +31,23 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def compile_only_within_others(function: Callable[..., Any]) -> None:
+    """Has `torch.compile` begin no graph at a wrapper of ours, but at the functions that it calls.
+
+    It keeps only a few graphs for one function, and runs all further calls of that eagerly.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if can_hide_from_compiler():
+        actions = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*actions))
+    else:
+        frames.skip_code(function.__code__)
+
+
+# Returns None unless `torch.compile` would take over each function that is called now.
+compiler_callback: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
 def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """Returns a function that `torch.compile` traces in no release, nor anything that it calls."""
     if can_hide_from_compiler():

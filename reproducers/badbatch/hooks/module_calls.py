@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
+from torch.compiler import is_compiling
 
+from badbatch.hooks.internals import compile_only_within_others, compiler_callback
 from badbatch.processes.patching import wrapped
 
 Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
@@ -15,14 +16,15 @@ Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Callable[[], Any
 
 
 def wrapping(handler: Handler, is_deaf: Callable[[], bool]) -> AbstractContextManager[None]:
-    """Sends module calls to `handler`, unless `torch.compile` is tracing them or it `is_deaf`."""
+    """Sends module calls to `handler`, unless they are within `torch.compile` or it `is_deaf`."""
 
     def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or is_deaf():
+            if is_compiling() or is_deaf() or compiler_callback() is not None:
                 return original(module, *args, **kwargs)
             return handler(module, args, kwargs, partial(original, module, *args, **kwargs))
 
+        compile_only_within_others(call)
         return call
 
     return wrapped(nn.Module, "__call__", wrapper)

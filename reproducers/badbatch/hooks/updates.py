@@ -54,6 +54,8 @@ def before_each(listener: Callable[[Optimizer], None]) -> Iterator[None]:
 
     def hook(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
+            if can_hide and _breaks_the_graph(optimizer):
+                torch._dynamo.graph_break()  # so this hook is called for real, and not traced
             return None
         closure = kwargs.get("closure") or next(filter(callable, args[1:2]), None)
         if closure is None:
@@ -68,6 +70,9 @@ def before_each(listener: Callable[[Optimizer], None]) -> Iterator[None]:
             return args, {**kwargs, "closure": then_listen}
         return (args[0], then_listen, *args[2:]), kwargs
 
+    can_hide = internals.can_hide_from_compiler()
+    for each in (hook, _give_back):
+        internals.hide_from_compiler(each)
     with register_optimizer_step_pre_hook(hook), register_optimizer_step_post_hook(_give_back):
         yield
 
@@ -124,6 +129,12 @@ def zero_gradients(leaves: Iterable[torch.Tensor]) -> Iterator[None]:
         for leaf in {id(x): x for x in leaves if x.requires_grad}.values():
             hooks.enter_context(leaf.register_hook(zeros))
         yield
+
+
+def _breaks_the_graph(optimizer: Optimizer) -> bool:
+    """Most of torch's own do. Any other may be compiled with `fullgraph`, which allows no break."""
+    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+    return is_torchs and "differentiable" in optimizer.defaults
 
 
 def _give_back(optimizer: Optimizer, *_: object) -> None:

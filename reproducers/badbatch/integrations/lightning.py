@@ -1,5 +1,6 @@
 """Lightning, under both of its names."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,25 @@ TRAINERS = [
     StepCounter(package, "Trainer", "global_step", lambda x: x.global_step, first=0)
     for package in _PACKAGES
 ]
+
+
+def redirected_method(module: Any) -> str | None:
+    """Returns the method, such as `training_step`, that a call of the module will run instead.
+
+    That is how Lightning gets it inside DDP or FSDP. The stand-in calls the module it was made for.
+    """
+    forward = vars(module).get("forward")
+    if not (inspect.isfunction(forward) and forward.__name__ == "wrapped_forward"):
+        return None
+    if not forward.__module__.startswith(_PACKAGES):
+        return None
+    known = inspect.getclosurevars(forward).nonlocals
+    return known.get("method_name") or known.get("name")  # of the `Trainer`, and of Fabric
+
+
+def remove_redirection(module: Any) -> None:
+    if redirected_method(module):
+        del vars(module)["forward"]
 
 
 def saved_arguments(module: Any) -> Mapping[str, Any]:

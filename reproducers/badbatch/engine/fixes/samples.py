@@ -1,5 +1,6 @@
 """Fixes for a few samples that are unlike the rest, where nothing shows why."""
 
+import math
 from collections.abc import Iterator
 
 from badbatch.engine.diagnosis.claims import BadValues, Change, TooLong
@@ -15,7 +16,7 @@ def _blank(fault: Fault) -> Iterator[Proposal]:
     if not (isinstance(source, BadValues) and fault.repair) or source.verbatim:
         return
     value = fault.facts.value_at(source.cells[0])
-    if blank_region(fault.facts, source.cells):
+    if blank_region(fault.facts, source.cells) and not math.isnan(value):
         text = "Nothing there counts. Give it an entry, or skip such samples."
         yield Proposal("empty_row", text, (fault.repair,))
     elif type(value) is int and value in (0, -1) and not fault.facts.nan_origin:

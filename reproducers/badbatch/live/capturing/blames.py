@@ -55,6 +55,10 @@ class ModelCall:
             keys["compiled"] = step.compiled_parts
         if step.compiled_call:
             keys |= _compiled_keys(step.compiled_call, model, draft)
+        elif step.state.method and not step.keys["step"]:
+            call = f"return model.{step.state.method}({'**' if step.kwargs else '*'}inputs)"
+            statements = Statements([call], ["model", "inputs"])
+            keys["step"] = statements.as_step("model, inputs", "model, inputs", draft.scratch)
         return keys | (_loss_keys(self.loss, draft) if self.loss else {})
 
 
@@ -123,7 +127,8 @@ def _inputs(step: RecordedStep) -> Any:
         return step.args[0]
     if not step.kwargs:
         return step.args
-    parameters = inspect.signature(type(step.state.model).forward).parameters.values()
+    called = getattr(type(step.state.model), step.state.method or "forward")
+    parameters = inspect.signature(called).parameters.values()
     names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
     if len(names) < len(step.args):
         raise TypeError("the model takes `*args` along with keywords, which a bundle cannot hold.")

@@ -15,7 +15,7 @@ from badbatch.batch.nested import map_leaves
 from badbatch.bundle.step.snapshot import SMALL_BYTES
 from badbatch.bundle.wrappers import unwrapped
 from badbatch.hooks import internals
-from badbatch.integrations import accelerate, sharding
+from badbatch.integrations import accelerate, lightning, sharding
 from badbatch.live import host_copies
 
 MAX_ITEMS = 1024  # a longer list or dict is a table, such as a vocabulary, and no state
@@ -63,6 +63,7 @@ class ModelState:
             parcel.send()
         self._attributes, self._model = kept, weakref.ref(model, lambda _: kept.clear())
         self._sums = sums
+        self.method = lightning.redirected_method(sharding.inside_wrapper(model))
 
     def lost_buffers(self) -> list[tuple[nn.Module, str]]:
         """Returns the buffers that have changed since, and have no copy."""
@@ -127,6 +128,7 @@ class ModelState:
             state.update({name: _within(twin, value) for name, value in attributes.items()})
             accelerate.remove_autocast(twins[id(module)])
             accelerate.remove_hook(twins[id(module)])
+            lightning.remove_redirection(twins[id(module)])
             sharding.remove_traces(twins[id(module)])
         for handle in sharding.flat_weights(self.model):
             sharding.unflatten(handle, twins, placed, host_copies.like)

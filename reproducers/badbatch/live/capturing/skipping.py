@@ -29,7 +29,7 @@ from badbatch.live.capturing.deferral import Deferral
 from badbatch.live.capturing.logbook import Logbook
 from badbatch.live.capturing.passes import Passes, Phase, scalar_loss
 from badbatch.live.capturing.recorder import RecordedStep, Recorder, is_plain_pass
-from badbatch.live.capturing.undoing import Calls, TrainedModel, why_no_optimizer_will_do
+from badbatch.live.capturing.undoing import Calls, Draws, TrainedModel, why_no_optimizer_will_do
 from badbatch.live.capturing.writing import say
 from badbatch.live.policy import Policy, StepCall
 
@@ -57,7 +57,7 @@ class Skipper(Policy):
     stop: Callable[[BadStep], NoReturn]
     count: int = 0
     _patches: contextlib.ExitStack | None = None  # once the script has defined its schedulers
-    _streak: int = 0
+    _streak: tuple[Draws, int] = ((), 0)  # of the latest skips, and how many have had them
     _calls: Calls = field(default_factory=Calls)  # that the next backward pass belongs to
     _repaired: BadStep | None = None
     _is_bad: bool | None = None  # of those calls, once a backward pass has begun
@@ -170,7 +170,7 @@ class Skipper(Policy):
         if update.is_withheld:
             updates.withhold(optimizer)
         else:
-            self._streak = 0
+            self._streak = (), 0
 
     def _withholds(self, optimizer: torch.optim.Optimizer) -> bool:
         update, calls = self._update, self._update.calls
@@ -213,12 +213,13 @@ class Skipper(Policy):
         return is_own if calls.agree(is_own) else ranks.rank() == "0"
 
     def _undo(self, calls: Calls, bad: BadStep | None) -> None:
-        self.count, self._streak = self.count + 1, self._streak + 1
+        draws, (earlier, count) = calls.draws, self._streak
+        self.count, self._streak = self.count + 1, (draws, count + 1 if draws == earlier else 1)
         if bad:
             with self.recorder.stepping_aside():
                 self.logbook.add(bad, "skipped")
         self.passes.take()
-        calls.undo(with_draws=self._streak <= MAX_SAME_DRAWS)
+        calls.undo(with_draws=self._streak[1] <= MAX_SAME_DRAWS)
 
     def _refuse(self, bad: BadStep | None, reason: str | None) -> None:
         if bad and reason:

@@ -11,6 +11,8 @@ from badbatch.integrations import sharding
 from badbatch.live.capturing import ranks
 from badbatch.live.capturing.recorder import RecordedStep
 
+Draws = tuple[bytes, ...]  # the states of the generators before some calls
+
 
 @dataclass
 class Calls:
@@ -33,6 +35,13 @@ class Calls:
     @property
     def weights(self) -> list[torch.Tensor]:
         return [weight for step in self.steps for weight in step.state.model.parameters()]
+
+    @property
+    def draws(self) -> Draws:
+        states = (
+            x for s in self.steps[:1] for x in (s.keys["rng_state"], *s.cuda_rng_states.values())
+        )
+        return tuple(each.numpy().tobytes() for each in states)
 
     def agree(self, is_so: bool) -> bool:
         """Returns whether it is so on any rank that makes these calls."""

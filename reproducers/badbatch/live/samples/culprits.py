@@ -55,8 +55,7 @@ class RefusedValues:
                 culprit = replace(culprit, made_by=made_by)
         if culprit and (culprit.keys or culprit.made_by):
             return culprit
-        ours = {id(each.dataset): each.dataset for each in self._recent}.values()
-        if not (holder := holders.holder_of(self._values.ravel(), self._at, frames, ours)):
+        if not (holder := holders.holder_of(self._values.ravel(), self._at, frames, self._recent)):
             return culprit
         own = culprit or Culprit(None, {}, value=self._first)
         return replace(own, keys=holder.keys, source=holder.source)

@@ -14,11 +14,14 @@ from typing import Any
 import numpy as np
 
 from badbatch.batch.array import Array
+from badbatch.batch.tree import parse
 from badbatch.hooks import mapped_files
 from badbatch.hooks.mapped_files import TokenFile
 from badbatch.integrations.datasets import is_table, is_view_of, rows_holding
+from badbatch.integrations.offers import LoadedBatch
 from badbatch.integrations.transformers import is_tokenizer, token_texts
 from badbatch.live.samples.identifiers import Identifier, identifies
+from badbatch.live.samples.ties import source_of
 from badbatch.live.scopes import at_hand, name_of
 
 CONTEXT = 8  # values on each side
@@ -35,13 +38,13 @@ class Holder:
 
 
 def holder_of(
-    values: Array, at: int, frames: Sequence[FrameType], known: Collection[Any]
+    values: Array, at: int, frames: Sequence[FrameType], recent: Collection[LoadedBatch]
 ) -> Holder | None:
     """Returns the one place that has `values[at]` among the same neighbours, if all were searched.
 
-    `known` are the loaders' own data sets, whose samples are named by their index.
+    The data sets of the `recent` batches are left out, since an index names their samples.
     """
-    held = [x for x in at_hand(frames, _may_hold) if not any(is_view_of(x, y) for y in known)]
+    held = [x for x in at_hand(frames, _may_hold) if not _is_of_a_loader(x, recent)]
     files = {*filter(None, map(TokenFile.of, held)), *mapped_files.opened()}
     tables = [x for x in held if not isinstance(x, np.memmap)]
     around = [[each.item() for each in side] for side in _sides(values, at)]
@@ -82,6 +85,14 @@ def _best(
             scores[repr(place[2])] = score, place[2]
     most = max([least, *(score for score, _ in scores.values())])
     return [holder for score, holder in scores.values() if score == most]
+
+
+def _is_of_a_loader(source: Any, recent: Collection[LoadedBatch]) -> bool:
+    """Returns whether it is a loader's data set, or a list of batches that a trainer has drawn."""
+    if any(is_view_of(source, each.dataset) for each in recent):
+        return True
+    ends = (source[0], source[-1]) if type(source) is list else ()
+    return any(source_of(parse({"batch": each}), recent) for each in ends)
 
 
 def _may_hold(value: Any) -> bool:

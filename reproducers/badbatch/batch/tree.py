@@ -1,6 +1,5 @@
 """Parses a batch into a tree of containers and leaves, each with the path that reports use."""
 
-import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -73,9 +72,6 @@ class Node:
         """Returns a leaf's values as an array, or None unless they are all real numbers."""
         value = self.value if self.members is None else self.members
         if isinstance(value, torch.Tensor):
-            with contextlib.suppress(TypeError, RuntimeError):  # the usual case, in one call
-                if type(value) is torch.Tensor and not value.is_complex():
-                    return value.numpy()
             if not _is_dense(value) or value.is_meta or value.is_complex():
                 return None
             value = value.detach().cpu()

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 from badbatch.hooks.sites import is_users
 from badbatch.processes.patching import around, wrapped
@@ -53,8 +54,8 @@ def replacing_batches(
 
 def load(
     loader: Loader, batches: Iterable[list[int]], most_workers: int = 1 << 20
-) -> Iterator[Any]:
-    """Returns an iterator over these batches, with the loader's own workers and collate function.
+) -> Callable[[], Any]:
+    """Returns a function that loads the next batch, with the loader's workers and collate function.
 
     It goes on after a batch that raises.
     """
@@ -65,7 +66,10 @@ def load(
         order = {"batch_sampler": batches}
     vars(twin).update(vars(loader), **order, persistent_workers=False, in_order=True)
     vars(twin)["num_workers"] = min(loader.num_workers, most_workers)
-    return own_batches(twin)
+    iterator = own_batches(twin)
+    # For a cheap data set, what `__next__` does for the profiler is a tenth of the time.
+    is_plain = type(iterator) is _SingleProcessDataLoaderIter
+    return iterator._next_data if is_plain else iterator.__next__
 
 
 @contextlib.contextmanager

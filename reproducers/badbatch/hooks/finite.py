@@ -1,5 +1,7 @@
 """Checks many tensors for NaN and infinity, in one pass and with one wait for each device."""
 
+import functools
+import math
 from collections.abc import Iterable
 
 import torch
@@ -27,8 +29,10 @@ def all_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 def _are_finite(groups: list[list[torch.Tensor]]) -> bool:
     # A total can overflow by itself, so only a finite one is proof.
-    totals = torch.cat([torch.stack(_totals(each)).float() for each in groups])
-    return bool(totals.isfinite().all()) or all(x.isfinite().all() for xs in groups for x in xs)
+    total = functools.reduce(
+        torch.add, (torch.stack(_totals(each)).float().sum() for each in groups)
+    )
+    return math.isfinite(total) or all(x.isfinite().all() for xs in groups for x in xs)
 
 
 def _totals(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

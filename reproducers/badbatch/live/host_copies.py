@@ -1,9 +1,11 @@
 """Copies tensors and generators to the host, where they outlive the device."""
 
 import contextlib
+import functools
 import random
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -62,30 +64,36 @@ class Parcel:
     """Copies many small tensors in one transfer for each type, and does not wait for it."""
 
     def __init__(self) -> None:
-        self._parts: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = defaultdict(list)
-        self._sizes = Counter[tuple[torch.device, torch.dtype]]()
-        self._flat: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
+        self._groups: dict[tuple[torch.device, torch.dtype], _Group] = defaultdict(_Group)
 
     def add(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Returns a function that gives the copy, once the parcel has been sent."""
-        key, shape, has_gradient = (tensor.device, tensor.dtype), tensor.shape, tensor.requires_grad
-        start, flat = self._sizes[key], self._flat
-        self._parts[key].append(tensor.reshape(-1))
-        self._sizes[key] += tensor.numel()
-
-        def copy() -> torch.Tensor:
-            values = flat[key][start : start + shape.numel()].view(shape).clone()
-            if key[0].type == "cuda":
-                _ORIGINS[values] = key[0].index
-            return values.requires_grad_(has_gradient)
-
-        return copy
+        group, shape = self._groups[tensor.device, tensor.dtype], tensor.shape
+        start, group.size = group.size, group.size + tensor.numel()
+        group.parts.append(tensor if len(shape) == 1 else tensor.reshape(-1))
+        return functools.partial(group.copy, start, shape, tensor.requires_grad)
 
     def send(self) -> None:
-        while self._parts:
-            key, parts = self._parts.popitem()
-            joined = torch.cat(parts)
-            self._flat[key] = joined if joined.is_cpu else pinned.sent(joined)
+        while self._groups:
+            _, group = self._groups.popitem()
+            joined = torch.cat(group.parts)
+            group.parts, group.gpu = (
+                [joined if joined.is_cpu else pinned.sent(joined)],
+                gpu_of(joined),
+            )
+
+
+@dataclass
+class _Group:
+    parts: list[torch.Tensor] = field(default_factory=list)  # once sent, a single one on the host
+    size: int = 0
+    gpu: int | None = None
+
+    def copy(self, start: int, shape: torch.Size, has_gradient: bool) -> torch.Tensor:
+        values = self.parts[0][start : start + shape.numel()].view(shape).clone()
+        if self.gpu is not None:
+            _ORIGINS[values] = self.gpu
+        return values.requires_grad_(has_gradient)
 
 
 def zeroed(tensor: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ _SCALARS = frozenset({bool, int, float, str, type(None)})
 _UNCHANGING = frozenset(vars(nn.Module())) - {internals.BUFFERS}  # parameters, children and hooks
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # a frozen one is slow to make
 class _Copied:
     identity: int
     copy: Callable[[], torch.Tensor]

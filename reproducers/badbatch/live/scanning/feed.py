@@ -48,26 +48,31 @@ class Feed:
         It never yields more than `most`. What does not fit is left for the next pass.
         """
         loads = self._loads(wants_more)
-        while True:
-            self._scanner.tell_in_flight()
-            with self._scanner.loading():
-                if (load := next(loads, None)) is None or self.handed >= most:
-                    return
-                batch = PendingBatch(self._pass, load[0], None)
-                self._scanner.tell_in_flight(loading=batch)
-                try:
-                    batch.value = load[1]()
-                except Exception as error:
-                    self._scanner.fail_to_load(batch, error)
-                    continue
-                if self._ledger.is_quick and self._scanner.clears_without_a_step(batch):
-                    self.cleared += 1
-                    continue
+        while batch := self._next_for_a_step(loads, most):
             self.handed += 1
             self._scanner.hand_out(batch)
             yield batch
             self._loop.is_looped = True
             self._scanner.on_next_batch_requested(self._pass)
+
+    def _next_for_a_step(self, loads: Iterator[Load], most: float) -> PendingBatch | None:
+        """Settles each batch on the way that cannot be loaded, or that needs no step."""
+        scanner = self._scanner
+        with scanner.loading():
+            while True:
+                scanner.tell_in_flight()
+                if (load := next(loads, None)) is None or self.handed >= most:
+                    return None
+                batch = PendingBatch(self._pass, load[0], None)
+                scanner.tell_in_flight(loading=batch)
+                try:
+                    batch.value = load[1]()
+                except Exception as error:
+                    scanner.fail_to_load(batch, error)
+                    continue
+                if not (self._ledger.is_quick and scanner.clears_without_a_step(batch)):
+                    return batch
+                self.cleared += 1
 
     def _count(self) -> None:
         loop, loader, ledger = self._loop, self._loader, self._ledger
@@ -135,11 +140,11 @@ class Feed:
             yield from ((plan, functools.partial(self._alone, plan)) for plan in remaining)
         elif first := next(remaining, None):  # or the workers would start for nothing
             ours, theirs = itertools.tee(itertools.chain([first], remaining))
-            values = feeding.load(self._loader, ([*plan.rows] for plan in theirs))
-            yield from ((plan, values.__next__) for plan in ours)
+            next_value = feeding.load(self._loader, ([*plan.rows] for plan in theirs))
+            yield from ((plan, next_value) for plan in ours)
 
     def _alone(self, plan: ScanBatch) -> Any:
-        return next(feeding.load(self._loader, [[*plan.rows]], most_workers=1))
+        return feeding.load(self._loader, [[*plan.rows]], most_workers=1)()
 
     def _collating(self, plan: ScanBatch) -> Callable[[], Any]:
         # A collate function may take a dict's entries out.

@@ -17,6 +17,7 @@ from badbatch.batch.tree import Node, parse
 from badbatch.contract.errors import BadInput
 from badbatch.hooks import internals
 from badbatch.hooks.sites import locals_of
+from badbatch.live.scanning.flat_batches import FlatBatches
 from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop, ScanBatch
 from badbatch.live.scanning.limits import Leaf
 from badbatch.live.scopes import parts_of
@@ -37,6 +38,7 @@ class Pass:
     waiting: "deque[PendingBatch]" = field(default_factory=lambda: deque(maxlen=MAX_READ_AHEAD))
     reads_ahead: bool = False
     running: "PendingBatch | None" = None
+    flat: FlatBatches = field(default_factory=FlatBatches)
 
     def has_size(self, size: int) -> bool:
         """Returns whether a batch of this size is with the script, and not yet settled."""
@@ -63,6 +65,7 @@ class PendingBatch:
 
     @functools.cached_property
     def leaves(self) -> list[Leaf]:
+        self.origin.flat.learn(self.value, self.nodes)
         return [Leaf(node.pattern, node.shape, node.numbers()) for node in self.nodes]
 
     @functools.cached_property

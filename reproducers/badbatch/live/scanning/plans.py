@@ -40,8 +40,9 @@ def first_looks(loop: LoaderLoop, own_order: Iterable[Sequence[int]]) -> Iterato
     is_planned, companions = bytearray(len(loop.states)), Companions(loop)
 
     def unplanned(positions: Iterable[int]) -> Iterator[int]:
+        pending = int(State.PENDING)  # which is quicker to look up and to compare
         for position in positions:
-            if loop.states[position] == State.PENDING and not is_planned[position]:
+            if not is_planned[position] and loop.states[position] == pending:
                 is_planned[position] = True
                 yield position
 

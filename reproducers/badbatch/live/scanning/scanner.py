@@ -62,10 +62,13 @@ class Scanner(Policy):
     def clears_without_a_step(self, batch: PendingBatch) -> bool:
         loop, plan = batch.origin.loop, batch.plan
         is_first_look = plan.subjects and not plan.is_probe and len(plan.rows) != loop.short_size
-        if not (is_first_look and loop.limits.admit(batch.leaves)):
+        if not is_first_look:
             return False
+        if not loop.limits.admit(batch.origin.flat.leaves(batch.value) or batch.leaves):
+            return False
+        states, passed = loop.states, int(State.PASSED)
         for position in plan.subjects:
-            loop.states[position] = State.PASSED
+            states[position] = passed
         loop.limits.cleared += len(plan.subjects)
         self._on_change(self.ledger)
         return True

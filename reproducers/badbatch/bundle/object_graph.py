@@ -7,7 +7,6 @@ nothing that would be written is missed.
 import enum
 import functools
 import numbers
-import sys
 import types
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -17,7 +16,7 @@ import numpy as np
 import torch
 
 from badbatch.bundle.storages import hides_values
-from badbatch.bundle.user_code.pickling import Pickler, globals_read
+from badbatch.bundle.user_code.pickling import Pickler, globals_read, is_found_by_name
 from badbatch.hooks import internals
 
 
@@ -152,10 +151,7 @@ def _entries(mapping: Mapping[Any, Any]) -> Parts:
 
 
 def _is_importable(value: type | types.FunctionType) -> bool:
-    found: Any = sys.modules.get(value.__module__)
-    for name in value.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is value or (isinstance(value, type) and not value.__flags__ & _HEAP_TYPE)
+    return is_found_by_name(value) or (isinstance(value, type) and not value.__flags__ & _HEAP_TYPE)
 
 
 def _function_parts(function: types.FunctionType) -> Parts:

@@ -64,6 +64,10 @@ def line_of(places: Iterable[tuple[str, int]]) -> str | None:
     return place and _name_of(place)
 
 
+def line_in(frames: Frames) -> str | None:
+    return line_of((frame.f_code.co_filename, line) for frame, line in frames)
+
+
 def _name_of(place: tuple[str, int]) -> str:
     return f"{os.path.basename(place[0])}:{place[1]}"
 
@@ -83,6 +87,11 @@ def stack() -> Iterator[tuple[FrameType, int]]:
     while frame and frame.f_code.co_filename != STEP_FILE:
         yield frame, frame.f_lineno
         frame = frame.f_back
+
+
+def callers() -> list[FrameType]:
+    """Returns the running frames that are not ours, the innermost first."""
+    return [frame for frame, _ in stack() if not is_ours(frame.f_code.co_filename)]
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def copied(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def sent(tensor: torch.Tensor) -> torch.Tensor:
-    """As `copied`, but it does not wait. Read it only after `device_is_dead` or a `pinned.Mark`."""
+    """As `copied`, but it does not wait. Read it after `device_is_dead`, or a `QueuePoint`."""
     return like(tensor, pinned.sent(tensor)) if internals.has_values(tensor) else tensor
 
 

@@ -46,7 +46,7 @@ _POOL = _Pool()
 
 
 def sent(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a copy on the host. That of a GPU's tensor may be read only after a later `Mark`."""
+    """Returns a copy on the host. Read that of a GPU's tensor only after a later `QueuePoint`."""
     values = tensor.detach()
     is_plain = type(values) is torch.Tensor and values.numel() and not values.is_quantized
     if values.is_cuda and is_plain and (copy := _POOL.empty_like(values)) is not None:
@@ -54,7 +54,7 @@ def sent(tensor: torch.Tensor) -> torch.Tensor:
     return values.to("cpu", copy=True)
 
 
-class Mark:
+class QueuePoint:
     """A point in the queue of each GPU in use. To wait for it does not empty those queues."""
 
     def __init__(self) -> None:

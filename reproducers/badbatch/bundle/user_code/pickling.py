@@ -97,11 +97,14 @@ def name_in_main(value: Any) -> str | None:
     """Returns the name of the script's global that is, or holds, this class or function."""
     if not isinstance(value, type | types.FunctionType) or value.__module__ not in MAIN:
         return None
+    return value.__qualname__.partition(".")[0] if is_found_by_name(value) else None
+
+
+def is_found_by_name(value: type | types.FunctionType) -> bool:
     found: Any = sys.modules.get(value.__module__)
-    path = value.__qualname__.split(".")
-    for name in path:
+    for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
-    return path[0] if found is value else None
+    return found is value
 
 
 def globals_read(code: types.CodeType) -> Iterator[str]:

@@ -13,7 +13,7 @@ import torch
 
 from badbatch.bundle.record import Capture
 from badbatch.hooks import internals
-from badbatch.hooks.sites import is_ours, stack
+from badbatch.hooks.sites import callers
 from badbatch.live.capturing import loss_history
 from badbatch.live.capturing.bad_step import BadStep
 from badbatch.live.capturing.findings import Action, Finding, Told, tell_with_samples
@@ -45,7 +45,7 @@ class Logbook:
         finding = bad.finding(action)
         is_new = finding.fingerprint not in self._known
         self._known.add(finding.fingerprint)
-        frames = [frame for frame, _ in stack() if not is_ours(frame.f_code.co_filename)]
+        frames = callers()
         told = self._tell(bad, finding, frames, is_new)
         folder = self.folder / skipped_folder(finding.fingerprint)
         if action == "skipped" and not (is_new and self._is_first_to(folder)):

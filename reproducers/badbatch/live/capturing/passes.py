@@ -36,7 +36,7 @@ class BackwardPass:
     plain: ModelCall
     scopes: list[Callable[[], Scope]]  # the user's, and last that of a library's own loop
     sent_loss: torch.Tensor  # read only later, so that backward does not wait for the device
-    sent: pinned.Mark = field(default_factory=pinned.Mark)
+    sent: pinned.QueuePoint = field(default_factory=pinned.QueuePoint)
 
     @property
     def loss(self) -> float:

@@ -19,7 +19,7 @@ from badbatch.guards import faults
 from badbatch.hooks import internals, operators
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
-from badbatch.hooks.sites import line_of, stack
+from badbatch.hooks.sites import line_in, stack
 from badbatch.integrations import accelerate
 from badbatch.integrations.offers import LoadedBatch
 from badbatch.live import host_copies, monitor, pinned
@@ -57,6 +57,11 @@ class RecordedStep:
     def number(self) -> int:
         return int(next(word for word in self.name.split() if word.isdecimal()))
 
+    def rewind_generators(self) -> None:
+        torch.set_rng_state(self.keys["rng_state"])
+        for index, state in self.cuda_rng_states.items():
+            torch.cuda.set_rng_state(state, index)
+
     @property
     def given_keys(self) -> dict[str, Any]:
         return {key: value for key, value in self.keys.items() if value is not None}
@@ -89,7 +94,7 @@ class Recorder(Policy):
         self.enclosing: RecordedStep | None = None  # the latest call of a step function
         self.count = 0  # of the steps that have begun
         self._steps: deque[RecordedStep] = deque(maxlen=RECENT_STEPS)
-        self._begun: pinned.Mark | None = None  # where the latest of them began
+        self._begun: pinned.QueuePoint | None = None  # where the latest of them began
         self._has_warned = False
 
     @property
@@ -185,7 +190,7 @@ class Recorder(Policy):
                 history.weights.refresh(model, name)
                 args, kwargs = map_batch(host_copies.sent, (call.args, call.kwargs))
                 state = ModelState(model, history.moving, call.trains and not history.has_trained)
-            self._begun = pinned.Mark()
+            self._begun = pinned.QueuePoint()
             parts = {} if function or call.compiled else _compiled_parts(call.module, model)
             kept = state, history.weights, args, kwargs, keys, states
             return RecordedStep(name, *kept, compiled_call=call.compiled, compiled_parts=parts)
@@ -202,7 +207,7 @@ class Recorder(Policy):
             link = next(
                 (name for name, ref in step.outputs.items() if _is_alias(ref(), call.args[0])), None
             )
-        line = line_of((frame.f_code.co_filename, number) for frame, number in stack())
+        line = line_in(stack())
         caller = next((x.f_code, x.f_lasti) for x, _ in stack() if not _is_ours(x))
         detached = map_tensors(torch.Tensor.detach, arguments)
         self.current = OutsideCall(str(call.operator), detached, line, link, caller)

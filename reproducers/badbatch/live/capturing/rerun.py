@@ -40,9 +40,7 @@ def error_of(blame: ModelCall | OwnStatements) -> Exception | None:
         except Exception as error:
             log.debug("a step cannot be put together: %r", error)
             return CannotRerun()
-        torch.set_rng_state(recorded.keys["rng_state"])
-        for index, state in recorded.cuda_rng_states.items():
-            torch.cuda.set_rng_state(state, index)
+        recorded.rewind_generators()
         lines = source.calling(step, "cuda" if recorded.cuda_rng_states else "cpu")
         try:
             with torch.set_grad_enabled(step.backward), ranks.alone(), updates.withheld(), guard():

@@ -60,9 +60,7 @@ class Calls:
         for step in self.steps:
             step.state.restore()
         for step in self.steps[:1] if with_draws else ():
-            torch.set_rng_state(step.keys["rng_state"])
-            for index, state in step.cuda_rng_states.items():
-                torch.cuda.set_rng_state(state, index)
+            step.rewind_generators()
 
 
 class TrainedModel:

@@ -48,7 +48,7 @@ class Check:
 class UnreadRanges:
     def __init__(self) -> None:
         self.unsent: list[Check] = []
-        self._sent: list[tuple[list[Check], Tensor, pinned.Mark]] = []
+        self._sent: list[tuple[list[Check], Tensor, pinned.QueuePoint]] = []
         self._copies: dict[tuple[Any, ...], Tensor] = {}
         self._made = weakref.WeakKeyDictionary[Any, tuple[float, float, bool]]()  # by storage
 
@@ -89,7 +89,7 @@ class UnreadRanges:
         with unobserved(), operators.paused():
             for checks in groups.values():
                 ends = pinned.sent(torch.stack([each.ends for each in checks]))
-                self._sent.append((checks, ends, pinned.Mark()))
+                self._sent.append((checks, ends, pinned.QueuePoint()))
 
     def read(self) -> tuple[Breach, RecordedStep] | None:
         """Returns the first check that has failed, and forgets all."""

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from badbatch.batch.nested import tensors_in
 from badbatch.batch.tree import parse
 from badbatch.guards.violation import number
-from badbatch.hooks.sites import line_of, stack
+from badbatch.hooks.sites import line_in, stack
 from badbatch.integrations.offers import LoadedBatch
 
 MAX_LOADS = 8  # an augmentation may spoil only some of its draws
@@ -66,7 +66,7 @@ class _Lineage(TorchFunctionMode):
         result = func(*args, **kwargs)
         for tensor in tensors_in(args[0] if name == "setitem" else result):
             if span := _span(tensor):
-                line = line_of((frame.f_code.co_filename, at) for frame, at in stack())
+                line = line_in(stack())
                 earlier = (inherited[1],) if inherited else sources
                 self._made[id(tensor)] = tensor, _Made(name, line, span, earlier)
         return result

@@ -3,7 +3,7 @@
 import torch
 
 from badbatch.guards.violation import Violation
-from badbatch.hooks.sites import line_of, stack
+from badbatch.hooks.sites import line_in, stack
 from badbatch.live.scanning.ledger import Fault
 from badbatch.live.scopes import raised_through
 from badbatch.output import wording
@@ -29,12 +29,12 @@ def of_rows(
 
 
 def of_non_finite(what: str) -> Fault:
-    line = line_of((frame.f_code.co_filename, number) for frame, number in stack())
+    line = line_in(stack())
     return Fault(f"{what} not finite{wording.at_line(line)}")
 
 
 def of_error(error: BaseException, is_fatal: bool = False, is_of_loading: bool = False) -> Fault:
-    line = line_of((frame.f_code.co_filename, number) for frame, number in raised_through(error))
+    line = line_in(raised_through(error))
     doing = "loading it" if is_of_loading else "the step"
     rule = f"{doing} raises {type(error).__name__}{wording.at_line(line)}"
     return Fault(rule, message(error), is_fatal, is_of_loading)

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from badbatch.hooks.feeding import Loader
-from badbatch.hooks.sites import is_ours, stack
+from badbatch.hooks.sites import callers
 from badbatch.integrations.datasets import content, is_table
 from badbatch.live.scanning.ledger import DatasetKind, Ledger
 from badbatch.live.scopes import at_hand, attributes_of, parts_of
@@ -41,7 +41,7 @@ class HeldData:
         data that it took a mean of, is no part of its training.
         """
         self._has_looked = True
-        frames = (frame for frame, _ in stack() if not is_ours(frame.f_code.co_filename))
+        frames = callers()
         found = [x for value in at_hand(frames, _may_hold_data) for x in parts_of(_plain(value))]
         loaders = [*self._unopened, *(x for x in found if issubclass(type(x), DataLoader))]
         loaded = [each.dataset for each in loaders] + ([] if fed is None else [fed])

@@ -12,7 +12,7 @@ import torch
 
 from badbatch.hooks import feeding
 from badbatch.hooks.feeding import Loader
-from badbatch.hooks.sites import line_of, stack
+from badbatch.hooks.sites import line_in, stack
 from badbatch.integrations import datasets
 from badbatch.live import monitor
 from badbatch.live.scanning import plans, sampling
@@ -80,7 +80,7 @@ class Loaders:
         key, loops = self._key(loader.dataset), self._ledger.loops
         self._held.note_opened(loader)
         # Two loops over one data set may do different things with it, such as compute no loss.
-        line = line_of((frame.f_code.co_filename, number) for frame, number in stack())
+        line = line_in(stack())
         place = line, torch.is_grad_enabled(), key
         loop = loops.get(place) or sampling.new_loop(key, loader)
         try:

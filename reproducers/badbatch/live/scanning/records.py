@@ -12,7 +12,7 @@ from badbatch.batch.array import Array
 from badbatch.contract.sample_names import source_name
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
-from badbatch.hooks.sites import is_ours, stack
+from badbatch.hooks.sites import callers
 from badbatch.live.samples import holders
 from badbatch.live.scanning import faults
 from badbatch.live.scanning.ledger import BadRecord, End, Ledger, RoundOver
@@ -42,7 +42,7 @@ class Records:
         return any(named)
 
     def _note(self, violation: Violation, values: Array, at: int) -> bool:
-        frames = [frame for frame, _ in stack() if not is_ours(frame.f_code.co_filename)]
+        frames = callers()
         start, holder = time.monotonic(), holders.holder_of(values, at, frames, ())
         self._seconds += time.monotonic() - start
         if holder:

@@ -21,13 +21,13 @@ _INTERNAL = re.compile(r"^(_|native_|mkldnn_|cudnn_|miopen_)|_backward")
 
 
 @dataclass(frozen=True)
-class Ending:
+class ProgramEnding:
     error: tuple[object, ...]  # of the last operation
     arguments: tuple[object, ...]  # their shapes, and which values offend
     nan_maker: Value | None  # the first result that has NaN, where its inputs have none
 
 
-class Runner:
+class ProgramRunner:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._watch = Watch(rules, self._raise, modules={}, places_backward=False)
         self._offending = b""
@@ -43,7 +43,7 @@ class Runner:
             return type(error), str(error)
         return None
 
-    def ending(self, program: Program) -> Ending | None:
+    def ending(self, program: Program) -> ProgramEnding | None:
         """Returns None unless the last operation fails, and no other."""
         tensors: dict[Value, torch.Tensor] = {}
         nan_makers: list[Value] = []
@@ -62,7 +62,7 @@ class Runner:
         if error is None:
             return None
         shapes = (tensors[each].shape for each in program.last.inputs)
-        return Ending(error, (*shapes, self._offending), next(iter(nan_makers), None))
+        return ProgramEnding(error, (*shapes, self._offending), next(iter(nan_makers), None))
 
     def _raise(self, violation: Violation, found: BadArgument, _: Call) -> NoReturn:
         self._offending = b"" if found.bad is None else found.bad.numpy().tobytes()

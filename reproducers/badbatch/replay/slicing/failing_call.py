@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from badbatch.guards import faults
 from badbatch.guards.table import Rule
-from badbatch.replay.slicing.endings import Runner
+from badbatch.replay.slicing.endings import ProgramRunner
 from badbatch.replay.slicing.listing import Listing, fits, listing
 from badbatch.replay.slicing.program import Program, Value
 from badbatch.replay.slicing.reducing import reduced
@@ -23,7 +23,7 @@ class FailingCall:
     needs_views: bool  # the fault is where an argument lies in its storage, which no constant shows
 
     def listing(self, rules: Sequence[Rule]) -> Listing | None:
-        runner = Runner(rules)
+        runner = ProgramRunner(rules)
         try:
             program = reduced(self.program, self.offender, runner, fits, self.needs_views)
             found = listing(program, runner)

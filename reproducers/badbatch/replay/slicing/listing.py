@@ -12,7 +12,7 @@ import torch
 
 from badbatch.bundle.tensor_literals import TensorSource, of_tensor, of_zeros
 from badbatch.hooks import internals
-from badbatch.replay.slicing.endings import Runner
+from badbatch.replay.slicing.endings import ProgramRunner
 from badbatch.replay.slicing.program import Operation, Program, Value, zeros
 from badbatch.replay.slicing.spellings import spellings
 
@@ -49,7 +49,7 @@ def fits(program: Program) -> bool:
     return sum(1 if len(x) < 100 or x[0] == "#" else 3 + len(x) // 80 for x in lines) <= MAX_LINES
 
 
-def listing(program: Program, runner: Runner) -> Listing | None:
+def listing(program: Program, runner: ProgramRunner) -> Listing | None:
     """Returns None if the program is too long, or needs more than an installed library."""
     assert program.last.operator
     library = program.last.operator.namespace

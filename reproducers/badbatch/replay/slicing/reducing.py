@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from badbatch.replay.slicing.endings import Ending, Runner, makes_nan
+from badbatch.replay.slicing.endings import ProgramEnding, ProgramRunner, makes_nan
 from badbatch.replay.slicing.listing import source_of
 from badbatch.replay.slicing.program import Operation, Program, Value
 from badbatch.search.passes import sweep
@@ -25,7 +25,7 @@ MAX_RESULT = 1 << 21  # elements; an operation that computes more is too slow to
 def reduced(
     whole: Program,
     offender: Value | None,
-    runner: Runner,
+    runner: ProgramRunner,
     fits: Callable[[Program], bool],
     needs_views: bool,
 ) -> Program:
@@ -50,7 +50,7 @@ def reduced(
     return any_way.with_short_constants(alone)
 
 
-def _from_the_start(whole: Program, ending: Ending, runner: Runner) -> Program | None:
+def _from_the_start(whole: Program, ending: ProgramEnding, runner: ProgramRunner) -> Program | None:
     """Reduces the program with zeros for its large constants, or else from after their use."""
     whole = _after(whole, filter(_is_slow, whole.operations[:-1]))
     large = {each for each in whole.constants if not _is_short(each)}
@@ -69,8 +69,8 @@ def _from_the_start(whole: Program, ending: Ending, runner: Runner) -> Program |
 
 @dataclass
 class _Reducer:
-    runner: Runner
-    is_same: Callable[[Ending], bool]
+    runner: ProgramRunner
+    is_same: Callable[[ProgramEnding], bool]
     end: float  # by `time.monotonic`
 
     def holds(self, program: Program) -> bool:

@@ -12,7 +12,7 @@ from badbatch.cli.verbose import add_verbose_flag, logging_to_stderr
 from badbatch.client import local_job
 from badbatch.contract.options import BOOLEAN, OPTIONS, Options, describe
 from badbatch.contract.request import Request, StrPath
-from badbatch.output.results.files import RESULT_FILES
+from badbatch.output.results.files import CAPTURE_FILES, RESULT_FILES
 from badbatch.output.results.folder import claim
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def _shrink(arguments: argparse.Namespace) -> int:
     # As in a local folder, what a run has captured stays if it is what is searched.
     is_its_own = posixpath.dirname(arguments.bundle) == arguments.out.rstrip("/")
     with (
-        local_out(arguments, "run", RESULT_FILES if is_its_own else ()),
+        local_out(arguments, "run", RESULT_FILES + (() if is_its_own else CAPTURE_FILES)),
         local_inputs(arguments, ("bundle", "model", "state", "log")),
     ):
         return _shrink_files(arguments)

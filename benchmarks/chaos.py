@@ -1,5 +1,6 @@
 """500 jobs on two APIs, while APIs, workers, Redis, PostgreSQL and the bucket are killed"""
 
+import contextlib
 import itertools
 import time
 from collections import Counter
@@ -22,7 +23,7 @@ VICTIMS = ("worker 1", "API 1", "Redis", "worker 2", "SeaweedFS", "API 2", "Post
 
 def measure(folder: Path) -> Iterator[Row]:
     with running_cluster(workers=2) as cluster, cluster.client() as client:
-        start, kills = time.monotonic(), Counter[str]()
+        kills = Counter[str]()
         with ThreadPoolExecutor(CLIENTS) as pool:
             runs = [pool.submit(_run_job, cluster, folder, number) for number in range(JOBS)]
             for victim, run in zip(itertools.cycle(VICTIMS), runs[10:-CLIENTS:JOBS_PER_KILL]):
@@ -30,7 +31,6 @@ def measure(folder: Path) -> Iterator[Row]:
                 _wait_for_a_running_job(client)
                 cluster.kill(victim)
                 kills[victim.split()[0]] += 1
-        seconds = time.monotonic() - start
         cluster.wait_until_up(workers=2)
         seen = dict(run.result() for run in runs if not run.exception())
         stored = [*_stored_jobs(client)]
@@ -40,7 +40,6 @@ def measure(folder: Path) -> Iterator[Row]:
             "Lost or wrong": JOBS - len(seen),
             "With two results": sum(_differs(client, x, seen.get(x["id"])) for x in stored),
             "Run again": sum(job["attempts"] > 1 for job in stored),
-            "Time": f"{seconds:.0f} s",
         }
     for error in filter(None, (run.exception() for run in runs)):
         print(f"A job went wrong: {error!r}")
@@ -66,9 +65,10 @@ def _run_job(cluster: Cluster, folder: Path, number: int) -> tuple[str, bytes]:
 def _wait_for_a_running_job(client: httpx.Client) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
-        page = client.get("/v1/jobs", params={"limit": CLIENTS})
-        if page.is_success and any(job["status"] == "running" for job in page.json()["jobs"]):
-            return
+        with contextlib.suppress(httpx.HTTPError):  # the last victim may still be down
+            page = client.get("/v1/jobs", params={"limit": CLIENTS}).raise_for_status().json()
+            if any(job["status"] == "running" for job in page["jobs"]):
+                return
         time.sleep(0.05)
 
 

@@ -11,7 +11,6 @@ import psutil
 from benchmarks.cases import AXES, Row, run, saved, seconds
 
 MB = 1e6
-ALLOWANCE = 600 * MB
 
 
 def measure(folder: Path) -> Iterator[Row]:
@@ -24,7 +23,6 @@ def measure(folder: Path) -> Iterator[Row]:
             "Case": name,
             "Plain run": f"{plain / MB:.0f} MB",
             "`badbatch shrink`": f"{ours / MB:.0f} MB",
-            "Allowed": f"{(plain + case.bundle.stat().st_size + ALLOWANCE) / MB:.0f} MB",
             "10x rows: time": f"{slower:.1f}x",
             "10x rows: memory": f"{peak(large.shrink()) / ours:.1f}x",
         }

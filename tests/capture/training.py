@@ -1,10 +1,13 @@
 """A small model, its batches, and a way to read what capture wrote."""
 
+import sys
+
 import torch
 from torch import nn
 
 from badbatch.batch.layout import Layout
 from badbatch.bundle.load import load
+from badbatch.bundle.user_code.pickling import GENERATED
 from badbatch.contract.request import Request
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.load import Job
@@ -46,6 +49,7 @@ def train(model, data, loss=nn.functional.cross_entropy):
 
 
 def loaded(path):
+    sys.modules.pop(GENERATED, None)  # or it would be that of an earlier test's bundle
     return load(Request(bundle=str(path), out=""))
 
 

@@ -48,6 +48,14 @@ class Submission(Message):
         return Options(**json.loads(self.options_json))
 
     @property
+    def texts(self) -> dict[str, list[str]]:
+        """The text parts that give these options and this factory, less any that is a default."""
+        defaults, texts = {*Options().to_texts()}, {"model": [self.factory]} if self.factory else {}
+        for name, text in (each for each in self.options.to_texts() if each not in defaults):
+            texts.setdefault(name, []).append(text)
+        return texts
+
+    @property
     def roles(self) -> dict[str, FileRole]:
         """The role of each path."""
         given: list[tuple[str | None, FileRole]] = [(self.bundle, "bundle")]

@@ -80,6 +80,16 @@ def test_a_failed_job_speaks_of_the_page_and_cannot_lose_its_bundle(home, site, 
     assert sent(home, site, "Run again") == {"bundle (1).pt": "bundle"}
 
 
+def test_a_job_runs_again_without_an_option(home, site):
+    job = site.submit(BUNDLE, model="nets:typo", axis="batch=inputs[0]:9", budget="7")
+    site.user.post(f"/v1/jobs/{job}/cancel")
+    home.goto(f"{site.url}/#job={job}")
+    for value in ("nets:typo", "batch=inputs[0]:9"):
+        home.get_by_label(f"now {value}").check()
+    sent(home, site, "Run again")
+    assert site.user.get("/v1/jobs").json()["jobs"][0]["options"] == {"budget": ["7.0"]}
+
+
 def test_a_job_that_was_cancelled_with_a_result_runs_again(home, site, claim):
     button(home, "Cancel").click()
     expect(home.locator("h1")).to_contain_text("Stopping")

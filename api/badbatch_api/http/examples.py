@@ -45,6 +45,7 @@ QUEUED = JobView(
         PartView(id=0, name="bundle.pt", role="bundle"),
         PartView(id=1, name="model.py", role="code"),
     ],
+    options={},
     status=Status.QUEUED,
     waiting=None,
     cancel_requested=False,

@@ -33,6 +33,7 @@ TEXTS = {
     for name, option in OPTIONS.items()
 } | {
     "from_job": "A job of yours. The new one has its parts, with those sent added or replaced.",
+    "without": "Leaves out an option of `from_job`, by its name among that job's `options`.",
     "role": "Gives a file of `from_job` a role, as `ID:ROLE`, or leaves it out, as `ID:none`.",
 }
 EXAMPLES = {
@@ -43,8 +44,14 @@ EXAMPLES = {
     "log": "@train.log",
     "from_job": "06636e1e935e9a0e35533cdf",
     "role": "0:bundle",
+    "without": "axis",
 } | {name: option.example for name, option in OPTIONS.items()}
-REPEATABLE = ("code", "role", *(name for name, option in OPTIONS.items() if option.repeats))
+REPEATABLE = (
+    "code",
+    "role",
+    "without",
+    *(name for name, option in OPTIONS.items() if option.repeats),
+)
 MAX_REPEATS = 256
 MAX_TEXT_BYTES = 1 << 16
 MAX_NAME_BYTES = 200
@@ -110,12 +117,13 @@ class Form:
             self._draft.copy(part_path(place), job.id, part_path(path))
         # Later code outranks earlier code, so what is inherited goes first.
         self._paths["code"] = self._paths["code"][len(sent_code) :] + sent_code
-        texts = [*earlier.options.to_texts()]
-        texts += (
-            [("model", earlier.factory)] if earlier.factory and not self._paths["model"] else []
-        )
-        for name, text in [each for each in texts if each[0] not in self._texts]:
-            self._texts.setdefault(name, []).append(text)
+        without = {*self._texts.get("without", ())}
+        if unknown := without - {"model", *OPTIONS}:
+            remedy = "Give a name among the earlier job's `options`."
+            raise _bad(f"`without` cannot be {unknown.pop()!r:.80}.", remedy)
+        for name, texts in earlier.texts.items():
+            if name not in without and not self._paths.get(name):
+                self._texts.setdefault(name, texts)
 
     def submission(self) -> Submission:
         """Checks the complete form, and returns the job's files and options."""
@@ -199,10 +207,9 @@ class Form:
             if self._size(name) == 0:
                 message = f"The `{name}` file {self._names[self._paths[name][0]]!r:.200} is empty."
                 raise _bad(message, "Save it again, and check its size.")
-        if "role" in self._texts and not self.from_job:
-            raise _bad(
-                "`role` names a file of an earlier job.", "Send that job's id as `from_job`."
-            )
+        for name in ("role", "without"):
+            if name in self._texts and not self.from_job:
+                raise _bad(f"`{name}` is about an earlier job.", "Send its id as `from_job`.")
 
     def _size(self, name: str) -> int | None:
         return next((self._draft.size(part_path(path)) for path in self._paths[name]), None)

@@ -8,7 +8,7 @@ from fastapi.responses import FileResponse
 
 from badbatch.bundle.user_code.data_files import MAX_BYTES, SUFFIXES
 from badbatch.contract.options import BOOLEAN, OPTIONS, Option
-from badbatch.secrets.patterns import _FILE_NAME
+from badbatch.secrets.patterns import SECRET_FILE_NAME
 
 _FOLDER = Path(__file__).parents[1] / "page"
 # Named here because a host's own table may call a module text/plain, which browsers refuse.
@@ -57,7 +57,11 @@ async def contract() -> Response:
         {"name": name, "label": each.label, "example": each.example, "control": _control(each)}
         for name, each in OPTIONS.items()
     ]
-    data_files = {"suffixes": SUFFIXES, "max_bytes": MAX_BYTES, "secret_name": _FILE_NAME.pattern}
+    data_files = {
+        "suffixes": SUFFIXES,
+        "max_bytes": MAX_BYTES,
+        "secret_name": SECRET_FILE_NAME.pattern,
+    }
     exports = {"OPTIONS": controls, "DATA_FILES": data_files}
     source = "".join(f"export const {name} = {json.dumps(x)};\n" for name, x in exports.items())
     return Response(source, media_type=_MEDIA_TYPES[".js"], headers=_HEADERS)

@@ -1,11 +1,9 @@
 """The JSON in which a job is shown to its owner. It has no lease, and no path on the server."""
 
 import shlex
-from dataclasses import replace
 from datetime import datetime, timezone
 
 from badbatch.client.remote.problem import Problem
-from badbatch.contract.options import Options
 from badbatch.contract.report import Report
 from badbatch.secrets.patterns import masked
 from badbatch_api.protocol import FileRole, Message, Submission
@@ -14,7 +12,6 @@ from badbatch_api.store.job import Job, Status
 from badbatch_api.worker_registry import LiveWorkers, WorkerRegistry
 
 JOBS, EXPLAIN, SHARED = "/v1/jobs", "/v1/explain", "/shared"
-_DEFAULTS = {*Options().to_texts()}
 
 
 class ProgressView(Message):
@@ -44,6 +41,8 @@ class JobView(Message):
     name: str
     """The bundle's file name."""
     parts: list[PartView]
+    options: dict[str, list[str]]
+    """Its text parts that are not defaults, with stars over any secret."""
     status: Status
     """A job that did not reproduce is `done` too: see `report.outcome`."""
     waiting: str | None
@@ -120,6 +119,7 @@ def _view(job: Job, workers: LiveWorkers) -> JobView:
             PartView(id=number, name=job.submission.name_of(path), role=role)
             for number, (path, role) in enumerate(job.submission.roles.items())
         ],
+        options={x: [*map(masked, texts)] for x, texts in job.submission.texts.items()},
         status=job.status,
         waiting=workers.waiting_reason(job.submission.options.device) if queued else None,
         cancel_requested=job.cancel_requested,
@@ -147,9 +147,8 @@ def _command(given: Submission) -> str:
         for path, role in given.roles.items()
         if role != "bundle" and (role != "log" or path in given.given_names)
     ]
-    flags += [("model", given.factory)] if given.factory else []
-    options = replace(given.options, device="auto", redact=False)  # a GPU is not everywhere
-    flags += (each for each in options.to_texts() if each not in _DEFAULTS)
+    own = {x: texts for x, texts in given.texts.items() if x not in ("device", "redact")}
+    flags += ((x, text) for x, texts in own.items() for text in texts)  # a GPU is not everywhere
     words = [f"--{flag.replace('_', '-')}={masked(x)}" for flag, x in flags]
     if given.options.redact:
         words.append("--redact")

@@ -30,6 +30,18 @@ export function moreOptions() {
   );
 }
 
+/** Lists an earlier job's options. Ticking one sends its name as `without`. */
+export function keptOptions(options) {
+  const labelOf = (name) => [FACTORY, ...OPTIONS].find((option) => option.name === name).label;
+  const tick = ([name, texts]) =>
+    h(
+      "label.tick",
+      h("input", { type: "checkbox", name: "without", value: name }),
+      h("span", `Leave out “${labelOf(name)}”, now `, h("code", texts.join(" "))),
+    );
+  return Object.entries(options).map(tick);
+}
+
 /** Returns the `[name, text]` pairs that are filled in. */
 export function textsOf(form) {
   return [...new FormData(form)].flatMap(([name, value]) => {

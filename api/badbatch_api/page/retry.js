@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { dropZone } from "./drop-zone.js";
-import { moreOptions, textsOf } from "./fields.js";
+import { keptOptions, moreOptions, textsOf } from "./fields.js";
 import { Parts } from "./parts.js";
 import { send } from "./transfer.js";
 
@@ -18,6 +18,7 @@ export function retryForm(job) {
     h("h2", "Try again"),
     h("p.soft", "The server still has this job's files and options. Change only what should differ."),
     dropZone(parts, "Drop what is missing here", "or choose files"),
+    keptOptions(job.options),
     moreOptions(),
     h("button.primary", "Run again"),
   );

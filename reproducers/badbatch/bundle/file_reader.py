@@ -236,7 +236,8 @@ def _load_error(name: str, error: BaseException) -> BadInput:
     return BadInput(
         "unreadable_file",
         f"{name} cannot be loaded ({reason}).",
-        'Save the bundle with `torch.save({"model": model, "inputs": inputs}, path)`.',
+        "Check that it is the right file. `torch.save` writes a bundle as "
+        '`{"model": model, "inputs": inputs}`, and weights as `model.state_dict()`.',
     )
 
 
@@ -255,8 +256,10 @@ def _imported(module: str, name: str, find: Callable[[], Any]) -> Any:
             "Give the file that defines it with `--code` (the part `code` over HTTP).",
         ) from error
     except (Exception, SystemExit) as error:
-        raise BadInput(
-            "bad_code",
-            f"Importing `{module}` raised {type(error).__name__}: {error}",
-            "Fix that module, so that it can be imported without running the training.",
-        ) from error
+        remedy = "Fix that module, so that it can be imported without running the training."
+        if isinstance(error, FileNotFoundError):
+            remedy = (
+                "Add that file with `--code`, in its project's folder, or open it only in training."
+            )
+        message = f"Importing `{module}` raised {type(error).__name__}: {error}"
+        raise BadInput("bad_code", message, remedy) from error

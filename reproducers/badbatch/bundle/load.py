@@ -71,7 +71,7 @@ def _read(request: Request, reader: FileReader) -> Mapping[str, Any]:
     stored = reader.read(Path(request.bundle))
     if request.model:
         stored = _with_model(stored, _model_from(request.model, reader))
-    _check_keys(stored)
+    _check_keys(stored, Path(request.bundle).name)
     if request.options.model_kwargs:
         stored = {**stored, "model_kwargs": request.options.model_kwargs}
     states = [path for given in request.state for path in checkpoints.unpacked(Path(given))]
@@ -159,7 +159,7 @@ def _model_from(given: str, reader: FileReader) -> Any:
         return model["model"]
     raise BadInput(
         "no_model",
-        f"The file given as `--model` holds no model. Its keys are: {comma_list(model)}.",
+        f"{Path(given).name} holds no model. Its keys are: {comma_list(model)}.",
         f"If these are weights, give `--model package.module:factory --state {Path(given).name}`.",
     )
 
@@ -180,14 +180,14 @@ def _renamed(stored: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
     return {**{key: value for key, value in stored.items() if key != old}, new: stored[old]}
 
 
-def _check_keys(stored: Any) -> None:
+def _check_keys(stored: Any, name: str) -> None:
     if not isinstance(stored, Mapping):
         other = (
             "Save the batch too, and give this file as" if callable(stored) else _IF_INPUTS_ALONE
         )
         raise BadInput(
             "not_a_bundle",
-            f"The file holds a {type(stored).__name__}, not a dict with a model and its inputs.",
+            f"{name} holds a {type(stored).__name__}, not a dict with a model and its inputs.",
             f"{_HOW_TO_SAVE}. {other} `--model`.",
         )
     found = f"Its keys are: {comma_list(stored)}."

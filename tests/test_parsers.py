@@ -24,7 +24,7 @@ from badbatch.cuda.explaining.explanation import explain
 from badbatch.cuda.log import read_log
 from badbatch.output.markdown import markdown
 from badbatch_api.http.examples import REPORT
-from badbatch_api.http.form import FILES, TEXTS, Form
+from badbatch_api.http.parts import FILES, TEXTS, Form
 from badbatch_api.protocol import Submission
 
 

@@ -78,8 +78,9 @@ def test_from_job_leaves_a_file_out_or_gives_it_another_role(server):
 
     def again(**roles):
         texts = [("role", None, f"{ids[name]}:{role}") for role, name in roles.items()]
-        return server.post(*texts, from_job=first["id"])
+        return server.post(*texts, from_job=first["id"], model="", state="", log="")
 
+    assert again().json()["parts"] == first["parts"]  # a blank part replaces nothing
     job = again(none="README.md", code="a.py", state="net.pt").json()
     roles = [(part["name"], part["role"]) for part in job["parts"]]
     assert roles == [("bundle.pt", "bundle"), ("a.py", "code"), ("net.pt", "state")]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from badbatch_api.http.errors import ErrorBody
-from badbatch_api.http.form import EXAMPLES, FILES, TEXTS
+from badbatch_api.http.parts import EXAMPLES, FILES, TEXTS
 from badbatch_api.http.piece_routes import Digests
 from badbatch_api.http.views import JobPage, JobView, Share, SharedView
 from service.harness import BUNDLE, refusal

@@ -11,7 +11,7 @@ from badbatch.contract.errors import BadInput
 from badbatch.cuda.explaining.explanation import Explanation, explain
 from badbatch.cuda.log import read_log
 from badbatch_api.http.auth import Owner
-from badbatch_api.http.form import EXAMPLES, FILES
+from badbatch_api.http.parts import EXAMPLES, FILES
 from badbatch_api.http.streams import PartHeaders, Write, receive_form
 from badbatch_api.http.views import EXPLAIN
 

@@ -1,4 +1,4 @@
-"""Checks and stores the parts of the form of `POST /v1/jobs`, and describes them for OpenAPI."""
+"""Checks and stores the parts of the form of `POST /v1/jobs`."""
 
 import contextlib
 import io
@@ -12,53 +12,23 @@ from typing import Any
 
 from badbatch.bundle.user_code.data_files import SUFFIXES
 from badbatch.contract.errors import BadInput
-from badbatch.contract.options import OPTIONS, Options, describe
+from badbatch.contract.options import OPTIONS, Options
 from badbatch.contract.pieces import LIST_TYPE, Cutter
 from badbatch.contract.request import FACTORY
 from badbatch_api.http.body_limit import too_large
+from badbatch_api.http.parts import FILES, REPEATABLE, TEXTS
 from badbatch_api.http.streams import PartHeaders, Write
 from badbatch_api.protocol import Submission
 from badbatch_api.store.files import Draft
 from badbatch_api.store.job import Job, part_path
 
-FILES = {
-    "bundle": "The model and its failing batch, saved with `torch.save` or pickle.",
-    "code": "A `.py` file or a zip with classes that the bundle names, or a file that they open.",
-    "model": "A saved model, a zipped `save_pretrained` folder, or `package.module:factory`.",
-    "state": "Weights to load into the model: a file, or a zip of shards or of a PEFT adapter.",
-    "log": "The error log of the failed run, as a file or as text.",
-}
-TEXTS = {
-    name: f"{describe(name)[:1].upper()}{describe(name)[1:]}. Give {option.expected}."
-    for name, option in OPTIONS.items()
-} | {
-    "from_job": "A job of yours. The new one has its parts, with those sent added or replaced.",
-    "without": "Leaves out an option of `from_job`, by its name among that job's `options`.",
-    "role": "Gives a file of `from_job` a role, as `ID:ROLE`, or leaves it out, as `ID:none`.",
-}
-EXAMPLES = {
-    "bundle": "@bundle.pt",
-    "code": "@model.py",
-    "model": "models.text:build",
-    "state": "@weights.safetensors",
-    "log": "@train.log",
-    "from_job": "06636e1e935e9a0e35533cdf",
-    "role": "0:bundle",
-    "without": "axis",
-} | {name: option.example for name, option in OPTIONS.items()}
-REPEATABLE = (
-    "code",
-    "role",
-    "without",
-    *(name for name, option in OPTIONS.items() if option.repeats),
-)
 MAX_REPEATS = 256
 MAX_TEXT_BYTES = 1 << 16
 MAX_NAME_BYTES = 200
 MAX_PIECES = 16_384  # of one file, which is 128 GiB
 DIGEST = "^[0-9a-f]{64}$"
 
-# A suffix can tell the engine a file's format. Nothing else of a user's file name is kept.
+# A suffix can tell the engine a file's format. Nothing else of a user's file name is in its path.
 _SUFFIXES = {".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth", ".safetensors"}
 _ROLES = ", ".join((*FILES, "none"))
 
@@ -98,6 +68,8 @@ class Form:
             cutter = Cutter(lambda piece: self._draft.append(path, piece))
             yield cutter.write
             cutter.close()
+        if name == "log" and not self._draft.size(path):
+            self._names.pop(self._paths[name].pop(), None)
         self._sent_bytes += self._draft.size(path)
         if self._sent_bytes > self._max_bytes:  # the body's own limit does not see listed pieces
             raise too_large(self._max_bytes)
@@ -105,6 +77,7 @@ class Form:
     def inherit(self, job: Job) -> None:
         """Takes from an earlier job each part that was not sent anew."""
         earlier, sent_code = job.submission, self._paths["code"][:]
+        self._seen = Counter({name: len(paths) for name, paths in self._paths.items()})  # no blanks
         replaced = {name for name in FILES if self._paths[name] or name in self._texts} - {"code"}
         sent_names = {self._names[path] for path in sent_code}
         for path, role in self._roles(earlier).items():
@@ -136,7 +109,7 @@ class Form:
             code=tuple(self._paths["code"]),
             model=single.get("model"),
             state=single.get("state"),
-            log=single.get("log") if self._size("log") else None,
+            log=single.get("log"),
             factory=self._factory(),
             options_json=json.dumps(asdict(Options.from_texts(self._texts))),
         )
@@ -248,18 +221,3 @@ def _digests(name: str, listed: bytes) -> list[str]:
 
 def _bad(message: str, remedy: str) -> BadInput:
     return BadInput("bad_part", message, remedy)
-
-
-def openapi_body() -> dict[str, Any]:
-    """Describes the form for OpenAPI. FastAPI cannot infer it, as the route reads its own body."""
-    properties: dict[str, Any] = {}
-    for name, description in (FILES | TEXTS).items():
-        schema: dict[str, Any] = {"type": "string"} | (
-            {"format": "binary"} if name in FILES else {}
-        )
-        example: object = EXAMPLES[name]
-        if name in REPEATABLE:
-            schema, example = {"type": "array", "items": schema}, [example]
-        properties[name] = schema | {"description": description, "examples": [example]}
-    form = {"schema": {"type": "object", "properties": properties}}
-    return {"requestBody": {"required": True, "content": {"multipart/form-data": form}}}

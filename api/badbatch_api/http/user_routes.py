@@ -17,7 +17,7 @@ from badbatch_api.http.auth import CurrentService, Owner
 from badbatch_api.http.downloads import Download, attachment
 from badbatch_api.http.errors import ErrorBody, Refusal
 from badbatch_api.http.examples import JOB_ID
-from badbatch_api.http.form import openapi_body
+from badbatch_api.http.parts import openapi_body
 from badbatch_api.http.revealed import Revealed
 from badbatch_api.http.uploads import accept_upload
 from badbatch_api.http.views import (

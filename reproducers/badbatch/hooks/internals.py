@@ -44,8 +44,12 @@ def compile_only_within_others(function: Callable[..., Any]) -> None:
         frames.skip_code(function.__code__)
 
 
-# Returns None unless `torch.compile` would take over each function that is called now.
-compiler_callback: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+def is_within_compiled_call() -> bool:
+    """Returns whether `torch.compile` would take over each function that is called now."""
+    # In older releases `get_eval_frame_callback` loses a reference, and so in time kills Python.
+    frames: Any = torch._C._dynamo.eval_frame
+    frames.set_eval_frame(compiler := frames.set_eval_frame(None))
+    return compiler is not None
 
 
 def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:

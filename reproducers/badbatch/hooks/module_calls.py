@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_compiling
 
-from badbatch.hooks.internals import compile_only_within_others, compiler_callback
+from badbatch.hooks.internals import compile_only_within_others, is_within_compiled_call
 from badbatch.processes.patching import wrapped
 
 Handler = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
@@ -20,11 +20,12 @@ def wrapping(handler: Handler, is_deaf: Callable[[], bool]) -> AbstractContextMa
 
     def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or is_deaf() or compiler_callback() is not None:
+            if is_compiling() or is_deaf() or is_within_compiled_call():
                 return original(module, *args, **kwargs)
             return handler(module, args, kwargs, partial(original, module, *args, **kwargs))
 
-        compile_only_within_others(call)
+        for each in (call, is_within_compiled_call):
+            compile_only_within_others(each)
         return call
 
     return wrapped(nn.Module, "__call__", wrapper)

@@ -41,8 +41,8 @@ def measure(folder: Path) -> Iterator[Row]:
             "With two results": sum(_differs(client, x, seen.get(x["id"])) for x in stored),
             "Run again": sum(job["attempts"] > 1 for job in stored),
         }
-    for error in filter(None, (run.exception() for run in runs)):
-        print(f"A job went wrong: {error!r}")
+    for error, count in Counter(repr(x.exception()) for x in runs if x.exception()).items():
+        print(f"{count} jobs went wrong: {error}")
 
 
 def _run_job(cluster: Cluster, folder: Path, number: int) -> tuple[str, bytes]:

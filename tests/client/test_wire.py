@@ -16,7 +16,7 @@ from badbatch.client.remote import connection
 QUEUED = {"id": "1", "status": "queued", "progress": {"phase": "queued"}, "files": {}}
 REPORT = {"outcome": "shrunk", "device": "cpu", "cause": "", "elements": {"before": 2, "after": 1}}
 REPORT |= dict.fromkeys(("trials", "checks", "restarts", "seconds"), 1)
-NO_JOBS, DROP = {"jobs": [], "max_upload": 1 << 30}, None
+NO_JOBS, DROP, DOWN = {"jobs": [], "max_upload": 1 << 30}, None, "down"
 
 
 class Scripted(BaseHTTPRequestHandler):
@@ -24,7 +24,7 @@ class Scripted(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.seen.append((self.headers, body))
         if self.server.answers and (answer := self.server.answers.pop(0)) is not DROP:
-            self.send_response(200)
+            self.send_response(503 if answer is DOWN else 200)
             self.end_headers()
             self.wfile.write(json.dumps(answer).encode())
 
@@ -110,3 +110,11 @@ def test_patience_with_a_lost_service_ends(service, monkeypatch):
     service.answers = [QUEUED]
     with pytest.raises(BadbatchError, match="has stopped answering"):
         service.client.wait("1")
+
+
+def test_a_first_call_waits_through_a_short_outage(service, monkeypatch):
+    service.answers = [DOWN, DOWN, DOWN, DROP, QUEUED]
+    with monkeypatch.context() as patch, pytest.raises(BadInput, match="status 503"):
+        patch.setattr(connection, "FIRST_RETRY_SECONDS", 0)
+        service.client.job("1")
+    assert service.client.job("1").id == "1"

@@ -14,6 +14,7 @@ from badbatch.output.progress import ProgressLine
 T = TypeVar("T")
 
 MAX_RETRY_SECONDS = 600.0
+FIRST_RETRY_SECONDS = 60.0  # a proxy gives the same status for an outage and for a wrong address
 RETRY_SECONDS = 1.0
 _TIMEOUT = httpx.Timeout(120, connect=10)
 _UNAVAILABLE = (502, 503, 504)  # from a proxy in front of the service, or without its database
@@ -22,6 +23,10 @@ _CHECK_URL = "Give the address that `badbatch serve` prints, such as http://127.
 _CHECK_TOKEN = (
     "Set BADBATCH_TOKEN to the token that `badbatch serve` printed, or that you were given."
 )
+
+
+class _Unavailable(httpx.NetworkError):
+    """Something answered, and said that the service is down."""
 
 
 class Connection:
@@ -42,7 +47,7 @@ class Connection:
         """Sends a request once, and yields a successful answer with its body unread."""
         with self._http.stream(method, path, **details) as answer:
             if answer.status_code in _UNAVAILABLE:
-                raise httpx.NetworkError(f"status {answer.status_code}")
+                raise _Unavailable(f"status {answer.status_code}")
             if not answer.is_success:
                 raise self._refusal(answer)
             yield answer
@@ -60,16 +65,16 @@ class Connection:
         return parsed
 
     def retry(self, attempt: Callable[[], T], line: ProgressLine) -> T:
-        """Repeats `attempt` while the service is down. If it never answered, the URL is wrong."""
+        """Repeats `attempt` while the service is down. If nothing ever answered, the URL is wrong."""
         try:
             return attempt()  # outside the time limit, since an upload may fail after an hour
         except httpx.RequestError as error:
-            if not self._has_answered:
-                message = f"Cannot reach {self.url}: {_reason(error)}."
-                raise BadInput("no_server", message, _CHECK_URL) from None
+            if not (self._has_answered or isinstance(error, _Unavailable)):
+                raise self._unreachable(error) from None
+        patience = MAX_RETRY_SECONDS if self._has_answered else FIRST_RETRY_SECONDS
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(httpx.RequestError),
-            stop=tenacity.stop_after_delay(MAX_RETRY_SECONDS),
+            stop=tenacity.stop_after_delay(patience),
             wait=tenacity.wait_fixed(RETRY_SECONDS),
             before=lambda _: line.say("waiting for the service to come back"),
             reraise=True,
@@ -77,9 +82,14 @@ class Connection:
         try:
             return retrying(attempt)
         except httpx.RequestError as error:
+            if not self._has_answered:
+                raise self._unreachable(error) from None
             message = f"{self.url} has stopped answering: {_reason(error)}."
             remedy = "It keeps its jobs. When it is back, find yours on its web page."
             raise BadbatchError("server_lost", message, remedy) from None
+
+    def _unreachable(self, error: httpx.RequestError) -> BadInput:
+        return BadInput("no_server", f"Cannot reach {self.url}: {_reason(error)}.", _CHECK_URL)
 
     def _refusal(self, answer: httpx.Response) -> BadbatchError:
         answer.read()

@@ -65,7 +65,7 @@ class Connection:
         return parsed
 
     def retry(self, attempt: Callable[[], T], line: ProgressLine) -> T:
-        """Repeats `attempt` while the service is down. If nothing ever answered, the URL is wrong."""
+        """Repeats `attempt` while the service is down. If nothing answers, the URL is wrong."""
         try:
             return attempt()  # outside the time limit, since an upload may fail after an hour
         except httpx.RequestError as error:

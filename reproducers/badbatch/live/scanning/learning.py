@@ -37,6 +37,11 @@ class Learner:
         self._mode.close()
         self._trace, self._owners, self._waiting, self._idle = None, {}, [], 0
 
+    def close_if_idle(self) -> None:
+        """Even a trace that is set aside slows the data set's operators."""
+        if not self._waiting and threading.get_ident() == self._thread:
+            self.close()
+
     def aside(self) -> contextlib.AbstractContextManager[object]:
         """Keeps the trace out of the data set's code, and of the workers that it forks."""
         return unobserved() if self._trace else contextlib.nullcontext()

@@ -102,6 +102,8 @@ class Scanner(Policy):
         """Notes that the script asks for another batch. Unless it reads ahead, its step is over."""
         if not origin.reads_ahead:
             self._settle(each for each in self._running if each.origin is origin)
+        if self.learner and not origin.loop.limits.is_learning:
+            self.learner.close_if_idle()
 
     def begin(self, arguments: Any, frames: Iterable[FrameType] = ()) -> None:
         """Finds out whether a call with these arguments is the first on a batch."""

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from badbatch.output.results.files import RESULT_FILES
-from badbatch_api.protocol import HeartbeatReply, Submission
+from badbatch_api.protocol import HeartbeatReply, PartInfo, Submission
 from badbatch_worker.job import run_job
+from badbatch_worker.kept_files import KeptFiles
 from badbatch_worker.sandbox.preloader import NotPreloaded, Preloader
 from badbatch_worker.sandbox.sandboxed_engine import SandboxedEngine
 
@@ -48,6 +49,7 @@ def job(need, preloader):
         claim = SimpleNamespace(
             job_id="job",
             submission=Submission(name="b", bundle="b.pt", code=("net.py",), factory="net:build"),
+            parts=dict.fromkeys(("b.pt", "net.py"), PartInfo(size=1, identity="0" * 64)),
             resume=None,
             heartbeat=lambda _: HeartbeatReply(cancel=False),
             download=download,
@@ -55,7 +57,7 @@ def job(need, preloader):
             end=results.append,
         )
         with SandboxedEngine("cpu", preloader) as engine:
-            run_job(claim, engine, "cpu")
+            run_job(claim, engine, "cpu", KeptFiles(1))
         assert set(files) == set(RESULT_FILES), results
         return results[0], files
 

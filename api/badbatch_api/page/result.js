@@ -77,9 +77,10 @@ function wholeBatch({ count, rows, complete, guessed_rows }) {
   return rows.length > 0 ? `${values}, in ${named}${guess}` : values;
 }
 
-function trial({ fix_tested, fix_falls_short }) {
-  if (fix_tested) return h("span.badge.good", "Tried: the step then passes");
-  if (fix_falls_short) return h("p.caution", `Tried: ${fix_falls_short}.`);
+function trial({ fix_tested, fix_falls_short, fix_kind }) {
+  const tried = fix_kind?.includes(" or ") ? "Tried each" : "Tried";
+  if (fix_tested) return h("span.badge.good", `${tried}: the step then passes`);
+  if (fix_falls_short) return h("p.caution", `${tried}: ${fix_falls_short}.`);
   return h("span.badge.idle", "Not tried");
 }
 

@@ -8,11 +8,10 @@ from typing import Any
 from badbatch.integrations.offers import is_instance
 
 DOWNLOADER = "datasets:load_dataset"
-_TABLE = ("datasets.arrow_dataset", "Dataset")
 
 
 def is_table(value: Any) -> bool:
-    return is_instance(value, *_TABLE)
+    return is_instance(value, "datasets.arrow_dataset", "Dataset")
 
 
 def fingerprint(value: Any) -> str | None:

@@ -7,7 +7,6 @@ from torch import nn
 
 from badbatch.integrations.offers import is_instance
 
-_ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
 _ADDED = (
     "ds_",
     "pre_bwd_fn",
@@ -19,11 +18,11 @@ _ADDED = (
 
 
 def is_engine(value: Any) -> bool:
-    return is_instance(value, *_ENGINE)
+    return is_instance(value, "deepspeed.runtime.engine", "DeepSpeedEngine")
 
 
 def is_managed(tensor: torch.Tensor) -> bool:
-    """ZeRO hangs its own objects on each weight, and those cannot be pickled."""
+    """Returns whether ZeRO has hung its own objects on the weight, which cannot be pickled."""
     return "_hp_mapping" in vars(tensor) or is_partitioned(tensor)
 
 

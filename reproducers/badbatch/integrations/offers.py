@@ -12,6 +12,7 @@
 import functools
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -74,8 +75,9 @@ class Recipe:
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """As `isinstance`, for a class that need not be imported."""
-    return any((x.__module__, x.__name__) == (module, name) for x in type(value).__mro__)
+    """As `isinstance`, for the class `module.name`. It does not import that module."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and issubclass(type(value), kind)
 
 
 @functools.cache

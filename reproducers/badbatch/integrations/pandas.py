@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from badbatch.integrations.offers import Adapter, Recipe
+from badbatch.integrations.offers import Adapter, Recipe, is_instance
 
 Array = np.ndarray[Any, Any]
 
 
 def is_frame(value: Any) -> bool:
     """Whether this is a DataFrame whose columns each have a name of their own."""
-    return _is_pandas(value, "DataFrame") and len(value.columns) > 0 and value.columns.is_unique
+    has_columns = is_instance(value, "pandas", "DataFrame") and len(value.columns) > 0
+    return has_columns and value.columns.is_unique
 
 
 def _is_series(value: Any) -> bool:
-    return _is_pandas(value, "Series")
+    return is_instance(value, "pandas", "Series")
 
 
 def _take_rows(value: Any, rows: list[int]) -> Any:
@@ -53,11 +54,6 @@ def is_indexed_by_position(value: Any) -> bool:
     return bool(value.index.equals(sys.modules["pandas"].RangeIndex(len(value))))
 
 
-def _is_pandas(value: Any, name: str) -> bool:
-    kind = getattr(sys.modules.get("pandas"), name, None)
-    return kind is not None and isinstance(value, kind)
-
-
 def _values(column: Any) -> Array:
     """Returns a column as numbers, or as objects if it holds text, dates or categories."""
     values: Array = column.to_numpy() if column.dtype.kind in "biuf" else column.to_numpy(object)
@@ -76,7 +72,7 @@ ADAPTERS = [
 
 
 def _recipe(value: Any) -> Recipe | None:
-    if not (is_frame(value) and value.ndim == 2):
+    if not is_frame(value):
         return None
     return Recipe(type(value), (value.to_dict("list"), value.index.tolist()))
 

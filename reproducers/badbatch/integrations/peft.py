@@ -3,14 +3,14 @@
 import sys
 from typing import Any
 
-from badbatch.integrations.offers import Recipe
+from badbatch.integrations.offers import Recipe, is_instance
 
 
 def _with_adapter(value: Any) -> Recipe | None:
-    peft = sys.modules.get("peft")
-    if not (peft and isinstance(value, peft.PeftModel)):
+    if not is_instance(value, "peft", "PeftModel"):
         return None
-    return Recipe(peft.get_peft_model, (value.get_base_model(), value.active_peft_config))
+    build = sys.modules["peft"].get_peft_model
+    return Recipe(build, (value.get_base_model(), value.active_peft_config))
 
 
 RECIPES = [_with_adapter]

@@ -4,18 +4,18 @@ import copy
 import sys
 from typing import Any
 
-from badbatch.integrations.offers import Adapter, Recipe
+from badbatch.integrations.offers import Adapter, Recipe, is_instance
 
 _DATA = "torch_geometric.data"
 
 
-def _is(value: Any, name: str) -> bool:
-    return _DATA in sys.modules and isinstance(value, getattr(sys.modules[_DATA], name))
+def _is_graph(value: Any) -> bool:
+    return is_instance(value, _DATA, "Data")
 
 
 def _is_batch(value: Any) -> bool:
     """Returns whether it is a `Batch` that can be rebuilt from its graphs, with all its fields."""
-    made_from = getattr(value, "_slice_dict", None) if _is(value, "Batch") else None
+    made_from = getattr(value, "_slice_dict", None) if is_instance(value, _DATA, "Batch") else None
     return made_from is not None and set(value.keys()) <= {*made_from, "batch", "ptr", "num_nodes"}
 
 
@@ -40,7 +40,7 @@ def _join_stores(graph: Any, stores: dict[Any, dict[str, Any]]) -> Any:
 def _recipe(value: Any) -> Recipe | None:
     if _is_batch(value):
         return Recipe(sys.modules[_DATA].Batch.from_data_list, (value.to_data_list(),))
-    return Recipe(type(value), (), value.to_dict()) if _is(value, "Data") else None
+    return Recipe(type(value), (), value.to_dict()) if _is_graph(value) else None
 
 
 RECIPES = [_recipe]
@@ -50,6 +50,6 @@ ADAPTERS = [
         lambda batch: batch.to_data_list(),
         lambda _, graphs: sys.modules[_DATA].Batch.from_data_list(graphs),
     ),
-    Adapter(lambda value: _is(value, "Data"), lambda graph: graph.to_dict(), _join_fields, ".{}"),
-    Adapter(lambda value: _is(value, "HeteroData"), _split_stores, _join_stores),
+    Adapter(_is_graph, lambda graph: graph.to_dict(), _join_fields, ".{}"),
+    Adapter(lambda value: is_instance(value, _DATA, "HeteroData"), _split_stores, _join_stores),
 ]

@@ -3,7 +3,6 @@
 A rank that has failed cannot wait for a collective, so it uses only the shards that it has.
 """
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,13 +10,13 @@ import torch
 from torch import nn
 
 from badbatch.integrations import deepspeed
+from badbatch.integrations.offers import is_instance
 
 _WRAPPED = "_fsdp_wrapped_module"
 
 
 def is_sharded(tensor: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -40,13 +39,13 @@ def with_own_shard(sharded: Any) -> torch.Tensor:
 
 
 def plain_class(module: nn.Module) -> type[nn.Module]:
-    """`fully_shard` gives a module a class of its own, with the user's as the last base."""
+    """Returns the user's class. `fully_shard` derives one of its own, with that as last base."""
     bases = type(module).__bases__
     return bases[-1] if bases[1:] and _is_of_distributed(bases[0]) else type(module)
 
 
 def remove_traces(module: nn.Module) -> None:
-    """Gives the module new tables of hooks and weights, since another may share them."""
+    """Takes out the hooks and weights that sharding has added. A table is copied, not changed."""
     state = vars(module)
     for name in [x for x in state if x.endswith("_hooks") and isinstance(state[x], dict)]:
         own = ((key, x) for key, x in state[name].items() if not _is_of_distributed(x))
@@ -83,7 +82,7 @@ def has_shards(model: nn.Module) -> bool:
 
 
 def flat_weights(model: nn.Module) -> list[Any]:
-    """FSDP 1 keeps the weights of each wrapped module in one flat tensor, and a rank has a part."""
+    """Returns FSDP 1's handles. Each has a rank's part of a module's weights, in a flat tensor."""
     handles = (vars(x).get("_handle") for x in model.modules() if inside_wrapper(x) is not x)
     return [each for each in handles if each is not None]
 

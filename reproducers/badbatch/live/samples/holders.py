@@ -20,7 +20,7 @@ from badbatch.hooks.mapped_files import TokenFile
 from badbatch.integrations.datasets import is_table, is_view_of, rows_holding
 from badbatch.integrations.offers import LoadedBatch
 from badbatch.integrations.transformers import is_tokenizer, token_texts
-from badbatch.live.samples.identifiers import Identifier, identifies
+from badbatch.live.samples.identifiers import identifies, keys_of
 from badbatch.live.samples.ties import source_of
 from badbatch.live.scopes import at_hand, name_of
 
@@ -112,8 +112,7 @@ def _in_table(source: Any, value: int | str, frames: Sequence[FrameType]) -> Ite
             else _in_record(source, row, value)
         )
         for before, after, where in found:
-            keys = Identifier()(None, 0, source[row]).items()
-            own = {name: x for name, x in keys if identifies(name, x)}
+            own = {name: x for name, x in keys_of(source[row]).items() if identifies(name, x)}
             yield before, after, Holder(own, {"table": table, "row": row, **where})
 
 

@@ -3,16 +3,14 @@
 import operator
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from types import FrameType
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import Subset
 
 from badbatch.integrations.datasets import all_columns, is_table
 from badbatch.integrations.pandas import is_frame
-from badbatch.live.scopes import at_hand, attributes_of
+from badbatch.live.scopes import attributes_of
 
 MAX_KEYS = 6
 MAX_LENGTH = 200
@@ -34,27 +32,22 @@ def in_stream(batch: Any, row: int, rows: int) -> dict[Any, Any]:
     return {name: x[row] for name, x in fields if isinstance(x, list | tuple) and len(x) == rows}
 
 
-@dataclass(frozen=True)
-class Identifier:
-    """Returns a sample's text and ids, and the file names that its data set lists for it."""
+def keys_of(
+    sample: Any, dataset: Any = None, index: int = 0, tables: Sequence[Any] = ()
+) -> dict[str, str | int]:
+    """Returns a sample's text and ids, and the file names that its data set lists for `index`.
 
-    tables: Sequence[Any] = ()  # Hugging Face data sets, which may have columns that it has lost
-
-    @classmethod
-    def among(cls, frames: Iterable[FrameType]) -> "Identifier":
-        return cls(at_hand(frames, is_table))
-
-    def __call__(self, dataset: Any, index: int, sample: Any) -> dict[str, str | int]:
-        found: dict[str, str | int] = {}
-        columns = all_columns(dataset, index, self.tables) if is_table(dataset) else ()
-        fields = (*_in_sample(sample), *_in_dataset(dataset, index), *columns)
-        for name, value in fields:
-            value = os.fspath(value) if isinstance(value, os.PathLike) else value
-            is_id = type(value) is int and _ID_NAME.fullmatch(name)
-            if (is_id or (isinstance(value, str) and value)) and value not in found.values():
-                found[name] = value[:MAX_LENGTH] if isinstance(value, str) else value
-        by_use = sorted(found.items(), key=lambda item: not identifies(*item))
-        return dict(by_use[:MAX_KEYS])
+    `tables` are Hugging Face data sets, which may still have columns that `dataset` has lost.
+    """
+    found: dict[str, str | int] = {}
+    columns = all_columns(dataset, index, tables) if is_table(dataset) else ()
+    for name, value in (*_in_sample(sample), *_in_dataset(dataset, index), *columns):
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        is_id = type(value) is int and _ID_NAME.fullmatch(name)
+        if (is_id or (isinstance(value, str) and value)) and value not in found.values():
+            found[name] = value[:MAX_LENGTH] if isinstance(value, str) else value
+    by_use = sorted(found.items(), key=lambda item: not identifies(*item))
+    return dict(by_use[:MAX_KEYS])
 
 
 def identifies(name: str, value: Any) -> bool:
@@ -85,6 +78,6 @@ def _in_dataset(dataset: Any, index: int) -> Iterator[tuple[str, Any]]:
             for key, value in entry.items() if isinstance(entry, dict) else [(name, entry)]:
                 if isinstance(value, str | os.PathLike) and _PATH.fullmatch(str(value)):
                     yield str(key), value
-        elif is_frame(entries) and entries.ndim == 2 and len(entries) == size:
+        elif is_frame(entries) and len(entries) == size:
             (row,) = entries.iloc[[index]].to_dict("records")
             yield from ((str(key), x) for key, x in row.items() if identifies(str(key), x))

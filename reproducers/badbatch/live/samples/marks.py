@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from badbatch.live.samples.identifiers import Identifier, identifies
+from badbatch.live.samples.identifiers import identifies, keys_of
 from badbatch.live.scopes import attributes_of
 
 MAX_DEPTH = 6
@@ -31,8 +31,8 @@ class Mark(NamedTuple):
         return cls(keys, content)
 
 
-def mark_of(dataset: Any, index: int, sample: Any) -> Mark:
-    keys = Identifier()(dataset, index, sample)
+def mark_of(sample: Any, dataset: Any = None, index: int = 0) -> Mark:
+    keys = keys_of(sample, dataset, index)
     # A number is too often a class, a user or the position itself.
     names = {name: x for name, x in keys.items() if isinstance(x, str) and identifies(name, x)}
     try:

@@ -9,12 +9,14 @@ from torch.utils.data import IterableDataset, default_collate
 
 from badbatch.batch.tree import Node, Place, parse
 from badbatch.bundle.record import RowSample, Samples
+from badbatch.integrations.datasets import is_table
 from badbatch.integrations.offers import LoadedBatch
 from badbatch.live.samples import tokens
-from badbatch.live.samples.identifiers import Identifier, identifies, in_base, in_stream
+from badbatch.live.samples.identifiers import identifies, in_base, in_stream, keys_of
 from badbatch.live.samples.marks import Mark, mark_of
 from badbatch.live.samples.row_order import is_concatenated, match_rows, row_places
 from badbatch.live.samples.ties import Pairs, source_of
+from badbatch.live.scopes import at_hand
 
 
 def samples_of(
@@ -30,13 +32,13 @@ def samples_of(
     elif isinstance(loaded.dataset, IterableDataset):
         samples = _of_stream(loaded, pairs, root)
     else:
-        samples = _loaded_again(loaded, pairs, root, Identifier.among(frames))
+        samples = _loaded_again(loaded, pairs, root, at_hand(frames, is_table))
     if samples and (ids := tokens.ids_among(pairs)) and (pieces := tokens.pieces(ids, frames)):
         return replace(samples, tokens=ids.path, pieces=pieces)
     return samples
 
 
-def _loaded_again(loaded: LoadedBatch, pairs: Pairs, root: Node, identify: Identifier) -> Samples:
+def _loaded_again(loaded: LoadedBatch, pairs: Pairs, root: Node, tables: list[Any]) -> Samples:
     samples = [loaded.dataset[index] for index in loaded.indices]
     order: Sequence[int | None] = range(len(samples))
     places: dict[str, Place | None] = dict(_places(pairs, root, len(samples), None))
@@ -50,18 +52,16 @@ def _loaded_again(loaded: LoadedBatch, pairs: Pairs, root: Node, identify: Ident
 
     def row_sample(number: int) -> RowSample:
         dataset, index = in_base(loaded.dataset, loaded.indices[number])
-        sample = samples[number]
-        return RowSample(
-            index, identify(dataset, index, sample), str(mark_of(dataset, index, sample))
-        )
+        keys = keys_of(samples[number], dataset, index, tables)
+        return RowSample(index, keys, str(mark_of(samples[number], dataset, index)))
 
     return Samples(tuple(None if n is None else row_sample(n) for n in order), places)
 
 
 def _by_keys(loaded: LoadedBatch, pairs: Pairs, root: Node) -> Samples | None:
-    """Where the indices are not known, a row is named by the paths and ids that it carries."""
+    """Names each row by the paths and ids that it carries, where the indices are not known."""
     count = pairs[0][1].shape[0]
-    keys = [Identifier()(None, 0, in_stream(loaded.value, row, count)) for row in range(count)]
+    keys = [keys_of(in_stream(loaded.value, row, count)) for row in range(count)]
     if not all(any(identifies(*item) for item in each.items()) for each in keys):
         return None
     rows = tuple(RowSample(None, each) for each in keys)
@@ -69,7 +69,7 @@ def _by_keys(loaded: LoadedBatch, pairs: Pairs, root: Node) -> Samples | None:
 
 
 def _of_stream(loaded: LoadedBatch, pairs: Pairs, root: Node) -> Samples | None:
-    """A stream cannot be read again, so its samples are those that the hook saw go by."""
+    """Takes the samples that the hook saw go by, since a stream cannot be read again."""
     count = len(loaded.indices)
     order: Sequence[int | None] = range(count)
     if loaded.samples is not None and loaded.collate is not default_collate:
@@ -86,8 +86,8 @@ def _of_stream(loaded: LoadedBatch, pairs: Pairs, root: Node) -> Samples | None:
         sample = (
             loaded.samples[number] if loaded.samples else in_stream(loaded.value, number, count)
         )
-        mark = mark_of(None, 0, sample) if loaded.samples else Mark("", "")
-        return RowSample(loaded.indices[number], Identifier()(None, 0, sample), str(mark))
+        mark = mark_of(sample) if loaded.samples else Mark("", "")
+        return RowSample(loaded.indices[number], keys_of(sample), str(mark))
 
     return Samples(tuple(None if n is None else row_sample(n) for n in order), dict(places), True)
 

@@ -13,7 +13,8 @@ from torch.utils.data import default_collate
 from badbatch.hooks import feeding
 from badbatch.hooks.feeding import Loader
 from badbatch.hooks.sites import stack
-from badbatch.live.samples.identifiers import Identifier, in_base
+from badbatch.integrations.datasets import is_table
+from badbatch.live.samples.identifiers import in_base, keys_of
 from badbatch.live.samples.marks import mark_of
 from badbatch.live.scanning import plans, sampling, wanted
 from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop, ScanBatch, State
@@ -21,6 +22,7 @@ from badbatch.live.scanning.pending import Pass, PendingBatch
 from badbatch.live.scanning.plans import Companions, Probes
 from badbatch.live.scanning.scanner import Scanner
 from badbatch.live.scanning.stream import Stream
+from badbatch.live.scopes import at_hand
 
 Load = tuple[ScanBatch, Callable[[], Any]]  # a batch, and the function that returns its value
 MAX_FAILED_FILLERS = 8
@@ -98,9 +100,9 @@ class Feed:
             yield from self._loading([companions.control()])
         failures = 0
         fillers = self._loading(self._fillers(companions))
-        while failures < MAX_FAILED_FILLERS and wants_more() and (load_ := next(fillers, None)):
+        while failures < MAX_FAILED_FILLERS and wants_more() and (filler := next(fillers, None)):
             before = self.handed
-            yield load_
+            yield filler
             failures += self.handed == before
 
     def _fillers(self, companions: Companions) -> Iterator[ScanBatch]:
@@ -156,12 +158,12 @@ class Feed:
     def _finding(self, position: int, fault: Fault) -> Finding:
         if self._loop.is_stream:
             held = self._stream.held.get(position)
-            content = "" if held is None else mark_of(None, 0, held).content
-            return Finding(position, fault, Identifier()(None, 0, held), content)
+            content = "" if held is None else mark_of(held).content
+            return Finding(position, fault, keys_of(held), content)
         dataset, index = in_base(self._loader.dataset, position)
-        identify = Identifier.among(frame for frame, _ in stack())
+        tables = at_hand((frame for frame, _ in stack()), is_table)
         sample = None
         with self._scanner.loading(), contextlib.suppress(Exception):
             if not fault.is_of_loading:  # which may kill the process
                 sample = self._loader.dataset[position]
-        return Finding(index, fault, identify(dataset, index, sample))
+        return Finding(index, fault, keys_of(sample, dataset, index, tables))

@@ -43,7 +43,7 @@ def in_stream(position: int, sample: Any, ledger: Ledger) -> bool:
     assert ledger.wanted is not None
     if ledger.goes_by_index:
         return position in ledger.wanted
-    content = mark_of(None, position, sample).content
+    content = mark_of(sample).content
     found = {
         x for x, text in ledger.wanted.items() if content and Mark.parse(text).content == content
     }
@@ -67,7 +67,7 @@ def _search(sought: Mark, marks: Iterator[tuple[int, Mark]]) -> list[int]:
 def _marks(dataset: Any, positions: list[int], deadline: float) -> Iterator[tuple[int, Mark]]:
     for position in itertools.takewhile(lambda _: time.monotonic() < deadline, positions):
         try:
-            mark = mark_of(*in_base(dataset, position), dataset[position])
+            mark = mark_of(dataset[position], *in_base(dataset, position))
         except Exception:  # it cannot be loaded, which a whole scan will say if that matters
             continue
         yield position, mark

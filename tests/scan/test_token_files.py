@@ -36,3 +36,30 @@ def test_each_refused_value_is_listed_and_no_other(tmp_path, planted, positions,
     ]
     assert (done.returncode, result["checked"], result["complete"]) == (status, 200_000, True)
     assert len(result["faults"]) == (positions < 8)
+
+
+RESHAPED = """\
+import numpy as np, torch
+
+model = torch.nn.Embedding(300, 4)
+data = {data}
+for at in range(0, len(data), 8):
+    ids = torch.tensor(data[at : at + 8].astype(np.int64))
+    model(ids.view(8, *data.shape[1:])).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("data", "at"),
+    [
+        ('np.memmap("tokens.bin", np.uint16, "r").reshape(-1, 10)', 700),
+        ('np.memmap("tokens.bin", np.uint8, "r").view(np.uint16)', 20),
+    ],
+)
+def test_a_file_that_is_read_in_another_shape_or_type_keeps_its_own_values(tmp_path, data, at):
+    tokens = np.random.default_rng(0).integers(300, size=800).astype(np.uint16)
+    tokens[at] = 999
+    tokens.tofile(tmp_path / "tokens.bin")
+    (tmp_path / "train.py").write_text(RESHAPED.format(data=data))
+    done = badbatch("scan", "train.py", cwd=tmp_path)
+    assert done.returncode == 1 and "is 999" in done.stdout, done.stdout

@@ -73,7 +73,9 @@ class TokenFiles(Policy):
         return bool(self._sliced) and not self.ledger.loops
 
     def _slice(self, file: TokenFile, part: Array) -> Array:
-        if monitor.is_paused() or self.ledger.loops or len(part) < LEAST_WINDOW:
+        """Returns a window of planted values in place of a slice, or else the slice itself."""
+        is_run = part.ndim == 1 and part.dtype == file.dtype  # not after `reshape` or `view`
+        if monitor.is_paused() or self.ledger.loops or not is_run or len(part) < LEAST_WINDOW:
             return part
         # A slice that splits the data is taken once, and before the first step.
         is_window = self._has_stepped and (file, len(part)) in self._sliced

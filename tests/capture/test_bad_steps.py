@@ -61,6 +61,14 @@ def test_the_first_of_each_fingerprint_is_saved_with_the_weights_of_its_step(tmp
     assert saved.calls == saved.head[0].num_batches_tracked == 1
 
 
+def test_a_model_that_the_host_has_no_room_for_is_saved_without_a_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr("badbatch.processes.host_memory.free", lambda: 0)
+    monkeypatch.delattr("badbatch.live.capturing.writing.saved_in_memory")
+    with skipping(tmp_path):
+        train(samples({5: "label"}))
+    assert (tmp_path / "out" / failures(tmp_path)[0]["bundle"]).exists()
+
+
 def test_gradients_that_are_mixed_with_others_cost_the_whole_update(tmp_path):
     with skipping(tmp_path):
         ours = train(data := samples({13: "zero"}), every=2)

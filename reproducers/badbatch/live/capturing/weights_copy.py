@@ -50,6 +50,7 @@ def _key(tensor: torch.Tensor) -> _Key:
 
 
 def fits_the_host(size: int) -> bool:
+    """Returns whether each rank on this host has room for a copy of `size` bytes."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # which all decide at the same moment
-    sharers = int(ranks) if ranks.isdecimal() else torch.cuda.device_count()
+    sharers = int(ranks) if ranks.isdecimal() else max(1, torch.cuda.device_count())
     return size * sharers <= host_memory.free() * MEMORY_SHARE

@@ -149,3 +149,11 @@ def test_a_sample_is_blamed_even_if_the_loss_had_been_growing(tmp_path):
             optimizer.step()
     assert loaded(capture.path).record.capture.loss_growth
     assert [each.index for each in reported(capture.path).samples] == [61]
+
+
+def test_a_bad_step_that_cannot_be_saved_says_so(tmp_path, capsys):
+    model = nn.Linear(4, 1)
+    with badbatch.capture(model, tmp_path) as capture:
+        (model(torch.ones(3, 4)).sum() * torch.nan).backward()  # no variable holds the batch
+        torch.optim.SGD(model.parameters()).step()
+    assert capture.path is None and "no bundle was written" in capsys.readouterr().err

@@ -14,13 +14,13 @@ import torch
 from badbatch.bundle.record import Capture
 from badbatch.hooks import internals
 from badbatch.hooks.sites import callers
-from badbatch.live.capturing import loss_history
+from badbatch.live.capturing import loss_history, ranks
 from badbatch.live.capturing.bad_step import BadStep
 from badbatch.live.capturing.findings import Action, Finding, Told, tell_with_samples
 from badbatch.live.capturing.passes import Passes
 from badbatch.live.capturing.recorder import Recorder
 from badbatch.live.capturing.weights_copy import fits_the_host
-from badbatch.live.capturing.writing import Contents, Written, loading_again, prepared, write
+from badbatch.live.capturing.writing import Contents, Written, loading_again, prepared, say, write
 from badbatch.live.samples.culprits import of_non_finite
 from badbatch.output.results.files import BUNDLE, FIRST_BAD_STEP, skipped_folder
 
@@ -53,6 +53,7 @@ class Logbook:
         if bad.may_be_the_hardwares(self.recorder):
             told.add_note(_of_the_hardware())
         if not (blame := bad.blame(self.recorder)):
+            say(_why_no_bundle())
             return None
         growth = None if bad.breach else loss_history.growth(self.passes.losses)
         culprit = told.culprits[0] if bad.breach and told.culprits else None
@@ -110,6 +111,14 @@ class Logbook:
         thread = ThreadPoolExecutor(1)
         self._saving.append(thread.submit(finish, rest))
         thread.shutdown(wait=False)
+
+
+def _why_no_bundle() -> str:
+    others = " Another rank's batch may be the cause." if ranks.has_peers() else ""
+    return (
+        f"no bundle was written, since no replay of the step fails in the same way.{others} If a "
+        "batch caused it, put the step in a function `(model, batch)` under `@badbatch.capture()`."
+    )
 
 
 def _of_the_hardware() -> str:

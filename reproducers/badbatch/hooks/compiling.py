@@ -16,7 +16,7 @@ from badbatch.processes.when_imported import ImportHooks
 
 
 def wrapping(wrap: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
-    """Passes each result of `torch.compile` through `wrap(original, compiled)`, but torch's own."""
+    """Passes each result of `torch.compile` through `wrap(original, compiled)`, except torch's."""
 
     def wrapper(compile_: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(compile_)

@@ -39,7 +39,7 @@ def replacing_batches(
         return real if is_users(sys._getframe(1).f_code.co_filename) else length(loader, real)
 
     def iterator(own_iterator: Any, loader: Loader) -> Any:
-        """A subclass may keep an iterator of its own, which it gets without `__iter__`."""
+        """Serves a subclass that keeps an iterator of its own, which it gets without `__iter__`."""
         is_of_torch = sys._getframe(2).f_code is own_batches.__code__
         return own_iterator(loader) if is_of_torch else _SizedIterator(batches(loader), loader)
 

@@ -14,7 +14,7 @@ _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 def all_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
-    """Leaves out what holds no plain floats, such as a quantized weight, and others' shards."""
+    """Checks the tensors of plain floats, so no quantized weight, and only this rank's shards."""
     groups: dict[torch.device, dict[torch.dtype, list[torch.Tensor]]] = {}
     for tensor in tensors:
         if type(tensor) not in _PLAIN and tensor is not None:

@@ -105,6 +105,7 @@ def _collated_samples(iterator: Any) -> Iterator[list[Any]]:
 
 
 def _keeps_order(iterator: Any) -> bool:
-    """Several workers each read a stream of their own, and `in_order=False` takes the fastest."""
+    """Returns whether batches come in the order of their indices, so that those are known."""
+    # Several workers each read a stream of their own, and `in_order=False` takes the fastest.
     has_streams = isinstance(iterator._dataset, IterableDataset) and iterator._num_workers > 1
     return getattr(iterator, "_in_order", True) and not has_streams

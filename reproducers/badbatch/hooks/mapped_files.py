@@ -56,7 +56,7 @@ _opened: dict[TokenFile, None] = {}
 
 
 def opened() -> list[TokenFile]:
-    """Returns those that are still there. A script may map its file anew for each batch."""
+    """Returns the files that the script has mapped and that still exist, even if unmapped now."""
     return [each for each in [*_opened] if os.path.isfile(each.path)]
 
 
@@ -73,7 +73,7 @@ def remembering() -> contextlib.AbstractContextManager[None]:
 def replacing_slices(
     replace: Callable[[TokenFile, Mapped], Any],
 ) -> contextlib.AbstractContextManager[None]:
-    """`replace` gets each slice, and returns what the script gets for it."""
+    """Hands the script `replace(file, slice)` for each slice that it takes of a token file."""
 
     def item(original: Callable[..., Any], array: Mapped, index: Any) -> Any:
         part = original(array, index)

@@ -34,7 +34,7 @@ class Observer(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Torch's own way to hide a mode from the compiler is slow, and so only the fallback."""
+        """Has torch hide this mode from the compiler only where we cannot. Its way is slow."""
         return not internals.can_hide_from_compiler()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,7 +53,7 @@ def unobserved() -> AbstractContextManager[Any]:
 
 
 def _register_with_higher_order_operators(kind: type[Observer]) -> None:
-    """In older releases, each such operator refuses a mode that has not registered with it."""
+    """Registers the mode with each such operator. In older releases, they refuse any other."""
 
     def dispatch(operator: Any, mode: Observer, /, *args: Any, **kwargs: Any) -> Any:
         return mode.__torch_dispatch__(operator, (), args, kwargs)
@@ -64,7 +64,7 @@ def _register_with_higher_order_operators(kind: type[Observer]) -> None:
 
 @functools.cache
 def _let_cond_branch_in_python() -> None:
-    """Older releases compile nothing under a mode, and without that `cond` has a wrong backward."""
+    """Makes `cond` a plain `if`. Under a mode, older releases give it a wrong backward."""
     kind: Any = type(torch._ops._higher_order_ops["cond"])
     own = kind.__call__
 

@@ -23,7 +23,7 @@ class Schedules:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Covers the classes that are defined by now."""
+        """Patches the scheduler and scaler classes that are defined by now."""
         with contextlib.ExitStack() as patches:
             for kind in _defining("step", LRScheduler):
                 patches.enter_context(wrapped(kind, "step", around(self._step)))
@@ -32,7 +32,7 @@ class Schedules:
             yield
 
     def _step(self, step: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any) -> None:
-        """One that steps once in an epoch must do so even if the epoch's last batch was bad."""
+        """Holds a scheduler that steps after each update. One that steps each epoch goes on."""
         latest, follows_updates = self._paces.get(scheduler, (0, False))
         if latest != self.updates:
             follows_updates = latest == self.updates - 1

@@ -132,7 +132,7 @@ def zero_gradients(leaves: Iterable[torch.Tensor]) -> Iterator[None]:
 
 
 def _breaks_the_graph(optimizer: Optimizer) -> bool:
-    """Most of torch's own do. Any other may be compiled with `fullgraph`, which allows no break."""
+    """Returns whether its step has a graph break anyway. Others may be compiled as `fullgraph`."""
     is_torchs = type(optimizer).__module__.startswith("torch.optim.")
     return is_torchs and "differentiable" in optimizer.defaults
 

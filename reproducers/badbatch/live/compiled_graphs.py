@@ -14,7 +14,7 @@ _IS_RUNNING = ContextVar("is_running", default=False)
 
 
 def guarding(violations: Callable[[], int | None], graph: Any) -> Wrapper:
-    """`violations` counts those that the guard has met, or is None where there is no guard."""
+    """Wraps the compiled graph. `violations` gives the guard's count, or None with no guard."""
     limits: list[compiled.InputLimit] = []
     with contextlib.suppress(Exception):  # a graph that we cannot read must still be compiled
         limits = compiled.limits_of(graph.graph)

@@ -77,10 +77,8 @@ class Parcel:
         while self._groups:
             _, group = self._groups.popitem()
             joined = torch.cat(group.parts)
-            group.parts, group.gpu = (
-                [joined if joined.is_cpu else pinned.sent(joined)],
-                gpu_of(joined),
-            )
+            group.parts = [joined if joined.is_cpu else pinned.sent(joined)]
+            group.gpu = gpu_of(joined)
 
 
 @dataclass

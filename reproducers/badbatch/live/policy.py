@@ -49,7 +49,7 @@ class Policy:
         return run()
 
     def on_layer(self) -> None:
-        """The first module is called within the step. Later ones may be told of too."""
+        """A module is called within the step. Only the first such call is sure to be told."""
 
     def on_operator(self, call: Call) -> Callable[[Any], None] | None:
         """A loss, or an operator with a rule, is called. What this returns will get its result."""

@@ -44,16 +44,18 @@ class BadStep:
         )
 
     def choice(self, recorder: Recorder) -> choosing.Choice:
-        """Runs the step again, the first time that it is asked."""
+        """Returns the step that fails in the same way. The first call reruns steps to find it."""
+        if self._choice:
+            return self._choice
         violation = self.breach.violation if self.breach else None
-        for backward in self.passes if self._choice is None else ():
+        for backward in self.passes:
             self._choice = choosing.for_backward_pass(recorder, backward, violation)
             if self._choice.blame:
                 break
         return self._choice or choosing.Choice()
 
     def blame(self, recorder: Recorder) -> Blame | None:
-        """For a broken rule, the recorded call will do where no step has shown it again."""
+        """Returns what to save. For a broken rule that no rerun shows, it is the recorded call."""
         if (chosen := self.choice(recorder).blame) or not self.breach:
             return chosen
         loss = self.step.loss
@@ -62,7 +64,7 @@ class BadStep:
         return ModelCall(self.step, loss) if loss.link else OperatorCall(self.step, loss)
 
     def may_be_the_hardwares(self, recorder: Recorder) -> bool:
-        """Gradients alone show too little: other ranks and the script have a part in those."""
+        """Returns whether it passes again. Gradients do not count: other ranks add to those."""
         is_its_own = self.breach or self.cause == LOSS_IS_NOT_FINITE
         is_its_own = is_its_own or (len(self.passes) == 1 and not self.passes[0].is_finite)
         return bool(is_its_own) and self.choice(recorder).passes_again

@@ -94,7 +94,8 @@ class Ending:
         return Captured(written.path, written.device, claim)
 
     def _end_child(self, error: BaseException | None) -> None:
-        """A fork runs no exit handlers, and a parent ends its other children once one has gone."""
+        """Ends a child of `multiprocessing`, whose siblings are killed once it has gone."""
+        # A fork runs no exit handlers, but it does run these finalizers.
         self.at_exit, self._shares_summary = lambda: None, True
         if error is None:
             Finalize(None, self.diagnose_beside, exitpriority=_LAST)
@@ -107,9 +108,9 @@ class Ending:
             busy_ranks.wait_for_others(self._out)
 
     def _outlive_sigterm(self) -> None:
-        """A job that goes on after a bad step often ends by its scheduler's signal.
+        """Has a SIGTERM that would kill the process outright wait for the diagnosis.
 
-        Where that would kill it outright, the diagnosis comes first, and then dies of the signal.
+        A job that goes on after a bad step often ends by its scheduler's signal.
         """
 
         def on_signal(number: int, _: object) -> None:
@@ -121,7 +122,7 @@ class Ending:
             signal.signal(signal.SIGTERM, on_signal)
 
     def _before_signal(self, send: Callable[[int], None], number: int) -> None:
-        """A server that has shut down in good order ends by sending itself the signal again."""
+        """Diagnoses first where the process sends itself SIGTERM, as a server does at its end."""
         is_fatal = number == signal.SIGTERM and signal.getsignal(number) is signal.SIG_DFL
         if is_fatal and self.follower.is_here and self._has_bundles():
             self.arrange(-number, at_once=True)

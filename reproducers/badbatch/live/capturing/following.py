@@ -71,7 +71,7 @@ class Follower:
         return [written for each in self._sessions for written in each.logbook.skipped()]
 
     def session_here(self) -> Session:
-        """A thread that was started before the follower has no way to be guarded."""
+        """Returns this thread's session. One that is older than the follower gets the first."""
         blocks = getattr(self._thread, "blocks", None)
         if not hasattr(self._thread, "session") and blocks is not None:
             session = Session(None, self.out, Mode.GUARD, self.first.handling, beside=self.first)

@@ -70,7 +70,7 @@ class Logbook:
         return written
 
     def skipped(self) -> list[Written]:
-        """Waits until the skipped steps are saved."""
+        """Returns the bundles of the skipped steps, once they are saved."""
         return [written for each in self._saving if (written := each.result())]
 
     def _tell(self, bad: BadStep, finding: Finding, frames: list[FrameType], is_new: bool) -> Told:
@@ -87,7 +87,7 @@ class Logbook:
         return Told(finding, self.folder)
 
     def _is_first_to(self, folder: Path) -> bool:
-        """Of the ranks that meet one fault, only the first saves it."""
+        """Makes the folder unless another rank has, and returns whether to save the step there."""
         if len(self._saving) >= MAX_SAVED:
             return False
         with contextlib.suppress(OSError):

@@ -59,7 +59,7 @@ class Passes(Policy):
     _callers: list[FrameType] = field(default_factory=list)  # of the latest call of a model
 
     def on_step(self, call: StepCall, run: Callable[[], Any]) -> Any:
-        """Holds the calling frames, since a `training_step` has returned when backward starts."""
+        """Keeps the phase, and the callers: a `training_step` has returned before backward."""
         if not is_plain_pass():
             return run()
         with self.recorder.stepping_aside():

@@ -61,7 +61,7 @@ def has_peers() -> bool:
 
 
 def on_any_rank(is_so: bool) -> bool:
-    """Every rank must call this at the same point."""
+    """Returns whether it is so on any rank. Every rank must call this at the same point."""
     device = "cuda" if "nccl" in distributed.get_backend() and torch.cuda.is_available() else "cpu"
     flag = torch.full((), int(is_so), dtype=torch.int32, device=device)
     distributed.all_reduce(flag, distributed.ReduceOp.MAX)

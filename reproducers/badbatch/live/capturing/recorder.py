@@ -19,7 +19,7 @@ from badbatch.guards import faults
 from badbatch.hooks import internals, operators
 from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
-from badbatch.hooks.sites import line_in, stack
+from badbatch.hooks.sites import is_ours, line_in, stack
 from badbatch.integrations import accelerate
 from badbatch.integrations.offers import LoadedBatch
 from badbatch.live import host_copies, monitor, pinned
@@ -149,8 +149,8 @@ class Recorder(Policy):
 
     def step_in(self, frame: FrameType) -> RecordedStep | None:
         """Returns the step that `frame` was running, if it is the frame of ours that runs steps."""
-        is_ours = frame.f_code is Recorder.on_step.__code__ and frame.f_locals["self"] is self
-        return frame.f_locals.get("step") if is_ours else None
+        is_its = frame.f_code is Recorder.on_step.__code__ and frame.f_locals["self"] is self
+        return frame.f_locals.get("step") if is_its else None
 
     @contextlib.contextmanager
     def stepping_aside(self) -> Iterator[None]:
@@ -207,10 +207,11 @@ class Recorder(Policy):
             link = next(
                 (name for name, ref in step.outputs.items() if _is_alias(ref(), call.args[0])), None
             )
-        line = line_in(stack())
-        caller = next((x.f_code, x.f_lasti) for x, _ in stack() if not _is_ours(x))
+        caller = next(
+            (x.f_code, x.f_lasti) for x, _ in stack() if not is_ours(x.f_code.co_filename)
+        )
         detached = map_tensors(torch.Tensor.detach, arguments)
-        self.current = OutsideCall(str(call.operator), detached, line, link, caller)
+        self.current = OutsideCall(str(call.operator), detached, line_in(stack()), link, caller)
         if step:
             step.loss = replace(self.current, arguments=map_tensors(_for_later, arguments))
 
@@ -251,10 +252,6 @@ def _is_alias(output: torch.Tensor | None, argument: torch.Tensor) -> bool:
 
 def _is_plain(value: Any) -> bool:
     return not torch.is_tensor(value) or internals.has_values(value)
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("badbatch.")
 
 
 def _for_later(tensor: torch.Tensor) -> torch.Tensor:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class CannotRerun(Exception):
-    """Says nothing of the step."""
+    """The step could not be run again, so it is not known whether it fails."""
 
 
 def error_of(blame: ModelCall | OwnStatements) -> Exception | None:

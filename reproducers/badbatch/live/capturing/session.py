@@ -50,7 +50,7 @@ class Session:
         self,
         model: nn.Module | None,
         folder: Path,
-        mode: Mode = Mode.WATCH,
+        mode: Mode,
         handling: Handling = Handling(),  # noqa: B008
         beside: "Session | None" = None,
     ) -> None:

@@ -206,7 +206,7 @@ class Skipper(Policy):
         return bad
 
     def _is_to_tell(self, bad: BadStep, calls: Calls) -> bool:
-        """All ranks have the gradients. Those tell whose own batch spoils them, or the first."""
+        """Returns whether this rank's batch spoiled the gradients. If none did, rank 0 reports."""
         if not calls.is_shared:
             return True
         is_own = bool(bad.breach or bad.choice(self.recorder).blame)

@@ -52,8 +52,8 @@ class Calls:
             return (
                 "its ranks do not all share the model by DDP or FSDP, and so cannot agree on that"
             )
-        for _, name in (each for step in self.steps for each in step.state.lost_buffers()):
-            return f"it has changed the large buffer `{name}`, of which there is no copy yet"
+        if lost := [name for step in self.steps for _, name in step.state.lost_buffers()]:
+            return f"it has changed the large buffer `{lost[0]}`, of which there is no copy yet"
         return self.obstacle
 
     def undo(self, with_draws: bool) -> None:
@@ -64,7 +64,7 @@ class Calls:
 
 
 class TrainedModel:
-    """What is found out once about a model."""
+    """Knows whether the ranks share a model, and counts the writes to its weights."""
 
     def __init__(self, module: nn.Module) -> None:
         self.is_shared = ranks.trains_in_lockstep(module)
@@ -79,7 +79,7 @@ class TrainedModel:
 
 
 def why_no_optimizer_will_do(optimizers: Collection[type]) -> str | None:
-    """`optimizers` are the classes of those that have stepped, if any has."""
+    """Says why no update can be withheld, if so. `optimizers` are the classes that have stepped."""
     kinds = optimizers or {type(each) for each in updates.optimizers()}
     if any(issubclass(each, torch.optim.LBFGS) for each in kinds):
         return "LBFGS changes the weights between its calls of the model"

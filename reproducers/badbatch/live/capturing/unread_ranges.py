@@ -28,7 +28,7 @@ class Check:
     version: int
 
     def has_failed(self) -> Tensor:
-        """Answers on the device."""
+        """Returns the answer as a tensor on the device, so that nothing waits."""
         low, high = self.unread.valid
         least, most = self.ends.double().unbind()
         return ~((least >= low) & (most <= high))

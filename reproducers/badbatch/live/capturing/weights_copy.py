@@ -20,7 +20,7 @@ _Key = tuple[int, int, torch.Size, torch.dtype]
 
 @dataclass
 class WeightsCopy:
-    """Is refreshed in place, and only now and then, since it is too large to take at each step."""
+    """The weights on the host. They are too large to copy at each step, so may be older."""
 
     step: str = ""  # before which it was taken
     _copies: dict[_Key, torch.Tensor] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class WeightsCopy:
 
 
 def _key(tensor: torch.Tensor) -> _Key:
-    """Knows a tensor without holding it. A weak reference would make `swap_tensors` raise."""
+    """Identifies a tensor without holding it. A weak reference would make `swap_tensors` raise."""
     return id(tensor), tensor.data_ptr(), tensor.shape, tensor.dtype
 
 

@@ -124,7 +124,7 @@ def _in_texts(record: Any, word: str) -> Iterator[tuple[str, str, dict[str, Any]
 
 
 def _letters(text: str) -> str:
-    """Decoding keeps neither the spaces nor, in some tokenizers, the case."""
+    """Returns the text without spaces and in lower case, since decoding may change both."""
     return "".join(text.lower().split())
 
 
@@ -134,7 +134,7 @@ def _sides(run: Any, at: int) -> tuple[Any, Any]:
 
 
 def _in_record(source: Any, row: int, value: int) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
-    """A token has its neighbours in its own record, and a label in the records around it."""
+    """Yields each place of the value. A label's neighbours are those of the records around it."""
     record = source[row]
     if offsets := _offsets(record, value):
         yield from ((*_sides(record, at), {"offset": at}) for at in offsets)

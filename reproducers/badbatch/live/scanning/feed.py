@@ -17,7 +17,7 @@ from badbatch.integrations.datasets import is_table
 from badbatch.live.samples.identifiers import in_base, keys_of
 from badbatch.live.samples.marks import mark_of
 from badbatch.live.scanning import plans, sampling, wanted
-from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop, ScanBatch, State
+from badbatch.live.scanning.ledger import Conviction, Fault, LoaderLoop, ScanBatch, State
 from badbatch.live.scanning.pending import Pass, PendingBatch
 from badbatch.live.scanning.plans import Companions, Probes
 from badbatch.live.scanning.scanner import Scanner
@@ -29,13 +29,13 @@ MAX_FAILED_FILLERS = 8
 
 
 class Feed:
-    """One pass over a loader."""
+    """Hands out the batches of one pass over a loader."""
 
     def __init__(self, scanner: Scanner, loop: LoaderLoop, loader: Loader) -> None:
         """Raises `TypeError` or `IndexError` if the loader does not draw by position."""
         self._scanner, self._ledger = scanner, scanner.ledger
         self._loop, self._loader = loop, loader
-        self._pass = Pass(loop, self._finding, loader.collate_fn is default_collate)
+        self._pass = Pass(loop, self._conviction, loader.collate_fn is default_collate)
         self._stream = Stream(loop, self._ledger, not loader.drop_last)
         self._order: list[Any] = []
         self.handed = self.cleared = 0
@@ -155,15 +155,15 @@ class Feed:
         given: Any = samples[0] if self._loader.batch_sampler is None else samples
         return lambda: self._loader.collate_fn(given)
 
-    def _finding(self, position: int, fault: Fault) -> Finding:
+    def _conviction(self, position: int, fault: Fault) -> Conviction:
         if self._loop.is_stream:
             held = self._stream.held.get(position)
             content = "" if held is None else mark_of(held).content
-            return Finding(position, fault, keys_of(held), content)
+            return Conviction(position, fault, keys_of(held), content)
         dataset, index = in_base(self._loader.dataset, position)
         tables = at_hand((frame for frame, _ in stack()), is_table)
         sample = None
         with self._scanner.loading(), contextlib.suppress(Exception):
             if not fault.is_of_loading:  # which may kill the process
                 sample = self._loader.dataset[position]
-        return Finding(index, fault, keys_of(sample, dataset, index, tables))
+        return Conviction(index, fault, keys_of(sample, dataset, index, tables))

@@ -38,7 +38,7 @@ class FlatBatches:
 
 
 def _kind_and_tensors(batch: Any) -> tuple[Hashable, Sequence[torch.Tensor]]:
-    """The kind is all that the names of the fields depend on, or None unless the batch is flat."""
+    """Returns all that the fields' names depend on, or None if it is not flat; and its tensors."""
     keys, parts = (), batch
     if type(batch) not in (list, tuple):
         keys, parts = (

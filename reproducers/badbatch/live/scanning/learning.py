@@ -38,7 +38,7 @@ class Learner:
         self._trace, self._owners, self._waiting, self._idle = None, {}, [], 0
 
     def close_if_idle(self) -> None:
-        """Even a trace that is set aside slows the data set's operators."""
+        """Ends the trace if no batch needs it. Even set aside, it slows the data set's code."""
         if not self._waiting and threading.get_ident() == self._thread:
             self.close()
 
@@ -97,7 +97,7 @@ def _note(
 
 
 def _columns(used: torch.Tensor) -> Columns:
-    """A table's categories each have a column, and each column has a limit of its own."""
+    """Returns the columns that a call has used, if few. In a table, each has its own limit."""
     if used.ndim < 2 or used.shape[-1] > MAX_COLUMNS:
         return None
     columns = used.flatten(0, -2).any(0).nonzero().flatten().tolist()

@@ -21,6 +21,9 @@ class State(IntEnum):
     BAD = 4
 
 
+OPEN = (State.PENDING, State.SUSPECT)  # still to be checked
+
+
 @dataclass(frozen=True)
 class Fault:
     """What went wrong in a step."""
@@ -36,7 +39,7 @@ class Fault:
 
 
 SKIPPED = Fault("the script passes over it")
-"""No fault, but followed up like one: the samples that share a batch with it are still to check."""
+"""The script has not run the batch. That is followed up like a fault, to find the sample."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,9 @@ class Suspicion:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Conviction:
+    """A sample that has been shown to be bad."""
+
     index: int  # in the data set under any `Subset`
     fault: Fault
     keys: Mapping[str, str | int]
@@ -79,7 +84,7 @@ class LoaderLoop:
     has_own_sizes: bool = False  # its sampler sizes each batch, as by a budget of tokens
     states: bytearray = field(default_factory=bytearray)
     suspects: dict[int, Suspicion] = field(default_factory=dict)
-    findings: dict[int, Finding] = field(default_factory=dict)
+    convictions: dict[int, Conviction] = field(default_factory=dict)
     short_size: int = 0  # of an epoch's last batch, until one of that size has run
     lead: int = 0  # batches that the script passes over as it starts, as when it resumes
     asked: set[int] | None = None  # if only some samples are wanted
@@ -98,7 +103,7 @@ class LoaderLoop:
     def checked(self) -> int:
         if self.asked is not None:
             return sum(self.states[x] in (State.PASSED, State.BAD) for x in self.asked)
-        return self.states.count(State.PASSED) + len(self.findings)
+        return self.states.count(State.PASSED) + len(self.convictions)
 
     @property
     def left(self) -> int:
@@ -115,9 +120,9 @@ class LoaderLoop:
         return self.is_counted and not self.left and not self.short_size
 
     @property
-    def bad(self) -> list[Finding]:
-        """The findings to report."""
-        asked = (x for at, x in self.findings.items() if self.asked is None or at in self.asked)
+    def bad(self) -> list[Conviction]:
+        """The convictions to report."""
+        asked = (x for at, x in self.convictions.items() if self.asked is None or at in self.asked)
         found = [each for each in asked if each.fault != SKIPPED]
         if self.is_counted:
             return found
@@ -132,16 +137,16 @@ class LoaderLoop:
         return failures >= MAX_FAILURES_WITHOUT_A_PASS and State.PASSED not in self.states
 
     def is_open(self, position: int) -> bool:
-        return self.states[position] in (State.PENDING, State.SUSPECT)
+        return self.states[position] in OPEN
 
     def clear(self, position: int) -> None:
         self.states[position] = State.PASSED
         self.suspects.pop(position, None)
 
-    def convict(self, position: int, finding: Finding) -> None:
+    def convict(self, position: int, conviction: Conviction) -> None:
         self.states[position] = State.BAD
         self.suspects.pop(position, None)
-        self.findings[position] = finding
+        self.convictions[position] = conviction
 
     def suspect(self, position: int, suspicion: Suspicion) -> None:
         self.states[position] = State.SUSPECT
@@ -185,7 +190,7 @@ class End(Enum):
 
 @dataclass(frozen=True)
 class ScanBatch:
-    """One batch."""
+    """The samples that the scan puts into one batch, and what that batch is to show."""
 
     rows: Sequence[int]  # positions in the data set
     subjects: Sequence[int] = ()  # those that it is to check. A filler has none
@@ -205,7 +210,7 @@ class InFlight:
     loop: LoaderLoop
     plan: ScanBatch
     is_loading: bool
-    names: Mapping[int, Finding]  # of its subject, if it has only one
+    names: Mapping[int, Conviction]  # of its subject, if it has only one
 
 
 @dataclass
@@ -271,7 +276,7 @@ class Ledger:
         used = [x for x in self.loops.values() if x.is_used or x.is_done]
         looped = {each.dataset for each in used if each.is_looped}
         return [
-            x for x in used if x.is_looped or x.suspects or x.findings or x.dataset not in looped
+            x for x in used if x.is_looped or x.suspects or x.convictions or x.dataset not in looped
         ]
 
     def token_files(self) -> dict[str, FileScan]:
@@ -295,6 +300,6 @@ class Ledger:
     def progress(self) -> tuple[object, ...]:
         """Returns a value that changes whenever the scan has learned something."""
         return tuple(
-            (x.states.count(State.PASSED), len(x.findings), x.short_size, x.lead, {**x.suspects})
+            (x.states.count(State.PASSED), len(x.convictions), x.short_size, x.lead, {**x.suspects})
             for x in self.relevant()
         )

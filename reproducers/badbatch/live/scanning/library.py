@@ -14,8 +14,7 @@ from badbatch.contract.errors import BadInput
 from badbatch.contract.request import StrPath
 from badbatch.contract.urls import refuse_url
 from badbatch.hooks.finite import all_finite
-from badbatch.live import host_copies
-from badbatch.live.host_copies import same_draws_afterwards
+from badbatch.live.host_copies import device_is_dead, same_draws_afterwards
 from badbatch.live.monitor import Mode, Monitor
 from badbatch.live.scanning import faults
 from badbatch.live.scanning.feed import Feed
@@ -24,12 +23,15 @@ from badbatch.live.scanning.progress import Progress
 from badbatch.live.scanning.result import ScanResult, result_of
 from badbatch.live.scanning.sampling import new_loop
 from badbatch.live.scanning.scanner import Scanner, can_come_from_a_sample
-from badbatch.live.scanning.updates import Updates
+from badbatch.live.scanning.throttle import Throttle
 from badbatch.output.progress import ProgressLine
 from badbatch.output.results.files import SCAN_FILES
 from badbatch.output.results.folder import claim
 
 StepFunction = Callable[[nn.Module, Any], Any]
+
+_CONTROL_FAILED = "A batch of samples that had passed has failed, which ended the scan."
+_ONLY_THE_FIRST_PART = "Only the first part of each batch was checked. Give `loss_fn` or `step`."
 
 
 def scan(
@@ -62,7 +64,7 @@ def scan(
     step = step or _usual_step(loss_fn, ledger)
     with ProgressLine.on_stderr(quiet) as line, same_draws_afterwards(), _same_gradients(model):
         progress = Progress()
-        scanner = Scanner(ledger, Updates(lambda now: line.say("scanning", *progress.of([now]))))
+        scanner = Scanner(ledger, Throttle(lambda now: line.say("scanning", *progress.of([now]))))
         scanner.keep_buffers(model)
         try:
             with Monitor([scanner], Mode.REHEARSE, ranges=scanner.learner).active():
@@ -72,7 +74,7 @@ def scan(
         finally:
             if scanner.learner:
                 scanner.learner.close()
-            if not host_copies.device_is_dead():
+            if not device_is_dead():
                 scanner.restore_buffers()
     result = result_of(ledger, was_stopped, "train" if model.training else "validation")
     if out is not None:
@@ -90,13 +92,11 @@ def _run(scanner: Scanner, feed: Feed, step: Callable[[Any], Any]) -> None:
             if torch.is_tensor(loss) and loss.numel() == 1 and not all_finite([loss]):
                 scanner.fail(faults.of_non_finite("the loss is"))
         except Exception as error:
-            if host_copies.device_is_dead() or not can_come_from_a_sample(error):
+            if device_is_dead() or not can_come_from_a_sample(error):
                 raise
             scanner.charge(error, is_fatal=False)
         if scanner.control_batch_failed:
-            scanner.ledger.gaps[
-                "A batch of samples that had passed has failed, which ended the scan."
-            ] = None
+            scanner.ledger.gaps[_CONTROL_FAILED] = None
             return
 
 
@@ -114,9 +114,7 @@ def _usual_step(loss_fn: Callable[..., Any] | None, ledger: Ledger) -> StepFunct
         if loss_fn:
             return loss_fn(model(*parts[:-1]), parts[-1])
         if parts[1:]:
-            ledger.gaps[
-                "Only the first part of each batch was checked. Give `loss_fn` or `step`."
-            ] = None
+            ledger.gaps[_ONLY_THE_FIRST_PART] = None
         model(parts[0])
         return None
 

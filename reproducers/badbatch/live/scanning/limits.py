@@ -131,8 +131,8 @@ class Limits:
             if len(each.passed) + len(outside) <= MAX_ALLOWED and (each.sizes or not each.varies):
                 each.passed.update(outside)
 
-    def __iter__(self) -> Iterator[str]:
-        """Says what a batch was held against."""
+    def described(self) -> Iterator[str]:
+        """Yields each limit in words, for the result."""
         for (name, columns, call), each in self.ranges.items():
             part = "" if columns is None else f"[..., {', '.join(map(str, columns))}]"
             yield f"{name}{part}: {each}, for {call}"

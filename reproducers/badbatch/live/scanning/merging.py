@@ -11,7 +11,7 @@ _MISSED = "Not every rank got to every loader, so the shares of some are left."
 
 
 def merged(ledgers: Sequence[Ledger]) -> Ledger:
-    """It changes the first."""
+    """Adds the other ledgers to the first, and returns that."""
     reached = [{key for key, x in each.loops.items() if x in each.relevant()} for each in ledgers]
     whole = functools.reduce(_joined, ledgers)
     if any(each != reached[0] for each in reached):
@@ -34,7 +34,7 @@ def _joined(own: Ledger, other: Ledger) -> Ledger:
 
 def _joined_loops(own: LoaderLoop, other: LoaderLoop) -> LoaderLoop:
     own.states = _greatest(own.states, other.states)  # a later state says more
-    own.findings |= other.findings
+    own.convictions |= other.convictions
     own.suspects = {x: why for x, why in (own.suspects | other.suspects).items() if own.is_open(x)}
     own.short_size = min(own.short_size, other.short_size)
     own.is_counted &= other.is_counted

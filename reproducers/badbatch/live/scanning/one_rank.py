@@ -74,7 +74,7 @@ class OneRank:
         return _call_with({"num_replicas": 1, "rank": 0}, make, *args, **kwargs)
 
     def _expect(self, ranks: int) -> None:
-        """A script that counts on several ranks may divide the data among them by itself."""
+        """Notes that a script which counts on several ranks may divide the data by itself."""
         if ranks > 1 and not self._has_sampler:
             self.ledger.gaps[_MAY_BE_A_SHARE] = None
 

@@ -18,7 +18,7 @@ from badbatch.contract.errors import BadInput
 from badbatch.hooks import internals
 from badbatch.hooks.sites import locals_of
 from badbatch.live.scanning.flat_batches import FlatBatches
-from badbatch.live.scanning.ledger import Fault, Finding, LoaderLoop, ScanBatch
+from badbatch.live.scanning.ledger import Conviction, Fault, LoaderLoop, ScanBatch
 from badbatch.live.scanning.limits import Leaf
 from badbatch.live.scopes import parts_of
 
@@ -33,7 +33,7 @@ class Pass:
     """One iterator of a loader."""
 
     loop: LoaderLoop
-    identify: Callable[[int, Fault], Finding]
+    identify: Callable[[int, Fault], Conviction]
     stacks_rows: bool  # row n of each tensor is known to be sample n
     waiting: "deque[PendingBatch]" = field(default_factory=lambda: deque(maxlen=MAX_READ_AHEAD))
     reads_ahead: bool = False

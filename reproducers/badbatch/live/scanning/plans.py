@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from badbatch.live.scanning.ledger import LoaderLoop, ScanBatch, State, Suspicion
 
 MAX_COMPANIONS = 4096
+STREAK = 2  # steps running that a suspect must fail alone, to be convicted
 MAX_STRIKES = 8  # after which a sample that cannot be shown to be at fault is left unchecked
 DRAWS = 8  # of a wanted sample, whose augmentation may break it only now and then
 
@@ -103,7 +104,7 @@ class Probes:
         )
         for why, group in itertools.groupby(others, key=due.__getitem__):
             for subjects in chunks(group, why.together):
-                tries = max(0, 2 - attempt.streak.count(subjects[0])) if why.strikes else 1
+                tries = max(0, STREAK - attempt.streak.count(subjects[0])) if why.strikes else 1
                 rows = (companions.filled(subjects, why.size) for _ in range(tries))
                 plans += [ScanBatch(each, subjects, is_probe=True) for each in rows]
                 plans += [companions.control(why.size)] if why.strikes else []

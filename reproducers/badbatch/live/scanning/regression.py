@@ -97,7 +97,4 @@ def next_commands(
     # A scan has the weights that the script starts with, and a computed value may need later ones.
     remark = "  # see it fail first" if report.chain else ""
     remark = remark or ("  # it runs the whole script" if is_of_table else "")
-    return [
-        find_more,
-        ("Prove a fix", f"pytest {shlex.quote(str(test))}{remark}"),
-    ]
+    return [find_more, ("Prove a fix", f"pytest {shlex.quote(str(test))}{remark}")]

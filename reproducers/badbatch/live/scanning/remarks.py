@@ -18,7 +18,7 @@ Names = Mapping[DatasetKey, str]
 
 def faults(ledger: Ledger, names: Names) -> Iterator[str]:
     loops = ledger.relevant()
-    explained = {found.fault.rule for each in loops for found in each.findings.values()}
+    explained = {found.fault.rule for each in loops for found in each.convictions.values()}
     for loop in (each for each in loops if each.is_hopeless):
         struck = (each.fault for each in loop.suspects.values() if each.strikes)
         fault = next(x for x in (*(each.fault for each in loop.bad), *struck) if x != SKIPPED)
@@ -61,7 +61,7 @@ def unchecked(ledger: Ledger, names: Names) -> Iterator[str]:
 
 def others(ledger: Ledger, names: Names) -> Iterator[str]:
     for loop in ledger.relevant():
-        if skipped := sorted(x.index for x in loop.findings.values() if x.fault == SKIPPED):
+        if skipped := sorted(x.index for x in loop.convictions.values() if x.fault == SKIPPED):
             yield (
                 f"The script itself passes over {counted(len(skipped), 'sample')} of the "
                 f"{names[loop.dataset]} loader, such as dataset[{skipped[0]}]."

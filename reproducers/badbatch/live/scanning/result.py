@@ -110,6 +110,7 @@ def result_of(ledger: Ledger, was_stopped: bool, name: str | None = None) -> Sca
     unchecked = ["The scan was stopped."] if was_stopped else [*remarks.unchecked(ledger, names)]
     has_gaps = was_stopped or ledger.gaps or ledger.unfinished() or remarks.may_read_more(ledger)
     files = ledger.token_files().values()
+    limits = (text for x in loops if x.limits.cleared for text in x.limits.described())
     return ScanResult(
         checked=counts(loops)[0]
         + sum(each.size for each in files if each.is_done)
@@ -120,7 +121,7 @@ def result_of(ledger: Ledger, was_stopped: bool, name: str | None = None) -> Sca
         faults=faults,
         unchecked=unchecked,
         without_a_step=counts(loops, lambda loop: loop.limits.cleared)[0],
-        limits=[*dict.fromkeys(text for x in loops if x.limits.cleared for text in x.limits)],
+        limits=[*dict.fromkeys(limits)],
         ran_whole=ledger.round.is_whole and not was_stopped and name is None,
     )
 

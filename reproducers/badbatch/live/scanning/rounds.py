@@ -34,8 +34,8 @@ class Rounds:
     located: Located
     log: Path  # for the script's own output
     show: Callable[[Ledger], None]
-    is_protected: bool = True
-    meanwhile: Callable[[], None] = lambda: None  # called often; it may raise `KeyboardInterrupt`
+    is_protected: bool
+    meanwhile: Callable[[], None]  # called often; it may raise `KeyboardInterrupt`
     was_stopped: bool = False  # by Ctrl-C
     _settings: dict[str, str] = field(default_factory=dict)
 

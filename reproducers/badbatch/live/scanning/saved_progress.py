@@ -60,13 +60,13 @@ class ProgressFile:
         return None
 
     def _stamp(self) -> bytes:
-        """A pickle opens only with the classes that wrote it."""
+        """Returns a digest of the scan and the ledger's source, as a pickle needs its classes."""
         code = b"".join(Path(str(module.__file__)).read_bytes() for module in _OURS)
         return hashlib.sha256(code + self.scan.encode(errors="replace")).digest()
 
 
 class _OnlyLedgers(pickle.Unpickler):
-    """Others may write to a shared folder, so its files must not be able to run code."""
+    """Loads only a ledger's classes, since others may write to a shared folder."""
 
     def find_class(self, module: str, name: str) -> Any:
         found = (getattr(each, name, None) for each in _OURS if each.__name__ == module)

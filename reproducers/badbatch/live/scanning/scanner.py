@@ -20,7 +20,6 @@ from badbatch.hooks.updates import leaves_of
 from badbatch.live import host_copies, monitor
 from badbatch.live.policy import Policy, StepCall, is_loss
 from badbatch.live.scanning import faults, verdicts
-from badbatch.live.scanning.gradients import were_finite
 from badbatch.live.scanning.learning import Learner
 from badbatch.live.scanning.ledger import SKIPPED, Fault, Ledger, LoaderLoop, State
 from badbatch.live.scanning.pending import Lineup, Pass, PendingBatch
@@ -271,7 +270,7 @@ class Scanner(Policy):
         # A reentrant checkpoint hides its weights from the graph.
         leaves = [*leaves_of(roots), *(x for model in self._buffers for x in model.parameters())]
         run()
-        if not (were_finite(leaves) or _scales_its_loss()):
+        if not (_were_finite(leaves) or _scales_its_loss()):
             self.fail(faults.of_non_finite("the gradients are"))
 
 
@@ -279,6 +278,18 @@ def can_come_from_a_sample(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError) or guest.refusal_behind(error):
         return False
     return comes_from_tensors(error) or isinstance(error, LookupError | TypeError | AttributeError)
+
+
+def _were_finite(leaves: Iterable[torch.Tensor]) -> bool:
+    """Returns whether the gradients are finite, and leaves zeros in their place.
+
+    A script may then clip, scale or log them, and an update that it computes itself does nothing.
+    """
+    gradients = [*{id(x): x.grad for x in leaves if x.grad is not None}.values()]
+    is_finite = all_finite(gradients)
+    for gradient in gradients:
+        gradient.detach().zero_()
+    return is_finite
 
 
 def _scales_its_loss() -> bool:

@@ -18,7 +18,7 @@ from badbatch.live.scanning.ledger import End, RoundOver
 from badbatch.live.scanning.loaders import Loaders
 from badbatch.live.scanning.one_rank import OneRank
 from badbatch.live.scanning.scanner import Scanner
-from badbatch.live.scanning.updates import Updates
+from badbatch.live.scanning.throttle import Throttle
 from badbatch.processes import guest
 from badbatch.processes.channel import Channel
 from badbatch.processes.permit import Board
@@ -32,7 +32,7 @@ def main(command: Channel) -> None:
     os.chdir(sys.argv[2])
     ledger, board, process = command.receive(), Board(scratch), os.getpid()
     board.is_setting_up = True
-    scanner = Scanner(ledger, Updates(command.send), board)
+    scanner = Scanner(ledger, Throttle(command.send), board)
     (hooks := ImportHooks()).wrap(datasets.DOWNLOADER, board.loading())
     OneRank(ledger).keep_to_it(hooks)
     for seed in (random.seed, np.random.seed, torch.manual_seed):

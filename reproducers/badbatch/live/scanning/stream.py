@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from badbatch.live.scanning import plans, wanted
-from badbatch.live.scanning.ledger import Ledger, LoaderLoop, ScanBatch, State
+from badbatch.live.scanning.ledger import OPEN, Ledger, LoaderLoop, ScanBatch, State
 from badbatch.live.scanning.plans import Companions, Probes
 
 SEARCHED_BEYOND = 10_000  # samples, past twice the index at which a marked one was
 
 
 class Stream:
-    """One pass over the stream."""
+    """Plans one pass over the stream, and holds the samples that it may need again."""
 
     def __init__(self, loop: LoaderLoop, ledger: Ledger, keeps_last: bool) -> None:
         self.held: dict[int, Any] = {}  # by position: the open samples, and some companions
@@ -48,7 +48,7 @@ class Stream:
         if position + 1 < 2 * loop.batch_size:  # as companions
             return False
         if loop.is_counted:
-            is_open = (loop.states.find(x, position + 1) >= 0 for x in _OPEN)
+            is_open = (loop.states.find(x, position + 1) >= 0 for x in OPEN)
             return position % loop.batch_size == 0 and not any(is_open)
         if sought is None:
             return False
@@ -98,6 +98,3 @@ class Stream:
         passed = [x for x in settled if loop.states[x] == State.PASSED]
         for position in {*settled} - {*passed[-2 * loop.batch_size :]}:
             del self.held[position]
-
-
-_OPEN = (State.PENDING, State.SUSPECT)

@@ -132,7 +132,7 @@ class Team:
         return ledger
 
     def _of_others(self) -> dict[int, Saved | None]:
-        """Only the first rank merges. It waits for each other one that shows signs of life."""
+        """On the first rank, returns the others' progress, once each has ended or fallen silent."""
         others = [x for x in range(self.ranks.count) if x not in self.ranks.own]
         found = dict.fromkeys(others if 0 in self.ranks.own else ())
         with contextlib.suppress(KeyboardInterrupt):

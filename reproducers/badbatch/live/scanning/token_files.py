@@ -42,13 +42,13 @@ class _Probe:
     refused: dict[int, Fault] = field(default_factory=dict)
 
     def window(self, length: int) -> Array:
-        """Its ends hold the filler, since inputs and targets each leave one of them out."""
+        """Returns the values to try, between fillers: inputs and targets each drop one end."""
         if not self.planted.size:
             self.planted = np.resize(self.waiting, length - 2)
         return np.resize([self.filler, *self.planted, self.filler], length)
 
     def is_in(self, tensor: torch.Tensor) -> bool:
-        """The script may have shifted or transposed the windows, or replaced a special token."""
+        """Returns whether it holds the window, even shifted, transposed or partly replaced."""
         if not (self.planted.size and tensor.ndim) or tensor.is_floating_point():
             return False
         size, lines = len(self.planted), (tensor.flatten(), tensor.transpose(0, -1).flatten())

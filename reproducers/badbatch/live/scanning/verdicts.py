@@ -23,9 +23,9 @@ from badbatch.live.scanning.ledger import (
     Suspicion,
 )
 from badbatch.live.scanning.pending import Pass, PendingBatch
+from badbatch.live.scanning.plans import STREAK
 
 PARTS = 16  # that a failing batch is split into, to find the sample at fault
-STREAK = 2
 
 
 def settle(batch: PendingBatch, ledger: Ledger) -> None:
@@ -53,7 +53,7 @@ def settle(batch: PendingBatch, ledger: Ledger) -> None:
 
 
 def in_flight(batch: PendingBatch, is_loading: bool) -> InFlight:
-    """Only a sample that cannot be loaded is ever named for a death with no further step."""
+    """Describes the batch in case the process dies. Only a death in loading names a sample."""
     subjects = batch.plan.subjects if is_loading and batch.plan.is_probe else ()
     names = {x: batch.origin.identify(x, Fault("", is_of_loading=True)) for x in subjects[:1]}
     return InFlight(batch.origin.loop, batch.plan, is_loading, names)

@@ -1,4 +1,4 @@
-"""Tells of a scan's ledger often enough to show progress, and to outlive a script that dies."""
+"""Passes a scan's ledger on often enough to show progress, and to outlive a script that dies."""
 
 import math
 import time
@@ -13,19 +13,19 @@ TIME_SHARE = 0.02  # of the scan's time may go into telling
 
 
 @dataclass
-class Updates:
-    """Tells now and then, and at once for each of the first findings."""
+class Throttle:
+    """Calls `tell` now and then, and at once for each of the first convictions."""
 
     tell: Callable[[Ledger], None]
     _due: float = -math.inf
-    _findings: int = 0
+    _convictions: int = 0
     _was_careful: bool = False
 
     def __call__(self, ledger: Ledger) -> None:
-        findings = min(MAX_URGENT, sum(len(each.findings) for each in ledger.loops.values()))
+        convictions = min(MAX_URGENT, sum(len(each.convictions) for each in ledger.loops.values()))
         is_careful = ledger.careful_for > 0 or self._was_careful
         self._was_careful = ledger.careful_for > 0
-        if is_careful or findings > self._findings or time.monotonic() >= self._due:
-            start, self._findings = time.monotonic(), findings
+        if is_careful or convictions > self._convictions or time.monotonic() >= self._due:
+            start, self._convictions = time.monotonic(), convictions
             self.tell(ledger)
             self._due = start + max(MIN_SECONDS, (time.monotonic() - start) / TIME_SHARE)

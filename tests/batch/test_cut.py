@@ -1,5 +1,6 @@
 from collections import OrderedDict, defaultdict, namedtuple
-from dataclasses import dataclass, field
+from collections.abc import MutableMapping
+from dataclasses import InitVar, dataclass, field
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 from badbatch.batch.cut import Plan, count_elements, cut
-from badbatch.batch.dependent_fields import rewrite
+from badbatch.batch.dependent_fields import likely_dependents, rewrite
+from badbatch.batch.nested import map_batch
 from badbatch.batch.tree import parse
 from badbatch.contract.errors import BadInput
 from badbatch.search.kept import Kept
@@ -32,6 +34,43 @@ class Plain:
         self.ids, self.mode = ids, mode
 
 
+@dataclass
+class Padded:
+    ids: torch.Tensor
+    pad: InitVar[int]
+
+
+@dataclass
+class PaddedWithMode(Padded):
+    mode: str
+
+
+class Wrapper(MutableMapping):
+    def __init__(self, **fields):
+        self._fields = fields
+
+    def __getitem__(self, key):
+        return self._fields[key]
+
+    def __setitem__(self, key, value):
+        self._fields[key] = value
+
+    def __delitem__(self, key):
+        del self._fields[key]
+
+    def __iter__(self):
+        return iter(self._fields)
+
+    def __len__(self):
+        return len(self._fields)
+
+
+class AttrDict(dict):
+    def __init__(self, **fields):
+        super().__init__(**fields)
+        self.__dict__ = self
+
+
 def cut_to(inputs, path, *indices):
     plan = Plan({(path, 0): Kept.of(indices)})
     return cut(parse({"inputs": inputs}), plan).value["inputs"]
@@ -46,12 +85,37 @@ def test_a_record_keeps_its_type_and_its_options(kind):
     assert getattr(small, "count", 2) == 2 or kind is Pair
 
 
-@pytest.mark.parametrize("make", [dict, OrderedDict, lambda **x: defaultdict(list, x)])
+def test_a_dataclass_may_inherit_an_init_var():
+    small = cut_to(PaddedWithMode(torch.arange(5), 0, "mean"), "inputs.ids", 1, 3)
+    assert (type(small), small.ids.tolist(), small.mode) == (PaddedWithMode, [1, 3], "mean")
+
+
+@pytest.mark.parametrize("make", [dict, OrderedDict, lambda **x: defaultdict(list, x), Wrapper])
 def test_a_mapping_keeps_its_type(make):
     whole = make(ids=torch.arange(5), scale=2)
     small = cut_to(whole, "inputs['ids']", 4)
     assert (type(small), small["ids"].tolist(), small["scale"]) == (type(whole), [4], 2)
     assert len(whole["ids"]) == 5
+
+
+def test_a_copy_of_a_live_batch_leaves_its_tensors_in_place():
+    ids = torch.arange(5)
+    batch = Wrapper(ids=ids)
+    assert map_batch(torch.clone, batch)["ids"] is not ids
+    assert batch["ids"] is ids
+
+
+def test_items_that_are_attributes_too_are_cut_as_both():
+    whole = AttrDict(ids=torch.arange(5))
+    small = cut_to(whole, "inputs['ids']", 4)
+    assert (small["ids"].tolist(), small.ids.tolist(), len(whole.ids)) == ([4], [4], 5)
+
+
+def test_lengths_describe_the_field_whose_name_theirs_begins_with():
+    ids, lengths = torch.arange(24).view(4, 6), torch.tensor([6, 2, 3, 5])
+    batch = namedtuple("Batch", "src src_len tgt tgt_len")(ids, lengths, ids, lengths)
+    found = {x.path: x.target[0] for x in likely_dependents(parse({"inputs": batch}), ())}
+    assert found == {"inputs.src_len": "inputs.src", "inputs.tgt_len": "inputs.tgt"}
 
 
 def test_a_batch_encoding_does_not_share_its_data_with_the_cut():

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections import UserDict
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -43,8 +44,12 @@ def _join_mapping(mapping: Any, fields: dict[Any, Any]) -> Any:
     if not isinstance(mapping, MutableMapping):
         return type(mapping)(fields)
     joined = copy.copy(mapping)
+    for name, held in _attributes(joined).items():
+        if name in fields and held is mapping[name]:  # its items are its attributes too
+            object.__setattr__(joined, name, fields[name])
+        elif isinstance(held, dict):  # it may hold the items, and the original shares it
+            object.__setattr__(joined, name, copy.copy(held))
     if isinstance(joined, UserDict):
-        joined.data = {}  # a copy of a `BatchEncoding` shares this dict with the original
         transformers.forget_encodings(joined)
     for key, value in fields.items():
         joined[key] = value
@@ -69,10 +74,11 @@ def _split_dataclass(value: Any) -> Parts:
 
 
 def _join_dataclass(value: Any, fields: dict[str, Any]) -> Any:
+    parameters = inspect.signature(value.__init__).parameters
+    if any(name in parameters and name not in fields for name in value.__dataclass_fields__):
+        return _join_object(value, fields)  # the constructor needs an `InitVar`, which is not kept
     # The constructor runs, to validate the fields and compute derived ones. The cut fields are
     # then set again, since `__post_init__` may have converted them a second time.
-    if any(isinstance(kind, dataclasses.InitVar) for kind in type(value).__annotations__.values()):
-        return _join_object(value, fields)
     return _join_object(value, {**_attributes(dataclasses.replace(value, **fields)), **fields})
 
 

@@ -292,4 +292,6 @@ def _named(kind: FieldKind, leaf: Node) -> bool:
 
 
 def _common_prefix(path: str, other: str) -> int:
-    return next((n for n, (a, b) in enumerate(zip(path, other, strict=False)) if a != b), 0)
+    """Counts the characters that two paths begin with alike."""
+    differing = (n for n, (a, b) in enumerate(zip(path, other, strict=False)) if a != b)
+    return next(differing, min(len(path), len(other)))

@@ -1,5 +1,7 @@
 """A report says only what a run has shown."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -134,6 +136,18 @@ def test_a_cancelled_job_claims_nothing_that_it_did_not_test():
     assert "inputs" not in result.cause
     assert any("was stopped" in note for note in result.notes)
     assert not any("budget" in note for note in result.notes)
+
+
+def test_a_budget_may_end_while_a_flaky_failure_is_measured_along_a_stated_axis():
+    deadline, calls = Deadline(), itertools.count()
+    deadline.search_is_over = lambda: True
+
+    def model(x):
+        if next(calls):
+            raise ValueError("from the second run on")
+
+    result = reduced(model, torch.ones(8), axis=("batch=inputs:0",), deadline=deadline)
+    assert (result.minimal, result.elements.after) == (False, 8)
 
 
 def test_inputs_that_fit_no_call_of_the_model_are_no_failure_of_it():

@@ -119,6 +119,7 @@ class _Shrinker:
         dependents = likely_dependents(self.layout.root, offenders)
         if stated and not self.layout.axes:
             self.layout = stated_axes(self.layout, stated, dependents)
+        self._add_new_axes()
         if may_be_flaky and self._measure_rate() < flakiness.LEAST_RATE:
             return False
         if self.layout.axes:
@@ -129,6 +130,7 @@ class _Shrinker:
                 self._show("finding axes")
                 evidence, best = self.target.evidence(self.outcome), self.search.best
                 self.layout = find_axes(self.layout, best, evidence, depth, dependents, self._probe)
+                self._add_new_axes()
                 self._minimise()
         self._prefer_longest_row()
         if self.rate == 1 and flakiness.LEAST_RATE <= self._measure_rate() < 1:
@@ -153,12 +155,16 @@ class _Shrinker:
             self.trials.replays.runner.restarts,
         )
 
-    def _minimise(self) -> None:
+    def _add_new_axes(self) -> None:
+        """Gives `search.best` an entry for each axis of the layout, as later stages expect."""
         search, layout = self.search, self.layout
         new = range(len(search.best), len(layout.axes))
         search.add_axes(Extent(layout.axes[number].size, self._floor(number)) for number in new)
+
+    def _minimise(self) -> None:
+        search = self.search
         search.accepts(self._resumed())
-        follow(search, *hints(self.outcome, layout, search.best))
+        follow(search, *hints(self.outcome, self.layout, search.best))
         minimise(search)
 
     def _floor(self, axis: int) -> int:

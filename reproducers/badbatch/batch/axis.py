@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from badbatch.batch.dependent_fields import DependentField, Integers, indices_of
+from badbatch.batch.array import Integers
+from badbatch.batch.dependent_fields import DependentField, indices_of
 from badbatch.batch.tree import Place
 from badbatch.search.kept import Kept
 

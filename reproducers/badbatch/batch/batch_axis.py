@@ -19,7 +19,7 @@ from badbatch.batch.tree import Node
 
 
 def find(structure: Structure) -> int | None:
-    """Returns its number. The first kind of evidence that names an axis decides."""
+    """Returns the batch axis. The first kind of evidence that names an axis decides."""
     names = [axis.name for axis in structure.axes]
     if "batch" in names:
         return names.index("batch")
@@ -70,21 +70,17 @@ def _never_samples(structure: Structure) -> Iterator[int | None]:
     yield from (structure.axis_at((graph.path, 1 - graph.dim)) for graph in graphs)
     yield from (each.flat for each in structure.segments)
     for number, axis in enumerate(structure.axes):
-        # Items that each point to an image may be its boxes, or samples that share it.
-        for each in axis.dependents:
-            to_images = each.target[1] == 0 and len(structure.nodes[each.target[0]].shape) > 3
-            if (
-                each.kind == "positions"
-                and to_images
-                and structure.axis_at((each.path, 0)) != number
-            ):
+        pointers = [
+            each
+            for each in axis.dependents
+            if each.kind == "positions" and structure.axis_at((each.path, 0)) != number
+        ]
+        for each in pointers:
+            # Items that each point to an image may be its boxes, or samples that share it.
+            if each.target[1] == 0 and len(structure.nodes[each.target[0]].shape) > 3:
                 yield structure.axis_at((each.path, 0))
         nodes = [structure.nodes[dim.paths[0]] for dim in axis.dims]
-        is_indexed = any(
-            dependent.kind in DIVIDERS
-            or (dependent.kind == "positions" and structure.axis_at((dependent.path, 0)) != number)
-            for dependent in axis.dependents
-        )
+        is_indexed = pointers or any(each.kind in DIVIDERS for each in axis.dependents)
         is_text = any(isinstance(node.value, str | bytes) for node in nodes)
         is_set = all(node.is_set for node in nodes)
         if is_indexed or is_text or is_set or any(dim.ragged for dim in axis.dims):

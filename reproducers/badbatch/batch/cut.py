@@ -36,6 +36,10 @@ class Plan:
         """Returns the indices that are kept of one dimension of a node."""
         return self.kept.get((node.path, dim), Kept.first(node.shape[dim]))
 
+    def shape_of(self, node: Node) -> tuple[int, ...]:
+        """Returns the shape that a node has after the cut."""
+        return tuple(len(self.along(node, dim)) for dim in range(len(node.shape)))
+
     def original(self, node: Node, at: tuple[int, ...]) -> tuple[int, ...]:
         """Converts coordinates in a cut leaf to coordinates in the batch as given."""
         found = (self.kept.get((node.path, dim)) for dim in range(len(at)))
@@ -81,13 +85,13 @@ def count_elements(node: Node, plan: Plan) -> int:
         return sum(count_elements(child, plan) for child in node.children.values())
     if not node.shape:
         return int(node.is_array)
-    return math.prod(len(plan.along(node, dim)) for dim in range(len(node.shape)))
+    return math.prod(plan.shape_of(node))
 
 
 def _cut_leaf(node: Node, plan: Plan) -> Node:
     for remap in plan.remaps:
         node = replace(node, value=remap.applied(node))
-    shape = tuple(len(plan.along(node, dim)) for dim in range(len(node.shape)))
+    shape = plan.shape_of(node)
     if node.members is not None:
         # Edits may make members equal or reorder them. The node still indexes them as cut.
         members = _edited_items([node.members[i] for i in plan.along(node, 0)], node, plan)
@@ -126,11 +130,10 @@ def _cut_value(value: Any, node: Node, plan: Plan) -> Any:
 
 
 def _sliced(array: Any, node: Node, plan: Plan) -> Any:
-    cuts = [(dim, plan.kept.get((node.path, dim))) for dim in range(len(node.shape))]
+    dims = range(len(node.shape))
+    cuts = [(dim, plan.kept[node.path, dim]) for dim in dims if (node.path, dim) in plan.kept]
     # Contiguous cuts go first: they are views, and leave less for the other cuts to copy.
-    for dim, kept in sorted(
-        ((d, k) for d, k in cuts if k is not None), key=lambda c: len(c[1].spans)
-    ):
+    for dim, kept in sorted(cuts, key=lambda each: len(each[1].spans)):
         index: Any = slice(*kept.spans[0]) if len(kept.spans) == 1 else indices_of(kept)
         array = array[(*[slice(None)] * dim, index)]
     return array

@@ -11,11 +11,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from badbatch.batch.array import Integers
+from badbatch.batch.padding import as_rows
 from badbatch.batch.row_columns import evident_columns, is_all_indices, is_table, possible_columns
 from badbatch.batch.tree import Node, Place
 from badbatch.search.kept import Kept
 
-Integers = np.ndarray[Any, np.dtype[np.int64]]
 FieldKind = Literal["lengths", "positions", "offsets", "ends", "counts", "rows", "stride"]
 DIVIDERS = ("offsets", "ends", "counts")  # the kinds that divide a flat target among rows
 
@@ -219,12 +220,8 @@ def _readings(
         yield from _ascending_readings(leaf, values, others)
     if not offends or _named("lengths", leaf):
         yield from _size_readings(leaf, values, others)
-    if (
-        leaf.is_array
-        and not offends
-        and 1 < len(values) < values[-1]
-        and np.diff(values).min() >= 0
-    ):
+    ascends = 1 < len(values) < values[-1] and np.diff(values).min() >= 0
+    if leaf.is_array and ascends and not offends:
         flats = (node for node in others if node.shape[0] == values[-1] and node.is_array)
         yield from (DependentField("ends", leaf.path, (x.path, 0)) for x in flats)
 
@@ -281,7 +278,7 @@ def _padded_to(lengths: Integers, node: Node, rows: int, dim: int) -> bool:
     values = node.numbers() if np.mean(lengths > size) < 0.5 and lengths.min() < size else None
     if values is None or not values.size:
         return False
-    lines = np.moveaxis(values, (rows, dim), (0, 1)).reshape(len(lengths), size, -1)[..., 0]
+    lines = as_rows(values, rows, dim)[..., 0]
     past = np.arange(size) >= lengths[:, None]
     filler = lines[past][0]
     return bool(np.all(lines[past] == filler) and np.mean(lines[~past] != filler) > 0.5)

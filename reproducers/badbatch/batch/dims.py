@@ -160,9 +160,7 @@ def stated_axes(
         dims = tuple(_stated_dim(layout, known, *place) for place in dict.fromkeys(places))
         taken = [dim for dim in dims if any(place in layout.owners for place in dim.places)]
         if taken or len({dim.axis_size for dim in dims}) > 1:
-            listed = ", ".join(
-                f"{dim.label}:{dim.dim} has size {dim.size}" for dim in taken or dims
-            )
+            listed = ", ".join(f"{dim} has size {dim.size}" for dim in taken or dims)
             raise BadInput(
                 "bad_axis",
                 f"The axis `{name}` cannot be cut as one: {listed}.",
@@ -175,10 +173,7 @@ def stated_axes(
 def with_dependents(dims: Group, dependents: Iterable[DependentField]) -> Axis:
     """Returns an axis of `dims`, with those of `dependents` that describe one of them."""
     places = {place for dim in dims for place in dim.places}
-    return Axis(
-        dims,
-        tuple(dict.fromkeys(dependent for dependent in dependents if dependent.target in places)),
-    )
+    return Axis(dims, tuple(dict.fromkeys(x for x in dependents if x.target in places)))
 
 
 def _divider_dim(dim: Dim, dependent: DependentField, layout: Layout, sizes: set[int]) -> Dim:
@@ -198,15 +193,16 @@ def _stated_dim(layout: Layout, known: list[Dim], path: str, number: int) -> Dim
         return re.findall(r"[^\[\].'\"]+", text)  # a shell strips the quotes in inputs['ids']
 
     for dim in known:
-        rank = len(layout.nodes[dim.paths[0]].shape)
-        if plain(dim.label) == plain(path) and number in (dim.dim, dim.dim - rank):
+        if number not in (dim.dim, dim.dim - len(layout.nodes[dim.paths[0]].shape)):
+            continue
+        if plain(dim.label) == plain(path):
             return dim
-        for own in dim.paths if number in (dim.dim, dim.dim - rank) else ():
+        for own in dim.paths:
             if plain(own) == plain(path):
                 parent = layout.parent_of(layout.nodes[own])
                 is_column = parent is not None and parent.is_frame
                 return dim if is_column else replace(dim, label=own, paths=(own,))
-    listed = ", ".join(f"{dim.label}:{dim.dim} ({dim.size})" for dim in known[:30])
+    listed = ", ".join(f"{dim} ({dim.size})" for dim in known[:30])
     raise BadInput(
         "bad_axis", f"The batch has no dimension {path}:{number}.", f"Choose from: {listed}."
     )

@@ -36,8 +36,6 @@ from badbatch.batch.splitting import masks_last, masks_left_out, split
 from badbatch.search.kept import Kept
 from badbatch.search.search import Candidate
 
-__all__ = ["Evidence", "Reach", "find_axes"]
-
 log = logging.getLogger(__name__)
 
 MAX_GROUPS = 32  # groupings tried for dimensions of one size; all of them, for up to five
@@ -59,7 +57,7 @@ def find_axes(
     """
     finder = _Finder(Probed(layout, best, evidence), dependents, probe, evidence.reach is Reach.END)
     dims = grouping.all_dims(layout, dependents)
-    groups = list(grouping.by_size(layout, layout.plan(best), dims, depth, dependents))
+    groups = grouping.by_size(layout, layout.plan(best), dims, depth, dependents)
     finder.add_all_at_once(groups, dims)
     for group in groups:
         while free := finder.free(group):
@@ -86,9 +84,7 @@ class _Finder:
         found = (dependent for axis in layout.axes for dependent in axis.dependents)
         # Cutting the columns of a table would move the one that numbers its rows.
         fixed = {(x.path, 1) for x in (*self.dependents, *found) if x.column is not None}
-        fixed |= {
-            (graph.path, 0) for graph in layout.graphs if graph.dim == 1
-        }  # an edge's two ends
+        fixed |= {(x.path, 0) for x in layout.graphs if x.dim == 1}  # an edge's two ends
         taken = fixed | layout.owners.keys()
         return tuple(dim for dim in dims if next(dim.places) not in taken)
 
@@ -101,7 +97,7 @@ class _Finder:
         if layout.axes or self.dependents or not (is_plain and is_padded and has_rows):
             return
         for group in groups:
-            layout = layout.plus(grouping.with_dependents(group, ()))
+            layout = layout.plus(Axis(group))
         cut = self.prober.run(layout, (Kept.first(3), Kept.first(5)))
         if cut.evidence.reach is Reach.END:
             parts = split(self.prober, split(self.prober, cut, 0), 1)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from badbatch.batch.array import Array
 from badbatch.batch.layout import Layout
 from badbatch.batch.padding import (
-    Array,
     as_rows,
     full_side,
     is_mask,

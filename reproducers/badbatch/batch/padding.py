@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from badbatch.batch.array import Array
-from badbatch.batch.dependent_fields import Integers
+from badbatch.batch.array import Array, Integers
 from badbatch.batch.tree import Node
 
 HIDING_SCORE = -1e4  # an additive mask holds 0 where it shows, and at most this where it hides
@@ -58,6 +57,7 @@ def lengths_by_filler(rows: Array) -> Integers | None:
 
 
 def as_rows(values: Array, rows: int, dim: int) -> Array:
+    """Returns the values as `[rows, positions, features]`, with the positions along `dim`."""
     moved = np.moveaxis(values, (rows, dim), (0, 1))
     return moved.reshape(*moved.shape[:2], -1)
 

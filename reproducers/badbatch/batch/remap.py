@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from badbatch.batch.array import Array
 from badbatch.batch.tree import Node
 
 
@@ -24,20 +23,16 @@ class Remap:
         if leaf.pattern != self.pattern or leaf.is_set or (old := leaf.numbers()) is None:
             return leaf.value
         wide = old if old.dtype.kind == "f" else old.astype(np.int64)
-        new = np.where(self.marks(wide), wide + self.add if self.to is None else self.to, wide)
+        if self.among is None:
+            marks = ~np.isfinite(wide)
+        else:
+            marks = (wide >= self.among[0]) & (wide <= self.among[1])
+        if self.column is not None:
+            marks = marks & (np.arange(wide.shape[-1]) == self.column)
+        new = np.where(marks, wide + self.add if self.to is None else self.to, wide)
         fits = old.dtype.kind in "fb" or np.array_equal(new.astype(old.dtype), new)
         if isinstance(leaf.value, torch.Tensor):
             tensor = torch.as_tensor(new).to(leaf.value.dtype if fits else torch.int64)
             return tensor.requires_grad_(leaf.value.requires_grad)
         new = new.astype(old.dtype if fits else np.int64)
         return new if leaf.is_array else type(leaf.value)(new.tolist())
-
-    def marks(self, values: Array) -> Array:
-        """Returns True at the values that it changes."""
-        if self.among is None:
-            marks = ~np.isfinite(values)
-        else:
-            marks = (values >= self.among[0]) & (values <= self.among[1])
-        if self.column is not None:
-            marks = marks & (np.arange(values.shape[-1]) == self.column)
-        return np.asarray(marks)

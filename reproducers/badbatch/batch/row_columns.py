@@ -70,8 +70,5 @@ def _numbering(table: Node, rows: int) -> Iterator[tuple[int | None, bool, int]]
         inside = column[(column >= 0) & (column < rows)]
         count = len(np.unique(inside))
         if count > 1 and len(inside) >= LEAST_IN_RANGE * len(column):
-            yield (
-                number if values.ndim == 2 else None,
-                bool(np.all(inside[1:] >= inside[:-1])),
-                count,
-            )
+            ascends = bool(np.all(inside[1:] >= inside[:-1]))
+            yield number if values.ndim == 2 else None, ascends, count

@@ -1,7 +1,7 @@
 """Says which dimensions of a batch belong to which axis, and how flat axes are divided."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from badbatch.batch.axis import Axis, Dim, Segments, segments_of
@@ -15,8 +15,8 @@ class Structure:
     """A batch and its axes. An axis is known by its number, which is its index in `axes`."""
 
     root: Node
-    axes: tuple[Axis, ...] = ()
-    nodes: Mapping[str, Node] = field(default_factory=dict)
+    axes: tuple[Axis, ...]
+    nodes: Mapping[str, Node]  # by path
 
     @cached_property
     def owners(self) -> dict[Place, tuple[int, Dim]]:
@@ -53,6 +53,14 @@ class Structure:
     def has_items_of(self, number: int) -> bool:
         """Whether a flat axis is divided among the indices of the axis `number`."""
         return any(each.rows == number for each in self.segments)
+
+    def can_repeat(self, number: int) -> bool:
+        """Whether an axis may hold an index twice. No dependent field could describe that."""
+        return not (self.axes[number].dependents or self.has_items_of(number))
+
+    def field_of(self, leaf: Node) -> list[Node]:
+        """Returns the leaf, and the same one in every other item of the lists around it."""
+        return [each for each in self.root.leaves() if each.pattern == leaf.pattern]
 
     def indices_at(self, cell: Cell) -> dict[int, int]:
         """Returns a cell's index along each axis that it lies on, by the number of the axis."""

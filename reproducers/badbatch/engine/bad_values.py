@@ -16,14 +16,12 @@ from badbatch.engine.diagnosis.facts import Facts
 from badbatch.engine.diagnosis.regions import blank_region
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.trials import Trials
-from badbatch.engine.zeroing import numeric_leaves
 from badbatch.guards.violation import POSITIVE
 from badbatch.replay.outcome import Outcome, TracedViolation
 from badbatch.search.passes import halve
 from badbatch.search.subsets import search_among
 
 FEW_CELLS = 8  # in a leaf this small, each cell is changed by itself
-MAX_CELLS = 20_000  # a larger leaf is not searched
 MAX_LEAVES = 8
 MAX_LOOKALIKES = 8
 
@@ -38,7 +36,7 @@ class ValueSearch:
     @property
     def traced(self) -> TracedViolation | None:
         """The violation in the smallest batch."""
-        return next(iter(self.shrunk.outcome.violations), None)
+        return self.shrunk.outcome.traced
 
     def refused_value(self) -> BadValues | None:
         """Finds a cell that reaches the operator as it is."""
@@ -89,9 +87,9 @@ class ValueSearch:
         """Yields the kept cells of each leaf that could have fed the failure."""
         origin, traced = self.shrunk.outcome.nan_origin, self.traced
         fed = (origin and origin.inputs) or (traced and traced.inputs)
-        paths = [leaf.path for leaf in numeric_leaves(self.shrunk) if not fed or leaf.path in fed]
+        paths = [leaf.path for leaf in self.shrunk.numeric_leaves if not fed or leaf.path in fed]
         for path in paths[:MAX_LEAVES]:
-            if cells := self.facts.kept_cells(path, MAX_CELLS):
+            if cells := self.facts.kept_cells(path):
                 yield cells
 
     def _needed_in(self, cells: list[Cell]) -> Iterator[Edits]:
@@ -106,14 +104,16 @@ class ValueSearch:
 
     def _fewest(self, edits: Edits) -> Edits:
         """Halves a set of edits for as long as one half is enough for the step to pass."""
-        items = [(cell, value) for cell, value in edits.items() if value != self._value(cell)]
+        items = [
+            (cell, value) for cell, value in edits.items() if value != self.facts.value_at(cell)
+        ]
         search = search_among(items, lambda some: self._passes(dict(some)))
         halve(search, 0)
         return dict(items[at] for at in search.best[0])
 
     def _passing_edits(self, cells: Sequence[Cell]) -> Edits | None:
         """Returns ordinary values of the same leaf for `cells`, if the step passes with them."""
-        tried: list[Edits] = [{cell: self._value(cell) for cell in cells}]
+        tried: list[Edits] = [{cell: self.facts.value_at(cell) for cell in cells}]
         for edits in _ordinary_values(self.facts, self.base, cells):
             if edits not in tried and self._passes(edits):
                 return edits
@@ -122,7 +122,7 @@ class ValueSearch:
 
     def _moves_value(self, cell: Cell) -> bool:
         assert self.traced
-        if not isinstance(value := self._value(cell), int):
+        if not isinstance(value := self.facts.value_at(cell), int):
             return False
         seen = self.shrunk.target.violations_in(self._run({cell: value + 1}))
         return bool(seen) and seen[0].values != self.traced.values
@@ -142,9 +142,6 @@ class ValueSearch:
     def _named(self, edits: Edits) -> str:
         first, *more = edits
         return f"each bad value of {first[0]}" if more else cell_text(self.facts.layout, first)
-
-    def _value(self, cell: Cell) -> float:
-        return self.facts.value_at(cell)
 
     def _plan(self, edits: Edits) -> Plan:
         return replace(self.base, edits=edits)

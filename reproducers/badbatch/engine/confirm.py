@@ -46,10 +46,11 @@ Confirmation = Confirmed | Predicted | Refuted | Skipped
 
 
 def confirm(shrunk: Shrunk, trials: Trials) -> Confirmation:
-    trials = shrunk.trials(trials)
+    trials, runs = shrunk.trials(trials), max(shrunk.conditions.repeats, LEAST_RUNS)
+    plain = trials.under(guard=False, trace_nan=False, interprets=False, repeats=runs)
     try:
         trials.replays.runner.close()
-        unguarded = _run_unguarded(shrunk.plan, trials)
+        unguarded = plain.run_until_failure(shrunk.plan, patient=True)
         if _is_same_failure(unguarded, shrunk):
             return Confirmed(unguarded)
         log.debug("with the guard off, the result gives: %s", unguarded.failures or "no error")
@@ -58,21 +59,14 @@ def confirm(shrunk: Shrunk, trials: Trials) -> Confirmation:
         return Skipped()
 
 
-def _run_unguarded(plan: Plan, trials: Trials) -> Outcome:
-    unguarded = trials.under(guard=False, trace_nan=False, interprets=False)
-    for _ in range(max(trials.conditions.repeats, LEAST_RUNS)):
-        if (outcome := unguarded.run(plan, patient=True)).raised:
-            break
-    return outcome
-
-
 def _is_same_failure(unguarded: Outcome, shrunk: Shrunk) -> bool:
     if unguarded.raised is None:
         return False
     seen, wanted = unguarded.raised.failure, shrunk.target.failure
-    if not (
+    matches = (
         _is_refusal(seen, shrunk.outcome) if shrunk.target.traced else seen.kind == wanted.kind
-    ):
+    )
+    if not matches:
         return False
     if wanted.kind == Kind.ACCESS_OUT_OF_BOUNDS:  # its line is inside the kernel
         return seen.module == wanted.module or unguarded.raised.in_backward
@@ -100,9 +94,8 @@ def _why_not_confirmed(shrunk: Shrunk, trials: Trials) -> Predicted | Refuted:
     if not trials.fails(shrunk.plan, patient=True):
         # It needed something that an earlier trial had left behind in the process.
         return Refuted(None if conditions.new_process else replace(conditions, new_process=True))
-    whole = (
-        trials.under(guard=False, interprets=False).run(Plan()).failures if conditions.guard else []
-    )
+    unguarded = trials.under(guard=False, interprets=False)
+    whole = unguarded.run(Plan()).failures if conditions.guard else []
     if whole and not error_texts.needs_gpu(whole[0].message):
         return Refuted(replace(conditions, guard=False, trace_nan=False, interprets=False))
     return Predicted() if shrunk.target.traced else Refuted(None)

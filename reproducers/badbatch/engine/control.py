@@ -34,11 +34,9 @@ def shorter(shrunk: Shrunk, trials: Trials) -> tuple[int, int, Control] | None:
 
 def doubled(shrunk: Shrunk) -> Iterator[Plan]:
     """Yields the smallest batch with each axis in turn twice as long as in the whole batch."""
-    best, layout = shrunk.best, shrunk.layout
-    for number, axis in enumerate(layout.axes):
-        if not (axis.dependents or layout.has_items_of(number)):  # those cannot be repeated
-            twice = Kept.of([*range(axis.size)] * 2)
-            yield layout.plan((*best[:number], twice, *best[number + 1 :]))
+    for number, axis in enumerate(shrunk.layout.axes):
+        if shrunk.layout.can_repeat(number):
+            yield shrunk.plan_with(number, Kept.of([*range(axis.size)] * 2))
 
 
 def neighbours(shrunk: Shrunk) -> Iterator[Control]:
@@ -52,6 +50,5 @@ def neighbours(shrunk: Shrunk) -> Iterator[Control]:
             if kept[0] + shift >= 0 and kept[len(kept) - 1] + shift < layout.axes[axis].size:
                 moved = Kept(tuple((start + shift, stop + shift) for start, stop in kept.spans))
                 text = f"the smallest batch passes at index {moved[0]} of {layout.axes[axis].name}"
-                yield Control(
-                    layout.plan(layout.settle((*best[:axis], moved, *best[axis + 1 :]))), text
-                )
+                candidate = layout.settle((*best[:axis], moved, *best[axis + 1 :]))
+                yield Control(layout.plan(candidate), text)

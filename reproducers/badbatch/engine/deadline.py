@@ -16,7 +16,7 @@ class Deadline:
         self._search_ends = self._diagnosis_ends = self._all_ends = math.inf
 
     def start(self, budget: float) -> None:
-        """The diagnosis may add 25% of the search's budget, and all that follows it 100%."""
+        """Gives the search `budget` seconds. The diagnosis may add 25%, and the whole job 100%."""
         self.started = True
         diagnosis = budget + max(budget / 4, LEAST_DIAGNOSIS_SECONDS)
         self._end_by(budget, diagnosis, budget + max(budget, LEAST_WRAP_UP_SECONDS))
@@ -33,7 +33,7 @@ class Deadline:
         return time.monotonic() >= self._diagnosis_ends
 
     def audit_is_over(self) -> bool:
-        """It has half of the time that the diagnosis leaves for the rest."""
+        """The audit has half of the time that the diagnosis leaves for the rest."""
         return time.monotonic() >= (self._diagnosis_ends + self._all_ends) / 2
 
     def all_is_over(self) -> bool:

@@ -12,29 +12,17 @@ from badbatch.bundle.packing import pack
 from badbatch.bundle.step.constructors import Constructor
 from badbatch.contract.failure import Kind
 from badbatch.cuda import error_texts
-from badbatch.engine.bad_values import MAX_CELLS
 from badbatch.engine.confirm import Confirmation, Confirmed
-from badbatch.engine.control import (
-    MAX_NEIGHBOURS,
-    doubled,
-    nearest_passing,
-    neighbours,
-)
+from badbatch.engine.control import MAX_NEIGHBOURS, doubled, nearest_passing, neighbours
 from badbatch.engine.deadline import Deadline
-from badbatch.engine.diagnosis.claims import (
-    AnyInput,
-    Claim,
-    Control,
-    GrowingLoss,
-    RandomDraw,
-)
+from badbatch.engine.diagnosis.claims import AnyInput, Claim, Control, GrowingLoss, RandomDraw
 from badbatch.engine.diagnosis.facts import Facts
 from badbatch.engine.load import Job
 from badbatch.engine.redact import Redaction, redact
 from badbatch.engine.shrink import Shrunk
 from badbatch.engine.sources import suggestions
 from badbatch.engine.trials import Replays, Trials
-from badbatch.engine.zeroing import Zeroing, numeric_leaves
+from badbatch.engine.zeroing import Zeroing
 from badbatch.guards.violation import Violation
 from badbatch.replay.outcome import Outcome
 from badbatch.replay.patches import SmallWeights
@@ -66,15 +54,9 @@ def diagnose(
     job: Job, shrunk: Shrunk, confirmation: Confirmation, replays: Replays, deadline: Deadline
 ) -> Diagnosis:
     trials, step = shrunk.trials(Trials(replays, deadline.diagnosis_is_over)), job.bundle.step
-    target = shrunk.target
-    facts = Facts(
-        target.failure,
-        tuple(target.violations_in(target.original)),
-        target.original.nan_origin,
-        shrunk.layout,
-        shrunk.best,
-        step.classes(),
-    )
+    target, whole = shrunk.target, shrunk.target.original
+    violations, layout = tuple(target.violations_in(whole)), shrunk.layout
+    facts = Facts(target.failure, violations, whole.nan_origin, layout, shrunk.best, step.classes())
     found = Diagnosis(shrunk, confirmation, facts, shrunk.plan, shrunk.outcome)
     with contextlib.suppress(Stopped):
         # A loss may grow for a while, and then meet a sample that no weights would survive.
@@ -121,7 +103,7 @@ def _with_zeros(found: Diagnosis, trials: Trials) -> Diagnosis:
     zeroed = _zeroing(found, trials).values(found.source)
     # After the zeros, so that the operator's test shows no value that the model's test hides.
     described = trials.judge(zeroed, question=ListOperators())[1]
-    leaves = numeric_leaves(found.shrunk)
+    leaves = found.shrunk.numeric_leaves
     matter = tuple(leaf.path for leaf in leaves if zeroed.zeroed.get(leaf.path, True))
     found = replace(found, zeroed=zeroed, described=described, values_that_matter=matter)
     if found.source is None and _fails_on_any_input(found, trials):
@@ -157,21 +139,18 @@ def _redacted(found: Diagnosis, bundle: Bundle, trials: Trials) -> Diagnosis:
 
 
 def _fails_on_any_input(found: Diagnosis, trials: Trials) -> bool:
-    shrunk = found.shrunk
-    is_tested = shrunk.is_complete and numeric_leaves(shrunk) and not found.values_that_matter
-    has_other_parts = len(numeric_leaves(shrunk)) < sum(
-        bool(leaf.shape) and shrunk.layout.is_alive(leaf.path, shrunk.plan)
-        for leaf in shrunk.layout.root.leaves()
-    )
+    shrunk, leaves = found.shrunk, found.shrunk.numeric_leaves
+    is_tested = shrunk.is_complete and leaves and not found.values_that_matter
+    layout, plan = shrunk.layout, shrunk.plan
+    parts = [x for x in layout.root.leaves() if x.shape and layout.is_alive(x.path, plan)]
+    has_other_parts = len(leaves) < len(parts)
     if not is_tested or has_other_parts or found.control or shrunk.needs_seed or shrunk.rate < 1:
         return False
     at_floor = all(len(kept) <= 1 for kept in shrunk.best)
     others = [each.plan for each in islice(neighbours(shrunk), MAX_NEIGHBOURS)]
     # The whole batch may hold nothing but zeros, as one of mere padding does.
-    cells = (
-        x for leaf in numeric_leaves(shrunk) for x in found.facts.kept_cells(leaf.path, MAX_CELLS)
-    )
-    ones = replace(shrunk.plan, edits=dict.fromkeys(cells, 1))
+    cells = (cell for leaf in leaves for cell in found.facts.kept_cells(leaf.path))
+    ones = replace(plan, edits=dict.fromkeys(cells, 1))
     return at_floor and all(map(trials.fails, [ones, *others, *doubled(shrunk)]))
 
 

@@ -19,4 +19,4 @@ def first_cause(job: Job, target: Target) -> str | None:
     text = cause(facts, BadValues(traced.cells[:1], None, verbatim=True), (), job.capture.set_by)
     captured = job.capture.samples
     named = samples(captured, job.layout, traced.cells[:1], ())
-    return led_by(text, job.shareable(named), bool(captured and captured.is_stream))
+    return led_by(text, job.shown_samples(named), bool(captured and captured.is_stream))

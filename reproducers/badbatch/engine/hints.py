@@ -9,7 +9,7 @@ from badbatch.search.search import Candidate
 
 def hints(outcome: Outcome, layout: Layout, kept: Candidate) -> tuple[dict[int, int], bool]:
     """Returns indices by axis, and whether they are certain. `outcome` is of the cut to `kept`."""
-    traced, nan_origin = next(iter(outcome.violations), None), outcome.nan_origin
+    traced, nan_origin = outcome.traced, outcome.nan_origin
     if nan_origin and nan_origin.cell:
         return layout.indices_at(nan_origin.cell), True
     if nan_origin and not nan_origin.weight:

@@ -61,7 +61,7 @@ class Job:
         memory = reach.memory_bytes()
         return memory / 2 if self.device.type == "cpu" and self.weight_bytes > memory else math.inf
 
-    def shareable(self, named: list[Sample]) -> list[Sample]:
+    def shown_samples(self, named: list[Sample]) -> list[Sample]:
         """Returns the samples as a result may show them: with `redact`, only their indices."""
         if not self.request.options.redact:
             return named

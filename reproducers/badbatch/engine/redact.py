@@ -21,8 +21,9 @@ class Redaction:
 
 
 def redact(bundle: Bundle, zeroing: Zeroing, zeroed: Plan, blank: Collection[int]) -> Redaction:
-    """`blank` holds the ids of weights that make no difference, and need not be sent to a trial.
+    """Returns the bundle and its smallest batch, with only what the failure needs.
 
+    `blank` holds the ids of weights that make no difference, and need not be sent to a trial.
     If it is stopped, all that it has not shown to be needed is taken out.
     """
     shrunk, trials = zeroing.shrunk, zeroing.trials

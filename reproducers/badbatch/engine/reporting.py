@@ -99,7 +99,7 @@ def _shrunk(analysis: Analysis, audited: Audited) -> Report:
         violation = target.traced.violation if target.traced else None
         matches_log, *log_notes = compare(job.log, target.failure, violation)
     uncut = left_whole(layout, shrunk.best)
-    found, named = verdict.offenders, job.shareable(_samples(job, facts, verdict))
+    found, named = verdict.offenders, job.shown_samples(_samples(job, facts, verdict))
     if found and named:  # the loader has shown which axis counts the samples
         found = found.model_copy(update={"guessed_rows": None})
     said = cause(facts, verdict.source, found.rows if found else (), job.capture.set_by)
@@ -183,8 +183,7 @@ def _shapes(shrunk: Shrunk) -> Iterator[Shape]:
     layout, plan = shrunk.layout, shrunk.plan
     for node in layout.nodes.values():
         if node.shape and layout.is_alive(node.path, plan):
-            after = [len(plan.along(node, dim)) for dim in range(len(node.shape))]
-            yield Shape(path=node.path, before=list(node.shape), after=after)
+            yield Shape(path=node.path, before=list(node.shape), after=list(plan.shape_of(node)))
 
 
 def _setup_notes(analysis: Analysis) -> Iterator[str]:
@@ -200,9 +199,8 @@ def _setup_notes(analysis: Analysis) -> Iterator[str]:
             "The step creates tensors on the host and mixes them with those on the GPU. "
             "The replay moved them to the GPU."
         )
-    redaction = (
-        analysis.result.diagnosis.redaction if isinstance(analysis.result, Audited) else None
-    )
+    result = analysis.result
+    redaction = result.diagnosis.redaction if isinstance(result, Audited) else None
     yield from (redaction.bundle if redaction else analysis.job.bundle).notes
 
 

@@ -97,14 +97,14 @@ def _until_it_fails(trials: Trials) -> _Attempt:
 
 
 def _with_overruns_shown(found: _Attempt) -> _Attempt:
-    """The caching allocator hides an overrun or not, as the batch is cut. This takes that away."""
+    """Retries without the caching allocator, which hides an overrun or not as the batch is cut."""
     first = next(iter(found.outcome.failures), None)
     if first and first.kind != Kind.ILLEGAL_MEMORY_ACCESS:
         return found
-    ways = ["uncached"]
+    ways = [found.trials.under(uncached=True)]
     if not first and found.outcome.launched_triton:
-        ways.append("interprets")
-    for trials in (found.trials.under(**{way: True}) for way in ways):
+        ways.append(found.trials.under(interprets=True))
+    for trials in ways:
         outcome = trials.run(Plan())
         is_access = outcome.raised and outcome.raised.failure.kind == Kind.ILLEGAL_MEMORY_ACCESS
         if is_access or outcome.violations:

@@ -5,13 +5,16 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from badbatch.batch.cut import Plan
 from badbatch.batch.dependent_fields import likely_dependents
 from badbatch.batch.dims import stated_axes
-from badbatch.batch.discover import Evidence, find_axes
+from badbatch.batch.discover import find_axes
 from badbatch.batch.layout import Layout
 from badbatch.batch.lengths import real_lengths
+from badbatch.batch.probes import Evidence
+from badbatch.batch.tree import Node
 from badbatch.contract.failure import Failure
 from badbatch.engine import flakiness
 from badbatch.engine.hints import hints
@@ -54,6 +57,23 @@ class Shrunk:
     def plan(self) -> Plan:
         return self.layout.plan(self.best)
 
+    @cached_property
+    def numeric_leaves(self) -> list[Node]:
+        """The arrays and lists of numbers that still hold a value in the smallest batch."""
+        plan = self.plan
+        return [
+            leaf
+            for leaf in self.layout.root.leaves()
+            if self.layout.is_alive(leaf.path, plan)
+            and (leaf.is_array or isinstance(leaf.value, list))
+            and leaf.numbers() is not None
+            and all(plan.shape_of(leaf))
+        ]
+
+    def plan_with(self, axis: int, kept: Kept) -> Plan:
+        """Returns the plan of the smallest batch, with these indices along one axis."""
+        return self.layout.plan((*self.best[:axis], kept, *self.best[axis + 1 :]))
+
     def trials(self, base: Trials) -> Trials:
         """Returns `base`, set up to judge further runs as the search did."""
         return replace(base, conditions=self.conditions, target=self.target)
@@ -67,7 +87,7 @@ def shrink(
     stated: Sequence[str] = (),
     resume: Spans | None = None,
 ) -> Shrunk:
-    """Returns the best so far if it is stopped, or if the failure is too flaky to shrink.
+    """Returns the smallest failing batch: the best so far, if it is stopped or too flaky.
 
     `stated` holds the user's own axes, and `resume` the best of an earlier attempt, to try first.
     """
@@ -169,10 +189,9 @@ class _Shrinker:
 
     def _floor(self, axis: int) -> int:
         size, traced = self.layout.axes[axis].size, self.target.traced
-        if traced and self.target.keeps_limit and size == traced.violation.valid[1] + 1:
-            return (
-                self.layout.floor(axis) if axis in self.layout.indices_at(traced.cells[0]) else size
-            )
+        is_table = traced and self.target.keeps_limit and size == traced.violation.valid[1] + 1
+        if traced and is_table and axis not in self.layout.indices_at(traced.cells[0]):
+            return size  # the table of a bare operator stays whole
         return self.layout.floor(axis)
 
     def _prefer_longest_row(self) -> None:

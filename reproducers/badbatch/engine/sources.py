@@ -77,7 +77,7 @@ def _attempts(facts: Facts, shrunk: Shrunk, trials: Trials) -> Iterator[Callable
 
 
 def _has_other_limit(whole: TracedViolation, shrunk: Shrunk) -> bool:
-    """Under the limit that a cut has left, even an ordinary value may fail."""
+    """Returns whether the cut has moved the limit, so that even an ordinary value may fail."""
     return any(x.violation.valid != whole.violation.valid for x in shrunk.outcome.violations[:1])
 
 
@@ -87,9 +87,10 @@ def _whole_rows(shrunk: Shrunk) -> Plan:
 
 
 def _shifted(shrunk: Shrunk) -> Shifted | None:
-    traced = next(iter(shrunk.outcome.violations), None)
-    is_shifted = traced and traced.is_shifted and traced.cells and not traced.verbatim
-    return Shifted(traced.cells[0]) if traced and is_shifted else None
+    traced = shrunk.outcome.traced
+    if traced and traced.is_shifted and traced.cells and not traced.verbatim:
+        return Shifted(traced.cells[0])
+    return None
 
 
 def _too_few_frames(facts: Facts) -> TooFewFrames | None:
@@ -106,10 +107,8 @@ def _counter(shrunk: Shrunk, trials: Trials) -> Counter | None:
     counters = trials.run(plan, question=ListCounters()).counters
     for name, value in islice((each for each in counters.items() if each[1]), MAX_COUNTERS):
         moved = trials.run(shrunk.plan, patches=(SetCounter(name, value + 1),)).failures[:1]
-        if (
-            moved == [shrunk.target.failure]
-            and moved[0].message != shrunk.outcome.failures[0].message
-        ):
+        is_same_failure = moved == [shrunk.target.failure]
+        if is_same_failure and moved[0].message != shrunk.outcome.failures[0].message:
             return Counter(name, value)
     return None
 
@@ -117,9 +116,8 @@ def _counter(shrunk: Shrunk, trials: Trials) -> Counter | None:
 def _counts_up(traced: TracedViolation) -> bool:
     """Returns whether the offending indices are all those from the limit on, as positions are."""
     first = traced.violation.valid[1] + 1
-    return bool(traced.values) and all(
-        x == first + n for n, x in enumerate(traced.values[:-1] or traced.values)
-    )
+    listed = traced.values[:-1] or traced.values  # the last one may stand for many
+    return bool(listed) and listed == tuple(first + n for n in range(len(listed)))
 
 
 def _is_everywhere(facts: Facts) -> bool:
@@ -143,15 +141,16 @@ def _bad_weight(shrunk: Shrunk, trials: Trials) -> BadWeight | None:
 
 
 def _random_draw(shrunk: Shrunk) -> RandomDraw | None:
-    traced = next(iter(shrunk.outcome.violations), None)
+    traced = shrunk.outcome.traced
     # With dropout, all that follows it is random. Values of the batch are the better answer there.
-    is_random = traced and traced.draw and not traced.inputs and shrunk.needs_seed
-    return RandomDraw(traced.draw) if traced and traced.draw and is_random else None
+    if traced and traced.draw and not traced.inputs and shrunk.needs_seed:
+        return RandomDraw(traced.draw)
+    return None
 
 
 def _too_long(facts: Facts, shrunk: Shrunk, trials: Trials) -> TooLong | None:
     """A length is the cause if one less passes, and the limit is the same at every length."""
-    whole, cut = facts.traced, next(iter(shrunk.outcome.violations), None)
+    whole, cut = facts.traced, shrunk.outcome.traced
     if facts.nan_origin or shrunk.needs_seed or facts.failure.kind == Kind.HANG:
         return None
     if whole and not (cut and whole.values and whole.violation.valid == cut.violation.valid):
@@ -170,14 +169,13 @@ def _is_limit(shrunk: Shrunk, trials: Trials, axis: int, length: int) -> bool:
 
     That rules out values that add up, two that clash, and a length that has to be a multiple.
     """
-    best, layout = shrunk.best, shrunk.layout
-    if length < 2 or layout.axes[axis].dependents or layout.has_items_of(axis):
+    if length < 2 or not shrunk.layout.can_repeat(axis):
         return False
 
     def copies(index: int, count: int) -> Plan:
-        return layout.plan((*best[:axis], Kept.of([index] * count), *best[axis + 1 :]))
+        return shrunk.plan_with(axis, Kept.of([index] * count))
 
-    first, last = best[axis][0], best[axis][length]
+    first, last = shrunk.best[axis][0], shrunk.best[axis][length]
     failing = (copies(first, length + 1), copies(last, length + 2), copies(first, length + 3))
     # Not `trials.fails`, which refuses a batch where a healthy value has come to offend.
     fail = all(shrunk.target.failure in trials.run(plan).failures[:1] for plan in failing)
@@ -198,8 +196,7 @@ def _product_of_sizes(facts: Facts, shrunk: Shrunk, trials: Trials) -> ProductOf
                 Kept.of([*x, x[0]]) if n in chosen and x else x for n, x in enumerate(shrunk.best)
             ]
             seen = shrunk.target.violations_in(trials.run(facts.layout.plan(tuple(longer))))
-            if seen and seen[0].violation.value == factor * math.prod(
-                len(longer[n]) for n in chosen
-            ):
+            predicted = factor * math.prod(len(longer[n]) for n in chosen)
+            if seen and seen[0].violation.value == predicted:
                 return ProductOfSizes(chosen, factor)
     return None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from badbatch.batch.discover import Evidence, Reach
+from badbatch.batch.probes import Evidence, Reach
 from badbatch.contract.failure import Failure, Kind
 from badbatch.engine.descent import why_made_by_cut
 from badbatch.replay.outcome import MAX_VIOLATIONS, Outcome, TracedViolation
@@ -24,11 +24,9 @@ class Target:
 
     @property
     def keeps_limit(self) -> bool:
-        """A bare operator has no model, so only its arguments can show the user's own limit."""
-        is_lookup = self.traced and self.traced.verbatim and not self.traced.table
-        return (
-            bool(is_lookup) and self.original.finished and self.original.operators <= BARE_OPERATORS
-        )
+        """Whether the step is a bare lookup. With no model, only its table shows the limit."""
+        is_bare = self.original.finished and self.original.operators <= BARE_OPERATORS
+        return is_bare and bool(self.traced and self.traced.verbatim and not self.traced.table)
 
     @property
     def failure(self) -> Failure:
@@ -37,7 +35,7 @@ class Target:
     @property
     def traced(self) -> TracedViolation | None:
         """The violation in the whole batch, or None for a failure that no rule covers."""
-        return next(iter(self.original.violations), None)
+        return self.original.traced
 
     @property
     def grows_with_size(self) -> bool:

@@ -60,6 +60,7 @@ class Tester:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, *_: object) -> None:
+        """Hears of each import, as a finder on `sys.meta_path` that finds nothing."""
         loading = (x.f_code.co_filename for x, _ in stack() if x.f_code.co_name == "<module>")
         # What a library imports in turn follows by itself.
         if all(is_users(x) or x == "<string>" for x in loading):
@@ -72,7 +73,7 @@ class Tester:
             self._child.send(_Import(module, os.environ.get(_VISIBLE)))
 
     def start(self, folder: Path, visible_gpu: str) -> None:
-        """`visible_gpu` is the CUDA_VISIBLE_DEVICES under which the tests run."""
+        """Starts pytest in `folder`, with `visible_gpu` for CUDA_VISIBLE_DEVICES."""
         self._child.send(_Test(folder, visible_gpu))
 
     def results(self, meanwhile: Callable[[], None]) -> Results:

@@ -91,13 +91,17 @@ class Trials:
             self.replays.runner.restart()
         return outcome
 
-    def judge(self, plan: Plan, **extras: Any) -> tuple[Verdict, Outcome]:
-        """Runs the step until it fails or has passed often enough, and compares with the target."""
-        assert self.target
+    def run_until_failure(self, plan: Plan, **extras: Any) -> Outcome:
+        """Runs the step until it fails, or has passed `conditions.repeats` times."""
         for _ in range(self.conditions.repeats):
-            outcome = self.run(plan, **extras)
-            if outcome.failures:
+            if (outcome := self.run(plan, **extras)).failures:
                 break
+        return outcome
+
+    def judge(self, plan: Plan, **extras: Any) -> tuple[Verdict, Outcome]:
+        """Runs the step, and compares the outcome with the target."""
+        assert self.target
+        outcome = self.run_until_failure(plan, **extras)
         return self.target.verdict(outcome), outcome
 
     def fails(self, plan: Plan, **extras: Any) -> bool:

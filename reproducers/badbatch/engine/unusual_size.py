@@ -15,9 +15,9 @@ def unusual_size(layout: Layout, best: Candidate) -> UnusualSize | None:
         return None
     for axis, where, sizes, items in (*_of_items(layout, rows[0]), *_of_runs(layout, rows[0])):
         size = sizes.pop(rows[0])
-        if not (size and sizes) or min(sizes.values()) < FACTOR * size < FACTOR**2 * max(
-            sizes.values()
-        ):
+        if not (size and sizes):
+            continue
+        if min(sizes.values()) / FACTOR < size < max(sizes.values()) * FACTOR:
             continue
         nearest = min(sizes.values(), key=lambda each: abs(each - size))
         others = (index for index in range(layout.axes[axis].size) if index not in items)

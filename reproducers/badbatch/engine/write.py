@@ -41,7 +41,7 @@ _NEEDS_MINIMAL = (
 def write(
     analysis: Analysis, tester: Tester, scratch: Path, deadline: Deadline, started: float
 ) -> Report:
-    """`started` is when the job began, by `time.monotonic`."""
+    """Writes the files, and returns the report. The job began at `started`, by `time.monotonic`."""
     job, report = analysis.job, masked_report(report_of(analysis), analysis.job.secrets)
     out = Path(job.request.out)
     if isinstance(analysis.result, Audited):
@@ -106,8 +106,9 @@ class _Trying:
         return draft, f"The pytest file did not do as expected here: {complaint}"
 
     def sanitized(self) -> str | None:
-        has_time = self.latest and not self.deadline.all_is_over()
-        return sanitized(self.latest, self.job.device.visible) if self.latest and has_time else None
+        if self.latest is None or self.deadline.all_is_over():
+            return None
+        return sanitized(self.latest, self.job.device.visible)
 
     def _run(self, draft: TestDraft) -> Results:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from badbatch.batch.cut import Plan
-from badbatch.batch.tree import Node
 from badbatch.bundle.packing import own_name, pack, tensors_of
 from badbatch.bundle.step.step import Step
 from badbatch.engine.diagnosis.claims import BadValues, Claim, Control
@@ -56,7 +55,7 @@ class Zeroing:
         cells += source.cells if isinstance(source, BadValues) else ()
         spared = {
             leaf.path: tuple(dict.fromkeys(at for path, at in cells if path == leaf.path))
-            for leaf in numeric_leaves(self.shrunk)
+            for leaf in self.shrunk.numeric_leaves
         }
         return replace(self.shrunk.plan, zeroed=spared)
 
@@ -120,18 +119,6 @@ def _packed(step: Step, blank: Collection[int]) -> bytes | None:
     rest = step.without_batch()
     size = sum(tensor.nbytes for tensor in tensors_of(rest) if id(tensor) not in blank)
     return pack(rest, blank) if size <= 8 * MAX_EMBEDDED_BYTES else None  # it may compress
-
-
-def numeric_leaves(shrunk: Shrunk) -> list[Node]:
-    layout, plan = shrunk.layout, shrunk.plan
-    return [
-        leaf
-        for leaf in layout.root.leaves()
-        if layout.is_alive(leaf.path, plan)
-        and (leaf.is_array or isinstance(leaf.value, list))
-        and leaf.numbers() is not None
-        and all(plan.along(leaf, dim) for dim in range(len(leaf.shape)))
-    ]
 
 
 def _is_odd(tensor: torch.Tensor) -> bool:

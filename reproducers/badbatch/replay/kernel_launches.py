@@ -44,9 +44,9 @@ class KernelLaunches:
                 return launch.run_as_given()
         with unobserved(), operators.paused():
             memory = self._interpreted(launch)
-            for overrun in memory.overruns.values() if self.on_violation else ():
-                assert self.on_violation
-                self.on_violation(self._traced(launch.name, overrun, tensors))
+            if self.on_violation:
+                for overrun in memory.overruns.values():
+                    self.on_violation(self._traced(launch.name, overrun, tensors))
             self.trace.add_launch([*tensors.values()], [tensors[x] for x in memory.written])
         return None
 

@@ -136,9 +136,14 @@ class Outcome:
     log: tuple[LogEntry, ...] = ()  # what the trial process logged meanwhile
 
     @property
+    def traced(self) -> TracedViolation | None:
+        """The first violation, if a rule was broken."""
+        return next(iter(self.violations), None)
+
+    @property
     def nan_origin(self) -> NanOrigin | None:
         """Where the NaN behind the first failure was made, if one was traced."""
-        first = self.violations[0] if self.violations else self.raised
+        first = self.traced or self.raised
         return first.nan_origin if first else None
 
     @property

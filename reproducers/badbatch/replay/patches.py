@@ -29,7 +29,7 @@ _LOOKUPS = ("aten.embedding", "aten._embedding_bag", "aten.index", "aten.index_s
 
 
 class Patch:
-    """A change at one of these places. By default, each passes unchanged."""
+    """A change to a trial. A subclass overrides the methods that it needs; the rest do nothing."""
 
     def around(self, model: Any) -> contextlib.AbstractContextManager[Any]:
         """Holds for the whole step."""
@@ -131,15 +131,11 @@ class FiniteWeights(Patch):
     name: str
 
     def before_kernel(self, call: Call, weights: Weights) -> Call:
-        def finite(tensor: torch.Tensor) -> torch.Tensor:
-            if not (internals.has_values(tensor) and tensor.is_floating_point()):
-                return tensor
-            name = weights.get(tensor.untyped_storage().data_ptr())
-            bad = ~tensor.isfinite() if name == self.name else tensor.isnan() if name else None
-            return tensor.masked_fill(bad, 1) if bad is not None and bad.any() else tensor
+        def finite(tensor: torch.Tensor, name: str) -> torch.Tensor:
+            bad = ~tensor.isfinite() if name == self.name else tensor.isnan()
+            return tensor.masked_fill(bad, 1) if bad.any() else tensor
 
-        arguments: Any = map_tensors(finite, (call.args, dict(call.kwargs)))
-        return call if call.operator.is_view else Call(call.operator, *arguments)
+        return _with_weights_changed(call, weights, finite)
 
 
 @dataclass(frozen=True)
@@ -147,17 +143,11 @@ class SmallWeights(Patch):
     """Scales each weight and buffer down, to at most 0.1."""
 
     def before_kernel(self, call: Call, weights: Weights) -> Call:
-        def small(tensor: torch.Tensor) -> torch.Tensor:
-            has_floats = internals.has_values(tensor) and tensor.is_floating_point()
-            if not (
-                has_floats and tensor.numel() and tensor.untyped_storage().data_ptr() in weights
-            ):
-                return tensor
+        def small(tensor: torch.Tensor, _: str) -> torch.Tensor:
             finite = tensor.nan_to_num(0, 0, 0)
             return finite / (10 * finite.detach().abs().max()).clamp(min=1)
 
-        arguments: Any = map_tensors(small, (call.args, dict(call.kwargs)))
-        return call if call.operator.is_view else Call(call.operator, *arguments)
+        return _with_weights_changed(call, weights, small)
 
 
 @dataclass(frozen=True)
@@ -187,9 +177,8 @@ class SetCounter(Patch):
         path, _, name = self.name.rpartition(".")
         owner = model.get_submodule(path)
         old = getattr(owner, name)
-        setattr(
-            owner, name, torch.full_like(old, self.value) if torch.is_tensor(old) else self.value
-        )
+        new = torch.full_like(old, self.value) if torch.is_tensor(old) else self.value
+        setattr(owner, name, new)
         try:
             yield
         finally:
@@ -248,6 +237,21 @@ class _Rewriting(TorchFunctionMode):
         args, kwargs = [*args], {**(kwargs or {})}
         self._rewrite(getattr(func, "__name__", "").strip("_"), args, kwargs)
         return func(*args, **kwargs)
+
+
+def _with_weights_changed(
+    call: Call, weights: Weights, change: Callable[[torch.Tensor, str], torch.Tensor]
+) -> Call:
+    """Returns the call with `change(tensor, name)` in place of each float weight that it reads."""
+
+    def changed(tensor: torch.Tensor) -> torch.Tensor:
+        has_floats = internals.has_values(tensor) and tensor.is_floating_point() and tensor.numel()
+        name = weights.get(tensor.untyped_storage().data_ptr()) if has_floats else None
+        return change(tensor, name) if name else tensor
+
+    if call.operator.is_view:  # it must go on sharing the weight's storage
+        return call
+    return Call(call.operator, *map_tensors(changed, (call.args, dict(call.kwargs))))
 
 
 def _padded(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:

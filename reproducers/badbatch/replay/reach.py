@@ -12,7 +12,7 @@ from badbatch.hooks import internals
 from badbatch.hooks.operators import Call
 from badbatch.replay.patches import Weights
 
-ELEMENTS_AFTER_VIOLATION = 1 << 25  # that a hasty run computes; a fraction of a second
+ELEMENTS_AFTER_VIOLATION = 1 << 25  # that the first replay computes; a fraction of a second
 ELEMENTS_OF_WHOLE_RUN = 1 << 31  # that the audit may compute on a CPU; about a minute
 
 
@@ -43,7 +43,8 @@ class WorkLimit:
 
 
 def whole_run_elements() -> float:
-    """A batch that filled a GPU must not fill the host: autograd may keep most that is computed."""
+    """Returns how many elements a run of the whole batch may compute on a CPU."""
+    # A batch that filled a GPU must not fill the host: autograd may keep most that is computed.
     return min(ELEMENTS_OF_WHOLE_RUN, memory_bytes() / 8)
 
 

@@ -26,8 +26,9 @@ NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 def serve(
     load_step: Callable[[], LoadedStep], threads: int, uncached: bool, engine: Channel
 ) -> None:
-    """Its first message is None, or else what kept it from loading the step.
+    """Answers the engine's requests until it hangs up.
 
+    The first message that it sends is None, or else what kept it from loading the step.
     Each later one is an `Outcome`, or the name of a module that the step was slow to import.
     """
     os.environ.update({NO_CACHING: "1"} if uncached else {})

@@ -81,10 +81,10 @@ class Trace(Observer):
         self._numbering = Numbering()
         self._leaves: list[Node] = []
         self.nans = NanWatcher(watch.site, watch.backward_of, self._first_cell)
-        self.recording = (
-            Recording(watch.site, weights) if trial.question == ListOperators() else None
-        )
-        self.reach, self.last_call = WorkLimit(weights), LastCall(trial.question == NameCall())
+        is_listed = trial.question == ListOperators()
+        self.recording = Recording(watch.site, weights) if is_listed else None
+        self.work_limit = WorkLimit(weights)
+        self.last_call = LastCall(trial.question == NameCall())
         self.read: set[str] = set()
         self.work = self.operators = self.elements = 0
         self.refused: RaisedCall | None = None  # the last call that raised
@@ -103,21 +103,21 @@ class Trace(Observer):
         self.read.clear()
 
     def observe(self, call: Call) -> Any:
-        for patch in self._trial.patches if isinstance(call.operator, internals.Operator) else ():
+        is_operator = isinstance(call.operator, internals.Operator)  # unlike `torch.cond`
+        for patch in self._trial.patches if is_operator else ():
             if self._is_batching:
                 paths = self.inputs_of([*tensors_in(call.args)])
-                call = patch.while_batching(
-                    call, [x.pattern for x in self._leaves if x.path in paths]
-                )
+                patterns = [leaf.pattern for leaf in self._leaves if leaf.path in paths]
+                call = patch.while_batching(call, patterns)
             call = patch.before_kernel(call, self._weights)
         operation = None
         if self.recording:
             with operators.paused():
                 operation = self.recording.reading(call)
         try:
-            result = self._run_noted(call) if self.last_call.is_on else call.run()
+            result = self._run_noted(call) if is_operator and self.last_call.is_on else call.run()
         except Exception as error:
-            if isinstance(call.operator, internals.Operator):
+            if is_operator:
                 self.refused = RaisedCall(call, operation, self._watch.site(), error)
             raise
         try:
@@ -129,7 +129,7 @@ class Trace(Observer):
             if error_texts.kills_context(error):
                 raise
             log.debug("cannot follow values through %s: %s", call.operator, faults.describe(error))
-        self.reach.spend(call, result)
+        self.work_limit.spend(call, result)
         return result
 
     def add_launch(self, tensors: Sequence[Tensor], written: Sequence[Tensor]) -> None:
@@ -151,11 +151,8 @@ class Trace(Observer):
         slot = next((number for number, each in enumerate(tensors) if each is found.tensor), 0)
         on_gpu = any(each.is_cuda for each in tensors)
         self.read |= self.inputs_of(tensors)  # the kernel will only be given a repaired copy
-        table = (
-            self._weights.get(_address(tensors[0]))
-            if slot and internals.has_values(tensors[0])
-            else None
-        )
+        has_table = slot and internals.has_values(tensors[0])
+        table = self._weights.get(_address(tensors[0])) if has_table else None
         traced = TracedViolation(
             violation, slot, table=table, operators=self.operators, on_gpu=on_gpu
         )
@@ -172,8 +169,6 @@ class Trace(Observer):
         return {}
 
     def _run_noted(self, call: Call) -> Any:
-        if not isinstance(call.operator, internals.Operator):
-            return call.run()
         with self.last_call.noting(call.name, call.named()):
             return call.run()
 

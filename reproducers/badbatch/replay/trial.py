@@ -42,7 +42,6 @@ from badbatch.processes import guest
 from badbatch.replay import device as devices
 from badbatch.replay import own_errors
 from badbatch.replay.counters import noting_counters
-from badbatch.replay.device import lasting_error
 from badbatch.replay.kernel_launches import KernelLaunches
 from badbatch.replay.long_recurrence import whole_if_long
 from badbatch.replay.outcome import (
@@ -195,9 +194,9 @@ class _Run:
         )
         backward = step.backward or step.has("step")
         self.trace = Trace(trial, watch, _weights(step.model), backward, self.loaded.needs_compiler)
-        self.trace.reach.bytes_left = self.loaded.weights_that_fit
+        self.trace.work_limit.bytes_left = self.loaded.weights_that_fit
         if trial.question == ListViolations() and device == "cpu":
-            self.trace.reach.elements_left = whole_run_elements()
+            self.trace.work_limit.elements_left = whole_run_elements()
         interprets = trial.conditions.interprets or device == "cpu"
         noting = self._note if is_guarded else None
         kernels = KernelLaunches(interprets, self.trace, watch.site, noting)
@@ -221,10 +220,10 @@ class _Run:
         except _Unrepairable:
             pass
         except OutOfReach:
-            finished = self.trace.reach.bytes_left < 0  # that is as far as any run gets
+            finished = self.trace.work_limit.bytes_left < 0  # that is as far as any run gets
         except (Exception, SystemExit) as caught:
             error = caught
-        lasting = lasting_error(device)
+        lasting = devices.lasting_error(device)
         raised = self._raised(error or lasting, lasting, built=batch is not None)
         kind = error_texts.kind_of(raised.failure.message) if raised else None
         # An extension may have a context of its own, and a CPU has no device to ask.
@@ -237,7 +236,7 @@ class _Run:
             tuple(self.violations),
             raised,
             finished=finished and not raised,
-            was_cut_short=self.trace.reach.elements_left < 0,
+            was_cut_short=self.trace.work_limit.elements_left < 0,
             needs_restart=needs_restart,
             read=frozenset(self.trace.read),
             work=self.trace.work,
@@ -266,10 +265,9 @@ class _Run:
         return value
 
     def _patched(self, call: Call) -> Call:
-        for patch in self.trial.patches:
-            call = (
-                patch.before_check(call) if isinstance(call.operator, internals.Operator) else call
-            )
+        if isinstance(call.operator, internals.Operator):
+            for patch in self.trial.patches:
+                call = patch.before_check(call)
         return whole_if_long(call, self.trace)
 
     def _on_violation(self, violation: Violation, found: BadArgument, call: Call) -> bool:
@@ -297,7 +295,7 @@ class _Run:
         if self.trial.question == TellEarly() and len(self.violations) == 1:
             self.loaded.tell_early(Outcome(tuple(self.violations), is_early=True))
             if self.loaded.device == "cpu":
-                self.trace.reach.elements_left = ELEMENTS_AFTER_VIOLATION
+                self.trace.work_limit.elements_left = ELEMENTS_AFTER_VIOLATION
 
     def _raised(
         self, error: BaseException | None, lasting: Exception | None, built: bool
@@ -318,11 +316,8 @@ class _Run:
             op, site = refused.call.name, refused.site if in_backward else site
             self._keep(refused.call, refused.operation, None, in_backward)
         name = type(error).__name__
-        kind = (
-            Kind.OUT_OF_MEMORY
-            if isinstance(error, MemoryError)
-            else error_texts.kind_of(message) or name
-        )
+        ran_out = isinstance(error, MemoryError)
+        kind = Kind.OUT_OF_MEMORY if ran_out else error_texts.kind_of(message) or name
         if kind == Kind.OUT_OF_MEMORY:  # which allocation is one too many moves with the size
             failure = Failure(kind, message=message)
         else:
@@ -330,14 +325,18 @@ class _Run:
                 kind if built else Kind.INVALID_BATCH, op, site.module, site.line, message
             )
         file = frames[0][0].f_code.co_filename
-        by_torch = bool(op) or file.startswith(_TORCH) or not built
-        by_system = isinstance(error, OSError)
-        by_compiler = internals.is_compiler_file(file)
-        nan_origin, call = self.trace.nans.latest, self.trace.last_call.behind(error)
         may_be_ours = built and not op and kind == name  # no operator or device has claimed it
         refusal = guest.refusal_behind(error) if may_be_ours else None
         return TracedFailure(
-            *(failure, name, by_torch, nan_origin, site, in_backward, by_compiler, by_system, call),
+            failure,
+            name,
+            by_torch=bool(op) or file.startswith(_TORCH) or not built,
+            nan_origin=self.trace.nans.latest,
+            site=site,
+            in_backward=in_backward,
+            by_compiler=internals.is_compiler_file(file),
+            by_system=isinstance(error, OSError),
+            call=self.trace.last_call.behind(error),
             own_place=own_errors.place_of_own(error) if may_be_ours else None,
             refusal=str(refusal) if refusal else None,
             globals_read=own_errors.globals_behind(error),

@@ -20,26 +20,25 @@ SWEEP_ALWAYS_BELOW = 32  # evidence that only the length matters would save litt
 
 def minimise(search: Search) -> None:
     """Returns once no single kept index can go. Raises `Stopped` if the budget ends first."""
-
-    def on_each_axis(move: Callable[[Search, int], None]) -> Callable[[Search], None]:
-        def run(search: Search) -> None:
-            for axis in range(len(search.best)):
-                if move is thin and search.is_monotone and axis not in search.by_length:
-                    search.by_length[axis] = _only_length_matters(search, axis, at_any_length=True)
-                if move is thin and search.by_length.get(axis):
-                    continue
-                if move in (halve, trim) or not _is_counted(search, axis):
-                    move(search, axis)
-
-        return run
-
     # Cheapest first. Any gain starts over, so the costly passes only see small batches.
-    tiers = [*map(on_each_axis, (halve, trim, thin, scan_lengths)), trade_off, on_each_axis(sweep)]
+    tiers = [
+        *map(_on_each_axis, (halve, trim, thin, scan_lengths)),
+        trade_off,
+        _on_each_axis(sweep),
+    ]
     tier = 0
     while tier < len(tiers):
         before = search.best
         tiers[tier](search)
         tier = tier + 1 if search.best == before else 0
+
+
+def _on_each_axis(move: Callable[[Search, int], None]) -> Callable[[Search], None]:
+    def run(search: Search) -> None:
+        for axis in range(len(search.best)):
+            move(search, axis)
+
+    return run
 
 
 def follow(search: Search, indices: Mapping[int, int], exact: bool) -> bool:
@@ -75,6 +74,10 @@ def halve(search: Search, axis: int) -> None:
 
 def thin(search: Search, axis: int) -> None:
     """Deletes quarters for as long as one can go. Finds a few bad indices that lie far apart."""
+    if search.is_monotone and axis not in search.by_length:
+        search.by_length[axis] = _only_length_matters(search, axis, at_any_length=True)
+    if search.by_length.get(axis) or _is_counted(search, axis):
+        return
     while (count := len(search.best[axis])) > 3 and _delete_chunks(search, axis, (count + 3) // 4):
         pass
 
@@ -87,6 +90,8 @@ def trim(search: Search, axis: int) -> None:
 
 def scan_lengths(search: Search, axis: int) -> None:
     """Tries lengths one by one, for inputs that need a multiple and failures that come and go."""
+    if _is_counted(search, axis):
+        return
     kept, passing = search.best[axis], list[int]()
     for count in _lengths_below(len(kept)):
         for part in islice(_windows(search, axis, count), MAX_WINDOWS):
@@ -105,7 +110,11 @@ def scan_lengths(search: Search, axis: int) -> None:
 
 def sweep(search: Search, axis: int) -> None:
     """Deletes ever smaller chunks, down to single indices, which shows the axis minimal."""
-    if search.by_length.get(axis) or _only_length_matters(search, axis):
+    if (
+        _is_counted(search, axis)
+        or search.by_length.get(axis)
+        or _only_length_matters(search, axis)
+    ):
         return
     chunk = len(search.best[axis])
     while chunk:
@@ -199,6 +208,7 @@ def _spread(first: int, last: int) -> list[int]:
 
 
 def _longest_gain(search: Search, grown: dict[int, Kept], axis: int) -> int:
+    """Returns the most indices of `axis` that, beside `grown`, are smaller than the best."""
     gain, loss, elements = 0, len(search.best[axis]), search.elements(search.best)
     while loss - gain > 1:
         count = (gain + loss) // 2

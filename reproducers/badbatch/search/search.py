@@ -68,7 +68,7 @@ class Search:
 
     def judge(self, candidate: Candidate) -> Verdict:
         """Runs a trial, unless this candidate was tried before."""
-        if any(len(kept) < extent.floor for extent, kept in self._axes_of(candidate)):
+        if any(len(kept) < x.floor for x, kept in zip(self.extents, candidate, strict=True)):
             return Verdict.INVALID
         if candidate not in self._verdicts:
             if self.is_monotone and any(self._is_within(candidate, x) for x in self.passing()):
@@ -81,7 +81,7 @@ class Search:
     def attempt(self, changes: Mapping[int, Kept]) -> Verdict:
         """Tries the best with some axes changed. `FAILS` means that it is the new best."""
         candidate = self.varied(changes)
-        if not self.is_smaller(candidate):
+        if self._weight(candidate) >= self._weight(self.best):
             return Verdict.INVALID
         verdict = self.judge(candidate)
         if verdict is Verdict.FAILS:
@@ -91,9 +91,6 @@ class Search:
 
     def accepts(self, changes: Mapping[int, Kept]) -> bool:
         return self.attempt(changes) is Verdict.FAILS
-
-    def is_smaller(self, candidate: Candidate) -> bool:
-        return self._weight(candidate) < self._weight(self.best)
 
     def passing(self) -> list[Candidate]:
         """Returns the candidates that were seen to pass, with every axis that is known now."""
@@ -117,6 +114,3 @@ class Search:
 
     def _weight(self, candidate: Candidate) -> tuple[int, int]:
         return self.elements(candidate), sum(map(len, candidate))
-
-    def _axes_of(self, candidate: Candidate) -> Iterable[tuple[Extent, Kept]]:
-        return zip(self.extents, candidate, strict=True)

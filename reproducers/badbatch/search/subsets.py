@@ -43,11 +43,10 @@ class Accepting(Generic[T]):
     def run(
         self, holds: Callable[[list[T]], bool], smaller: Callable[[T], list[T]], trials: int
     ) -> None:
-        """`smaller` gives the changes to try in place of one that fails by itself."""
+        """Makes up to `trials` tries. `smaller` gives what to try for a change that fails alone."""
         while self.untried and (trials := trials - 1) >= 0:
-            does_hold = holds(
-                [*self.accepted, *self.untried[0]]
-            )  # it may raise, and leave it there
+            # The group stays among the untried ones if `holds` raises.
+            does_hold = holds([*self.accepted, *self.untried[0]])
             group = self.untried.popleft()
             if does_hold:
                 self.accepted += group

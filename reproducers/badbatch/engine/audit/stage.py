@@ -2,14 +2,13 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 
 from badbatch.bundle.record import Culprit
 from badbatch.engine.audit import values
 from badbatch.engine.audit.verdict import Verdict
-from badbatch.engine.audit.verdicts import verdict_on
+from badbatch.engine.audit.verdicts import verdict_on, with_faulty_rows
 from badbatch.engine.audit.whole import Effect, Whole
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.diagnose import Diagnosis
@@ -54,7 +53,7 @@ def audit(
     whole = Whole(diagnosis.facts, shrunk, shrunk.trials(Trials(replays, deadline.audit_is_over)))
     with contextlib.suppress(Stopped):
         if diagnosis.is_complete and shrunk.target.is_of_whole_batch:
-            found = replace(found, verdict=next(_verdicts(diagnosis, whole)))
+            found = replace(found, verdict=_first_that_holds(diagnosis.source, whole))
             found = replace(found, chain=_chain(whole, found.verdict.source))
             found = replace(found, fix=_fix(whole, found.verdict, culprit))
         found = replace(found, is_complete=diagnosis.is_complete)
@@ -71,27 +70,21 @@ def _without_a_run(diagnosis: Diagnosis) -> Verdict:
     return values.as_traced(diagnosis.facts, source) if is_whole else Verdict(source)
 
 
-def _verdicts(diagnosis: Diagnosis, whole: Whole) -> Iterator[Verdict]:
-    """The last claim is that of no source, which always holds."""
-    for claim in _claims(diagnosis, whole):
+def _first_that_holds(source: Claim | None, whole: Whole) -> Verdict:
+    """Tries the diagnosis's claim, then the later suggestions, and at last no claim at all."""
+    later = (x for x in suggestions(whole.facts, whole.shrunk, whole.trials) if x != source)
+    for claim in chain([source], later) if source else ():
         if verdict := verdict_on(whole, claim):
-            yield verdict
+            return verdict
         log.debug("the whole batch refutes %s", type(claim).__name__)
-
-
-def _claims(diagnosis: Diagnosis, whole: Whole) -> Iterator[Claim | None]:
-    if diagnosis.source:
-        yield diagnosis.source
-        later = suggestions(whole.facts, whole.shrunk, whole.trials)
-        yield from (each for each in later if each != diagnosis.source)
-    yield None
+    return with_faulty_rows(whole, None)
 
 
 def _chain(whole: Whole, source: Claim | None) -> tuple[Link, ...]:
     if not isinstance(source, BadValues) or source.verbatim:
         return ()
     followed = whole.trials.run(whole.shrunk.plan, question=FollowLeaf(source.cells[0][0]))
-    return followed.violations[0].chain if followed.violations else ()
+    return followed.traced.chain if followed.traced else ()
 
 
 def _fix(whole: Whole, verdict: Verdict, culprit: Culprit | None) -> Fix | None:

@@ -12,7 +12,7 @@ from badbatch.batch.remap import Remap
 from badbatch.engine.audit.verdict import Verdict, offenders
 from badbatch.engine.audit.whole import Effect, Whole
 from badbatch.engine.diagnosis.claims import BadValues, Change, Edits
-from badbatch.engine.diagnosis.facts import Facts
+from badbatch.engine.diagnosis.facts import MAX_CELLS, Facts
 from badbatch.engine.diagnosis.regions import blank_region, box_text
 from badbatch.output.wording import value_text
 from badbatch.replay.outcome import TracedViolation
@@ -20,7 +20,6 @@ from badbatch.replay.outcome import TracedViolation
 MAX_ROUNDS = 3  # a repair lets the step reach calls that it had not reached
 MAX_ALONE = 256  # rows that are each run by themselves
 MAX_REPAIRS = 4
-MAX_CELLS = 20_000
 
 
 def as_traced(facts: Facts, claim: BadValues) -> Verdict:
@@ -34,7 +33,7 @@ def as_traced(facts: Facts, claim: BadValues) -> Verdict:
 
 
 def refused_values(whole: Whole, claim: BadValues) -> Verdict:
-    """The trace is evidence enough for these. A run adds those that the first replay missed."""
+    """Accepts values that the trace leads to, and adds those that the first replay missed."""
     facts, traced = whole.facts, as_traced(whole.facts, claim)
     assert traced.repair and traced.offenders
     if whole.is_costly:
@@ -60,7 +59,7 @@ def needed_values(whole: Whole, claim: BadValues) -> Verdict | None:
         return None
     (first, repair, effect), cells = held[0], tuple(cell for each in held for cell in each[0])
     region = blank_region(facts, [*first])
-    listed = [*dict.fromkeys([*repair.edits, *(region.cells(facts, MAX_CELLS) if region else ())])]
+    listed = [*dict.fromkeys([*repair.edits, *(region.cells(facts) if region else ())])]
     found = offenders(facts.layout, len(listed), listed, (), complete=True)
     control = None if whole.cuts else _control(facts, repair.edits, len(repair.edits), effect)
     return Verdict(replace(claim, cells=cells), found, control, None if whole.cuts else repair)
@@ -79,7 +78,7 @@ def _widened(
 
 
 def _hidden_by_batching(whole: Whole) -> Iterator[TracedViolation]:
-    """An index past the end of its own graph lands in the next one, unless that graph is alone."""
+    """Runs each graph alone, since in a batch an index past its end lands in the next graph."""
     if whole.facts.traced and whole.facts.traced.is_shifted:
         for row in whole.rows[:MAX_ALONE]:
             yield from whole.only([row]).after().same
@@ -106,17 +105,15 @@ def _in_range(value: float, traced: TracedViolation) -> float:
 def _remaps(facts: Facts, claim: BadValues) -> Iterator[Remap]:
     """Repairs values by their range, where there are too many to list."""
     assert facts.traced
-    field, (low, high) = facts.layout.nodes[claim.cells[0][0]].pattern, facts.traced.violation.valid
-    for side in ([x for x in facts.offending if x < low], [x for x in facts.offending if x > high]):
-        if side:
-            yield Remap(field, (min(side), max(side)), _in_range(side[0], facts.traced))
+    field = facts.layout.nodes[claim.cells[0][0]].pattern
+    for span in facts.offending_spans(facts.traced.violation.valid):
+        yield Remap(field, span, _in_range(span[0], facts.traced))
 
 
 def _more_like(facts: Facts, edits: Edits) -> Callable[[Effect], Edits]:
     """Returns how to find more cells with the fault of these, and give them the same repair."""
     first, good = next(iter(edits.items()))
-    field = facts.layout.nodes[first[0]].pattern
-    paths = [leaf.path for leaf in facts.layout.root.leaves() if leaf.pattern == field]
+    paths = [leaf.path for leaf in facts.layout.field_of(facts.layout.nodes[first[0]])]
 
     def not_finite(_: Effect) -> Edits:
         places = ((x, np.argwhere(~np.isfinite(facts.values(x)))[:MAX_CELLS]) for x in paths)
@@ -131,7 +128,7 @@ def _more_like(facts: Facts, edits: Edits) -> Callable[[Effect], Edits]:
 
 
 def _control(facts: Facts, edits: Edits, count: int, effect: Effect) -> str:
-    """Names exactly the cells that were changed."""
+    """Words the control of a repair. It names exactly the cells that were changed."""
     cells: list[Cell] = [*edits]
     bad, good = ({*map(value_text, x)} for x in (map(facts.value_at, cells), edits.values()))
     box = box_text(cells) if count == len(cells) > 1 else None

@@ -12,17 +12,17 @@ from badbatch.engine.audit.verdict import Verdict, offenders
 from badbatch.engine.audit.whole import Whole
 from badbatch.engine.diagnosis import claims
 from badbatch.engine.diagnosis.claims import Change, Claim
-from badbatch.engine.zeroing import numeric_leaves
 from badbatch.replay.patches import FiniteWeights, SetCounter, Unshifted
 from badbatch.search.kept import Kept
 
 _OF_ONE_ROW = claims.BadValues | claims.TooLong | claims.UnusualSize
 
 
-def verdict_on(whole: Whole, claim: Claim | None) -> Verdict | None:
-    """Returns None if the whole batch refutes it. Other rows may have a fault of the same kind."""
+def verdict_on(whole: Whole, claim: Claim) -> Verdict | None:
+    """Returns what the whole batch bears out of a claim, or None if it refutes the claim."""
     if found := _verdict(whole, claim):
         return found
+    # Other rows may have a fault of the same kind, so the claim may still hold without them.
     if not isinstance(claim, _OF_ONE_ROW) or not (rows := faulty_rows(whole)):
         return None
     assert whole.facts.layout.batch_axis is not None
@@ -35,7 +35,7 @@ def verdict_on(whole: Whole, claim: Claim | None) -> Verdict | None:
     return replace(found, offenders=more, control=None)
 
 
-def _verdict(whole: Whole, claim: Claim | None) -> Verdict | None:
+def _verdict(whole: Whole, claim: Claim) -> Verdict | None:
     traced = whole.facts.traced
     match claim:
         case claims.BadValues(verbatim=True):
@@ -66,39 +66,33 @@ def _verdict(whole: Whole, claim: Claim | None) -> Verdict | None:
             return Verdict(claim) if _fails_on_healthy_input(whole) else None
         case claims.ProductOfSizes() | claims.GrowingLoss():
             return Verdict(claim)  # their numbers are those of the whole batch already
-    return _with_rows(whole, claim)
+    return with_faulty_rows(whole, claim)
 
 
 def _if_cured(whole: Whole, claim: Claim, change: Change, subject: str) -> Verdict | None:
     if not (effect := whole.after(change)).is_gone:
         return None
-    control = f"{subject} {'passes' if effect.passes else 'gets past this failure'}"
-    return Verdict(claim, control=control, repair=change)
+    return Verdict(claim, control=f"{subject} {effect.verb}", repair=change)
 
 
-def _with_rows(whole: Whole, claim: Claim | None) -> Verdict:
+def with_faulty_rows(whole: Whole, claim: Claim | None) -> Verdict:
+    """Accepts a claim that needs no run, and adds the rows without which the failure is gone."""
     facts = whole.facts
-    is_of_size = facts.failure.kind == Kind.HANG or (
-        facts.traced and facts.traced.violation.kind.is_limit
-    )
-    if is_of_size or not (rows := faulty_rows(whole)):
+    is_limit = facts.traced and facts.traced.violation.kind.is_limit
+    if is_limit or facts.failure.kind == Kind.HANG or not (rows := faulty_rows(whole)):
         return Verdict(claim)
     effect, listed = whole.without(rows).after(), " and ".join(map(str, rows))
-    passes = "passes" if effect.passes else "gets past this failure"
-    control = f"without row{'s' if rows[1:] else ''} {listed}, the batch {passes}"
+    control = f"without row{'s' if rows[1:] else ''} {listed}, the batch {effect.verb}"
     return Verdict(claim, offenders(facts.layout, 0, (), rows, complete=True), control)
 
 
 def _too_long(whole: Whole, claim: claims.TooLong) -> Verdict | None:
     """A length is the limit if the whole batch passes at it, and fails at one more."""
     facts, axis, length = whole.facts, claim.axis, claim.passes_at
-    size = facts.layout.axes[axis].size
+    size, dim = facts.layout.axes[axis].size, facts.layout.axes[axis].dims[0]
     if facts.failure.kind == Kind.OUT_OF_MEMORY:  # the other axes take memory too
         length = _longest_that_fits(whole, axis, length)
-    ends = (
-        Kept.first(length + 1),
-        Kept(((size - length - 1, size),)),
-    )
+    ends = Kept.first(length + 1), Kept(((size - length - 1, size),))
     lengths = real_lengths(facts.layout, axis)
     # If it matters which indices are kept, then their values are at fault, or they are padding.
     at_ends = (whole.after(Change(cuts={axis: end})).is_there for end in ends)
@@ -108,10 +102,9 @@ def _too_long(whole: Whole, claim: claims.TooLong) -> Verdict | None:
         return None
     if not (effect := whole.after(Change(cuts={axis: Kept.first(length)}))).is_gone:
         return None
-    passes = "passes" if effect.passes else "gets past this failure"
-    control = f"along {facts.layout.axes[axis].name}, {length + 1} fails, {length} {passes}"
-    if lengths is None and (facts.layout.has_one_row or facts.layout.axes[axis].dims[0].ragged):
-        row = row_of(facts.layout, (facts.layout.axes[axis].dims[0].paths[0], ()))
+    control = f"along {facts.layout.axes[axis].name}, {length + 1} fails, {length} {effect.verb}"
+    if lengths is None and (facts.layout.has_one_row or dim.ragged):
+        row = row_of(facts.layout, (dim.paths[0], ()))
         too_long = {} if row is None else {row: size}
     else:
         too_long = {row: x for row, x in enumerate(lengths or ()) if x > length}
@@ -140,6 +133,6 @@ def _longest_that_fits(whole: Whole, axis: int, most: int) -> int:
 
 def _fails_on_healthy_input(whole: Whole) -> bool:
     """Whether the batch fails with ones for values too, and no few rows are at fault."""
-    fields = dict.fromkeys(leaf.pattern for leaf in numeric_leaves(whole.shrunk))
+    fields = dict.fromkeys(leaf.pattern for leaf in whole.shrunk.numeric_leaves)
     ones = Change(remaps=tuple(Remap(field, to=1) for field in fields))
     return whole.after(ones).is_there and not faulty_rows(whole)

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from badbatch.batch.cut import Plan
 from badbatch.contract.failure import Failure, Kind
 from badbatch.engine.diagnosis.claims import Change
 from badbatch.engine.diagnosis.facts import Facts
@@ -31,9 +30,16 @@ class Effect:
     def passes(self) -> bool:
         return self.is_gone and self.is_finished and not self.left
 
+    @property
+    def verb(self) -> str:
+        """What a control says that the batch does, once the failure is gone."""
+        return "passes" if self.passes else "gets past this failure"
+
 
 @dataclass(frozen=True)
 class Whole:
+    """The batch as given, or some of its rows. It runs each change only once."""
+
     facts: Facts
     shrunk: Shrunk
     trials: Trials
@@ -66,18 +72,12 @@ class Whole:
             return seen
         layout = self.facts.layout
         plan = layout.plan(layout.whole(change.cuts))
-        outcome = self._run(replace(plan, edits=change.edits, remaps=change.remaps), change)
-        self._seen.append((change, effect := self._effect(outcome, change)))
-        return effect
-
-    def _run(self, plan: Plan, change: Change) -> Outcome:
+        plan = replace(plan, edits=change.edits, remaps=change.remaps)
         # Without a target a trial gets the longest timeout, as the first replay did.
         trials = replace(self.trials, target=None)
-        for _ in range(trials.conditions.repeats):
-            outcome = trials.run(plan, patches=change.patches, question=ListViolations())
-            if outcome.failures:
-                break
-        return outcome
+        outcome = trials.run_until_failure(plan, patches=change.patches, question=ListViolations())
+        self._seen.append((change, effect := self._effect(outcome, change)))
+        return effect
 
     def _effect(self, outcome: Outcome, change: Change) -> Effect:
         target = self.shrunk.target

@@ -1,1 +1,1 @@
-"""Puts what the replays showed into words: the cause, and the likely fix. Runs nothing."""
+"""Puts what the replays showed into words: the cause, and its samples. It runs nothing."""

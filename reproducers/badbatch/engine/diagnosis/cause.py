@@ -41,7 +41,7 @@ def cause(
     rows: Sequence[int] = (),
     set_by: Mapping[str, str] | None = None,
 ) -> str:
-    """`rows` are those at fault, and `set_by` has the statement that made a leaf, by its path."""
+    """Words a claim. `rows` are at fault, and `set_by` has the statement that made each leaf."""
     traced = facts.traced
     if isinstance(source, GrowingLoss):
         return f"{source.text}; in this step, {cause(facts, None)}"

@@ -17,6 +17,8 @@ from badbatch.output import wording
 from badbatch.replay.outcome import NanOrigin, TracedViolation
 from badbatch.search.search import Candidate
 
+MAX_CELLS = 20_000  # of one leaf, that are listed or changed one by one
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -37,6 +39,12 @@ class Facts:
         """The distinct values that the operator refuses; of very many, the first and the last."""
         return frozenset(value for each in self.violations for value in each.values)
 
+    def offending_spans(self, valid: tuple[float, float]) -> list[tuple[float, float]]:
+        """Returns the least and the greatest offending value below `valid`, and those above it."""
+        below = [value for value in self.offending if value < valid[0]]
+        above = [value for value in self.offending if value > valid[1]]
+        return [(min(side), max(side)) for side in (below, above) if side]
+
     @property
     def first_nan_origin(self) -> NanOrigin | None:
         """Where the infinity was made that the NaN came of, or else the NaN."""
@@ -52,11 +60,11 @@ class Facts:
         value: float = self.values(cell[0])[cell[1]].item()
         return value
 
-    def kept_cells(self, path: str, most: int) -> list[Cell]:
-        """Returns the cells of a leaf that the smallest batch keeps, or none if above `most`."""
+    def kept_cells(self, path: str) -> list[Cell]:
+        """Returns the cells of a leaf that the smallest batch keeps, or none if too many."""
         node, plan = self.layout.nodes[path], self.layout.plan(self.best)
         kept = [plan.along(node, dim) for dim in range(len(node.shape))]
-        fits = math.prod(map(len, kept)) <= most
+        fits = math.prod(map(len, kept)) <= MAX_CELLS
         return [(path, at) for at in itertools.product(*kept)] if fits else []
 
     def violation_from(self, cell: Cell) -> TracedViolation | None:

@@ -13,7 +13,7 @@ LENGTH = 16
 
 
 def fingerprint(failure: Failure, statements: Sequence[str], model: Any) -> str:
-    """A model counts as the same if its layers have the same paths and classes."""
+    """Returns the id. A model counts as the same if its layers have the same paths and classes."""
     if isinstance(model, nn.Module):
         layers = [(name, type(module).__name__) for name, module in model.named_modules()]
     else:

@@ -8,7 +8,7 @@ from itertools import islice, product
 import numpy as np
 
 from badbatch.batch.cut import Cell
-from badbatch.engine.diagnosis.facts import Facts
+from badbatch.engine.diagnosis.facts import MAX_CELLS, Facts
 from badbatch.guards.table import IGNORED
 from badbatch.output.wording import value_text
 
@@ -25,10 +25,10 @@ class Region:
         shown = ", ".join(":" if isinstance(each, slice) else str(each) for each in self.index)
         return f"{self.path}[{shown}] is all {value_text(self.value)}"
 
-    def cells(self, facts: Facts, most: int) -> list[Cell]:
+    def cells(self, facts: Facts) -> list[Cell]:
         sizes = zip(self.index, facts.values(self.path).shape, strict=True)
         places = product(*(range(size) if isinstance(x, slice) else [x] for x, size in sizes))
-        return [(self.path, at) for at in islice(places, most)]
+        return [(self.path, at) for at in islice(places, MAX_CELLS)]
 
 
 def box_text(cells: Sequence[Cell]) -> str | None:
@@ -49,7 +49,7 @@ def blank_region(facts: Facts, cells: Sequence[Cell]) -> Region | None:
     The smallest batch keeps one element of a row that is wholly masked. The user needs the row.
     """
     (path, first), value = cells[0], facts.value_at(cells[0])
-    if value not in (0, IGNORED) and np.isfinite(value) and value is not True:  # "hidden"
+    if value not in (0, IGNORED) and np.isfinite(value) and value is not True:  # True may mask
         return None
     values = facts.values(path)
     same = np.isnan(values) if value != value else values == value

@@ -10,7 +10,7 @@ from badbatch.guards.violation import number
 
 
 def stated(facts: Facts, source: claims.Claim | None) -> StatedClaim:
-    """It holds no value that the cause does not show, since a result may be redacted."""
+    """Returns the claim as data. A result may be redacted, so it shows no more than the cause."""
     limit, axes, traced = None, facts.layout.axes, facts.traced
     if isinstance(source, claims.BadValues):
         traced = facts.violation_from(source.cells[0])

@@ -13,10 +13,8 @@ _FRAMES = re.compile(r"frame|mel|fbank|mfcc|spec|video|clip|input_features|feats
 
 def counted_along(layout: Layout, axis: int, count: int) -> str:
     """Returns "74 tokens", or "74 positions" where nothing shows what they are."""
-    name, leaves = (
-        layout.axes[axis].name,
-        [layout.nodes[x.paths[0]] for x in layout.axes[axis].dims],
-    )
+    name = layout.axes[axis].name
+    leaves = [layout.nodes[dim.paths[0]] for dim in layout.axes[axis].dims]
     if name.endswith("length") and any(map(_may_be_tokens, leaves)):
         unit = "tokens"
     elif name.endswith("length") and any(_FRAMES.search(leaf.name) for leaf in leaves):

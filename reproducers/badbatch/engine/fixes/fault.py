@@ -76,7 +76,7 @@ class Fault:
         columns = {at[-1] for _, at in self.offenders.cells if at}
         is_part = len(leaf.shape) > 1 and math.prod(traced.shape) <= math.prod(leaf.shape[:-1])
         column = columns.pop() if is_part and len(columns) == 1 else None
-        paths = (each.path for each in layout.root.leaves() if each.pattern == leaf.pattern)
+        paths = (each.path for each in layout.field_of(leaf))
         parts = (x if column is None else x[..., column] for x in map(self.facts.values, paths))
         values = np.concatenate([part.ravel() for part in parts])
         values = values.astype(np.int64) if values.dtype.kind in "iu" else values  # or sums wrap
@@ -86,8 +86,7 @@ class Fault:
     def _offend(self, values: Array) -> Array:
         """Marks those that lie among the offending ones, of which a trace lists only so many."""
         assert self.traced
-        (low, high), seen = self.traced.violation.valid, self.facts.offending
         marks = np.zeros(values.shape, bool)
-        for side in filter(None, ([x for x in seen if x < low], [x for x in seen if x > high])):
-            marks |= (values >= min(side)) & (values <= max(side))
+        for least, greatest in self.facts.offending_spans(self.traced.violation.valid):
+            marks |= (values >= least) & (values <= greatest)
         return marks

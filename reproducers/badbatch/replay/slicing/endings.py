@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+import numpy as np
 import torch
 
 from badbatch.guards.table import BadArgument, Rule
@@ -74,19 +75,15 @@ def makes_nan(operation: Operation, data_of: Callable[[Value], torch.Tensor | No
         data = data_of(value) if value.dtype.is_floating_point else None
         return data is not None and bool(data.isnan().any())
 
-    is_blank = "empty" in operation.name
-    return not is_blank and any(map(has_nan, operation.outputs)) > any(
-        map(has_nan, operation.inputs)
-    )
+    if "empty" in operation.name:  # its result is whatever the memory held
+        return False
+    return any(map(has_nan, operation.outputs)) and not any(map(has_nan, operation.inputs))
 
 
 def _check_size(operation: Operation, tensors: dict[Value, torch.Tensor]) -> None:
-    shapes = _shapes(operation, tensors)
-    if operation.operator and shapes and torch.Tag.pointwise in operation.operator.tags:
-        rank = max(map(len, shapes))
-        padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
-        if math.prod(map(max, zip(*padded, strict=True))) > MAX_ELEMENTS:
-            raise MemoryError
+    broadcasts = operation.operator and torch.Tag.pointwise in operation.operator.tags
+    if broadcasts and math.prod(np.broadcast_shapes(*_shapes(operation, tensors))) > MAX_ELEMENTS:
+        raise MemoryError
 
 
 def _check_shapes(operation: Operation, tensors: dict[Value, torch.Tensor]) -> None:

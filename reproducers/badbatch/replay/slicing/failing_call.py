@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from badbatch.guards import faults
 from badbatch.guards.table import Rule
 from badbatch.replay.slicing.endings import ProgramRunner
-from badbatch.replay.slicing.listing import Listing, fits, listing
+from badbatch.replay.slicing.listing import Listing, listing
 from badbatch.replay.slicing.program import Program, Value
 from badbatch.replay.slicing.reducing import reduced
 
@@ -25,7 +25,7 @@ class FailingCall:
     def listing(self, rules: Sequence[Rule]) -> Listing | None:
         runner = ProgramRunner(rules)
         try:
-            program = reduced(self.program, self.offender, runner, fits, self.needs_views)
+            program = reduced(self.program, self.offender, runner, self.needs_views)
             found = listing(program, runner)
         except Exception as error:  # the result stands without it
             log.debug("the operators cannot be listed: %s", faults.describe(error))

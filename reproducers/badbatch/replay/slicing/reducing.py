@@ -4,7 +4,6 @@ A value can give way to zeros, and an operation to one of its own inputs. A resu
 place of its operation unless the program would be too long, since that hides how it came about.
 """
 
-import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,21 +12,17 @@ from dataclasses import dataclass, replace
 import torch
 
 from badbatch.replay.slicing.endings import ProgramEnding, ProgramRunner, makes_nan
-from badbatch.replay.slicing.listing import source_of
+from badbatch.replay.slicing.listing import fits, source_of
 from badbatch.replay.slicing.program import Operation, Program, Value
 from badbatch.search.passes import sweep
-from badbatch.search.search import Candidate, Extent, Search, Stopped, Verdict
+from badbatch.search.subsets import search_among
 
 SECONDS = 3.0
 MAX_RESULT = 1 << 21  # elements; an operation that computes more is too slow to run many times
 
 
 def reduced(
-    whole: Program,
-    offender: Value | None,
-    runner: ProgramRunner,
-    fits: Callable[[Program], bool],
-    needs_views: bool,
+    whole: Program, offender: Value | None, runner: ProgramRunner, needs_views: bool
 ) -> Program:
     """Returns a program that `fits`, or else the failing call alone.
 
@@ -101,37 +96,32 @@ def _zeroed(program: Program, holds: Callable[[Program], bool]) -> Program:
     for value in reversed(program.values):
         # How a value came to be zero may be the very point, as for the sum of an empty mask.
         is_zeros = value in program.constants if value.data is None else not value.data.any()
-        if not is_zeros and value in program.values:
-            program = (
-                simpler if holds(simpler := program.replacing({value: _zeros(value)})) else program
-            )
+        if is_zeros or value not in program.values:
+            continue
+        if holds(simpler := program.replacing({value: _zeros(value)})):
+            program = simpler
     return program
 
 
 def _bypassed(program: Program, holds: Callable[[Program], bool]) -> Program:
     """Lets as many operations as possible hand on an input, in place of their result."""
-    operations, constants = program.operations[:-1], set(program.constants)
-    operations = tuple(each for each in operations if each.inputs)
+    operations = [each for each in program.operations[:-1] if each.inputs]
+    constants = set(program.constants)
 
     def likeliest(operation: Operation) -> Value:
         return min(operation.inputs, key=lambda x: x in constants and not x.in_batch)
 
-    def without(candidate: Candidate) -> Program:
+    def keeping(kept: list[Operation]) -> Program:
         changes: dict[Value, Value] = {}
-        for number, operation in enumerate(operations):
-            if number not in candidate[0]:
+        for operation in operations:
+            if operation not in kept:
                 given = likeliest(operation)
                 changes |= dict.fromkeys(operation.outputs, changes.get(given, given))
         return program.replacing(changes)
 
-    search = Search(
-        lambda candidate: Verdict.FAILS if holds(without(candidate)) else Verdict.PASSES,
-        lambda candidate: len(candidate[0]),
-    )
-    search.add_axes([Extent(len(operations), floor=0)])
-    with contextlib.suppress(Stopped):
-        sweep(search, 0)
-    program = without(search.best)
+    search = search_among(operations, lambda kept: holds(keeping(kept)), floor=0)
+    sweep(search, 0)
+    program = keeping([operations[at] for at in search.best[0]])
     others = (
         program.replacing(dict.fromkeys(operation.outputs, given))
         for operation in program.operations[:-1]

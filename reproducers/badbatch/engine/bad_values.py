@@ -104,9 +104,7 @@ class ValueSearch:
 
     def _fewest(self, edits: Edits) -> Edits:
         """Halves a set of edits for as long as one half is enough for the step to pass."""
-        items = [
-            (cell, value) for cell, value in edits.items() if value != self.facts.value_at(cell)
-        ]
+        items = [(cell, new) for cell, new in edits.items() if new != self.facts.value_at(cell)]
         search = search_among(items, lambda some: self._passes(dict(some)))
         halve(search, 0)
         return dict(items[at] for at in search.best[0])

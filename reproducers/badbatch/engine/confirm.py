@@ -63,10 +63,8 @@ def _is_same_failure(unguarded: Outcome, shrunk: Shrunk) -> bool:
     if unguarded.raised is None:
         return False
     seen, wanted = unguarded.raised.failure, shrunk.target.failure
-    matches = (
-        _is_refusal(seen, shrunk.outcome) if shrunk.target.traced else seen.kind == wanted.kind
-    )
-    if not matches:
+    broke_rule = shrunk.target.traced is not None
+    if not (_is_refusal(seen, shrunk.outcome) if broke_rule else seen.kind == wanted.kind):
         return False
     if wanted.kind == Kind.ACCESS_OUT_OF_BOUNDS:  # its line is inside the kernel
         return seen.module == wanted.module or unguarded.raised.in_backward

@@ -12,7 +12,7 @@ from badbatch.contract.failure import Failure, Kind
 from badbatch.contract.report import Elements, Report, Sample, Shape
 from badbatch.engine import flakiness
 from badbatch.engine.audit.stage import Audited, Fix
-from badbatch.engine.audit.verdict import Verdict
+from badbatch.engine.audit.upheld import Upheld
 from badbatch.engine.confirm import Confirmed, Predicted, Refuted, Skipped
 from badbatch.engine.diagnosis.cause import cause, unexplained
 from badbatch.engine.diagnosis.chain import chain
@@ -90,7 +90,7 @@ def report_of(analysis: Analysis) -> Report:
 
 
 def _shrunk(analysis: Analysis, audited: Audited) -> Report:
-    job, diagnosis, verdict = analysis.job, audited.diagnosis, audited.verdict
+    job, diagnosis, upheld = analysis.job, audited.diagnosis, audited.upheld
     shrunk, target, layout = diagnosis.shrunk, diagnosis.shrunk.target, diagnosis.shrunk.layout
     facts = replace(diagnosis.facts, failure=_placed(target))
     matches_log: bool | None = None
@@ -99,10 +99,10 @@ def _shrunk(analysis: Analysis, audited: Audited) -> Report:
         violation = target.traced.violation if target.traced else None
         matches_log, *log_notes = compare(job.log, target.failure, violation)
     uncut = left_whole(layout, shrunk.best)
-    found, named = verdict.offenders, job.shown_samples(_samples(job, facts, verdict))
+    found, named = upheld.offenders, job.shown_samples(_samples(job, facts, upheld))
     if found and named:  # the loader has shown which axis counts the samples
         found = found.model_copy(update={"guessed_rows": None})
-    said = cause(facts, verdict.source, found.rows if found else (), job.capture.set_by)
+    said = cause(facts, upheld.source, found.rows if found else (), job.capture.set_by)
     is_stream = bool(job.capture.samples and job.capture.samples.is_stream)
     access = f". In the smallest batch, {unexplained(facts, x)}" if (x := diagnosis.access) else ""
     return Report(
@@ -111,14 +111,14 @@ def _shrunk(analysis: Analysis, audited: Audited) -> Report:
         device=job.device.name,
         failure=facts.failure,
         cause=led_by(said, named, is_stream) + access,
-        claim=stated(facts, verdict.source),
+        claim=stated(facts, upheld.source),
         call=diagnosis.call,
         fingerprint=fingerprint(target.failure, target.original.statements, job.bundle.step.model),
         chain=chain(facts, audited.chain),
         offenders=found,
         samples=named,
         picture=None if job.request.options.redact else picture(facts, found),
-        control=verdict.control or (diagnosis.control.text if diagnosis.control else None),
+        control=upheld.control or (diagnosis.control.text if diagnosis.control else None),
         **_fix_fields(audited.fix),
         values_that_matter=list(diagnosis.values_that_matter or ()),
         matches_log=matches_log,
@@ -145,15 +145,15 @@ def _placed(target: Target) -> Failure:
     return failure
 
 
-def _samples(job: Job, facts: Facts, verdict: Verdict) -> list[Sample]:
-    if not (found := verdict.offenders):
+def _samples(job: Job, facts: Facts, upheld: Upheld) -> list[Sample]:
+    if not (found := upheld.offenders):
         return []
     cells, layout = [(path, tuple(at)) for path, at in found.cells], facts.layout
     named = samples(job.capture.samples, layout, cells, found.rows)
     # The cause is about the first cell, so its sample leads.
     first = samples(job.capture.samples, layout, cells[:1], ())
     named.sort(key=lambda each: each not in first)
-    if (culprit := job.capture.culprit) and is_behind(culprit, facts, verdict.source):
+    if (culprit := job.capture.culprit) and is_behind(culprit, facts, upheld.source):
         return with_culprit(named, culprit, row_of(layout, cells[0]) or 0)
     return named
 

@@ -44,10 +44,12 @@ class ProcessRunner:
     threads: int
     on_import: Callable[[str], None] = lambda _: None  # hears of a module that a step needs
     chores: list[Callable[[], object]] = field(default_factory=list)  # done while a trial runs
-    on_early: Callable[[Outcome], None] = lambda _: None  # hears of a first violation
     restarts: int = 0
     _uncached: bool = False
     _child: Child | None = None
+
+    def __post_init__(self) -> None:
+        self.on_early: Callable[[Outcome], None] = lambda _: None
 
     def run(self, trial: TrialRequest, timeout: float, stopped: Callable[[], bool]) -> Outcome:
         if trial.conditions.uncached != self._uncached:  # torch reads the variable only once

@@ -21,11 +21,8 @@ SWEEP_ALWAYS_BELOW = 32  # evidence that only the length matters would save litt
 def minimise(search: Search) -> None:
     """Returns once no single kept index can go. Raises `Stopped` if the budget ends first."""
     # Cheapest first. Any gain starts over, so the costly passes only see small batches.
-    tiers = [
-        *map(_on_each_axis, (halve, trim, thin, scan_lengths)),
-        trade_off,
-        _on_each_axis(sweep),
-    ]
+    cheap = map(_on_each_axis, (halve, trim, thin, scan_lengths))
+    tiers = [*cheap, trade_off, _on_each_axis(sweep)]
     tier = 0
     while tier < len(tiers):
         before = search.best

@@ -5,7 +5,7 @@ The smallest batch only suggests a cause. A cut can move a limit, hide a second 
 | Module | Job |
 |---|---|
 | `whole` | runs the whole batch with a change, and says what became of the failure |
-| `verdicts` | holds each kind of claim against such runs; `values` does so for bad values |
+| `checks` | holds each kind of claim against such runs; `values` does so for bad values |
 | `rows` | finds the rows that the failure needs, where no trace leads to them |
 | `stage` | takes the first claim that holds, and then the first fix |
 """

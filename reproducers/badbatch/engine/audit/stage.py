@@ -7,8 +7,8 @@ from itertools import chain, islice
 
 from badbatch.bundle.record import Culprit
 from badbatch.engine.audit import values
-from badbatch.engine.audit.verdict import Verdict
-from badbatch.engine.audit.verdicts import verdict_on, with_faulty_rows
+from badbatch.engine.audit.checks import check, with_faulty_rows
+from badbatch.engine.audit.upheld import Upheld
 from badbatch.engine.audit.whole import Effect, Whole
 from badbatch.engine.deadline import Deadline
 from badbatch.engine.diagnose import Diagnosis
@@ -38,7 +38,7 @@ class Audited:
     """What the report may say. Whatever a stop cut short keeps its default, which says nothing."""
 
     diagnosis: Diagnosis
-    verdict: Verdict
+    upheld: Upheld
     chain: tuple[Link, ...] = ()  # from the source to the failing call
     fix: Fix | None = None
     is_complete: bool = False
@@ -48,34 +48,34 @@ class Audited:
 def audit(
     diagnosis: Diagnosis, replays: Replays, deadline: Deadline, culprit: Culprit | None
 ) -> Audited:
-    shrunk, unaudited = diagnosis.shrunk, Verdict()
+    shrunk, unaudited = diagnosis.shrunk, Upheld()
     found = Audited(diagnosis, unaudited)
     whole = Whole(diagnosis.facts, shrunk, shrunk.trials(Trials(replays, deadline.audit_is_over)))
     with contextlib.suppress(Stopped):
         if diagnosis.is_complete and shrunk.target.is_of_whole_batch:
-            found = replace(found, verdict=_first_that_holds(diagnosis.source, whole))
-            found = replace(found, chain=_chain(whole, found.verdict.source))
-            found = replace(found, fix=_fix(whole, found.verdict, culprit))
+            found = replace(found, upheld=_first_that_holds(diagnosis.source, whole))
+            found = replace(found, chain=_chain(whole, found.upheld.source))
+            found = replace(found, fix=_fix(whole, found.upheld, culprit))
         found = replace(found, is_complete=diagnosis.is_complete)
-    verdict = _without_a_run(diagnosis) if found.verdict is unaudited else found.verdict
-    return replace(found, verdict=verdict, was_interrupted=deadline.interrupted)
+    upheld = _without_a_run(diagnosis) if found.upheld is unaudited else found.upheld
+    return replace(found, upheld=upheld, was_interrupted=deadline.interrupted)
 
 
-def _without_a_run(diagnosis: Diagnosis) -> Verdict:
+def _without_a_run(diagnosis: Diagnosis) -> Upheld:
     """Returns the claim if the first replay alone has shown it."""
     source = diagnosis.source
     if not (isinstance(source, BadValues) and source.verbatim):
-        return Verdict(source if isinstance(source, GrowingLoss) else None)
+        return Upheld(source if isinstance(source, GrowingLoss) else None)
     is_whole = diagnosis.shrunk.target.is_of_whole_batch
-    return values.as_traced(diagnosis.facts, source) if is_whole else Verdict(source)
+    return values.as_traced(diagnosis.facts, source) if is_whole else Upheld(source)
 
 
-def _first_that_holds(source: Claim | None, whole: Whole) -> Verdict:
+def _first_that_holds(source: Claim | None, whole: Whole) -> Upheld:
     """Tries the diagnosis's claim, then the later suggestions, and at last no claim at all."""
     later = (x for x in suggestions(whole.facts, whole.shrunk, whole.trials) if x != source)
     for claim in chain([source], later) if source else ():
-        if verdict := verdict_on(whole, claim):
-            return verdict
+        if upheld := check(whole, claim):
+            return upheld
         log.debug("the whole batch refutes %s", type(claim).__name__)
     return with_faulty_rows(whole, None)
 
@@ -87,9 +87,9 @@ def _chain(whole: Whole, source: Claim | None) -> tuple[Link, ...]:
     return followed.traced.chain if followed.traced else ()
 
 
-def _fix(whole: Whole, verdict: Verdict, culprit: Culprit | None) -> Fix | None:
-    culprit = culprit if is_behind(culprit, whole.facts, verdict.source) else None
-    fault = Fault(whole.facts, verdict.source, verdict.offenders, verdict.repair, culprit)
+def _fix(whole: Whole, upheld: Upheld, culprit: Culprit | None) -> Fix | None:
+    culprit = culprit if is_behind(culprit, whole.facts, upheld.source) else None
+    fault = Fault(whole.facts, upheld.source, upheld.offenders, upheld.repair, culprit)
     for proposal in islice(proposals(fault), MAX_FIXES):
         effects = []
         for effect in map(whole.after, proposal.changes):

@@ -9,7 +9,7 @@ import numpy as np
 from badbatch.batch.cell_text import cell_text
 from badbatch.batch.cut import Cell
 from badbatch.batch.remap import Remap
-from badbatch.engine.audit.verdict import Verdict, offenders
+from badbatch.engine.audit.upheld import Upheld, offenders
 from badbatch.engine.audit.whole import Effect, Whole
 from badbatch.engine.diagnosis.claims import BadValues, Change, Edits
 from badbatch.engine.diagnosis.facts import MAX_CELLS, Facts
@@ -22,17 +22,17 @@ MAX_ALONE = 256  # rows that are each run by themselves
 MAX_REPAIRS = 4
 
 
-def as_traced(facts: Facts, claim: BadValues) -> Verdict:
+def as_traced(facts: Facts, claim: BadValues) -> Upheld:
     """Returns what the first replay shows of values that reach the operator as they are."""
     edits = _valid_values(facts, claim, facts.violations)
     is_all = all(each.has_all_cells for each in facts.violations)
     count = len(edits) if is_all else sum(each.violation.count for each in facts.violations)
     repair = Change(edits) if is_all else Change(edits, tuple(_remaps(facts, claim)))
     found = offenders(facts.layout, count, [*edits], (), complete=False)
-    return Verdict(claim, found, repair=repair)
+    return Upheld(claim, found, repair=repair)
 
 
-def refused_values(whole: Whole, claim: BadValues) -> Verdict:
+def refused_values(whole: Whole, claim: BadValues) -> Upheld:
     """Accepts values that the trace leads to, and adds those that the first replay missed."""
     facts, traced = whole.facts, as_traced(whole.facts, claim)
     assert traced.repair and traced.offenders
@@ -46,10 +46,10 @@ def refused_values(whole: Whole, claim: BadValues) -> Verdict:
         return traced
     count = max(len(repair.edits), traced.offenders.count)
     found = offenders(facts.layout, count, [*repair.edits], (), complete=True)
-    return Verdict(claim, found, _control(facts, repair.edits, count, effect), repair)
+    return Upheld(claim, found, _control(facts, repair.edits, count, effect), repair)
 
 
-def needed_values(whole: Whole, claim: BadValues) -> Verdict | None:
+def needed_values(whole: Whole, claim: BadValues) -> Upheld | None:
     """Keeps those of the claim's repairs that cure the whole batch, if any does."""
     facts, held = whole.facts, list[tuple[Edits, Change, Effect]]()
     for edits in claim.repairs[:MAX_REPAIRS]:
@@ -62,7 +62,7 @@ def needed_values(whole: Whole, claim: BadValues) -> Verdict | None:
     listed = [*dict.fromkeys([*repair.edits, *(region.cells(facts) if region else ())])]
     found = offenders(facts.layout, len(listed), listed, (), complete=True)
     control = None if whole.cuts else _control(facts, repair.edits, len(repair.edits), effect)
-    return Verdict(replace(claim, cells=cells), found, control, None if whole.cuts else repair)
+    return Upheld(replace(claim, cells=cells), found, control, None if whole.cuts else repair)
 
 
 def _widened(

@@ -1,4 +1,4 @@
-"""Defines `Verdict`, what the report may say of a claim that the whole batch has borne out."""
+"""Defines `Upheld`, what the report may say of a claim that the whole batch has borne out."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ MAX_LISTED = 1000
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Upheld:
     source: Claim | None = None
     offenders: Offenders | None = None
     control: str | None = None  # of the whole batch

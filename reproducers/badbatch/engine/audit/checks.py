@@ -8,7 +8,7 @@ from badbatch.batch.rows import row_of
 from badbatch.contract.failure import Kind
 from badbatch.engine.audit import values
 from badbatch.engine.audit.rows import faulty_rows
-from badbatch.engine.audit.verdict import Verdict, offenders
+from badbatch.engine.audit.upheld import Upheld, offenders
 from badbatch.engine.audit.whole import Whole
 from badbatch.engine.diagnosis import claims
 from badbatch.engine.diagnosis.claims import Change, Claim
@@ -18,16 +18,16 @@ from badbatch.search.kept import Kept
 _OF_ONE_ROW = claims.BadValues | claims.TooLong | claims.UnusualSize
 
 
-def verdict_on(whole: Whole, claim: Claim) -> Verdict | None:
+def check(whole: Whole, claim: Claim) -> Upheld | None:
     """Returns what the whole batch bears out of a claim, or None if it refutes the claim."""
-    if found := _verdict(whole, claim):
+    if found := _check(whole, claim):
         return found
     # Other rows may have a fault of the same kind, so the claim may still hold without them.
     if not isinstance(claim, _OF_ONE_ROW) or not (rows := faulty_rows(whole)):
         return None
     assert whole.facts.layout.batch_axis is not None
     others = set(rows).difference(whole.shrunk.best[whole.facts.layout.batch_axis])
-    if not (others and (found := _verdict(whole.without(others), claim))):
+    if not (others and (found := _check(whole.without(others), claim))):
         return None
     known = found.offenders
     cells = [(path, tuple(at)) for path, at in known.cells] if known else []
@@ -35,7 +35,7 @@ def verdict_on(whole: Whole, claim: Claim) -> Verdict | None:
     return replace(found, offenders=more, control=None)
 
 
-def _verdict(whole: Whole, claim: Claim) -> Verdict | None:
+def _check(whole: Whole, claim: Claim) -> Upheld | None:
     traced = whole.facts.traced
     match claim:
         case claims.BadValues(verbatim=True):
@@ -61,32 +61,32 @@ def _verdict(whole: Whole, claim: Claim) -> Verdict | None:
             rows = offenders(whole.facts.layout, 0, (), [row], complete=True)
             return found and replace(found, offenders=rows)
         case claims.RandomDraw():
-            return Verdict(claim) if traced and traced.draw and not traced.inputs else None
+            return Upheld(claim) if traced and traced.draw and not traced.inputs else None
         case claims.AnyInput():
-            return Verdict(claim) if _fails_on_healthy_input(whole) else None
+            return Upheld(claim) if _fails_on_healthy_input(whole) else None
         case claims.ProductOfSizes() | claims.GrowingLoss():
-            return Verdict(claim)  # their numbers are those of the whole batch already
+            return Upheld(claim)  # their numbers are those of the whole batch already
     return with_faulty_rows(whole, claim)
 
 
-def _if_cured(whole: Whole, claim: Claim, change: Change, subject: str) -> Verdict | None:
+def _if_cured(whole: Whole, claim: Claim, change: Change, subject: str) -> Upheld | None:
     if not (effect := whole.after(change)).is_gone:
         return None
-    return Verdict(claim, control=f"{subject} {effect.verb}", repair=change)
+    return Upheld(claim, control=f"{subject} {effect.verb}", repair=change)
 
 
-def with_faulty_rows(whole: Whole, claim: Claim | None) -> Verdict:
+def with_faulty_rows(whole: Whole, claim: Claim | None) -> Upheld:
     """Accepts a claim that needs no run, and adds the rows without which the failure is gone."""
     facts = whole.facts
     is_limit = facts.traced and facts.traced.violation.kind.is_limit
     if is_limit or facts.failure.kind == Kind.HANG or not (rows := faulty_rows(whole)):
-        return Verdict(claim)
+        return Upheld(claim)
     effect, listed = whole.without(rows).after(), " and ".join(map(str, rows))
     control = f"without row{'s' if rows[1:] else ''} {listed}, the batch {effect.verb}"
-    return Verdict(claim, offenders(facts.layout, 0, (), rows, complete=True), control)
+    return Upheld(claim, offenders(facts.layout, 0, (), rows, complete=True), control)
 
 
-def _too_long(whole: Whole, claim: claims.TooLong) -> Verdict | None:
+def _too_long(whole: Whole, claim: claims.TooLong) -> Upheld | None:
     """A length is the limit if the whole batch passes at it, and fails at one more."""
     facts, axis, length = whole.facts, claim.axis, claim.passes_at
     size, dim = facts.layout.axes[axis].size, facts.layout.axes[axis].dims[0]
@@ -110,7 +110,7 @@ def _too_long(whole: Whole, claim: claims.TooLong) -> Verdict | None:
         too_long = {row: x for row, x in enumerate(lengths or ()) if x > length}
     count = sum(each - length for each in too_long.values())
     found = offenders(facts.layout, count, (), too_long, complete=True) if too_long else None
-    return Verdict(replace(claim, passes_at=length), found, control)
+    return Upheld(replace(claim, passes_at=length), found, control)
 
 
 def _fails_in_other_rows(whole: Whole, axis: int) -> bool:

@@ -11,10 +11,11 @@ from torch.nn import functional as F
 
 import badbatch
 from badbatch.contract.failure import Kind
+from badbatch.cuda.error_texts import ILLEGAL_ACCESS
 from badbatch.guards.block import must_stop
 from badbatch.guards.rules import attention
 from badbatch.guards.select import rules_for
-from badbatch.guards.table import BAD_LAUNCH, ILLEGAL_ACCESS, RULES
+from badbatch.guards.table import BAD_LAUNCH, RULES
 from badbatch.guards.watch import Watch
 from badbatch.hooks.operators import Call
 

@@ -4,6 +4,7 @@ import io
 import pytest
 
 from badbatch.contract.errors import BadInput
+from badbatch.contract.failure import Kind
 from badbatch.cuda import log_lines as reader
 from badbatch.cuda.log import Assert, Frame, Log, read_log
 
@@ -56,23 +57,38 @@ def test_forms_of_assert(line, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "code", "since", "until"),
+    ("text", "kind", "releases"),
     [
         (
             "THCudaCheck FAIL file=A line=3 error=59 : device-side assert triggered",
-            710,
-            (0, 0),
-            (1, 11),
+            Kind.DEVICE_ASSERT,
+            ((0, 0), (1, 11)),
         ),
-        ("RuntimeError: CUDA error: invalid configuration argument", 9, (1, 0), (2, 8)),
-        ("torch.AcceleratorError: CUDA error: unspecified launch failure", 719, (2, 8), None),
-        ("RuntimeError: CUDA error: invalid argument\nSearch for `cudaErrorX'", 1, (2, 9), None),
-        ("PyTorch version: 2.5.1\ntorch.OutOfMemoryError: CUDA out of memory.", 2, (2, 5), (2, 6)),
+        (
+            "RuntimeError: CUDA error: invalid configuration argument",
+            Kind.LAUNCH_LIMIT,
+            ((1, 0), (2, 8)),
+        ),
+        (
+            "torch.AcceleratorError: CUDA error: unspecified launch failure",
+            Kind.LAUNCH_FAILURE,
+            ((2, 8), None),
+        ),
+        (
+            "RuntimeError: CUDA error: invalid argument\nSearch for `cudaErrorX'",
+            Kind.LAUNCH_LIMIT,
+            ((2, 9), None),
+        ),
+        (
+            "PyTorch version: 2.5.1\ntorch.OutOfMemoryError: CUDA out of memory.",
+            Kind.OUT_OF_MEMORY,
+            ((2, 5), (2, 6)),
+        ),
     ],
 )
-def test_wording_gives_the_code_and_the_releases(text, code, since, until):
+def test_wording_gives_the_kind_and_the_releases(text, kind, releases):
     log = read(text)
-    assert ([x.code for x in log.cuda_errors], log.since, log.until) == ([code], since, until)
+    assert (log.kinds, (log.since, log.until)) == ({kind}, releases)
 
 
 def test_noise_does_not_hide_the_failure():
@@ -81,7 +97,7 @@ def test_noise_does_not_hide_the_failure():
     log = read(noise + "x" * 3_000_000 + MASKED + launcher)
     assert (log.frames, log.last_line) == (read(MASKED).frames, read(MASKED).last_line)
     assert log.shows("CUBLAS_STATUS_NOT_INITIALIZED")
-    assert log.cuda_errors == ()
+    assert not log.kinds
 
 
 @pytest.mark.parametrize("content", [b"", bytes(range(256)) * 9])

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,7 @@ def row(rule):
 
 def page():
     parts = [PAGE.read_text().partition(RULES_HEADING)[0] + RULES_HEADING, OPENING]
-    for name in rules.__all__:
+    for _, name, _ in pkgutil.iter_modules(rules.__path__):
         family = getattr(rules, name)
         rows = "\n".join(row(rule) for rule in RULES if rule.check.__module__ == family.__name__)
         parts.append(f"### {name.capitalize()}\n\n{family.__doc__.strip()}\n\n{HEADER}\n{rows}\n")

@@ -1,43 +1,31 @@
 """The texts of CUDA's errors, and what each one means. No other file spells one out."""
 
 import re
-from dataclasses import dataclass
 
 from badbatch.contract.failure import Kind
 
+ILLEGAL_ACCESS = "an illegal memory access was encountered"
+MISALIGNED = "misaligned address"
+BAD_MEMORY = "uncorrectable ECC error"
+BAD_CONFIGURATION = "invalid configuration argument"
+BAD_ARGUMENT = "invalid argument"  # CUDA 13's word for a bad grid
 
-@dataclass(frozen=True)
-class CudaError:
-    code: int  # the runtime's number since CUDA 10.1; most releases of torch print only the text
-    text: str
-    kind: Kind
-
-
-DEVICE_ASSERT = CudaError(710, "device-side assert triggered", Kind.DEVICE_ASSERT)
-ILLEGAL_ACCESS = CudaError(
-    700, "an illegal memory access was encountered", Kind.ILLEGAL_MEMORY_ACCESS
-)
-MISALIGNED = CudaError(716, "misaligned address", Kind.ILLEGAL_MEMORY_ACCESS)
-BAD_MEMORY = CudaError(214, "uncorrectable ECC error", Kind.LAUNCH_FAILURE)
-BAD_CONFIGURATION = CudaError(9, "invalid configuration argument", Kind.LAUNCH_LIMIT)
-BAD_ARGUMENT = CudaError(1, "invalid argument", Kind.LAUNCH_LIMIT)  # CUDA 13's word for a bad grid
-
-# A message that holds several of these counts as the first.
-ERRORS = (
-    DEVICE_ASSERT,
-    ILLEGAL_ACCESS,
-    CudaError(715, "an illegal instruction was encountered", Kind.ILLEGAL_MEMORY_ACCESS),
-    MISALIGNED,
-    CudaError(717, "not supported on global/shared address space", Kind.ILLEGAL_MEMORY_ACCESS),
-    CudaError(719, "unspecified launch failure", Kind.LAUNCH_FAILURE),
-    CudaError(702, "the launch timed out", Kind.LAUNCH_FAILURE),
-    CudaError(714, "hardware stack error", Kind.LAUNCH_FAILURE),
-    CudaError(718, "invalid program counter", Kind.LAUNCH_FAILURE),
-    BAD_MEMORY,
-    CudaError(2, "out of memory", Kind.OUT_OF_MEMORY),
-    BAD_CONFIGURATION,
-    BAD_ARGUMENT,
-)
+# The errors of CUDA's runtime. A message that holds several of these counts as the first.
+KINDS = {
+    "device-side assert triggered": Kind.DEVICE_ASSERT,
+    ILLEGAL_ACCESS: Kind.ILLEGAL_MEMORY_ACCESS,
+    "an illegal instruction was encountered": Kind.ILLEGAL_MEMORY_ACCESS,
+    MISALIGNED: Kind.ILLEGAL_MEMORY_ACCESS,
+    "not supported on global/shared address space": Kind.ILLEGAL_MEMORY_ACCESS,
+    "unspecified launch failure": Kind.LAUNCH_FAILURE,
+    "the launch timed out": Kind.LAUNCH_FAILURE,
+    "hardware stack error": Kind.LAUNCH_FAILURE,
+    "invalid program counter": Kind.LAUNCH_FAILURE,
+    BAD_MEMORY: Kind.LAUNCH_FAILURE,
+    "out of memory": Kind.OUT_OF_MEMORY,
+    BAD_CONFIGURATION: Kind.LAUNCH_LIMIT,
+    BAD_ARGUMENT: Kind.LAUNCH_LIMIT,
+}
 
 # How torch, Triton and NVIDIA's libraries introduce an error of the device.
 PREFIXES = (
@@ -80,10 +68,10 @@ def kind_of(message: str) -> Kind | None:
     if _ASSERT.search(message):
         return Kind.DEVICE_ASSERT
     is_cudas = any(prefix in message for prefix in PREFIXES)
-    for error in ERRORS:
+    for text, kind in KINDS.items():
         # Any library may say "invalid argument".
-        if error.text in message and (is_cudas or error is not BAD_ARGUMENT):
-            return error.kind
+        if text in message and (is_cudas or text != BAD_ARGUMENT):
+            return kind
     if _NO_MEMORY.search(message):
         return Kind.OUT_OF_MEMORY
     return Kind.CUDA_ERROR if is_cudas or MASKING_STATUS.search(message) else None
@@ -96,7 +84,7 @@ def kills_context(error: BaseException) -> bool:
 
 
 def failed_assert(output: str) -> str | None:
-    """Returns the condition that a kernel printed: the least, as threads print in any order."""
+    """Returns the condition that a kernel printed; of several, the same one in any order."""
     return min(_ASSERT.findall(output), default=None)
 
 

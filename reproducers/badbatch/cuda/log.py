@@ -9,7 +9,6 @@ from typing import BinaryIO, TypeVar
 from badbatch.contract.errors import BadInput
 from badbatch.contract.failure import Kind
 from badbatch.cuda import error_texts
-from badbatch.cuda.error_texts import CudaError
 from badbatch.cuda.log_lines import lines_of_interest
 from badbatch.cuda.log_tools import InvalidAccess, not_finite_loss, with_sanitizer_line
 
@@ -36,8 +35,6 @@ _DEVICE_ERROR = re.compile(
     r"(?:CUDA error|HIP error|cuDNN error|Triton Error \[CUDA\]): .*"
     r"|(?:cuda|cublas) runtime error .*"
 )
-_ROCM_FAULT = re.compile(r"Memory access fault by GPU node")
-_ANOMALY = re.compile(r"(?:Error detected in (\w+)\. )?Traceback of forward call")
 _THC_CHECK = re.compile(r"THCudaCheck FAIL .*error=(\d+) : (.*)")
 _FRAME = re.compile(r'File "([^"]+)", line (\d{1,9})(?:, in (\S+))?')
 _CODE = re.compile(r"(?:\S*\]:)?  +\S")  # the line under a frame, perhaps after a rank
@@ -50,7 +47,7 @@ _ERAS: tuple[tuple[str, Version, Version | None], ...] = (
     ("/THCUNN/", (0, 0), (1, 11)),
     ("aten/src/", (0, 3), None),
     ("CUDA error: ", (1, 0), None),
-    *((f"RuntimeError: CUDA error: {each.text}", (1, 0), (2, 8)) for each in error_texts.ERRORS),
+    *((f"RuntimeError: CUDA error: {text}", (1, 0), (2, 8)) for text in error_texts.KINDS),
     ("API call,so the stacktrace", (1, 0), (2, 0)),
     ("Compile with `TORCH_USE_CUDA_DSA`", (2, 0), None),
     ("AcceleratorError", (2, 8), None),
@@ -91,9 +88,8 @@ class Frame:
     @property
     def place(self) -> str:
         """Such as "model.py:31"; in a library, "torchcrf/__init__.py:140"."""
-        path = PureWindowsPath(
-            self.file.rpartition("-packages")[2].lstrip("/\\")
-        )  # takes both slashes
+        inside = self.file.rpartition("-packages")[2].lstrip("/\\")
+        path = PureWindowsPath(inside)  # takes both slashes
         return f"{path.as_posix() if '-packages' in self.file else path.name}:{self.line}"
 
 
@@ -102,14 +98,14 @@ def users_frame(frames: tuple[Frame, ...]) -> Frame:
     return ([frame for frame in frames if "-packages" not in frame.file] or frames)[-1]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Log:
     """What a log shows. Each finding is listed once, in the order of its first appearance."""
 
     asserts: tuple[Assert, ...] = ()
     files: tuple[str, ...] = ()  # kernel sources, named by an assert or by an error
     errors: tuple[str, ...] = ()  # "RuntimeError: CUDA error: ...", without any prefix
-    cuda_errors: tuple[CudaError, ...] = ()
+    kinds: frozenset[Kind] = frozenset()  # of the errors of CUDA's runtime among those
     statuses: tuple[str, ...] = ()  # of cuBLAS and cuDNN, where they may mask an earlier assert
     frames: tuple[Frame, ...] = ()  # outermost first; of the first device error, or the last error
     last_line: str | None = None  # the exception that ends those frames
@@ -123,10 +119,6 @@ class Log:
     forward_frames: tuple[Frame, ...] = ()  # of the call whose backward anomaly mode stopped in
     access: InvalidAccess | None = None
     not_finite: str | None = None  # the first line that shows such a loss
-
-    @property
-    def kinds(self) -> set[Kind]:
-        return {error.kind for error in self.cuda_errors}
 
     @property
     def is_of_device(self) -> bool:
@@ -156,10 +148,10 @@ class Log:
 def read_log(source: str | os.PathLike[str] | BinaryIO) -> Log:
     """Reads a file or a stream of any size, in constant memory."""
     if not isinstance(source, str | os.PathLike):
-        findings = _Findings()
+        reader = _Reader()
         for line in lines_of_interest(source):
-            findings.read(line)
-        return findings.log()
+            reader.read(line)
+        return reader.finish()
     try:
         with open(source, "rb") as stream:
             return read_log(stream)
@@ -177,141 +169,112 @@ def parse_version(text: str) -> Version | None:
     return (int(found[1]), int(found[2])) if found else None
 
 
-@dataclass
-class _Findings:
-    asserts: list[Assert] = field(default_factory=list)
-    files: list[str] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)
-    cuda_errors: list[CudaError] = field(default_factory=list)
-    statuses: list[str] = field(default_factory=list)
-    eras: list[tuple[Version, Version | None]] = field(default_factory=list)
-    open_frames: list[Frame] = field(default_factory=list)
-    frames: tuple[Frame, ...] = ()
-    last_line: str | None = None
-    warns_of_delay: bool = False
-    bounds: Bounds | None = None
-    by_nccl: bool = False
-    timed_out: bool = False
-    ranks: dict[bool, int] = field(default_factory=dict)  # the first, by whether of the device
-    after_frame: bool = False
-    in_forward: bool = False  # the open frames are those that anomaly mode has kept
-    forward_frames: tuple[Frame, ...] = ()
-    access: InvalidAccess | None = None
-    not_finite: str | None = None
+class _Reader:
+    """Fills a `Log`, one line at a time."""
+
+    def __init__(self) -> None:
+        self._log = Log()
+        self._eras: tuple[tuple[Version, Version | None], ...] = ()
+        self._ranks: dict[bool, int] = {}  # of the first error, by whether it is of the device
+        self._frames: list[Frame] = []  # of the traceback that is being read
+        self._in_forward = False  # that traceback is the one that anomaly mode has kept
+        self._after_frame = False
 
     def read(self, line: str) -> None:
-        is_code = self.after_frame and _CODE.match(line) and not _FRAME.search(line)
-        self.after_frame = False
-        self.warns_of_delay |= "asynchronously reported" in line
-        if (
-            is_forward := bool(_ANOMALY.search(line))
-        ) or "Traceback (most recent call last)" in line:
+        log, frame = self._log, _FRAME.search(line)
+        is_code = self._after_frame and _CODE.match(line) and not frame
+        is_forward = "Traceback of forward call" in line
+        self._after_frame = False
+        log.warns_of_delay |= "asynchronously reported" in line
+        if is_forward or "Traceback (most recent call last)" in line:
             self._end_traceback()
-            self.in_forward = is_forward
+            self._in_forward = is_forward
         elif is_code:
-            self.open_frames[-1] = replace(
-                self.open_frames[-1], code=line.rpartition("]: ")[2].strip()
-            )
-        elif frame := _FRAME.search(line):
-            latest = Frame(frame[1], int(frame[2]), frame[3])
-            self.open_frames = [*self.open_frames[-MAX_KEPT:], latest]
-            self.after_frame = True
+            self._frames[-1] = replace(self._frames[-1], code=line.rpartition("]: ")[2].strip())
+        elif frame:
+            self._frames = [*self._frames[-MAX_KEPT:], Frame(frame[1], int(frame[2]), frame[3])]
+            self._after_frame = True
         else:
-            self.access = with_sanitizer_line(self.access, line)
-            self.not_finite = self.not_finite or not_finite_loss(line)
+            log.access = with_sanitizer_line(log.access, line)
+            log.not_finite = log.not_finite or not_finite_loss(line)
             line = self._read_libraries(line)
             self._read_kernel(line)
             self._read_error(line)
             self._read_era(line)
 
-    def _end_traceback(self) -> None:
-        if self.in_forward:
-            self.forward_frames = self.forward_frames or tuple(self.open_frames)
-        self.open_frames, self.in_forward = [], False
-
-    def log(self) -> Log:
+    def finish(self) -> Log:
         self._end_traceback()
-        since = max((first for first, _ in self.eras), default=(0, 0))
+        since = max((first for first, _ in self._eras), default=(0, 0))
         # An extension may word its errors as an older torch did, so the newer evidence wins.
-        until = min((end for _, end in self.eras if end and end > since), default=None)
-        return Log(
-            tuple(self.asserts),
-            tuple(self.files),
-            tuple(self.errors),
-            tuple(self.cuda_errors),
-            tuple(self.statuses),
-            self.frames,
-            self.last_line,
-            since,
-            until,
-            self.warns_of_delay,
-            self.bounds,
-            self.by_nccl,
-            self.timed_out,
-            self.ranks.get(True, self.ranks.get(False)),
-            self.forward_frames,
-            self.access,
-            self.not_finite,
-        )
+        until = min((end for _, end in self._eras if end and end > since), default=None)
+        rank = self._ranks.get(True, self._ranks.get(False))
+        return replace(self._log, since=since, until=until, rank=rank)
+
+    def _end_traceback(self) -> None:
+        if self._in_forward:
+            self._log.forward_frames = self._log.forward_frames or tuple(self._frames)
+        self._frames, self._in_forward = [], False
 
     def _read_libraries(self, line: str) -> str:
         """Notes what NCCL, ROCm and FBGEMM print. Returns the line, in torch's words."""
+        log = self._log
         if found := _BOUNDS.search(line):
             row, table, index, rows = map(int, found.groups())
-            self.bounds = self.bounds or Bounds(row, table, index, rows, "Setting idx" in line)
-            _note(self.errors, found[0])
+            log.bounds = log.bounds or Bounds(row, table, index, rows, "Setting idx" in line)
+            log.errors = _with(log.errors, found[0])
         if watchdog := _WATCHDOG.search(line):
-            self.by_nccl, self.timed_out = True, self.timed_out or bool(watchdog[1])
-            if watchdog[1] and watchdog[0] not in self.errors:
-                self.errors.append(watchdog[0])
+            log.by_nccl, log.timed_out = True, log.timed_out or bool(watchdog[1])
+            if watchdog[1] and watchdog[0] not in log.errors:
+                log.errors += (watchdog[0],)
         if failure := _NCCL_FAILURE.search(line):
-            self.by_nccl, line = True, f"{line[: failure.start()]}CUDA error: {failure[1]}"
-        if _ROCM_FAULT.search(line):
-            line = f"HIP error: {error_texts.ILLEGAL_ACCESS.text}"
+            log.by_nccl, line = True, f"{line[: failure.start()]}CUDA error: {failure[1]}"
+        if "Memory access fault by GPU node" in line:
+            line = f"HIP error: {error_texts.ILLEGAL_ACCESS}"
         of_device = _from_device(line) or bool(_ASSERT.search(line))
         if (of_device or watchdog or _EXCEPTION.search(line)) and (rank := _RANK.search(line)):
-            self.ranks.setdefault(of_device, int(rank[1]))
+            self._ranks.setdefault(of_device, int(rank[1]))
         return line
 
     def _read_kernel(self, line: str) -> None:
-        named = _KERNEL_FILE.search(line)
+        log, named = self._log, _KERNEL_FILE.search(line)
         if file := named and named[1]:
-            _note(self.files, file.replace(".hip", ".cu"))  # ROCm's kernels are made from CUDA's
+            log.files = _with(log.files, file.replace(".hip", ".cu"))  # ROCm's are made from CUDA's
         for found in _ASSERT.finditer(line):
-            _note(self.asserts, Assert(next(filter(None, found.groups()), ""), file))
+            log.asserts = _with(log.asserts, Assert(next(filter(None, found.groups()), ""), file))
 
     def _read_error(self, line: str) -> None:
+        log = self._log
         if check := _THC_CHECK.search(line):
             line = f"cuda runtime error ({check[1]}) : {check[2]}"
         if status := error_texts.MASKING_STATUS.search(line):
-            _note(self.statuses, status[0])
+            log.statuses = _with(log.statuses, status[0])
         exception, device = _EXCEPTION.search(line), _DEVICE_ERROR.search(line)
         if not (found := exception or device):
             return
         error = found[0].strip()
-        from_cuda = bool(device) or "CUDA" in error or "HIP" in error
-        _note(self.errors, error, MAX_KEPT * (2 if from_cuda else 1))  # noise cannot crowd it out
-        for known in error_texts.ERRORS if from_cuda else ():
-            if known.text in error:
-                _note(self.cuda_errors, known)
+        if device or "CUDA" in error or "HIP" in error:
+            log.errors = _with(log.errors, error, 2 * MAX_KEPT)  # noise cannot crowd it out
+            log.kinds |= {kind for text, kind in error_texts.KINDS.items() if text in error}
+        else:
+            log.errors = _with(log.errors, error)
         if exception:
             # Later tracebacks are those of the clean-up, of other ranks and of the launcher.
-            if not (self.frames and _from_device(self.last_line or "")):
-                self.frames, self.last_line = tuple(self.open_frames), error
+            if not (log.frames and _from_device(log.last_line or "")):
+                log.frames, log.last_line = tuple(self._frames), error
             self._end_traceback()
 
     def _read_era(self, line: str) -> None:
         for wording, since, until in _ERAS:
             if wording in line:
-                _note(self.eras, (since, until))
+                self._eras = _with(self._eras, (since, until))
         if (stated := _STATED_VERSION.search(line)) and (version := parse_version(stated[1])):
-            _note(self.eras, (version, (version[0], version[1] + 1)))
+            self._eras = _with(self._eras, (version, (version[0], version[1] + 1)))
 
 
 def _from_device(error: str) -> bool:
     return bool(_DEVICE_ERROR.search(error) or error_texts.MASKING_STATUS.search(error))
 
 
-def _note(findings: list[T], finding: T, most: int = MAX_KEPT) -> None:
-    if len(findings) < most and finding not in findings:
-        findings.append(finding)
+def _with(findings: tuple[T, ...], finding: T, most: int = MAX_KEPT) -> tuple[T, ...]:
+    """Adds the finding, if it is new and there is room."""
+    return (*findings, finding) if len(findings) < most and finding not in findings else findings

@@ -14,18 +14,9 @@ _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _THREAD = re.compile(r"block: \[[\d, ]+\], thread: \[[\d, ]+\]")
 _WORDS = (
     *("Error", "CUDA", "HIP error", "cuDNN error", "runtime error", "THCudaCheck", "_STATUS_"),
-    *(
-        "ssertion",
-        "=========",
-        "nan",
-        "NaN",
-        "inf",
-        "Memory access fault",
-        'File "',
-        "Traceback",
-        "PyTorch version",
-    ),
-    *("NCCL WARN", "atchdog", "EmbeddingBoundsCheck", "index out of bounds: "),
+    *("ssertion", "=========", "nan", "NaN", "inf", "Memory access fault", "PyTorch version"),
+    *('File "', "Traceback", "NCCL WARN", "atchdog", "EmbeddingBoundsCheck"),
+    "index out of bounds: ",
 )
 
 # A terminal may have wrapped an assert.

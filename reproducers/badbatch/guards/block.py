@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Iterator
 
 from badbatch.batch.nested import tensors_in
+from badbatch.cuda.error_texts import ILLEGAL_ACCESS, MISALIGNED
 from badbatch.guards.select import rules_for
-from badbatch.guards.table import ILLEGAL_ACCESS, MISALIGNED, BadArgument
+from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Watch
 from badbatch.hooks.operators import Call

@@ -19,11 +19,9 @@ INT_MAX = 2**31 - 1  # also the most blocks on a grid's x side
 GRID_SIDE = 65535  # the most blocks on its y and z sides
 
 # CUDA 13 reports a grid that does not fit as an invalid argument.
-BAD_LAUNCH = (error_texts.BAD_CONFIGURATION.text, f"CUDA error: {error_texts.BAD_ARGUMENT.text}")
-BAD_THC_LAUNCH = f"cuda runtime error (9) : {error_texts.BAD_CONFIGURATION.text}"
+BAD_LAUNCH = (error_texts.BAD_CONFIGURATION, f"CUDA error: {error_texts.BAD_ARGUMENT}")
+BAD_THC_LAUNCH = f"cuda runtime error (9) : {error_texts.BAD_CONFIGURATION}"
 EMPTY_ASSERT = "Assertion `` failed"
-ILLEGAL_ACCESS = error_texts.ILLEGAL_ACCESS.text
-MISALIGNED = error_texts.MISALIGNED.text
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class BadArgument:
     cuda_text: str = ""  # where it is not the rule's first text
     doubtful: bool = False  # where the rule is certain, but not for these arguments
     multiple_of: int = 0  # where that is the fault; `valid` then holds the multiple below
-    is_unread: bool = False  # it only says what must hold. `range_of` explains
+    is_unread: bool = False  # no value has been read, so none need be bad; see `range_of`
     among: Tensor | None = None  # for an unread one: marks the values that count
 
 

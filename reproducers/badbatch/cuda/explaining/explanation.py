@@ -107,7 +107,7 @@ def _next(log: Log) -> tuple[str, str]:
         return f"FBGEMM_TBE_BOUNDS_CHECK_MODE=0 {run}", purpose
     if log.timed_out and not log.is_of_device:
         return "badbatch explain OTHER_RANK.log", "explains why that rank fell behind, if it failed"
-    if log.shows(error_texts.BAD_MEMORY.text):
+    if log.shows(error_texts.BAD_MEMORY):
         return "nvidia-smi -q -d ECC", "shows which GPU has the errors"
     if any(map(error_texts.is_of_setup, log.errors)):
         return "badbatch doctor", "checks the driver, the GPU and this build of PyTorch"

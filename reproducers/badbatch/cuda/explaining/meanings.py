@@ -43,7 +43,7 @@ def meanings(log: Log) -> Iterator[Row]:
     if not log.is_of_device and (rows := [*_of_host(log)]):
         yield from rows
         return
-    if log.shows(error_texts.MISALIGNED.text):
+    if log.shows(error_texts.MISALIGNED):
         yield from _misaligned(log)
         return
     if Kind.ILLEGAL_MEMORY_ACCESS in log.kinds:
@@ -92,7 +92,7 @@ def _meaning(log: Log) -> str | None:
         return "A kernel's grid did not fit: a size is past a limit, or is 0. No value is at fault."
     if Kind.OUT_OF_MEMORY in log.kinds:
         return "The step needs more memory than is free. Shrinking finds the size at which it does."
-    if log.shows(error_texts.BAD_MEMORY.text):
+    if log.shows(error_texts.BAD_MEMORY):
         return "The GPU's memory is faulty. The batch has no part in that."
     if log.kinds:
         return (
@@ -146,13 +146,13 @@ def _in_extension(log: Log) -> list[Row]:
 
 def _misaligned(log: Log) -> Iterator[Row]:
     yield "Meaning", _MISALIGNED
-    aligned = [x for x in known_rules() if error_texts.MISALIGNED.text in x.cuda_texts]
+    aligned = [x for x in known_rules() if error_texts.MISALIGNED in x.cuda_texts]
     yield from _in_library(log) or _listed(_in_traceback(log, aligned))
 
 
 def _illegal_access(log: Log) -> Iterator[Row]:
     yield "Meaning", _OUT_OF_BOUNDS
-    illegal = error_texts.ILLEGAL_ACCESS.text
+    illegal = error_texts.ILLEGAL_ACCESS
     unchecked = [x for x in known_rules() if not x.cuda_texts or illegal in x.cuda_texts]
     fitting = _in_library(log) or _listed(_in_traceback(log, unchecked))
     hint = (

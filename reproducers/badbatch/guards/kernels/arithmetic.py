@@ -6,7 +6,7 @@ Without them a healthy kernel would raise, or give numbers on which a later laye
 import functools
 import re
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,13 +38,9 @@ def bfloat16(values: Any) -> Any:
     return TensorHandle((bits >> 16).astype(np.uint16), tl.bfloat16)
 
 
-def library_calls(function: Callable[..., Any]) -> Iterator[tuple[Any, str, Any]]:
-    """Yields stand-ins for the functions of libdevice that a kernel names."""
-    return iter(_library_calls(function))
-
-
 @functools.cache
-def _library_calls(function: Any) -> list[tuple[Any, str, Any]]:
+def library_calls(function: Any) -> list[tuple[Any, str, Any]]:
+    """Returns stand-ins for the functions of libdevice that a kernel names."""
     names, scope = function.__code__.co_names, function.__globals__
     holder = type("Globals", (), {})()
     holder.__dict__ = scope

@@ -23,6 +23,7 @@ from badbatch.hooks.redirect import replaced
 
 Handle = interpreter.TensorHandle
 _NOTHING = Origin()
+_CODES: set[Any] = set()  # of the kernels, as the interpreter has rewritten them
 _RESHAPES = ("create_broadcast", "create_expand_dims", "create_reshape", "create_trans")
 # For each kind of access: its verb, and the positions of its pointer and its mask.
 _ACCESSES = {
@@ -56,9 +57,6 @@ def is_kernel(code: Any) -> bool:
     return code in _CODES
 
 
-_CODES: set[Any] = set()
-
-
 @functools.cache
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     kernel: Callable[..., Any] = interpreter.InterpretedFunction(function).rewrite()
@@ -67,7 +65,7 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with replaced(arithmetic.library_calls(function)):
+    with replaced(iter(arithmetic.library_calls(function))):
         return _rewritten(function)(*args, **kwargs)
 
 
@@ -87,10 +85,8 @@ def _language(memory: Memory) -> Iterator[None]:
     def call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _call(kernel.fn, *args, **kwargs)
 
-    builder, kinds = (
-        interpreter.interpreter_builder,
-        (jit.JITFunction, interpreter.InterpretedFunction),
-    )
+    builder = interpreter.interpreter_builder
+    kinds = (jit.JITFunction, interpreter.InterpretedFunction)
     stand_ins: list[Any] = [(kind, "__call__", call) for kind in kinds]
     members = [(name, x) for name, x in vars(tl.tensor).items() if isinstance(x, kinds)]
     stand_ins += [(tl.tensor, name, _as_method(x)) for name, x in members]

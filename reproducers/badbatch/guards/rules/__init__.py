@@ -1,6 +1,6 @@
 """One short function per precondition, which its docstring states. Importing fills the table."""
 
-from badbatch.guards.rules import (
+from badbatch.guards.rules import (  # noqa: F401
     attention,
     counts,
     embeddings,
@@ -19,23 +19,3 @@ from badbatch.guards.rules import (
     segments,
     sparse,
 )
-
-__all__ = [
-    "attention",
-    "counts",
-    "embeddings",
-    "empty",
-    "groups",
-    "indexing",
-    "losses",
-    "matrices",
-    "normalisation",
-    "padding",
-    "pooling",
-    "recurrent",
-    "regions",
-    "resampling",
-    "sampling",
-    "segments",
-    "sparse",
-]

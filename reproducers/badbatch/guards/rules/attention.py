@@ -5,15 +5,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from badbatch.contract.failure import Kind
-from badbatch.guards.table import (
-    BAD_LAUNCH,
-    ILLEGAL_ACCESS,
-    MISALIGNED,
-    BadArgument,
-    fits_grid,
-    fits_int32,
-    rule,
-)
+from badbatch.cuda.error_texts import ILLEGAL_ACCESS, MISALIGNED
+from badbatch.guards.table import BAD_LAUNCH, BadArgument, fits_grid, fits_int32, rule
 from badbatch.hooks import internals
 
 FLASH_MAX_WIDTH = 256

@@ -4,10 +4,10 @@ import math
 
 from torch import Tensor
 
+from badbatch.cuda.error_texts import ILLEGAL_ACCESS
 from badbatch.guards.table import (
     BAD_LAUNCH,
     GRID_SIDE,
-    ILLEGAL_ACCESS,
     INT_MAX,
     BadArgument,
     fits_grid,

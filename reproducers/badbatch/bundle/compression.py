@@ -11,11 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from badbatch.bundle.user_code import zips
+from badbatch.bundle.user_code.zips import copy_unpacked
 
 DAMAGE = EOFError | gzip.BadGzipFile | lzma.LZMAError | zlib.error
-
-_CHUNK_BYTES = 1 << 20
 
 
 def _open_zlib(stream: IO[bytes]) -> Any:
@@ -42,9 +40,7 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
             yield stream
             return
         with opener(stream) as packed, tempfile.TemporaryFile() as plain:
-            while chunk := packed.read(_CHUNK_BYTES):
-                check_unpacked(plain.tell() + len(chunk))
-                plain.write(chunk)
+            copy_unpacked(packed, plain, "A compressed file")
             plain.seek(0)
             yield plain
 
@@ -52,8 +48,3 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
 def is_safetensors(start: bytes) -> bool:
     """It begins with the length of a JSON header, which can look like any other format's magic."""
     return start[4:9] == b"\0\0\0\0{"
-
-
-def check_unpacked(size: int) -> None:
-    if size > zips.MAX_UNPACKED_BYTES:
-        raise zips.too_large("A compressed file", zips.MAX_UNPACKED_BYTES)

@@ -1,12 +1,13 @@
 """Loads a pickle, `torch.save`, safetensors or NumPy file onto the CPU, whatever its name."""
 
 import contextlib
+import functools
 import importlib
 import io
 import pickle
 import types
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +20,7 @@ from badbatch.bundle.record import Record, record_in
 from badbatch.bundle.user_code.install import make_embedded_importable
 from badbatch.bundle.user_code.main_module import MainModule
 from badbatch.bundle.user_code.pickling import MAIN, globals_read
+from badbatch.bundle.user_code.zips import check_unpacked
 from badbatch.bundle.versions import require_same_python
 from badbatch.contract.errors import BadInput
 from badbatch.hooks.redirect import replaced
@@ -90,7 +92,8 @@ class FileReader:
         own = pickles.NumpyUnpickler.find_class
 
         def find_class(unpickler: Any, module: str, name: str) -> Any:
-            return self._found(module, name, lambda: own(unpickler, module, name))
+            with _explaining_imports(module, name):
+                return self._find(module, name, functools.partial(own, unpickler))
 
         with replaced(iter([(pickles.NumpyUnpickler, "find_class", find_class)])):
             return pickles.load(stream)
@@ -99,7 +102,8 @@ class FileReader:
         with zipfile.ZipFile(stream) as archive:
             # Declared sizes are enough here: neither torch nor NumPy reads past them.
             entries = archive.infolist()
-            compression.check_unpacked(sum(entry.file_size for entry in entries) - _size(stream))
+            growth = sum(entry.file_size for entry in entries) - stream.seek(0, io.SEEK_END)
+            check_unpacked(growth, "A compressed file")
             record = record_in(archive)
         names = [entry.filename for entry in entries]
         stream.seek(0)
@@ -142,15 +146,12 @@ class FileReader:
             def find_class(self, module: str, name: str) -> Any:
                 if module == "joblib.numpy_pickle":
                     raise _HasJoblibArrays
-                own = super().find_class
-                return reader._found(module, name, lambda: own(module, name))
+                with _explaining_imports(module, name):
+                    return reader._find(module, name, super().find_class)
 
         return Unpickler
 
-    def _found(self, module: str, name: str, as_usual: Callable[[], Any]) -> Any:
-        return _imported(module, name, lambda: self._find(module, name, as_usual))
-
-    def _find(self, module: str, name: str, as_usual: Callable[[], Any]) -> Any:
+    def _find(self, module: str, name: str, as_usual: Callable[[str, str], Any]) -> Any:
         """Returns the class or function that a pickle names, defining it if it is the script's."""
         match module, name:
             case "torch.storage", "_load_from_bytes":
@@ -164,7 +165,7 @@ class FileReader:
                 return type(None)
         if module in MAIN:
             self.main.define(name.partition(".")[0])
-        found = as_usual()
+        found = as_usual(module, name)
         if (module, name) != ("dill._dill", "_create_function"):
             return found
 
@@ -188,10 +189,6 @@ class FileReader:
                     scope[name] = self.main.scope[name]
                 elif name in _USUAL_IMPORTS:
                     scope[name] = importlib.import_module(_USUAL_IMPORTS[name])
-
-
-def _size(stream: IO[bytes]) -> int:
-    return stream.seek(0, io.SEEK_END)
 
 
 def _as_tensor(array: Any) -> Any:
@@ -241,10 +238,11 @@ def _load_error(name: str, error: BaseException) -> BadInput:
     )
 
 
-def _imported(module: str, name: str, find: Callable[[], Any]) -> Any:
-    """Calls `find`, and turns its errors into messages that say which code to give."""
+@contextlib.contextmanager
+def _explaining_imports(module: str, name: str) -> Iterator[None]:
+    """Turns the errors of looking a name up into messages that say which code to give."""
     try:
-        return find()
+        yield
     except BadInput:
         raise
     except ImportError as error:

@@ -7,7 +7,7 @@ import sys
 import uuid
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,12 +18,12 @@ from badbatch.bundle.packing import tensors_of
 from badbatch.bundle.record import Capture, Record, add_files
 from badbatch.bundle.step.backends import changed_flags
 from badbatch.bundle.step.placement import reachable_tensors
-from badbatch.bundle.step.step import KEYS, grad_mode
+from badbatch.bundle.step.step import KEYS, grad_mode, require_targets
 from badbatch.bundle.user_code.live_values import LiveValues
 from badbatch.bundle.user_code.needed_files import names_a_file, needed_files_of_saved
 from badbatch.bundle.user_code.needed_modules import needed_modules
 from badbatch.bundle.user_code.parsed_script import script_text
-from badbatch.bundle.user_code.pickling import MAIN, Pickler, as_module
+from badbatch.bundle.user_code.pickling import MAIN, PickledCall, Pickler, as_module
 from badbatch.bundle.user_code.registered_rules import named_rules
 from badbatch.bundle.user_code.slicer import Slicer
 from badbatch.bundle.user_code.sources import SourceFile
@@ -88,7 +88,7 @@ def _prepared(
     script = _sliced_script(stored, live, [name for rule in rules for name in rule])
     if live.globals:
         stored["globals"] = {**live.globals, **stored.get("globals", {})}
-    _check_readable([stored])
+    _check_readable(stored)
     sources, packages = needed_modules(live.modules, script)
     record = Record(
         tuple(sources),
@@ -158,19 +158,13 @@ def with_zeros_for(blank: Collection[int]) -> type[Pickler]:
         def reducer_override(self, value: Any) -> Any:
             if id(value) not in blank:
                 return super().reducer_override(value)
-            if isinstance(value, torch.nn.Parameter):
-                return torch.nn.Parameter, (_Zeros(value), value.requires_grad), vars(value) or None
-            return _Zeros(value).__reduce__()
+            zeros = functools.partial(torch.zeros, dtype=value.dtype), (tuple(value.shape),)
+            if not isinstance(value, torch.nn.Parameter):
+                return zeros
+            arguments = PickledCall(*zeros), value.requires_grad
+            return torch.nn.Parameter, arguments, vars(value) or None
 
     return BlankingPickler
-
-
-@dataclass(frozen=True)
-class _Zeros:
-    like: torch.Tensor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(torch.zeros, dtype=self.like.dtype), (tuple(self.like.shape),)
 
 
 def _held_by_pickle(secrets: Collection[str], path: Path) -> tuple[str, ...]:
@@ -219,8 +213,7 @@ def _check_arguments(path: Any, stored: Mapping[str, Any]) -> None:
     for key in ("model", "inputs"):
         if stored.get(key) is None:
             raise BadInput(f"no_{key}", f"The bundle has no `{key}`.", _HOW_TO_CALL)
-    if stored.get("loss_fn") is not None and "targets" not in stored:
-        raise BadInput("no_targets", "The bundle has a `loss_fn` and no `targets`.", "Add them.")
+    require_targets(stored)
 
 
 def _sliced_script(

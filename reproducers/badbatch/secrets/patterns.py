@@ -28,7 +28,7 @@ _ID_NAME = re.compile(  # "s" is what remains of "s3"
     r"^keys?$|(^|_)(cache|data|file|image|object|primary|record|row|s|sample|scene)_(key|token)s?$"
 )
 _VARIABLE_NAME = re.compile(r"TOKEN|SECRET|PASSW|_KEY$|^BADBATCH_\w+_URL$")
-SECRET_FILE_NAME = re.compile(
+SECRET_FILE_NAME = re.compile(  # of a file or folder that is a usual place for secrets
     r"^\.|secret|credential|passw|netrc|kaggle|service.?account|id_(rsa|dsa|ecdsa|ed25519)"
     r"|(^|[^a-z])(token|keys?|apikey|auth|env)($|[^a-z])|\.(pem|p12|pfx|jks|kdbx)$",
     re.IGNORECASE,
@@ -110,11 +110,6 @@ def was_masked(name: str, value: object) -> bool:
 def may_be_secret_variable(name: str) -> bool:
     """Returns whether to withhold an environment variable, where withholding costs nothing."""
     return bool(_VARIABLE_NAME.search(name) or _PASSWORD_NAME.search(_words(name)))
-
-
-def may_be_secret_file(name: str) -> bool:
-    """Returns whether a file or folder of this name is a usual place for secrets."""
-    return bool(SECRET_FILE_NAME.search(name))
 
 
 def environment_secrets() -> set[str]:

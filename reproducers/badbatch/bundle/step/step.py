@@ -67,7 +67,7 @@ class Step:
         return {name: type(module).__name__ for name, module in named if name}
 
 
-def parse_step(model: Any, stored: Mapping[str, Any], gpu_storages: Collection[int] = ()) -> Step:
+def parse_step(model: Any, stored: Mapping[str, Any], gpu_storages: Collection[int]) -> Step:
     """`gpu_storages` holds the addresses of the storages that were saved from a GPU."""
     _check(model, stored)
     used = {key: value for key, value in stored.items() if key in KEYS and key != "on_gpu"}
@@ -121,6 +121,11 @@ def bad_key(key: str, value: Any, expected: str) -> BadInput:
     return BadInput("bad_bundle", f"The bundle's `{key}` is {shown[:200]}.", f"Give {expected}.")
 
 
+def require_targets(stored: Mapping[str, Any]) -> None:
+    if stored.get("loss_fn") is not None and "targets" not in stored:
+        raise BadInput("no_targets", "The bundle has a `loss_fn` and no `targets`.", "Add them.")
+
+
 def _calling(model: Any, stored: Mapping[str, Any]) -> Calling:
     """Returns the natural reading of `inputs`, or the other where only that fits the signature."""
     if stored.get("step"):
@@ -167,8 +172,7 @@ def _check(model: Any, stored: Mapping[str, Any]) -> None:
     for key, (is_valid, expected) in _OPTIONAL_KEYS.items():
         if stored.get(key) is not None and not is_valid(stored[key]):
             raise bad_key(key, stored[key], expected)
-    if stored.get("loss_fn") is not None and "targets" not in stored:
-        raise BadInput("no_targets", "The bundle has a `loss_fn` and no `targets`.", "Add them.")
+    require_targets(stored)
 
 
 def _is_rng_state(state: Any) -> bool:
@@ -196,10 +200,6 @@ def _is_options(parts: Any) -> bool:
     return isinstance(parts, Mapping) and all(isinstance(x, Mapping) for x in parts.values())
 
 
-def _is_callable(value: Any) -> bool:
-    return callable(value)
-
-
 def _is_tensor_lists(parts: Any) -> bool:
     return isinstance(parts, Mapping) and all(
         isinstance(part, list) and all(map(torch.is_tensor, part)) for part in parts.values()
@@ -207,8 +207,8 @@ def _is_tensor_lists(parts: Any) -> bool:
 
 
 _OPTIONAL_KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "loss_fn": (_is_callable, "a callable"),
-    "step": (_is_callable, "a callable"),
+    "loss_fn": (callable, "a callable"),
+    "step": (callable, "a callable"),
     "rng_state": (_is_rng_state, "what `torch.get_rng_state()` returns"),
     "cuda_rng_state": (_is_cuda_rng_state, "what `torch.cuda.get_rng_state()` returns"),
     "grad_mode": (_is_grad_mode, '"no_grad" or "inference_mode"'),

@@ -28,7 +28,8 @@ from badbatch.integrations.offers import Recipe, offered
 
 MISSING = inspect.Parameter.empty
 MAX_DEPTH = 12
-_VARIABLES = ("model", "inputs", "targets", "bundle", "script", "result", "loss_fn")
+# The pytest file assigns these, so nothing else in it may have their names.
+TEST_VARIABLES = ("model", "inputs", "targets", "bundle", "script", "result", "loss_fn")
 
 
 @dataclass
@@ -84,7 +85,7 @@ class ValueWriter:
     def name_in(self, module: str, name: str) -> str:
         if not is_own(module):
             return name if module == "builtins" else f"{self._alias(module)}.{name}"
-        if name in _VARIABLES or self.own.setdefault(name, module) != module:
+        if name in TEST_VARIABLES or self.own.setdefault(name, module) != module:
             raise TypeError(f"two things are called {name}")
         return name
 
@@ -92,7 +93,7 @@ class ValueWriter:
         if module.partition(".")[0] == "torch" or module in sys.stdlib_module_names:
             return module  # the file imports these at its top
         name = re.sub(r"\W|^(?=\d)", "_", module.rpartition(".")[2].strip("_"), flags=re.ASCII)
-        while name in _VARIABLES or self.modules.get(name, module) != module:
+        while name in TEST_VARIABLES or self.modules.get(name, module) != module:
             name += "_module"
         self.modules[name] = module
         return name
@@ -151,9 +152,8 @@ def attribute(value: Any, name: str) -> Any:
 
 
 def parameters_of(kind: type) -> list[inspect.Parameter]:
-    owner = (
-        nn.RNNBase if issubclass(kind, nn.LSTM | nn.GRU | nn.RNN) else kind
-    )  # `*args` hides them
+    """Returns the named parameters of its `__init__`. Those of an RNN hide behind `*args`."""
+    owner = nn.RNNBase if issubclass(kind, nn.LSTM | nn.GRU | nn.RNN) else kind
     listed = inspect.signature(owner.__init__).parameters.values()
     named = [x for x in listed if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)][1:]
     return named if owner is kind else [each for each in named if each.name != "mode"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from badbatch.secrets.patterns import environment_secrets, masked, may_be_secret_file
+from badbatch.secrets.patterns import SECRET_FILE_NAME, environment_secrets, masked
 
 MAX_BYTES = 1 << 20
 SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt", ".csv", ".tsv", ".model")
@@ -25,7 +25,7 @@ def why_it_stays(file: Path, root: Path) -> str | None:
     """Returns why a file under `root` must not travel, or None if it may."""
     try:
         names = file.resolve().relative_to(root.resolve()).parts
-        if any(map(may_be_secret_file, names)):
+        if any(map(SECRET_FILE_NAME.search, names)):
             return "it may hold a secret"
         if not file.is_file() or file.stat().st_size > MAX_BYTES:
             return "it is larger than 1 MB"

@@ -18,7 +18,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from badbatch.bundle.user_code.names import Definition, binds, changes, reads, root_name, stored_in
-from badbatch.bundle.user_code.parsed_script import statements_in
+from badbatch.bundle.user_code.parsed_script import statements_in, text_around
 
 MAX_STARTS = 12
 _DRAW = re.compile(r"\b(rand\w*|multinomial|poisson|bernoulli)\(")
@@ -41,7 +41,7 @@ def excerpts(
     line: int,
     is_model_call: Callable[[ast.Call], bool],
     fixed: Collection[str],
-    optimizers: Collection[str] = (),
+    optimizers: Collection[str],
 ) -> Iterator[Excerpt]:
     """Yields the excerpt that starts at the model's call, then those that start earlier.
 
@@ -162,8 +162,8 @@ def _blanked(lines: list[str], block: ast.AST, kept: list[ast.stmt], first: int)
     ]
     for node in reversed(dropped):  # so that the columns of earlier ones stay right
         end = node.end_lineno or node.lineno
-        before = lines[node.lineno - 1].encode()[: node.col_offset].decode()
-        after = lines[end - 1].encode()[node.end_col_offset :].decode().partition(";")[2].lstrip()
+        before, after = text_around(node, lines)
+        after = after.partition(";")[2].lstrip()
         after = "" if after.startswith("#") or _is_compound(node) else after
         # It may be all that its branch holds.
         is_alone = not (after or before.rstrip().endswith(";")) and len(before) > margin

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from badbatch.bundle.literals import literal
-from badbatch.bundle.user_code.parsed_script import ParsedScript
+from badbatch.bundle.user_code.parsed_script import ParsedScript, text_around
 from badbatch.bundle.user_code.pickling import Pickler
 
 MAX_LITERAL_ITEMS = 16
@@ -44,7 +44,7 @@ def inline_values(text: str) -> dict[str, Any]:
 
 def with_inline_values(text: str, values: Mapping[str, Any]) -> str:
     """Returns the script with new values for some of its `inline_values`, on the same lines."""
-    nodes, lines = _assignments(ParsedScript(text)), text.encode().split(b"\n")
+    nodes, lines = _assignments(ParsedScript(text)), text.split("\n")
     # From the end, so that the columns of an earlier assignment on the same line stay right.
     for name in sorted(values, key=lambda n: (nodes[n].lineno, nodes[n].col_offset), reverse=True):
         node = nodes[name]
@@ -52,9 +52,9 @@ def with_inline_values(text: str, values: Mapping[str, Any]) -> str:
         source = _expression_for(values[name])
         if last > first:
             source = "(" + source + "\n" * (last - first) + ")"
-        before, after = lines[first][: node.col_offset], lines[last][node.end_col_offset :]
-        lines[first : last + 1] = (before + source.encode() + after).split(b"\n")
-    return b"\n".join(lines).decode()
+        before, after = text_around(node, lines)
+        lines[first : last + 1] = (before + source + after).split("\n")
+    return "\n".join(lines)
 
 
 def read_by_definitions(text: str) -> set[str]:

@@ -26,8 +26,10 @@ logger = logging.getLogger(__name__)
 
 # The folder for a bundle's own modules. On `sys.path` it comes after the code given with `--code`
 # and before all else. A spawned trial process inherits that path, and finds both by this name.
-REGISTERING: list[str] = []  # the modules that were imported for their adapters and rules
 _EMBEDDED = "badbatch-embedded"
+_REGISTERS = re.compile(rb"^@?(badbatch\.)?register_(adapter|rule)\(", re.MULTILINE)
+
+REGISTERING: list[str] = []  # the modules that were imported for their adapters and rules
 
 
 def make_importable(paths: Iterable[str], scratch: Path) -> None:
@@ -122,9 +124,7 @@ def _is_python(path: Path) -> bool:
 def _import_registering(folder: Path) -> None:
     """Imports the files that register an adapter or a rule, since no pickle would import them."""
     for file in sorted(folder.glob("*.py")):
-        if re.search(
-            rb"^@?(badbatch\.)?register_(adapter|rule)\(", file.read_bytes(), re.MULTILINE
-        ):
+        if _REGISTERS.search(file.read_bytes()):
             logger.debug("Importing %s, since it registers something", file)
             REGISTERING.append(file.stem)
             try:

@@ -8,6 +8,7 @@ from typing import Literal
 
 Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 Import = ast.Import | ast.ImportFrom
+Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 
 ReadTime = Literal["definition", "init", "call"]
 """When a statement reads a name: as it runs, inside an `__init__`, or inside another function."""
@@ -44,7 +45,7 @@ def binds(node: ast.stmt) -> Iterator[str]:
         yield node.name
     elif isinstance(node, Import):
         yield from map(imported_name, node.names)
-    elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+    elif isinstance(node, Assignment):
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             yield from stored_in(target)
 

@@ -61,6 +61,13 @@ def statements_in(node: ast.AST) -> Iterator[ast.stmt]:
             yield from statements_in(child)
 
 
+def text_around(node: ast.stmt | ast.expr, lines: list[str]) -> tuple[str, str]:
+    """Returns what precedes the node on its first line, and what follows it on its last."""
+    first, last = lines[node.lineno - 1], lines[(node.end_lineno or node.lineno) - 1]
+    # The tree counts columns in bytes.
+    return first.encode()[: node.col_offset].decode(), last.encode()[node.end_col_offset :].decode()
+
+
 def import_of(name: str, node: Import) -> Import:
     """Returns the import statement without the other names that it imports."""
     part = copy.copy(node)

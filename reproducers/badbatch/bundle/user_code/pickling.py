@@ -54,7 +54,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return functools.partial(torch.compile, **options), (original,)
         if isinstance(value, types.FunctionType) and (source := _lambda_source(value)):
             file = os.path.basename(value.__code__.co_filename)
-            code = _Call(compile, (source, file, "eval"))
+            code = PickledCall(compile, (source, file, "eval"))
             return eval, (code, _scope_of(value)), {**vars(value), "__source__": source}
         return super().reducer_override(value)
 
@@ -116,7 +116,7 @@ def globals_read(code: types.CodeType) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class _Call:
+class PickledCall:
     """Unpickles as the result of a call."""
 
     function: Callable[..., Any]

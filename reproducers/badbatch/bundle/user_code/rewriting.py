@@ -4,6 +4,8 @@ import ast
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from badbatch.bundle.user_code.parsed_script import text_around
+
 MAX_DEPTH = 3  # `self.trainer.model`
 
 
@@ -15,7 +17,7 @@ def returning_loss(source: str, line: int) -> str:
                 last = node.end_lineno or node.lineno
                 if node.lineno <= line <= last:
                     lines = source.split("\n")
-                    start = lines[node.lineno - 1].encode()[: node.col_offset].decode()
+                    start, _ = text_around(node, lines)
                     loss = ast.unparse(args[0] if args else owner)
                     blanks = "\n" * (last - node.lineno)
                     lines[node.lineno - 1 : last] = [f"{start}return ({loss}{blanks})"]

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-from badbatch.bundle.user_code.names import Definition, Import, ReadTime, binds, changes
+from badbatch.bundle.user_code.names import Assignment, Definition, Import, ReadTime, binds, changes
 from badbatch.bundle.user_code.parsed_script import (
     ParsedScript,
     Statement,
@@ -19,8 +19,6 @@ from badbatch.bundle.user_code.parsed_script import (
 from badbatch.bundle.user_code.slicer import Recipe
 
 logger = logging.getLogger(__name__)
-
-_Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 
 _PARSING_METHODS = ("parse_args", "parse_known_args")
 _TRAINING_METHODS = ("backward", "fit", "step", "train")
@@ -125,13 +123,13 @@ def _statements_setting(name: str, tree: ast.Module) -> Iterator[ast.stmt]:
     )
     for node in (node for scope in (tree, *sharing) for node in statements_in(scope)):
         is_call = isinstance(node, ast.Expr)
-        sets = _method_called(node) in _SETUP_METHODS if is_call else isinstance(node, _Assignment)
+        sets = _method_called(node) in _SETUP_METHODS if is_call else isinstance(node, Assignment)
         if sets and name in _names_set_by(node):
             yield node
 
 
 def _is_setup(node: ast.stmt) -> bool:
-    plain = Definition | Import | _Assignment | ast.Pass | ast.If
+    plain = Definition | Import | Assignment | ast.Pass | ast.If
     return isinstance(node, plain) or _method_called(node) in _SETUP_METHODS
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from badbatch.bundle.user_code.data_files import OpenedFile
 from badbatch.bundle.user_code.names import Import, imported_name
 from badbatch.bundle.user_code.opened_files import opened_files
+from badbatch.bundle.user_code.parsed_script import text_around
 from badbatch.bundle.user_code.pickling import MAIN
 from badbatch.contract.errors import BadInput
 from badbatch.hooks.sites import is_users
@@ -133,8 +134,7 @@ def _our_aliases(node: ast.AST) -> list[ast.alias]:
 
 def _replace(lines: list[str], node: ast.stmt, statement: str) -> None:
     first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
-    before = lines[first].encode()[: node.col_offset].decode()
-    after = lines[last].encode()[node.end_col_offset :].decode()
+    before, after = text_around(node, lines)
     if before or ";" in after:
         statement = statement or "pass"
     lines[first : last + 1] = [before + statement + after, *[""] * (last - first)]

@@ -4,6 +4,7 @@ import os
 import zipfile
 import zlib
 from pathlib import Path, PureWindowsPath
+from typing import IO
 
 from badbatch.contract.errors import BadInput
 
@@ -15,7 +16,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 def unzip(path: Path, folder: Path) -> None:
-    """Unpacks the zip into plain files. It counts the bytes, since declared sizes may be false."""
+    """Unpacks the zip into plain files."""
     folder.mkdir()
     written = 0
     try:
@@ -27,14 +28,26 @@ def unzip(path: Path, folder: Path) -> None:
                 target = _target(entry, folder)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with archive.open(entry) as packed, target.open("wb") as plain:
-                    while chunk := packed.read(_CHUNK_BYTES):
-                        if (written := written + len(chunk)) > MAX_UNPACKED_BYTES:
-                            raise too_large(path.name, MAX_UNPACKED_BYTES)
-                        plain.write(chunk)
+                    written = copy_unpacked(packed, plain, path.name, written)
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
         raise BadInput(
             "bad_code", f"{path.name} cannot be unpacked: {error}.", "Zip the folder again."
         ) from error
+
+
+def copy_unpacked(packed: IO[bytes], plain: IO[bytes], name: str, written: int = 0) -> int:
+    """Returns `written` plus the bytes copied. It counts, since declared sizes may be false."""
+    while chunk := packed.read(_CHUNK_BYTES):
+        check_unpacked(written := written + len(chunk), name)
+        plain.write(chunk)
+    return written
+
+
+def check_unpacked(size: int, name: str) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        message = f"{name} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes."
+        remedy = "Give it uncompressed. On a service, BADBATCH_MAX_UNPACKED sets this limit."
+        raise BadInput("too_large", message, remedy)
 
 
 def visible_entries(folder: Path) -> list[Path]:
@@ -52,9 +65,3 @@ def _target(entry: zipfile.ZipInfo, folder: Path) -> Path:
         # `zipfile` inflates these a block at a time, and one block can fill the memory.
         raise ValueError("it is compressed with another method than deflate")
     return folder.joinpath(*name.parts)
-
-
-def too_large(name: str, limit: int) -> BadInput:
-    message = f"{name} unpacks to more than {limit:,} bytes."
-    remedy = "Give it uncompressed. On a service, BADBATCH_MAX_UNPACKED sets this limit."
-    return BadInput("too_large", message, remedy)

@@ -11,13 +11,11 @@ from badbatch.batch.tree import Node
 from badbatch.bundle import tensor_literals
 from badbatch.bundle.literals import literal, refuse
 from badbatch.bundle.packing import pack, tensors_of
-from badbatch.bundle.step.value_source import ValueWriter
+from badbatch.bundle.step.value_source import TEST_VARIABLES, ValueWriter
 from badbatch.hooks import internals
 from badbatch.replay.slicing.listing import unique, variable
 
 MAX_LISTED = 8000  # characters of one tensor, before it is packed
-
-_TAKEN = ("model", "inputs", "targets", "bundle", "result", "script", "loss_fn")
 
 
 @dataclass
@@ -32,7 +30,7 @@ class BatchSource:
 
     def __post_init__(self) -> None:
         self._paths = {id(node.value): node.path for node in self.batch.walk()}
-        self._taken = set(_TAKEN)
+        self._taken = set(TEST_VARIABLES)
 
     def statements(self, names: Collection[str], in_use: Collection[str]) -> list[str]:
         """Assigns these parts of the batch, and none of the variables `in_use`."""
@@ -61,9 +59,8 @@ class BatchSource:
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> str | None:
         room = tensor_literals.MAX_CHARACTERS if self.packed is None else MAX_LISTED
-        if not (
-            internals.has_values(tensor) and (found := tensor_literals.of_tensor(tensor, room))
-        ):
+        found = tensor_literals.of_tensor(tensor, room) if internals.has_values(tensor) else None
+        if not found:
             return None
         if not found.assignments:
             return found.expression

@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import importlib.util
 import keyword
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 
 from badbatch.bundle.literals import literal
 from badbatch.bundle.user_code.names import Definition, Import, binds, imported_name, reads
+from badbatch.bundle.user_code.needed_modules import absolute_module
 from badbatch.bundle.user_code.parsed_script import ParsedScript, Statement
 from badbatch.bundle.user_code.pickling import GENERATED, MAIN
 from badbatch.bundle.user_code.setup_statements import SetupStatements
@@ -131,7 +131,7 @@ class _Copier:
     def _home(self, module: str, node: ast.ImportFrom) -> str:
         is_package = self._files[module].file.endswith("__init__.py")
         package = module if is_package else module.rpartition(".")[0]
-        return importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        return absolute_module(node, package)
 
     def _own(self, name: str, owner: str) -> None:
         known = self._owners.setdefault(name, owner)

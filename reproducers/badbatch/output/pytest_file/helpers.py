@@ -64,14 +64,13 @@ def as_main(file: str, text: str) -> Iterator[dict[str, Any]]:
     """
     tree, script = ast.parse(text), types.ModuleType("__main__")
     if Path(file).is_file():
+        text = Path(file).read_text("utf-8", "replace")
         yours = {name_of(node): node for node in ast.parse(Path(file).read_bytes()).body}
         for number, node in enumerate(tree.body):
             if (name := name_of(node)) and name in yours:
                 tree.body[number] = yours[name]
                 vars(tree.body[number])["decorator_list"] = getattr(node, "decorator_list", [])
-    lines = (Path(file).read_text("utf-8", "replace") if Path(file).is_file() else text).splitlines(
-        True
-    )
+    lines = text.splitlines(keepends=True)
     linecache.cache[file] = (0, None, lines, file)  # Triton reads a kernel's source from here
     script.__file__, before = file, sys.modules["__main__"]
     sys.modules["__main__"] = sys.modules["__mp_main__"] = script

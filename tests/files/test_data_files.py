@@ -79,3 +79,4 @@ def test_the_files_are_found_where_python_starts_no_more_threads(tmp_path):
     subprocess.run([sys.executable, "-B", "-c", SAVES_WITHOUT_THREADS], cwd=project, check=True)
     with zipfile.ZipFile(tmp_path / "bundle.pt") as archive:
         assert "vocab.json" in [each.file for each in record_in(archive).sources]
+        assert not any(bytes(project) in archive.read(name) for name in archive.namelist())

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any
 
 from badbatch.bundle.user_code.data_files import OpenedFile
 from badbatch.bundle.user_code.sources import SourceFile
@@ -23,7 +23,7 @@ _FILES = "badbatch-files.json"  # an entry of its own, since finding them needs 
 class RowSample:
     index: int | None  # None where several workers read a stream
     keys: Mapping[str, str | int]  # its own identifiers
-    mark: str = ":"  # by which a scan finds it again, as `capturing.marks` makes it
+    mark: str = ":"  # by which a scan finds it again, as `live.samples.marks` makes it
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,10 @@ class Record:
 
 def add_files(path: Path, opened: Sequence[OpenedFile]) -> None:
     """Adds the files that the bundle's code opens. They are read as more of its `sources`."""
-    if opened:
-        add_entry(path, _FILES, json.dumps([*map(asdict, opened)]))
+    # Without their absolute paths, which tell of the user's machine.
+    files = [{"file": x.file, "text": x.text, "why_it_stays": x.why_it_stays} for x in opened]
+    if files:
+        add_entry(path, _FILES, json.dumps(files))
 
 
 def add_entry(path: Path, name: str, text: str) -> None:
@@ -97,72 +99,30 @@ def record_in(archive: zipfile.ZipFile) -> Record | None:
     names = {name.partition("/")[2]: name for name in archive.namelist()}
     if _NAME not in names:
         return None
-    with archive.open(names[_NAME]) as stream:
-        record = _parsed(stream)
+    record = _parsed(json.loads(archive.read(names[_NAME])))
     for fields in json.loads(archive.read(names[_FILES])) if _FILES in names else ():
         if reason := fields["why_it_stays"]:
             note = f"The code opens {fields['file']}, which the bundle lacks, since {reason}."
             record = replace(record, notes=(*record.notes, note))
         else:
-            record = replace(record, sources=(*record.sources, _source(fields)))
+            source = SourceFile(fields["file"], fields["text"])
+            record = replace(record, sources=(*record.sources, source))
+    for source in filter(None, (*record.sources, record.script)):
+        file = PurePosixPath(source.file)
+        if file.is_absolute() or ".." in file.parts or "\\" in source.file:
+            raise ValueError(f"its code has the path {source.file!r}")
     return record
 
 
-def _parsed(stream: IO[bytes]) -> Record:
-    fields = json.load(stream)
+def _parsed(fields: Mapping[str, Any]) -> Record:
+    """Ignores the fields that a later release has added."""
+    from pydantic import TypeAdapter  # a training that only saves need not import it
+
     if fields["format"] > FORMAT:
         raise BadInput(
             "newer_format",
             f"The bundle has format {fields['format']}, and this badbatch reads up to {FORMAT}.",
             "Upgrade badbatch where the replay runs.",
         )
-    return Record(
-        tuple(map(_source, fields["sources"])),
-        fields["script"] and _source(fields["script"]),
-        {name: str(version) for name, version in fields["versions"].items()},
-        tuple(map(str, fields["notes"])),
-        fields["has_bytecode"],
-        _capture(fields.get("capture") or {}),
-        tuple((str(target), str(check)) for target, check in fields.get("rules", ())),
-        tuple(map(str, fields.get("secrets", ()))),
-    )
-
-
-def _capture(fields: Mapping[str, Any]) -> Capture:
-    samples, growth = fields.get("samples"), fields.get("loss_growth")
-    set_by = {path: str(text) for path, text in fields.get("set_by", {}).items()}
-    culprit = _culprit(fields["culprit"]) if fields.get("culprit") else None
-    growth = str(growth) if growth else None
-    return Capture(_samples(samples) if samples else None, growth, set_by, culprit)
-
-
-def _culprit(fields: Mapping[str, Any]) -> Culprit:
-    index, value = (None if fields[x] is None else int(fields[x]) for x in ("index", "value"))
-    source, made_by = fields["source"] and _keys(fields["source"]), fields["made_by"]
-    found = index, _keys(fields["keys"]), str(fields["mark"]), source, made_by and str(made_by)
-    return Culprit(*found, value, bool(fields.get("is_of_stream")))
-
-
-def _keys(fields: Mapping[str, Any]) -> dict[str, str | int]:
-    return {name: x if isinstance(x, int) else str(x) for name, x in fields.items()}
-
-
-def _samples(fields: Mapping[str, Any]) -> Samples:
-    def row_sample(row: Mapping[str, Any]) -> RowSample:
-        index = None if row["index"] is None else int(row["index"])
-        return RowSample(index, _keys(row["keys"]), str(row.get("mark", ":")))
-
-    return Samples(
-        tuple(row_sample(row) if row else None for row in fields["rows"]),
-        {leaf: (str(at[0]), int(at[1])) if at else None for leaf, at in fields["places"].items()},
-        bool(fields["is_stream"]),
-        fields["tokens"] and str(fields["tokens"]),
-        {token: str(text) for token, text in fields["pieces"].items()},
-    )
-
-
-def _source(fields: Mapping[str, str]) -> SourceFile:
-    file = PurePosixPath(fields["file"])
-    if file.is_absolute() or ".." in file.parts or "\\" in fields["file"]:
-        raise ValueError(f"its code has the path {fields['file']!r}")
-    return SourceFile(str(file), fields["text"])
+    given = {name: value for name, value in fields.items() if value is not None}
+    return TypeAdapter(Record).validate_python(given)

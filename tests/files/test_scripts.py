@@ -6,6 +6,7 @@ import textwrap
 import pytest
 import torch
 
+from badbatch.bundle.user_code.parsed_script import ParsedScript
 from files.forks import line_with, refusal, replayed, run_script
 
 DEFINITIONS = """\
@@ -113,6 +114,13 @@ def test_a_factory_in_the_script(tmp_path):
     torch.save(torch.tensor([10]), tmp_path / "ids")
     result = replayed(tmp_path / "ids", sources=[tmp_path / "train.py"], model="__main__:build")
     assert result.error == "IndexError"
+
+
+def test_a_text_under_the_main_guard_keeps_its_indentation():
+    source = 'if __name__ == "__main__":\n    PROMPT = """Q:\n    A:"""\n'
+    script = ParsedScript(source)
+    exec(script.statement(script.bindings["PROMPT"][0]).text, scope := {})
+    assert scope["PROMPT"] == "Q:\n    A:"
 
 
 def test_without_the_script_the_message_asks_for_it(tmp_path):

@@ -44,18 +44,13 @@ def pack(value: Any, blank: Collection[int] = (), names: Mapping[int, str] | Non
     def key_for(tensor: torch.Tensor) -> tuple[Any, ...]:
         if id(tensor) not in keys:
             name = (names or {}).get(id(tensor))
-            flat = (
-                None
-                if name or id(tensor) in blank
-                else tensor.detach().cpu().flatten().contiguous()
-            )
             keys[id(tensor)] = (
                 name or len(keys),
                 tuple(tensor.shape),
                 str(tensor.dtype).removeprefix("torch."),
                 isinstance(tensor, torch.nn.Parameter),
                 tensor.requires_grad,
-                flat.view(torch.uint8).numpy().tobytes() if flat is not None and len(flat) else b"",
+                b"" if name or id(tensor) in blank else _bytes_of(tensor),
             )
         return keys[id(tensor)]
 
@@ -72,6 +67,12 @@ def tensors_of(value: Any) -> list[torch.Tensor]:
     found: dict[int, torch.Tensor] = {}
     _pickled(value, lambda tensor: id(found.setdefault(id(tensor), tensor)))
     return list(found.values())
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    # `contiguous` would leave a single value its stride, and such a view cannot be read as bytes.
+    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().tobytes() if len(flat) else b""
 
 
 def _pickled(value: Any, key_for: Callable[[torch.Tensor], object]) -> bytes:

@@ -71,10 +71,10 @@ def _progression(values: Array, dtype: torch.dtype) -> TensorSource | None:
         return None
     counted = start + step * np.arange(flat.size)
     if (flat == counted).all():
-        return TensorSource(_arange(start, step, values.shape, dtype))
+        return TensorSource(_arange(start, step, values.shape) + _cast(dtype))
     period = int(flat.max()) + 1
     if (start, step) == (0, 1) and (flat == counted % period).all():
-        return TensorSource(f"{_arange(0, 1, values.shape, dtype)}.remainder({period})")
+        return TensorSource(f"{_arange(0, 1, values.shape)}.remainder({period}){_cast(dtype)}")
     return None
 
 
@@ -103,7 +103,8 @@ def _nearly_constant(values: Array, dtype: torch.dtype) -> TensorSource | None:
 def _nearly_counting(values: Array, dtype: torch.dtype) -> TensorSource | None:
     differs = values != np.arange(values.size).reshape(values.shape)
     assignments = _assignments(values, differs) if values.dtype.kind == "i" else ()
-    return TensorSource(_arange(0, 1, values.shape, dtype), assignments) if assignments else None
+    counting = _arange(0, 1, values.shape) + _cast(dtype)
+    return TensorSource(counting, assignments) if assignments else None
 
 
 def _listed(values: Array, dtype: torch.dtype, room: int = MAX_CHARACTERS) -> TensorSource | None:
@@ -136,12 +137,16 @@ def _runs(values: Array, differs: Array) -> Iterator[str]:
         yield f"[{', '.join([*map(str, row), last])}] = {number_literal(flat[start])}"
 
 
-def _arange(start: int, step: int, shape: tuple[int, ...], dtype: torch.dtype) -> str:
+def _arange(start: int, step: int, shape: tuple[int, ...]) -> str:
     stop = start + step * math.prod(shape)
     bounds = [start, stop, step] if step != 1 else [start, stop] if start else [stop]
-    typed = "" if dtype is torch.int64 else f", dtype={dtype}"
     view = f".view({', '.join(map(str, shape))})" if len(shape) > 1 else ""
-    return f"torch.arange({', '.join(map(str, bounds))}{typed}){view}"
+    return f"torch.arange({', '.join(map(str, bounds))}){view}"
+
+
+def _cast(dtype: torch.dtype) -> str:
+    """Counting is done in int64. A narrower type overflows, and some have no `arange`."""
+    return "" if dtype is torch.int64 else f".to({dtype})"
 
 
 def _typed(dtype: torch.dtype) -> str:

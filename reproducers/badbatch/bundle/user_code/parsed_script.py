@@ -44,12 +44,22 @@ class ParsedScript:
         if indent.strip():  # it follows a `;` or a `:`
             text = ast.unparse(node)
         else:
-            text = "\n".join(line.removeprefix(indent) for line in lines)
+            kept = set(_lines_within_strings(node))
+            numbered = enumerate(lines, first)
+            text = "\n".join(x if at in kept else x.removeprefix(indent) for at, x in numbered)
         return Statement(first, text, reads_with_times(node))
 
     def future_imports(self) -> list[Statement]:
         nodes = (each for each in self.tree.body if isinstance(each, ast.ImportFrom))
         return [self.statement(each) for each in nodes if each.module == "__future__"]
+
+
+def _lines_within_strings(node: ast.stmt) -> Iterator[int]:
+    """Yields the lines whose indentation may be part of a value. That of a docstring is not."""
+    docstrings = {each.value for each in ast.walk(node) if isinstance(each, ast.Expr)}
+    for each in ast.walk(node):
+        if isinstance(each, ast.Constant | ast.JoinedStr) and each not in docstrings:
+            yield from range(each.lineno + 1, (each.end_lineno or 0) + 1)
 
 
 def statements_in(node: ast.AST) -> Iterator[ast.stmt]:

@@ -63,11 +63,15 @@ class ResultFolder:
             found |= {
                 inner / of_rank(x, rank): None for rank in (None, *ranks_in(inner)) for x in names
             }
-        files = [x for x, rank in found.items() if is_ours(x) and not self._is_of_peer(x, rank)]
+        files: dict[Path, float] = {}  # each with the time at which it was written
+        for file, rank in found.items():
+            with contextlib.suppress(FileNotFoundError):  # another rank was quicker
+                if is_ours(file) and not self._is_of_peer(rank, written := file.stat().st_mtime):
+                    files[file] = written
         if not files:
             return None
         with writing_to(self.folder / EARLIER):
-            target = _new_folder(self.folder / EARLIER, max(x.stat().st_mtime for x in files))
+            target = _new_folder(self.folder / EARLIER, max(files.values()))
             with (
                 contextlib.suppress(FileExistsError),
                 (target.parent / "conftest.py").open("x") as f,
@@ -108,13 +112,9 @@ class ResultFolder:
                 file.rename(staged.parent / file.name)
         return staged.parent
 
-    def _is_of_peer(self, file: Path, rank: str | None) -> bool:
-        """Returns whether another rank of this very job has written the file."""
-        try:
-            is_other = self.rank is not None and rank not in (None, self.rank)
-            return is_other and file.stat().st_mtime >= _STARTED
-        except FileNotFoundError:
-            return True
+    def _is_of_peer(self, rank: str | None, written: float) -> bool:
+        """Returns whether a file of that rank and time is from another rank of this very job."""
+        return self.rank is not None and rank not in (None, self.rank) and written >= _STARTED
 
 
 def claim(

@@ -122,7 +122,7 @@ def _loaded(folder: Path, load: Callable[[], Any]) -> Any:
 
 
 def _is_zip_of_files(path: Path) -> bool:
-    """`torch.save` and NumPy write zips too, of their own kinds of entry."""
+    """Returns whether it is a plain zip, and not one that `torch.save` or NumPy has written."""
     try:
         with path.open("rb") as stream:
             names = zipfile.ZipFile(stream).namelist() if stream.read(2) == b"PK" else []

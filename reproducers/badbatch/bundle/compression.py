@@ -46,5 +46,8 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
 
 
 def is_safetensors(start: bytes) -> bool:
-    """It begins with the length of a JSON header, which can look like any other format's magic."""
+    """Tells safetensors by its first bytes. Ask this before any other format.
+
+    It begins with the length of a JSON header, which can look like any other format's magic.
+    """
     return start[4:9] == b"\0\0\0\0{"

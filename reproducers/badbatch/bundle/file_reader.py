@@ -66,7 +66,7 @@ class FileReader:
         return value
 
     def _load(self, stream: IO[bytes], large: Path | None) -> Any:
-        """`large` is the path of a file that is worth mapping."""
+        """Reads any of the formats. `large` is the file's path, if it is worth mapping."""
         start = stream.read(32)
         stream.seek(0)
         if compression.is_safetensors(start):

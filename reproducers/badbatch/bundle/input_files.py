@@ -33,7 +33,7 @@ class InputFiles:
 
     @classmethod
     def of(cls, request: Request) -> "InputFiles":
-        """The descriptors stay open, since an engine serves one job."""
+        """Notes the files as they are now. Descriptors stay open: an engine serves one job."""
         files = []
         for given in map(Path, filter(None, (request.bundle, request.model, *request.state))):
             with contextlib.suppress(BadInput, OSError):  # loading says what is wrong

@@ -34,7 +34,10 @@ def literal(value: Any, other: Callable[[Any], str] = refuse) -> str:
 
 
 def number_literal(value: Any) -> str:
-    """NumPy prints the fewest digits that read back the same in the value's own type."""
+    """Writes a Python or NumPy number.
+
+    NumPy prints the fewest digits that read back the same in the value's own type.
+    """
     text = str(value)
     return {"nan": "torch.nan", "inf": "torch.inf", "-inf": "-torch.inf"}.get(text, text)
 

@@ -20,7 +20,7 @@ _mappings: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 @contextlib.contextmanager
 def mapping() -> Iterator[None]:
-    """Takes over the files that `torch.load` and safetensors map. Writes do not reach a file."""
+    """Has `torch.load` and safetensors map files privately, in a way that `release` can free."""
     ours = [(torch.UntypedStorage, "from_file", staticmethod(_from_file))]
     with replaced(iter(ours if hasattr(mmap, "MAP_PRIVATE") else [])):
         yield

@@ -27,7 +27,7 @@ class TensorSource:
 
 
 def of_tensor(tensor: torch.Tensor, room: int = MAX_CHARACTERS) -> TensorSource | None:
-    """Returns None if it follows no pattern, and its values take more characters than `room`."""
+    """Writes a tensor by its pattern, or as a list within `room` characters. Else None."""
     dtype = tensor.dtype
     if not tensor.numel():
         return of_zeros(tensor.shape, dtype)

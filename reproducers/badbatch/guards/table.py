@@ -142,7 +142,10 @@ def range_of(
 
 @contextlib.contextmanager
 def leaving_unread(taken: Container[RangeKey]) -> Iterator[None]:
-    """The ranges in `taken` count as holding, so that a rule goes on to its next one."""
+    """Has `range_of` return each range without reading the values.
+
+    The ranges in `taken` count as holding, so that a rule goes on to its next one.
+    """
     token = _TAKEN.set(taken)
     try:
         yield

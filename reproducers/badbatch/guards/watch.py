@@ -249,7 +249,7 @@ def located(violation: Violation, found: BadArgument) -> Violation:
 def _bad_argument(
     rule: Rule, parameters: tuple[str, ...], call: Call, taken: set[RangeKey] | None = None
 ) -> BadArgument | None:
-    """With `taken`, it may return an unread range."""
+    """Runs the rule, unless the values cannot be read. With `taken`, it may leave them unread."""
     named = call.named()
     arguments = [named[name] for name in parameters]
     odd = [x for x in tensors_in(arguments) if not _readable(x)]
@@ -294,7 +294,7 @@ class Breach:
 
 
 def breach_behind(error: BaseException | None) -> Breach | None:
-    """Reads it from the traceback of a handler's `Violation`, which itself holds no tensor."""
+    """Returns the call behind a `Violation`, from its traceback: the error holds no tensor."""
     for frame, _ in traceback.walk_tb(error.__traceback__) if error else ():
         if frame.f_code is Watch._checked.__code__ and frame.f_locals.get("violation") is error:
             return Breach(*(frame.f_locals[name] for name in ("violation", "found", "call")))

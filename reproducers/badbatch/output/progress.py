@@ -69,7 +69,7 @@ class ProgressLine:
             self._console.print(Text(one_line(text)), soft_wrap=True)
 
     def say(self, phase: str, detail: str = "", share: float | None = None) -> None:
-        """`share` is how much of the phase is done, if that is known."""
+        """Shows the current phase. `share` is how much of it is done, if that is known."""
         text = one_line(f"{phase}: {detail}" if detail else phase)
         if not self._console.is_interactive:
             if phase not in self._phases or self._now() >= self._written_at + REMINDER_SECONDS:

@@ -20,9 +20,9 @@ SCREEN_LINES = 24
 
 
 def ending(report: Report, out: Path | None, then: Sequence[tuple[str, str]] = ()) -> str:
-    """Fits one screen. Remarks give way first, from the last, since report.md has them all.
+    """Returns the report's summary, fitted to one screen. `then` holds its last lines.
 
-    `then` holds the last lines.
+    Remarks give way first, from the last, since report.md has them all.
     """
     facts = [(summary.headline(report), report.cause)]
     for label, text in summary.lines(report):

@@ -47,7 +47,7 @@ class Constructor:
 
     @property
     def shown(self) -> str:
-        """The call as a report has it."""
+        """The call as a report shows it."""
         name = self.source.partition("(")[0]
         return f"{name}() from its config.json" if self.reads_config else self.source
 
@@ -68,25 +68,24 @@ def constructors_of(step: Step) -> dict[str, Constructor]:
 def _constructor_of(value: Any) -> Constructor | None:
     if not isinstance(value, nn.Module):
         return Constructor((writer := ValueWriter()).of(value), writer.modules, writer.own)
-    near = None
+    found = None
     for recipe in _proposals(value):
         with contextlib.suppress(Exception):
             source = (writer := ValueWriter()).call(recipe)
             built = _built(value, functools.partial(eval, source, _scope(writer, source)))
             settings = _settings_to_set(built, value)
             state = (*settings, *_values_to_set(built, value))
-            if not settings:
-                return Constructor(source, writer.modules, writer.own, state)
-            near = Constructor(source, writer.modules, writer.own, state)
-    return near
+            found = Constructor(source, writer.modules, writer.own, state)
+            if not settings:  # otherwise a later proposal may build it exactly
+                break
+    return found
 
 
 def _scope(writer: ValueWriter, source: str) -> dict[str, Any]:
+    """Returns the globals in which the source of a call can be evaluated."""
     standard = reads(ast.parse(source).body[0]) & {"torch", *sys.stdlib_module_names}
-    scope = {
-        name: sys.modules[x]
-        for name, x in ({x: x for x in standard - {*writer.own}} | writer.modules).items()
-    }
+    modules = {name: name for name in standard - {*writer.own}} | writer.modules
+    scope = {name: sys.modules[module] for name, module in modules.items()}
     return scope | {name: getattr(sys.modules[x], name) for name, x in writer.own.items()}
 
 
@@ -148,6 +147,7 @@ def spoiling(model: nn.Module, name: str) -> str:
 
 
 def _reach(path: str, name: str) -> str:
+    """Returns the source of a submodule's attribute, such as "model.encoder.scale"."""
     if not name.isidentifier():
         raise TypeError("an attribute has no name")
     is_plain = all(part.isidentifier() for part in path.split(".") if path)

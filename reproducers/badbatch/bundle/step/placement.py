@@ -41,7 +41,10 @@ class Placement:
 def placement_of(
     model: Any, batch: Any, listed: Mapping[str, Iterable[Tensor]], tagged: Collection[int]
 ) -> Placement:
-    """`listed` is the bundle's `on_gpu`, and `tagged` holds the addresses of storages so saved."""
+    """Finds the tensors of the model and of the batch that were on a GPU.
+
+    `listed` is the bundle's `on_gpu`, and `tagged` holds the addresses of storages saved from one.
+    """
 
     def on_gpu(name: str, part: Any) -> tuple[Tensor, ...] | None:
         tensors = reachable_tensors(part) if tagged else []
@@ -62,5 +65,5 @@ def reachable_tensors(value: Any) -> list[Tensor]:
 
 
 def _addresses(tensors: Iterable[Tensor]) -> set[int]:
-    """All empty storages have the address 0, which is left out."""
+    """Returns the addresses of their storages, without the 0 that all empty ones share."""
     return {x.untyped_storage().data_ptr() for x in tensors if internals.has_values(x)} - {0}

@@ -16,7 +16,7 @@ import torch
 from badbatch.bundle.step.runtime import reachable
 from badbatch.hooks import internals
 
-SMALL_BYTES = 1 << 20  # restored unasked: batch norm writes its statistics without a trace
+SMALL_BYTES = 1 << 20  # always restored: batch norm writes its statistics with no new version
 
 Undo = Callable[[], object]
 
@@ -49,7 +49,7 @@ class Snapshot:
         return snapshot
 
     def restore(self) -> bool:
-        """False if something changed that has no copy, so that only a new process will do."""
+        """Puts all back. False if a weight with no copy has changed: that takes a new process."""
         for undo in self._undo:
             undo()
         return all(internals.version_of(tensor) == version for tensor, version in self._watched)

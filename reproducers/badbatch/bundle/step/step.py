@@ -68,7 +68,10 @@ class Step:
 
 
 def parse_step(model: Any, stored: Mapping[str, Any], gpu_storages: Collection[int]) -> Step:
-    """`gpu_storages` holds the addresses of the storages that were saved from a GPU."""
+    """Checks a bundle's dict, and returns its step.
+
+    `gpu_storages` holds the addresses of the storages that were saved from a GPU.
+    """
     _check(model, stored)
     used = {key: value for key, value in stored.items() if key in KEYS and key != "on_gpu"}
     placement = placement_of(
@@ -104,6 +107,7 @@ def natural_calling(inputs: Any) -> Calling:
 
 
 def misfit(inputs: Any, reason: str) -> BadInput:
+    """Returns the error for inputs that the model cannot be called with."""
     if isinstance(inputs, Mapping):
         given = f"a mapping of {', '.join(map(str, inputs))}"
     else:
@@ -200,6 +204,10 @@ def _is_options(parts: Any) -> bool:
     return isinstance(parts, Mapping) and all(isinstance(x, Mapping) for x in parts.values())
 
 
+def _is_callable(value: Any) -> bool:
+    return callable(value)  # with `callable` itself in the table below, mypy misreads its type
+
+
 def _is_tensor_lists(parts: Any) -> bool:
     return isinstance(parts, Mapping) and all(
         isinstance(part, list) and all(map(torch.is_tensor, part)) for part in parts.values()
@@ -207,8 +215,8 @@ def _is_tensor_lists(parts: Any) -> bool:
 
 
 _OPTIONAL_KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "loss_fn": (callable, "a callable"),
-    "step": (callable, "a callable"),
+    "loss_fn": (_is_callable, "a callable"),
+    "step": (_is_callable, "a callable"),
     "rng_state": (_is_rng_state, "what `torch.get_rng_state()` returns"),
     "cuda_rng_state": (_is_cuda_rng_state, "what `torch.cuda.get_rng_state()` returns"),
     "grad_mode": (_is_grad_mode, '"no_grad" or "inference_mode"'),

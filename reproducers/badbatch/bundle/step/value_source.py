@@ -34,7 +34,7 @@ TEST_VARIABLES = ("model", "inputs", "targets", "bundle", "script", "result", "l
 
 @dataclass
 class ValueWriter:
-    """Each method raises `TypeError` for a value that it cannot write."""
+    """Writes values as source. Each method raises `TypeError` for one that it cannot write."""
 
     modules: dict[str, str] = field(default_factory=dict)  # libraries, by the name it has for each
     own: dict[str, str] = field(default_factory=dict)  # the module of each name of the user's
@@ -44,7 +44,7 @@ class ValueWriter:
         return literal(value, self.object)
 
     def object(self, value: Any, part: Callable[[Any], str] | None = None) -> str:
-        """`part` writes its arguments."""
+        """Writes a value that has no literal. `part` writes the arguments of its constructor."""
         if isinstance(value, torch.Tensor):
             return _tensor(value)
         if isinstance(value, np.generic):

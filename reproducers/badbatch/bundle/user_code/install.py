@@ -81,14 +81,14 @@ def make_embedded_importable(sources: Iterable[SourceFile]) -> None:
 
 
 def keep_at_home(roots: Iterable[str]) -> None:
-    """Has these folders outrank the copies of their modules that a bundle embeds."""
+    """Puts these folders on `sys.path`, ahead of the copies of modules that a bundle embeds."""
     folder = Path(tempfile.mkdtemp(), _EMBEDDED)
     atexit.register(shutil.rmtree, folder.parent, ignore_errors=True)
     sys.path[:0] = [*roots, str(folder)]
 
 
 def find_files_at_home(paths: Iterable[str]) -> None:
-    """Does for a spawned process, which inherits only `sys.path`, what `make_importable` did."""
+    """Has a spawned process import `--code` files from where they lie, as its parent does."""
     sys.meta_path[:0] = [_AtHome(path) for path in map(Path, paths) if path.is_file()]
 
 

@@ -49,13 +49,13 @@ class MainModule:
         except (Exception, SystemExit) as error:
             raise _script_error(source.file, error) from error
 
-    def define(self, name: str, builds_model: bool = False) -> bool:
-        """Runs the statements that `name` needs, and returns whether it is now defined."""
+    def define(self, name: str, builds_model: bool = False) -> None:
+        """Runs the statements that `name` needs, if one of the candidates binds it."""
         if name in self.scope:
-            return True
+            return
         if (path := self._file_binding(name)) is None:
             logger.debug("None of the given files binds `__main__.%s`", name)
-            return False
+            return
         logger.debug("Took %s for the script, since it binds `%s`", path, name)
         self._candidates = [path]  # all other names come from the same script
         file = self._files[path]
@@ -71,7 +71,6 @@ class MainModule:
         if errors and name not in self.scope:
             first = errors[0]
             raise first if isinstance(first, ImportError) else _script_error(path.name, first)
-        return name in self.scope
 
     def _run_statements(
         self, name: str, file: "_ScriptFile", statements: list[Statement]

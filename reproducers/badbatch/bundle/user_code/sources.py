@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from badbatch.bundle.user_code.data_files import OpenedFile
 from badbatch.bundle.user_code.names import Import, imported_name
 from badbatch.bundle.user_code.opened_files import opened_files
 from badbatch.bundle.user_code.parsed_script import text_around
@@ -42,11 +41,8 @@ def imported_sources() -> list[SourceFile]:
         for name, module in sorted(sys.modules.copy().items())
         if name not in MAIN
     )
-    return [*filter(None, sources), *travelling(opened_files())]
-
-
-def travelling(opened: Iterable[OpenedFile]) -> list[SourceFile]:
-    return [SourceFile(each.file, each.text) for each in opened if not each.why_it_stays]
+    opened = (SourceFile(x.file, x.text) for x in opened_files() if not x.why_it_stays)
+    return [*filter(None, sources), *opened]
 
 
 def write_sources(sources: Iterable[SourceFile], folder: Path) -> None:

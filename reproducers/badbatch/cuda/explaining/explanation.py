@@ -36,7 +36,7 @@ class Explanation:
 
 
 def explain(log: Log) -> Explanation:
-    """Raises `BadInput` if the log shows no error."""
+    """Says what the log's error means. Raises `BadInput` if it shows none."""
     if not (log.errors or log.is_of_device or log.not_finite or log.forward_frames):
         raise BadInput(
             "no_error",

@@ -135,7 +135,10 @@ def _sanitized(log: Log, access: InvalidAccess) -> Iterator[Row]:
 
 
 def _in_extension(log: Log) -> list[Row]:
-    """A launch error is raised where it happens, so PyTorch's limits say nothing of this call."""
+    """Names the extension that a launch error's traceback ends in, if it ends in one.
+
+    A launch error is raised where it happens, so PyTorch's limits say nothing of this call.
+    """
     frame = log.frames[-1] if log.frames and Kind.LAUNCH_LIMIT in log.kinds else None
     callee = callee_of(frame) if frame and frame.code and package_of(frame) != "torch" else None
     if not (callee and _EXTENSION.search(callee)) or callee.startswith("torch.cuda"):
@@ -162,7 +165,10 @@ def _illegal_access(log: Log) -> Iterator[Row]:
 
 
 def _in_library(log: Log) -> list[Row]:
-    """Only the innermost frames count. An outer one is in every traceback of that script."""
+    """Names the known library that the traceback ends in, with its usual causes.
+
+    Only the innermost frames count. An outer one is in every traceback of that script.
+    """
     frames = [each for each in log.frames if package_of(each) not in ("torch", "triton")][-1:]
     frame = next(filter(library_of, [*frames, *log.frames[-1:]]), None)
     if not (frame and (library := library_of(frame)) and log.is_of_device):

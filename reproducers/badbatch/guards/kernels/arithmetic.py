@@ -20,7 +20,10 @@ _IN_TORCH = {"rint": "round", "llrint": "round", "dividef": "div"}
 
 
 def with_bfloat16(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    """The interpreter holds bfloat16 as 16-bit integers, and would compute on those."""
+    """Has an arithmetic method of the builder compute bfloat16 in float32.
+
+    The interpreter holds bfloat16 as 16-bit integers, and would compute on those.
+    """
 
     def in_float32(*args: Any) -> Any:
         if not any(map(_is_bfloat16, args)):

@@ -65,7 +65,10 @@ def _launching(original: Callable[..., Any], handler: Callable[[Launch], Any]) -
 
 
 def _tuning_untimed(original: Callable[..., Any]) -> Any:
-    """A GPU runs every config as it tunes. The smallest and the largest blocks stand for all."""
+    """Returns an `Autotuner.run` that times nothing.
+
+    A GPU runs every config as it tunes. The smallest and the largest blocks stand for all.
+    """
 
     def run(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         prune = tuner.prune_configs
@@ -90,7 +93,10 @@ def _block_size(config: Any) -> int:
 
 
 def _seems_on_gpu(tensor: torch.Tensor) -> bool:
-    """The code around a kernel asserts `is_cuda`, or else takes a path without the kernel."""
+    """Stands in for `is_cuda`, which is true in a module that has imported Triton.
+
+    The code around a kernel asserts `is_cuda`, or else takes a path without the kernel.
+    """
     caller = sys._getframe(1).f_globals
     is_wrapper = "triton" in caller and not str(caller.get("__name__")).startswith("torch.")
     return is_wrapper or bool(torch._C.TensorBase.is_cuda.__get__(tensor))  # type: ignore[attr-defined]

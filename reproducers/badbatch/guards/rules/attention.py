@@ -140,7 +140,7 @@ def _backend(
 
 
 def _computed_in(tensor: Tensor) -> torch.dtype:
-    """The guard runs before autocast has cast the arguments."""
+    """Returns the type that the kernel gets. The guard runs before autocast has cast it."""
     device = tensor.device.type
     is_cast = tensor.dtype is not torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_cast else tensor.dtype

@@ -205,5 +205,5 @@ def _written_along(tensor: Tensor, dim: int, index: Tensor) -> BadArgument | Non
 
 
 def _empty_beside(tensor: Tensor, dims: set[int]) -> bool:
-    """If so there is nothing to move, and no kernel is launched."""
+    """Returns whether a dimension other than `dims` is empty, so that no kernel is launched."""
     return any(size == 0 for dim, size in enumerate(tensor.shape) if dim not in dims)

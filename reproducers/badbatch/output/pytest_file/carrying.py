@@ -34,7 +34,7 @@ def carried(
     values: Mapping[str, Any],
     root: str,
 ) -> Carried:
-    """Raises `TypeError` where the code cannot stand in one file.
+    """Copies the code of the `needed` names. Raises `TypeError` if it cannot stand in one file.
 
     `needed` has the module of each name, `values` the script's globals that the bundle holds, and
     `root` the folder that the user's own modules are imported from.
@@ -48,7 +48,10 @@ def carried(
 
 
 class _Copier:
-    """All modules share one namespace in the copy, so a name may have only one meaning."""
+    """Collects the statements that some names need, across the user's modules.
+
+    All modules share one namespace in the copy, so a name may have only one meaning.
+    """
 
     def __init__(self, files: Mapping[str, SourceFile], values: Mapping[str, Any]) -> None:
         self.imports: dict[str, str] = {}

@@ -15,7 +15,7 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 
 def wrapped(lines: Iterable[str]) -> list[str]:
-    """Takes whole statements, one to a line. A comment is cut short instead."""
+    """Breaks each long line, which is a whole statement, at its brackets. Cuts comments short."""
     return [part for line in lines for part in _wrapped(line)]
 
 

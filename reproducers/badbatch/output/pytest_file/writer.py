@@ -52,7 +52,10 @@ def replay_module(model: Body) -> str:
 
 
 def operators_body(listing: Listing, expect: Expectation, flags: Sequence[str]) -> Body:
-    """`flags` are the statements that set the step's backend flags."""
+    """Returns what `test_operator` runs.
+
+    `flags` are the statements that set the step's backend flags.
+    """
     on_gpu = expect.device == "cuda" and (listing.on_gpu or expect.is_predicted)
     lines = [
         *([f'pytest.importorskip("{listing.library}")'] if listing.library else []),

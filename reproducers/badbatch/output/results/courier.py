@@ -126,7 +126,10 @@ def _copy(folder: Path, state: _State, remote: RemoteFolder, job: psutil.Process
 
 
 def _stamps(folder: Path) -> Stamps:
-    """Hidden files are locks and drafts, apart from a scan's progress."""
+    """Returns the size and the time of each file to copy.
+
+    Hidden files are locks and drafts, apart from a scan's progress.
+    """
     stamps = {}
     for parent, folders, names in os.walk(folder):
         folders[:] = [each for each in folders if not each.startswith((".", "__pycache__"))]

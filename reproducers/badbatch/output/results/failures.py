@@ -19,7 +19,7 @@ class Line:
     length: int
 
     def rewrite(self, fields: Mapping[str, Any]) -> None:
-        """Does so in place, since other ranks may have appended. What has no room is dropped."""
+        """Overwrites the line in place, as others may follow it. Too long a text is dropped."""
         if len(text := _encoded(fields)) <= self.length:
             with self.file.open("r+b") as stream:
                 stream.seek(self.start)
@@ -27,7 +27,7 @@ class Line:
 
 
 def append(folder: Path, fields: Mapping[str, Any]) -> Line | None:
-    """Returns None, and writes nothing, where the user has a file of that name."""
+    """Adds a line. Returns None, and writes nothing, where the user has a file of that name."""
     file = folder / FAILURES
     if os.path.lexists(file) and not is_ours(file):
         return None

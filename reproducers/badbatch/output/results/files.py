@@ -74,7 +74,10 @@ def _says(text: str) -> Callable[[Path], bool]:
 
 
 def _is_captured(file: Path) -> bool:
-    """A bundle from `badbatch.save` is the user's own, as one from `torch.save` is."""
+    """Returns whether capture wrote the bundle, by its notes.
+
+    A bundle from `badbatch.save` is the user's own, as one from `torch.save` is.
+    """
     with zipfile.ZipFile(file) as archive:
         records = (name for name in archive.namelist() if name.endswith("/badbatch.json"))
         notes = [note for name in records for note in json.loads(archive.read(name))["notes"]]

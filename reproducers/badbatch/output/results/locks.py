@@ -20,7 +20,7 @@ class Lock:
 
 
 def take(file: Path, holder: str) -> Lock | None:
-    """Returns None if another has the lock. One that a killed process has left is taken over."""
+    """Locks the file, or returns None if another has. A killed process's lock is taken over."""
     while True:
         descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
         if not _try_lock(descriptor):

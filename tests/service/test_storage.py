@@ -166,6 +166,15 @@ def test_a_second_service_on_one_folder_is_refused(server, tmp_path):
         assert second.process.wait() == 2 and "Another `badbatch serve`" in second.output
 
 
+def test_a_service_leaves_alone_what_else_is_in_its_folder(tmp_path):
+    others = [tmp_path / name for name in ("uploads/a.jpg", "incoming/a", "jobs/a/train.sh")]
+    for file in others:
+        file.parent.mkdir(parents=True)
+        file.touch()
+    with Server(tmp_path, "--workers", 0, "--data", tmp_path):
+        assert all(file.exists() for file in others)
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     (disk := tmp_path / "badbatch-data").mkdir()

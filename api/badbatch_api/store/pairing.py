@@ -111,7 +111,9 @@ def _pair_first(database: sa.Engine, storage: Storage) -> None:
 def _adopt_whole_files(database: sa.Engine, data: Path) -> None:
     """Migrates a folder of revision 0003 or older: a file in jobs/ID becomes a piece, in place."""
     with exclusively(database) as connection:
-        for job_id, owner in connection.execute(_WITHOUT_FILES).all():
+        if not (old_jobs := connection.execute(_WITHOUT_FILES).all()):
+            return  # then any folder with one of the names below is the user's
+        for job_id, owner in old_jobs:
             folder = data / "jobs" / job_id
             for file in filter(Path.is_file, folder.rglob("*")):
                 key, path = file.relative_to(data).as_posix(), file.relative_to(folder).as_posix()
@@ -123,6 +125,6 @@ def _adopt_whole_files(database: sa.Engine, data: Path) -> None:
         for cut in data.glob("incoming/*"):  # the id of an upload that a crash cut short
             if not connection.scalar(sa.select(jobs.c.id).filter_by(id=cut.name)):
                 shutil.rmtree(data / "jobs" / cut.name, ignore_errors=True)
-    # `uploads` has only second names, which would keep a deleted job's bytes on the disk.
-    for name in ("incoming", "uploads"):
-        shutil.rmtree(data / name, ignore_errors=True)
+        # `uploads` has only hard links, which would keep a deleted job's bytes on the disk.
+        for name in ("incoming", "uploads"):
+            shutil.rmtree(data / name, ignore_errors=True)

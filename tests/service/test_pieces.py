@@ -128,6 +128,18 @@ def test_a_piece_is_checked_and_is_its_owners_alone(server, ada):
     assert listed == whole != hers
 
 
+@pytest.mark.parametrize("size", [100, PIECE_BYTES + 100], ids=["in_the_form", "in_pieces"])
+def test_a_file_that_the_storage_has_lost_can_be_sent_again(server, tmp_path, size):
+    (bundle := tmp_path / "bundle.pt").write_bytes(data := os.urandom(size))
+    client, others = badbatch.Client(server.url, TOKEN, quiet=True), server.stored()
+    first = client.submit(bundle)
+    for piece in {*server.stored()} - {*others}:
+        piece.unlink()
+    for job in (client.submit(bundle), first):
+        assert server.received(job.id)[1] == {"bundle.pt": data}
+        server.user.delete(f"/v1/jobs/{job.id}")
+
+
 def test_a_workers_download_goes_on_and_it_hears_of_a_deletion(server, tmp_path):
     job_id = server.submit(("bundle", "b.pt", data := os.urandom(PIECE_BYTES + 100)))
     with closing(connect(server.url, WORKER_TOKEN)) as client:

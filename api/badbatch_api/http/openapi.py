@@ -49,7 +49,7 @@ _OF_ANY_JOB = ("unauthorized", *_OF_THE_DATABASE)
 _OF_ONE_JOB = ("no_such_job", *_OF_ANY_JOB)
 _OF_A_BODY = ("bad_form", "cut_off", "stalled", "too_large", "not_a_form", "disk_full")
 _OF_A_FORM = ("bad_part", "bad_option", "bad_parameter", "too_many_jobs", "missing_piece")
-_OF_A_PIECE = ("bad_parameter", "stalled", "too_large", "disk_full", *_OF_ANY_JOB)
+_OF_A_PIECE = ("bad_parameter", "stalled", "too_large", "disk_full", "no_storage", *_OF_ANY_JOB)
 
 
 class DescribedApp(FastAPI):
@@ -93,7 +93,7 @@ def _answers() -> dict[str, Json]:
         | _refusals(*_OF_A_BODY, *_OF_A_FORM, *_OF_ONE_JOB, "no_storage"),
         "missing_pieces": {"200": missing} | _refusals(*_OF_A_PIECE),
         "upload_piece": {"204": {"description": "The piece is stored."}}
-        | _refusals(*_OF_A_PIECE, "cut_off", "bad_digest", "no_storage"),
+        | _refusals(*_OF_A_PIECE, "cut_off", "bad_digest"),
         "list_jobs": {"200": page} | _refusals("bad_parameter", *_OF_ANY_JOB),
         "get_job": {"200": job} | _refusals("bad_parameter", *_OF_ONE_JOB),
         "download_file": {"200": file}

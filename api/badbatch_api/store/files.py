@@ -78,19 +78,18 @@ class FileStore:
         return {path: StoredFile(self.storage, each) for path, each in found.items()}
 
     def missing(self, owner: str, digests: Collection[str]) -> list[str]:
+        """Returns the digests of the pieces that were never sent, or that the storage has lost."""
         with self.database.connect() as connection:
             known = _known(connection, owner, digests)
-        return [digest for digest in dict.fromkeys(digests) if digest not in known]
+        lost = self.storage.lost({piece.key: piece.size for piece in known.values()})
+        return [x for x in dict.fromkeys(digests) if x not in known or known[x].key in lost]
 
     def keep_loose(self, owner: str, digest: str, data: bytes) -> None:
         """Stores a piece that a later job will name by its digest."""
-        draft = Draft(self, owner)
-        try:
+        with contextlib.closing(Draft(self, owner)) as draft:
             draft.append("", data)
             with exclusively(self.database) as connection:
                 draft.give(connection, _loose(owner, digest), self.now() + LOOSE_SECONDS)
-        finally:
-            draft.close()
 
     def expire(self, is_disk_full: bool = False) -> None:
         """Ends the holds whose time is up. On a full disk, loose pieces make room too."""
@@ -131,7 +130,7 @@ class Draft:
         return sum(piece.size for piece in self._pieces[path])
 
     def append(self, path: str, data: bytes) -> None:
-        """Adds a piece to a file. It is written only if the owner has none like it."""
+        """Adds a piece to a file. It is written unless the storage has the owner's copy of it."""
         digest = hashlib.sha256(data).hexdigest()
         with exclusively(self._files.database) as connection:
             known = _known(connection, self._owner, [digest]).get(digest)
@@ -140,7 +139,7 @@ class Draft:
                 row = {"key": piece.key, "size": piece.size, "owner": self._owner, "digest": digest}
                 connection.execute(pieces.insert(), row | {"state": PieceState.WRITING.value})
             self._hold(connection, path, [piece])
-        if not known:
+        if not known or self._files.storage.size(piece.key) != piece.size:
             self._files.storage.write(piece.key, [data])
 
     def assemble(self, path: str, digests: Sequence[str]) -> None:

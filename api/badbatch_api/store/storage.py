@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ import fsspec
 
 from badbatch.contract.pieces import PIECE_BYTES
 
-DELETES_AT_ONCE = 16
+CALLS_AT_ONCE = 16
 # The clients retry for minutes, so a request should learn soon that the store is down.
 _S3_CLIENT = {"retries": {"total_max_attempts": 2}}
 
@@ -22,7 +22,7 @@ class StorageDown(Exception):
 
 @dataclass(frozen=True)
 class Storage:
-    """No object is ever changed: a key is written once, and read only after that has ended."""
+    """No object is ever changed: only a lost one is written again, with the same bytes."""
 
     name: str  # the folder's path, or the bucket's URL
     is_local: bool
@@ -63,8 +63,14 @@ class Storage:
             return int(self._system.size(path))
         return None
 
+    def lost(self, sizes: Mapping[str, int]) -> set[str]:
+        """Returns the keys whose objects are missing, or do not have these sizes."""
+        with ThreadPoolExecutor(CALLS_AT_ONCE) as pool:
+            found = zip(sizes, pool.map(self.size, sizes), strict=True)
+            return {key for key, size in found if size != sizes[key]}
+
     def delete(self, keys: Iterable[str]) -> None:
-        with ThreadPoolExecutor(DELETES_AT_ONCE) as pool:
+        with ThreadPoolExecutor(CALLS_AT_ONCE) as pool:
             list(pool.map(self._delete, keys))
 
     def _delete(self, key: str) -> None:

@@ -12,6 +12,7 @@ from badbatch.output.progress import ProgressLine
 from badbatch_api.settings import DATABASE_URL, STORAGE_URL, StorageSettings
 from badbatch_api.store import pairing
 from badbatch_api.store.database import SQLITE_FILE, exclusively, open_database
+from badbatch_api.store.files import FOLDER
 from badbatch_api.store.holds import PieceState
 from badbatch_api.store.storage import Storage
 from badbatch_api.store.tables import holds, jobs, pieces, tokens
@@ -31,37 +32,44 @@ def move_data(data: Path) -> str:
     folder, bucket = Storage.folder(data.resolve()), Storage.bucket(settings.storage_url)
     with pairing.locked_folder(data), pairing.naming_faults(bucket):
         target = source = open_database(data, settings.database_url)
-        if settings.database_url and (data / SQLITE_FILE).exists() and not _count(target, jobs):
+        if settings.database_url and (data / SQLITE_FILE).exists() and not _job_count(target):
             source = open_database(data)
         elif pairing.is_paired(target, bucket):
             return f"Nothing was moved: the database already keeps its files in {bucket.name}."
         pairing.pair(source, folder)
-        size, lost = _copy_pieces(source, folder, bucket)
+        sizes = _stored_sizes(source)
+        lost = folder.lost(sizes)
+        size = _copy_pieces({key: sizes[key] for key in sizes.keys() - lost}, folder, bucket)
         mark = pairing.new_mark(bucket)
         with exclusively(target) as connection:
             if source is not target:
                 _copy_rows(source, connection)
             pairing.set_mark(connection, mark)
-    lines = [f"Jobs: {_count(target, jobs):,}. Their {size:,} bytes are now in {bucket.name}."]
-    lines += [f"Left out, since it is missing or cut short: {data / key}" for key in lost]
-    unused = data if settings.database_url else f"{data / 'pieces'} and {data / 'jobs'}"
+    # Not the whole folder: without Redis, the service still keeps its queue there.
+    moved = {FOLDER, *(key.partition("/")[0] for key in sizes)}
+    if source is not target:
+        source.dispose()  # SQLite then removes the other files that it keeps beside this one
+        moved.add(SQLITE_FILE)
+    unused = ", ".join(str(data / name) for name in sorted(moved))
+    lines = [f"Jobs: {_job_count(target):,}. Their {size:,} bytes are now in {bucket.name}."]
+    lines += [f"Left out, since it is missing or cut short: {data / key}" for key in sorted(lost)]
     lines.append(f"Start `badbatch serve` with the same variables. Then you can delete {unused}.")
     return "\n".join(lines)
 
 
-def _count(database: sa.Engine, table: sa.Table) -> int:
+def _job_count(database: sa.Engine) -> int:
     with database.connect() as connection:
-        return connection.execute(sa.select(sa.func.count()).select_from(table)).scalar_one()
+        return connection.execute(sa.select(sa.func.count()).select_from(jobs)).scalar_one()
 
 
-def _copy_pieces(database: sa.Engine, folder: Storage, bucket: Storage) -> tuple[int, list[str]]:
-    """Returns the bytes that the bucket now has, and the keys that the folder has lost."""
+def _stored_sizes(database: sa.Engine) -> dict[str, int]:
     query = sa.select(pieces.c.key, pieces.c.size).filter_by(state=PieceState.STORED.value)
     with database.connect() as connection:
-        sizes: dict[str, int] = {row.key: row.size for row in connection.execute(query)}
-    lost = [key for key, size in sizes.items() if folder.size(key) != size]
-    for key in lost:
-        del sizes[key]
+        return {row.key: row.size for row in connection.execute(query)}
+
+
+def _copy_pieces(sizes: dict[str, int], folder: Storage, bucket: Storage) -> int:
+    """Copies those that the bucket lacks, and returns the bytes of all."""
     total, done = sum(sizes.values()), 0
     with ProgressLine.on_stderr(quiet=False) as line:
         for key, size in sizes.items():
@@ -69,7 +77,7 @@ def _copy_pieces(database: sa.Engine, folder: Storage, bucket: Storage) -> tuple
             if bucket.size(key) != size:
                 bucket.write(key, folder.read(key, 0, size))
             done += size
-    return total, lost
+    return total
 
 
 def _copy_rows(source: sa.Engine, target: sa.Connection) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -128,17 +128,23 @@ def test_a_replica_with_other_storage_does_not_start(both, settings, tmp_path, c
         assert serve.process.wait() == 2 and says in serve.output and "secret" not in serve.output
 
 
-def test_a_folder_moves_to_a_bucket_and_keeps_its_sqlite(bucket, tmp_path):
+@pytest.mark.parametrize("keeps_sqlite", [True, False])
+def test_a_folder_moves_to_a_bucket_and_says_what_can_go(bucket, postgres, tmp_path, keeps_sqlite):
     settings = bucket.variables | {"BADBATCH_STORAGE_URL": bucket.new_url()}
+    settings["BADBATCH_DATABASE_URL"] = "" if keeps_sqlite else postgres.new_database()
     with Server(tmp_path, "--workers", 0) as server:
         job_id = server.submit(BUNDLE)
         with Command(tmp_path, "move-data", **settings) as move:
             assert move.process.wait() == 2 and "Another `badbatch serve`" in move.output
     with Command(tmp_path, "move-data", **settings) as move:
         assert move.process.wait() == 0
-    shutil.rmtree(server.data / "pieces")
+    unused = move.output.partition("you can delete ")[2].rstrip(".\n").split(", ")
     with Server(tmp_path, "--workers", 0, **settings) as server:
-        assert server.received(job_id)[1] == {"bundle.pt": BUNDLE[2]}
+        subprocess.run(["rm", "-r", *unused], cwd=tmp_path, check=True)
+        for each in (job_id, server.submit(BUNDLE)):
+            assert server.received(each)[1] == {"bundle.pt": BUNDLE[2]}
+    assert not (server.data / "pieces").exists()
+    assert (server.data / "jobs.db").exists() == keeps_sqlite
 
 
 def test_while_the_bucket_is_down_uploads_are_told_to_wait_and_deleting_works(tmp_path):

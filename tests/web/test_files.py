@@ -174,3 +174,24 @@ def test_a_large_file_outlasts_a_cut_and_is_sent_only_once(home, site, tmp_path)
         expect(home.get_by_text("Waiting for a worker")).to_be_visible()
     assert [pieces.index(url) for url in pieces] == [0, 1, 1, 3]
     assert received(site, ".pt") == content
+
+
+def test_pieces_that_go_before_the_form_arrives_are_sent_again(home, site, tmp_path):
+    (tmp_path / "bundle.pt").write_bytes(content := b"c" * PIECE + b"the rest")
+    earlier, calls = site.submit(("bundle", "earlier.pt", content)), []
+
+    def note(answer):
+        if answer.request.method == "PUT" or answer.url.endswith("/v1/jobs"):
+            calls.append((answer.request.method, answer.status))
+
+    def delete_the_job_that_has_them(route):
+        site.user.delete(f"/v1/jobs/{earlier}")
+        route.continue_()
+
+    home.on("response", note)
+    home.route("**/v1/jobs", delete_the_job_that_has_them)
+    home.locator("input[type=file]").set_input_files(tmp_path / "bundle.pt")
+    button(home, "Shrink").click()
+    expect(home.locator(".title .name, [role=alert]:visible")).to_have_text("bundle.pt")
+    assert calls == [("POST", 409), ("PUT", 204), ("PUT", 204), ("POST", 202)]
+    assert received(site, ".pt") == content

@@ -46,13 +46,10 @@ class TokenGate:
         owner = await self._token_owner(token.strip()) if scheme.lower() == "bearer" else None
         if not owner or owner.role != role:
             variable = settings.TOKEN if role == "user" else settings.WORKER_TOKEN
-            raise Refusal(
-                401,
+            raise Refusal.of(
                 "unauthorized",
-                "The token is missing or wrong.",
-                f"Send `Authorization: Bearer TOKEN` with a {role}'s token: the server's "
+                remedy=f"Send `Authorization: Bearer TOKEN` with a {role}'s token: the server's "
                 f"{variable}, or one from `badbatch token create`.",
-                {"WWW-Authenticate": "Bearer"},
             )
         if "\0" in scope["path"]:  # PostgreSQL cannot even compare such text
             raise Refusal(404, "not_found", "No path has a NUL in it.", "Check the URL.")

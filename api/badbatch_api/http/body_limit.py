@@ -47,7 +47,7 @@ class BodyLimit:
                     raise too_large(max_bytes, scope["path"])
                 return message
             silence = f"Nothing of the upload came for {self._limits.stall_seconds:g} s."
-            raise Refusal(408, "stalled", silence, "Send it again.", {"Connection": "close"})
+            raise Refusal.of("stalled", silence)
 
         return bounded
 
@@ -59,4 +59,4 @@ def too_large(max_bytes: int, path: str = "") -> Refusal:
     elif max_bytes == PIECE_BYTES and path.startswith(PIECES):
         remedy = "Cut the file into pieces of that size."
     message = f"The upload is over this server's limit of {max_bytes:,} bytes."
-    return Refusal(413, "too_large", message, remedy)
+    return Refusal.of("too_large", message, remedy)

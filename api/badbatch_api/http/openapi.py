@@ -12,38 +12,14 @@ from badbatch.client.remote.problem import Problem
 from badbatch.cuda.explaining.explanation import explain
 from badbatch.cuda.log import read_log
 from badbatch_api.http import examples
-from badbatch_api.http.errors import ErrorBody
+from badbatch_api.http.errors import REFUSALS, ErrorBody
 from badbatch_api.http.piece_routes import EXAMPLE, Digests
 from badbatch_api.http.revealed import UPLOADS
-from badbatch_api.http.views import JOBS, SHARED, JobPage, Share, SharedView
+from badbatch_api.http.views import SHARED, JobPage, Share, SharedView
 from badbatch_api.store.job import Status
 
 Json = dict[str, Any]
 
-# By code: the status, a message and a remedy.
-REFUSALS = {
-    "bad_form": (400, "The form is malformed.", "Send multipart/form-data, as `curl -F` does."),
-    "cut_off": (400, "The form ends before its last part does.", "Send it again."),
-    "unauthorized": (401, "The token is missing or wrong.", "Send `Authorization: Bearer TOKEN`."),
-    "no_such_job": (404, "You have no job with that id.", f"GET {JOBS} lists them."),
-    "no_such_file": (404, "The job has no such file.", "The job's `files` lists what it has."),
-    "no_such_share": (404, "This link opens nothing.", "Ask its sender for a new one."),
-    "stalled": (408, "Nothing of the upload came for 60 s.", "Send it again."),
-    "not_ready": (409, "The job is still running.", "Wait for it to end."),
-    "missing_piece": (409, "The server lacks a piece of a file.", "Ask again, and send it."),
-    "too_large": (413, "The upload is over this server's limit.", "Run `badbatch shrink` locally."),
-    "not_a_form": (415, "The request is not a multipart form.", "With curl, use -F."),
-    "bad_part": (422, "A part is missing or wrong.", "With curl, add -F bundle=@bundle.pt."),
-    "bad_option": (422, "An option cannot have that value.", "Give a number of seconds above 0."),
-    "bad_parameter": (422, "A parameter is wrong.", "See /docs for what the routes take."),
-    "bad_digest": (422, "The piece does not have that SHA-256.", "Send it again."),
-    "no_error": (422, "The log shows no error.", "Keep standard error in it too."),
-    "too_many_jobs": (429, "You have too many queued jobs.", "Wait for one to start."),
-    "internal": (500, "The server failed.", "Its log says why. Please report that."),
-    "no_database": (503, "The server's database does not answer.", "Try again soon."),
-    "no_storage": (503, "The server's storage does not answer.", "Try again soon."),
-    "disk_full": (507, "The server's disk is full.", "Delete old jobs."),
-}
 _OF_THE_DATABASE = ("internal", "no_database")
 _OF_ANY_JOB = ("unauthorized", *_OF_THE_DATABASE)
 _OF_ONE_JOB = ("no_such_job", *_OF_ANY_JOB)

@@ -8,10 +8,9 @@ from fastapi import APIRouter, Path, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
-from badbatch.contract.errors import BadInput
 from badbatch.contract.pieces import PIECE_BYTES, PIECES
 from badbatch_api.http.auth import CurrentService, Owner
-from badbatch_api.http.errors import disk_full
+from badbatch_api.http.errors import Refusal
 from badbatch_api.http.form import DIGEST, MAX_PIECES
 from badbatch_api.http.streams import receive_body
 from badbatch_api.protocol import Message
@@ -41,7 +40,7 @@ def missing_pieces(asked: Digests, owner: Owner, service: CurrentService) -> Dig
     """Which of these pieces you have yet to send. A file is cut after every 8 MiB."""
     missing = service.files.missing(owner, asked.digests)
     if missing and not service.has_room_for((len(missing) - 1) * PIECE_BYTES):
-        raise disk_full()
+        raise Refusal.of("disk_full")
     return Digests(digests=missing)
 
 
@@ -51,14 +50,14 @@ async def upload_piece(
 ) -> None:
     """Send one piece. It is kept for a day, or for as long as a job of yours has it."""
     if not await run_in_threadpool(service.has_room_for, 0):
-        raise disk_full()
+        raise Refusal.of("disk_full")
     body = io.BytesIO()
     await receive_body(request, body.write)
 
     def keep(data: bytes) -> None:
         if hashlib.sha256(data).hexdigest() != digest:
             remedy = "If the file changed while it was being sent, send a copy that stays as it is."
-            raise BadInput("bad_digest", "The piece does not have that SHA-256.", remedy)
+            raise Refusal.of("bad_digest", remedy=remedy)
         service.files.keep_loose(owner, digest, data)
 
     await run_in_threadpool(keep, body.getvalue())

@@ -68,7 +68,7 @@ class Revealed:
     def file(self, name: str) -> Response:
         if name not in self.files:
             remedy = "The result's `files` lists what it has."
-            raise Refusal(404, "no_such_file", f"The link opens no file {name!r:.80}.", remedy)
+            raise Refusal.of("no_such_file", f"The link opens no file {name!r:.80}.", remedy)
         headers = _HEADERS | attachment(name)
         return Response(self.files[name], media_type="application/octet-stream", headers=headers)
 

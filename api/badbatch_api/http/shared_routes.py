@@ -38,5 +38,5 @@ def _revealed(secret: str, service: Service) -> Revealed:
     job = service.store.shared(secret) if re.fullmatch("[0-9a-f]{48}", secret) else None
     if not (job and job.report):
         message = "This link opens nothing. It may have been ended, or its job deleted."
-        raise Refusal(404, "no_such_share", message, "Ask its sender for a new one.")
+        raise Refusal.of("no_such_share", message)
     return Revealed.of(job, service.files)

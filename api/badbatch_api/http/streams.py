@@ -14,7 +14,6 @@ from badbatch_api.http.errors import Refusal
 from badbatch_api.store.files import Draft, FileStore
 
 BLOCK_BYTES = 1 << 20  # large enough that switching threads costs little next to the copy
-_USE_A_FORM = "Send multipart/form-data, as `curl -F bundle=@bundle.pt` does."
 
 
 @dataclass(frozen=True)
@@ -52,15 +51,15 @@ async def receive_body(request: Request, write: Write) -> None:
 async def receive_form(request: Request, open_part: OpenPart) -> None:
     kind, parameters = parse_options_header(request.headers.get("content-type"))
     if kind.lower() != b"multipart/form-data" or not parameters.get(b"boundary"):
-        raise Refusal(415, "not_a_form", "The request is not a multipart form.", _USE_A_FORM)
+        raise Refusal.of("not_a_form")
     try:
         splitter = _Splitter(parameters[b"boundary"], open_part)
         await receive_body(request, splitter.parser.write)
     except FormParserError as error:
-        raise Refusal(400, "bad_form", f"The form is malformed: {error}.", _USE_A_FORM) from error
+        raise Refusal.of("bad_form", f"The form is malformed: {error}.") from error
     # The parser itself accepts a body that stops short of its closing boundary.
     if not splitter.complete:
-        raise Refusal(400, "cut_off", "The form ends before its last part does.", "Send it again.")
+        raise Refusal.of("cut_off")
 
 
 class _Splitter:

@@ -6,7 +6,7 @@ from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
 from badbatch_api.environment import variable
-from badbatch_api.http.errors import Refusal, disk_full
+from badbatch_api.http.errors import Refusal
 from badbatch_api.http.form import Form
 from badbatch_api.http.streams import drafting, receive_form
 from badbatch_api.protocol import Submission
@@ -21,12 +21,10 @@ async def accept_upload(request: Request, service: Service, owner: str, key: str
     try:
         return await _accept(request, service, owner, key)
     except QueueFull:
-        raise Refusal(
-            429,
+        raise Refusal.of(
             "too_many_jobs",
             f"You have {service.config.limits.max_queued} queued jobs, this server's limit.",
             f"Wait for one to start, cancel one, or have {variable('max_queued')} raised.",
-            {"Retry-After": "10"},
         ) from None
 
 
@@ -36,7 +34,7 @@ async def _accept(request: Request, service: Service, owner: str, key: str | Non
         return earlier
     size = int(request.headers.get("content-length", 0))
     if not await run_in_threadpool(service.has_room_for, size):
-        raise disk_full()
+        raise Refusal.of("disk_full")
     async with drafting(service.files, owner) as draft:
         form = Form(draft, limits.max_upload)
         await receive_form(request, form.open_part)
@@ -58,4 +56,4 @@ def _completed(form: Form, service: Service, owner: str) -> Submission:
             form.inherit(job)
             return form.submission()
     message = f"You have no job {form.from_job!r:.80} to take parts from."
-    raise Refusal(404, "no_such_job", message, "Send all of its parts again.")
+    raise Refusal.of("no_such_job", message, "Send all of its parts again.")

@@ -129,12 +129,12 @@ def download_file(
     job = _found(service.store.get(job_id, owner))
     if name in (*RESULT_FILES, ARCHIVE) and not job.status.ended:
         remedy = f"Wait for it to end: GET {JOBS}/{job.id}?wait=60."
-        raise Refusal(409, "not_ready", f"The job is still {job.status.value}.", remedy)
+        raise Refusal.of("not_ready", f"The job is still {job.status.value}.", remedy)
     stored = service.files.of_job(job.id)
     results = {x: stored[job.result_path(x)] for x in job.files if job.result_path(x) in stored}
     if name not in downloads(job) or len(results) < len(job.files):
         remedy = "The job's `files` lists what it has, and its `report` or `error` says why."
-        raise Refusal(404, "no_such_file", f"The job has no file {name!r:.80}.", remedy)
+        raise Refusal.of("no_such_file", f"The job has no file {name!r:.80}.", remedy)
     if name == ARCHIVE:
         headers = attachment(name) | {"Content-Type": "application/zip"}
         return Download(zipped(results, job.ended_at), headers)
@@ -202,13 +202,11 @@ async def _viewed(job: Job, service: Service) -> JobView:
 
 def _with_report(job: Job | None) -> Job:
     if not (job := _found(job)).report:
-        raise Refusal(409, "not_ready", "The job has no report.", "Share it once it is done.")
+        raise Refusal.of("not_ready", "The job has no report.", "Share it once it is done.")
     return job
 
 
 def _found(job: Job | None) -> Job:
     if job is None:
-        raise Refusal(
-            404, "no_such_job", "You have no job with that id.", f"GET {JOBS} lists them."
-        )
+        raise Refusal.of("no_such_job")
     return job

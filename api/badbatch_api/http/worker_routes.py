@@ -98,7 +98,7 @@ def heartbeat(
 @router.get("/jobs/{job_id}/parts/{path:path}")
 def download_part(job: LeasedJob, path: str, request: Request, service: CurrentService) -> Download:
     if not (file := service.files.of_job(job.id).get(part_path(path))):
-        raise Refusal(404, "no_such_file", "The job has no such part.", "The claim lists them.")
+        raise Refusal.of("no_such_file", "The job has no such part.", "The claim lists them.")
     return Download.of(file, request, {})
 
 
@@ -108,7 +108,7 @@ async def upload_file(
 ) -> None:
     if name not in RESULT_FILES:
         remedy = f"Send only {', '.join(RESULT_FILES)}."
-        raise Refusal(404, "no_such_file", "That is not a result file.", remedy)
+        raise Refusal.of("no_such_file", "That is not a result file.", remedy)
     async with drafting(service.files, job.owner) as draft:
         cutter = Cutter(lambda piece: draft.append(job.result_path(name), piece))
         await receive_body(request, cutter.write)

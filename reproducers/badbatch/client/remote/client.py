@@ -64,7 +64,7 @@ class Client:
     def job(self, job_id: str) -> Job:
         """Returns the job as it is now."""
         with self._line() as line:
-            return self._request_job(line, "GET", _path(job_id))
+            return self._service.ask(Job, "GET", _path(job_id), line)
 
     def wait(self, job_id: str, timeout: float | None = None) -> Job:
         """Returns the job once it has ended, or as it is after `timeout` seconds."""
@@ -72,7 +72,7 @@ class Client:
         with self._line() as line:
             while True:
                 hold = max(0, min(POLL_SECONDS, deadline - time.monotonic()))
-                job = self._request_job(line, "GET", f"{_path(job_id)}?wait={hold:.3f}")
+                job = self._service.ask(Job, "GET", f"{_path(job_id)}?wait={hold:.3f}", line)
                 if job.ended or time.monotonic() >= deadline:
                     return job
                 if job.waiting:
@@ -83,7 +83,7 @@ class Client:
     def cancel(self, job_id: str) -> Job:
         """Asks the job to stop. It ends once its worker has uploaded the best result so far."""
         with self._line() as line:
-            return self._request_job(line, "POST", f"{_path(job_id)}/cancel")
+            return self._service.ask(Job, "POST", f"{_path(job_id)}/cancel", line)
 
     def download(self, job_id: str, out: StrPath = DEFAULT_OUT) -> Report:
         """Writes an ended job's files to `out`. For a job that has none, raises the reason."""
@@ -109,12 +109,6 @@ class Client:
             for target in (staged / name for name in RESULT_FILES if name in job.files):
                 self._service.retry(functools.partial(fetch, target), line)
             return shown(report, own.publish(staged, bundle))
-
-    def _request_job(self, line: ProgressLine, method: str, path: str) -> Job:
-        service = self._service
-        return service.retry(
-            lambda: service.request_json(Job.model_validate_json, method, path), line
-        )
 
     def _line(self) -> ProgressLine:
         return ProgressLine.on_stderr(self._quiet)

@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 import httpx
 import tenacity
+from pydantic import BaseModel
 
 from badbatch.client.remote.problem import Problem, error_for
 from badbatch.contract.errors import BadbatchError, BadInput
 from badbatch.output.progress import ProgressLine
 
 T = TypeVar("T")
+Model = TypeVar("Model", bound=BaseModel)
 
 MAX_RETRY_SECONDS = 600.0
 FIRST_RETRY_SECONDS = 60.0  # a proxy gives the same status for an outage and for a wrong address
@@ -52,17 +54,21 @@ class Connection:
                 raise self._refusal(answer)
             yield answer
 
-    def request_json(
-        self, parse: Callable[[bytes], T], method: str, path: str, **details: Any
-    ) -> T:
-        """Sends a request once, and returns its JSON answer as `parse` reads it."""
+    def ask_once(self, model: type[Model], method: str, path: str, **details: Any) -> Model:
+        """Sends a request once, and returns its JSON answer as a `model`."""
         with self.request(method, path, **details) as answer:
             try:
-                parsed = parse(answer.read())
+                parsed = model.model_validate_json(answer.read())
             except ValueError:
                 raise self._unexpected_answer(answer) from None
         self._has_answered = True
         return parsed
+
+    def ask(
+        self, model: type[Model], method: str, path: str, line: ProgressLine, **details: Any
+    ) -> Model:
+        """Does the same, and repeats the request while the service is down."""
+        return self.retry(lambda: self.ask_once(model, method, path, **details), line)
 
     def retry(self, attempt: Callable[[], T], line: ProgressLine) -> T:
         """Repeats `attempt` while the service is down. If nothing answers, the URL is wrong."""

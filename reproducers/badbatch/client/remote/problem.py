@@ -10,7 +10,6 @@ _SERVICE_FAULTS = {
     "engine_died",
     "internal",
     "missing_piece",
-    "no_database",
     "no_replay",
     "not_ready",
     "sandbox_broken",

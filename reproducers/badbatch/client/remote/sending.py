@@ -40,9 +40,7 @@ class _Missing(BaseModel):
 )
 def send_job(service: Connection, parts: Sequence[Part], line: ProgressLine) -> Job:
     size = sum(part.size for part in parts)
-    limit = service.retry(
-        lambda: service.request_json(_Limits.model_validate_json, "GET", f"{JOBS}?limit=1"), line
-    ).max_upload
+    limit = service.ask(_Limits, "GET", f"{JOBS}?limit=1", line).max_upload
     if size > limit:
         message = f"The upload has {size:,} bytes, and the server takes {limit:,}."
         remedy = "Run it without `--server`, or have BADBATCH_MAX_UPLOAD raised there."
@@ -52,12 +50,7 @@ def send_job(service: Connection, parts: Sequence[Part], line: ProgressLine) -> 
         form = [(part.name, sender.field(part)) for part in parts]
         sender.finish()
     headers = {"Idempotency-Key": uuid.uuid4().hex}
-    return service.retry(
-        lambda: service.request_json(
-            Job.model_validate_json, "POST", JOBS, files=form, headers=headers
-        ),
-        line,
-    )
+    return service.ask(Job, "POST", JOBS, line, files=form, headers=headers)
 
 
 class _Sender:
@@ -109,9 +102,7 @@ class _Sender:
     def _send(self, digest: str, piece: bytes) -> bool:
         """Sends a piece unless the service has it. Returns whether it did."""
         question = {"digests": [digest]}
-        missing = self._service.request_json(
-            _Missing.model_validate_json, "POST", f"{PIECES}/missing", json=question
-        )
+        missing = self._service.ask_once(_Missing, "POST", f"{PIECES}/missing", json=question)
         if not missing.digests:
             return False
         # As a stream, since httpx keeps a body of bytes in a cycle that only the collector frees.

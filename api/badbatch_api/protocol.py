@@ -12,6 +12,7 @@ from badbatch.contract.report import Progress, Report
 
 LEASE_HEADER = "Badbatch-Lease"
 MAX_KEPT_FILES = 100
+MAX_NAME_BYTES = 200  # of an uploaded file, which a worker stores under that name
 
 Queue = Literal["cpu", "cuda"]
 QUEUES: tuple[Queue, ...] = ("cpu", "cuda")

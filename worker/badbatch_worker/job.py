@@ -18,7 +18,7 @@ from badbatch.contract.request import Request
 from badbatch.output.markdown import markdown
 from badbatch.output.results.files import MINIMAL_BUNDLE, REPORT_JSON, REPORT_MARKDOWN, TEST_FILE
 from badbatch.processes.supervisor import EngineKilled
-from badbatch_api.protocol import Submission
+from badbatch_api.protocol import MAX_NAME_BYTES, Submission
 from badbatch_worker.api_client import Claim, is_outage
 from badbatch_worker.heartbeat import heartbeat
 from badbatch_worker.kept_files import KeptFiles
@@ -27,7 +27,6 @@ from badbatch_worker.sandbox.sandboxed_engine import SandboxedEngine
 
 MAX_TEST_BYTES = 64 << 20
 MAX_PROBLEM_CHARACTERS = 8000
-MAX_NAME_BYTES = 200
 
 log = logging.getLogger(__name__)
 

@@ -18,13 +18,12 @@ from badbatch.contract.request import FACTORY
 from badbatch_api.http.body_limit import too_large
 from badbatch_api.http.parts import FILES, REPEATABLE, TEXTS
 from badbatch_api.http.streams import PartHeaders, Write
-from badbatch_api.protocol import Submission
+from badbatch_api.protocol import MAX_NAME_BYTES, Submission
 from badbatch_api.store.files import Draft
 from badbatch_api.store.job import Job, part_path
 
 MAX_REPEATS = 256
 MAX_TEXT_BYTES = 1 << 16
-MAX_NAME_BYTES = 200
 MAX_PIECES = 16_384  # of one file, which is 128 GiB
 DIGEST = "^[0-9a-f]{64}$"
 

@@ -8,6 +8,7 @@ from fastapi.responses import FileResponse
 
 from badbatch.bundle.user_code.data_files import MAX_BYTES, SUFFIXES
 from badbatch.contract.options import BOOLEAN, OPTIONS, Option
+from badbatch.contract.pieces import LIST_TYPE, PIECE_BYTES, PIECES
 from badbatch.secrets.patterns import SECRET_FILE_NAME
 
 _FOLDER = Path(__file__).parents[1] / "page"
@@ -52,7 +53,7 @@ async def docs() -> FileResponse:
 
 @router.get("/page/contract.js")
 async def contract() -> Response:
-    """Gives the page, as a module, a job's options and the rules for files that code opens."""
+    """Gives the page, as a module, the options and the constants that it shares with the server."""
     controls = [
         {"name": name, "label": each.label, "example": each.example, "control": _control(each)}
         for name, each in OPTIONS.items()
@@ -62,7 +63,8 @@ async def contract() -> Response:
         "max_bytes": MAX_BYTES,
         "secret_name": SECRET_FILE_NAME.pattern,
     }
-    exports = {"OPTIONS": controls, "DATA_FILES": data_files}
+    exports: dict[str, object] = {"OPTIONS": controls, "DATA_FILES": data_files}
+    exports |= {"PIECES": PIECES, "PIECE_BYTES": PIECE_BYTES, "LIST_TYPE": LIST_TYPE}
     source = "".join(f"export const {name} = {json.dumps(x)};\n" for name, x in exports.items())
     return Response(source, media_type=_MEDIA_TYPES[".js"], headers=_HEADERS)
 

@@ -1,10 +1,7 @@
 // Sends a large file in pieces, and of those only the ones that the server lacks.
 
 import { outlasting, request, transmit } from "./api.js";
-
-const PIECES = "/v1/pieces";
-const PIECE_BYTES = 8 << 20;
-const LIST_TYPE = "application/vnd.badbatch.pieces";
+import { LIST_TYPE, PIECES, PIECE_BYTES } from "./contract.js";
 
 /** A browser computes digests only for a page from HTTPS or loopback. */
 export const goesInPieces = (file) => file.size > PIECE_BYTES && Boolean(crypto.subtle);

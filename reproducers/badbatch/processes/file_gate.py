@@ -16,7 +16,7 @@ from badbatch.processes.seccomp import Argument, Ask
 
 SHARED_MEMORY = Path("/dev/shm")
 _AT_FDCWD, _PATH_MAX = -100, 4096
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 # The paths that each call changes: the argument of the folder that one is relative to, and its own.
 _PATHS: dict[str, tuple[tuple[int | None, int], ...]] = {
@@ -62,8 +62,8 @@ class FileGate:
 
     @staticmethod
     def rules() -> Iterator[Ask]:
-        yield Ask("open", unless=Argument(1, (0,), _WRITING))
-        yield Ask("openat", unless=Argument(2, (0,), _WRITING))
+        yield Ask("open", unless=Argument(1, (0,), WRITING_FLAGS))
+        yield Ask("openat", unless=Argument(2, (0,), WRITING_FLAGS))
         yield Ask(" ".join(_PATHS.keys() - {"open", "openat"}))
 
     @staticmethod

@@ -12,6 +12,7 @@ from typing import Any
 from badbatch.integrations import trackers
 from badbatch.processes import libc, permit, refusals
 from badbatch.processes.file_gate import landlock_abi
+from badbatch.processes.patching import Wrapper, around
 from badbatch.processes.refusals import Refusal
 from badbatch.processes.shadow_files import ShadowFiles
 from badbatch.processes.when_imported import ImportHooks
@@ -63,21 +64,17 @@ def _refuse_uploads(hooks: ImportHooks, scratch: Path) -> None:
     The kernel cannot tell a download from an upload.
     """
 
-    def checking(describe: Callable[..., tuple[str, str]]) -> Callable[[Any], Any]:
-        def wrapper(send: Any) -> Any:
-            @functools.wraps(send)
-            def checked(*args: Any, **kwargs: Any) -> Any:
-                method, url = describe(*args, **kwargs)
-                is_upload = method == "POST" and any(part in url for part in _CHANGING_POSTS)
-                if (is_upload or method in _CHANGING_METHODS) and not url.endswith(_CREDENTIALS):
-                    refusal = Refusal("change", url.partition("?")[0])  # a query may be signed
-                    refusals.record(refusal, scratch)
-                    raise PermissionError(f"badbatch does not let this run {refusal}")
-                return send(*args, **kwargs)
+    def checking(describe: Callable[..., tuple[str, str]]) -> Wrapper:
+        def checked(send: Any, *args: Any, **kwargs: Any) -> Any:
+            method, url = describe(*args, **kwargs)
+            is_upload = method == "POST" and any(part in url for part in _CHANGING_POSTS)
+            if (is_upload or method in _CHANGING_METHODS) and not url.endswith(_CREDENTIALS):
+                refusal = Refusal("change", url.partition("?")[0])  # a query may be signed
+                refusals.record(refusal, scratch)
+                raise PermissionError(f"badbatch does not let this run {refusal}")
+            return send(*args, **kwargs)
 
-            return checked
-
-        return wrapper
+        return around(checked)
 
     of_httpx = checking(lambda _, request, **__: (request.method, str(request.url)))
     hooks.wrap("httpx:Client.send", of_httpx)

@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from badbatch.processes.file_gate import WRITING_FLAGS
 from badbatch.processes.patching import around
 from badbatch.processes.when_imported import ImportHooks
 
 MAX_DATABASE_COPY = 256 << 20  # a larger database is a data set, and is opened read-only
-_WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 # Functions that take a path, with its position and its keyword. Those of libraries are listed
 # because they open the file in compiled code.
@@ -159,7 +159,7 @@ class ShadowFiles:
 
     def _open_descriptor(self, own: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("dir_fd") is None:
-            path = (self._to_change if flags & _WRITING_FLAGS else self._to_read)(path)
+            path = (self._to_change if flags & WRITING_FLAGS else self._to_read)(path)
         return own(path, flags, *args, **kwargs)
 
     def _map(

@@ -85,9 +85,9 @@ class Service:
     def has_room_for(self, size: int) -> bool:
         if self.is_disk_full():
             return False
-        return (
-            not (self.reserve and self.files.storage.is_local) or size <= self.reserve.free_bytes()
-        )
+        if self.reserve and self.files.storage.is_local:
+            return size <= self.reserve.free_bytes()
+        return True
 
     def publish(self, job: Job) -> None:
         """Logs and counts a job's new status, and notifies the workers or the waiting requests."""

@@ -65,10 +65,8 @@ def _shrink(
 ) -> Report:
     report = engine.run(request, on_progress)
     for name, limit in ((MINIMAL_BUNDLE, engine.limits.job_disk), (TEST_FILE, MAX_TEST_BYTES)):
-        if (
-            not _upload_result_file(claim, Path(request.out), name, limit)
-            and report.outcome == "shrunk"
-        ):
+        is_uploaded = _upload_result_file(claim, Path(request.out), name, limit)
+        if not is_uploaded and report.outcome == "shrunk":
             note = f"{name} is left out: it was not a plain file of at most {limit:,} bytes."
             report = report.model_copy(update={"notes": [*report.notes, note]})
     # Written anew from the report that was validated, which also has the limits' notes.
@@ -125,9 +123,8 @@ def _own_name(submission: Submission, part: str) -> PurePosixPath:
 def _problem(error: BadbatchError, folder: Path) -> Problem:
     def for_user(text: str) -> str:
         # The worker's temporary folder means nothing to the user, so paths are shown without it.
-        return re.sub(rf"{re.escape(str(folder))}/(parts/[^/]+/)?", "", text)[
-            :MAX_PROBLEM_CHARACTERS
-        ]
+        shortened = re.sub(rf"{re.escape(str(folder))}/(parts/[^/]+/)?", "", text)
+        return shortened[:MAX_PROBLEM_CHARACTERS]
 
     # Uploaded code can forge an error, and its code ends up in logs and metrics.
     code = error.code if re.fullmatch(r"[a-z_]{1,40}", error.code) else "internal"

@@ -64,9 +64,8 @@ class KeptFiles:
             with contextlib.suppress(OSError):  # a cleaner of TMPDIR has removed it
                 if _stamp(kept.path) == kept.stamp:
                     path.hardlink_to(kept.path)
-                    self._kept[part.identity] = replace(
-                        self._kept.pop(part.identity), job_id=job_id
-                    )
+                    del self._kept[part.identity]  # it becomes the most recently used
+                    self._kept[part.identity] = replace(kept, job_id=job_id)
                     return True
             self._drop(part.identity)
         return False

@@ -114,7 +114,8 @@ def as_refusal(error: Exception) -> Refusal:
         case ClientDisconnect():
             return Refusal.of("cut_off", "The upload was cut off.")
         case MissingPiece():
-            return Refusal.of("missing_piece")
+            remedy = "Ask again which pieces are missing, and send those."
+            return Refusal.of("missing_piece", remedy=remedy)
         case StorageDown():
             log.error("the bucket failed: %s", error)
             return Refusal.of("no_storage")

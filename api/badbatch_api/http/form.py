@@ -76,7 +76,8 @@ class Form:
     def inherit(self, job: Job) -> None:
         """Takes from an earlier job each part that was not sent anew."""
         earlier, sent_code = job.submission, self._paths["code"][:]
-        self._seen = Counter({name: len(paths) for name, paths in self._paths.items()})  # no blanks
+        # Counted again, since a part that was sent blank must not take up its role.
+        self._seen = Counter({name: len(paths) for name, paths in self._paths.items()})
         replaced = {name for name in FILES if self._paths[name] or name in self._texts} - {"code"}
         sent_names = {self._names[path] for path in sent_code}
         for path, role in self._roles(earlier).items():
@@ -131,12 +132,9 @@ class Form:
         self._seen[name] += 1
         most = MAX_REPEATS if name in REPEATABLE else 1
         if self._seen[name] > most:
-            sent = [*map(self._names.get, self._paths.get(name, ())), filename][-2:]
-            which = (
-                f", among them {sent[0]!r:.80} and {sent[1]!r:.80}"
-                if all(sent) and sent[1:]
-                else ""
-            )
+            paths, which = self._paths.get(name), ""
+            if filename and paths and (previous := self._names.get(paths[-1])):
+                which = f", among them {previous!r:.80} and {filename!r:.80}"
             raise _bad(f"There are too many `{name}` parts{which}.", f"Send at most {most}.")
 
     def _place(self, name: str, filename: str) -> str:

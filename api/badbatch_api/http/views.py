@@ -147,8 +147,9 @@ def _command(given: Submission) -> str:
         for path, role in given.roles.items()
         if role != "bundle" and (role != "log" or path in given.given_names)
     ]
+    # The user's machine may lack the job's device, and `--redact` takes no value.
     own = {x: texts for x, texts in given.texts.items() if x not in ("device", "redact")}
-    flags += ((x, text) for x, texts in own.items() for text in texts)  # a GPU is not everywhere
+    flags += ((x, text) for x, texts in own.items() for text in texts)
     words = [f"--{flag.replace('_', '-')}={masked(x)}" for flag, x in flags]
     if given.options.redact:
         words.append("--redact")

@@ -13,7 +13,7 @@ class Refusal extends Error {
     Object.assign(this, { status, code, remedy });
   }
 
-  get passing() {
+  get isTemporary() {
     return this.status === 0 || this.status >= 500;
   }
 }
@@ -56,7 +56,7 @@ export async function poll(step, milliseconds, signal) {
     try {
       if ((await step()) === false) return;
     } catch (error) {
-      if (!error.passing && !signal.aborted) throw error;
+      if (!error.isTemporary && !signal.aborted) throw error;
     }
     await pause(milliseconds);
   }

@@ -26,7 +26,7 @@ examples:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    os.environ.pop(bootstrap.VARIABLE, None)  # a job under `run` may call us, and we are no step
+    os.environ.pop(bootstrap.VARIABLE, None)  # `run` must not watch us if its job calls us
     atexit.register(gc.freeze)  # or Python would search all objects for garbage as it exits
     try:
         return _dispatch(_parser().parse_args(argv))

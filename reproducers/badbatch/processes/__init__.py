@@ -11,7 +11,9 @@
 | `shelter`, `guest` | run a user's code a second time: the parent's side, and the child's |
 | `barrier` | confines a process tree, and answers the system calls that it holds back |
 | `file_gate`, `network_gate`, `permit` | decide what it may write, and who may use the network |
+| `refusals` | records what it has refused, to explain the script's error |
 | `shadow_files` | redirects what the barrier would refuse, so that a script goes on |
+| `download_caches`, `triton_cache` | keep the caches of libraries working behind it |
 | `patching`, `when_imported` | wrap a library's function for a while, or once it is imported |
 | `seccomp`, `notifications`, `syscalls`, `libc`, `host_memory` | the interfaces of the kernel |
 """

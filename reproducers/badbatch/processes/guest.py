@@ -32,7 +32,7 @@ def is_sheltered() -> bool:
 
 
 def refusal_behind(error: BaseException) -> Refusal | None:
-    """Returns what the shelter has refused this process, if the error may be the echo of that."""
+    """Returns what the shelter has refused this process, if that may have caused the error."""
     return refusals.behind(error, Path(os.environ[SCRATCH_VARIABLE])) if is_sheltered() else None
 
 

@@ -1,4 +1,4 @@
-"""Records what the barrier has refused, and tells whether an error is the echo of that."""
+"""Records what the barrier has refused, and tells whether that may have caused an error."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 _FILE = "refusals.jsonl"
-_ECHO = re.compile(
+_DENIAL = re.compile(
     r"(?i)permission denied|not permitted|connection refused|connection ?error|read-?only"
     r"|cross-device|cannot be opened|unable to (open|create)"
 )
@@ -36,7 +36,7 @@ def recorded(scratch: Path) -> list[Refusal]:
 
 
 def behind(error: BaseException, scratch: Path) -> Refusal | None:
-    """Returns the refusal that may have caused the error. In doubt, the error is ours."""
+    """Returns the refusal that may have caused the error. In doubt, it blames the last one."""
     if not (refusals := recorded(scratch)):
         return None
     chain = list(_chain(error))
@@ -45,7 +45,7 @@ def behind(error: BaseException, scratch: Path) -> Refusal | None:
     if named := [each for each in refusals if Path(each.target).name in words]:
         return named[-1]
     is_of_program = any(isinstance(each, subprocess.CalledProcessError) for each in chain)
-    return refusals[-1] if is_of_program or _ECHO.search(text) else None
+    return refusals[-1] if is_of_program or _DENIAL.search(text) else None
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -8,6 +8,7 @@ import contextlib
 import io
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -24,8 +25,14 @@ from badbatch.cuda.explaining.explanation import explain
 from badbatch.cuda.log import read_log
 from badbatch.output.markdown import markdown
 from badbatch_api.http.examples import REPORT
-from badbatch_api.http.parts import FILES, TEXTS, Form
+from badbatch_api.http.form import Form
+from badbatch_api.http.parts import FILES, TEXTS
+from badbatch_api.http.streams import PartHeaders
 from badbatch_api.protocol import Submission
+from badbatch_api.store.database import open_database
+from badbatch_api.store.files import Draft, FileStore
+from badbatch_api.store.job import part_path
+from badbatch_api.store.storage import Storage
 
 
 def made_of(*pieces, most=12):
@@ -79,15 +86,24 @@ def test_a_huge_option_is_refused(name, text):
 NAMES = st.none() | made_of("a", ".py", ".zip", ".json", "/", "..", "\\", "\0", "é" * 120, most=4)
 
 
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    database = open_database(data := tmp_path_factory.mktemp("data"))
+    yield FileStore(database, Storage.folder(data))
+    database.dispose()
+
+
 @given(st.lists(st.tuples(st.sampled_from([*FILES, *TEXTS]), NAMES, OPTION_TEXTS), max_size=4))
-def test_a_form_is_refused_or_stays_in_its_folder(tmp_path_factory, parts):
-    form = Form(folder := tmp_path_factory.mktemp("form"))
-    with contextlib.suppress(BadInput):
+def test_a_form_is_refused_or_stays_in_its_folder(files, parts):
+    folder = Path("/job")
+    with contextlib.closing(Draft(files, "ada")) as draft, contextlib.suppress(BadInput):
+        form = Form(draft, max_bytes=1 << 20)
         for name, filename, text in [("bundle", "b.pt", "x"), *parts]:
-            with form.open_part(name, filename or None) as part:
-                part.write(text.encode())
-        for path in form.submission().paths:
-            assert (folder / path).resolve(strict=True).is_relative_to(folder)
+            with form.open_part(PartHeaders(name, filename or None, "text/plain")) as write:
+                write(text.encode())
+        for path in form.submission().roles:
+            assert (folder / path).resolve().is_relative_to(folder)
+            assert draft.size(part_path(path)) in {1, *(len(text.encode()) for *_, text in parts)}
 
 
 @given(LOGS, st.sampled_from(["utf-8", "utf-16"]))

@@ -11,13 +11,20 @@ from badbatch.contract.errors import BadInput
 from badbatch.output.progress import ProgressLine
 from badbatch_api.settings import DATABASE_URL, STORAGE_URL, StorageSettings
 from badbatch_api.store import pairing
-from badbatch_api.store.database import SQLITE_FILE, exclusively, open_database
+from badbatch_api.store.database import (
+    SQLITE_FILE,
+    exclusively,
+    open_database,
+    read_fact,
+    write_fact,
+)
 from badbatch_api.store.files import FOLDER
 from badbatch_api.store.holds import PieceState
 from badbatch_api.store.storage import Storage
 from badbatch_api.store.tables import holds, jobs, pieces, tokens
 
 ROWS_AT_ONCE = 200
+_MOVED_FROM = "moved_from"
 
 
 def move_data(data: Path) -> str:
@@ -32,7 +39,7 @@ def move_data(data: Path) -> str:
     folder, bucket = Storage.folder(data.resolve()), Storage.bucket(settings.storage_url)
     with pairing.locked_folder(data), pairing.naming_faults(bucket):
         target = source = open_database(data, settings.database_url)
-        if settings.database_url and (data / SQLITE_FILE).exists() and not _job_count(target):
+        if settings.database_url and (data / SQLITE_FILE).exists() and _takes_rows(target):
             source = open_database(data)
         elif pairing.is_paired(target, bucket):
             return f"Nothing was moved: the database already keeps its files in {bucket.name}."
@@ -44,6 +51,7 @@ def move_data(data: Path) -> str:
         with exclusively(target) as connection:
             if source is not target:
                 _copy_rows(source, connection)
+                write_fact(connection, _MOVED_FROM, folder.name)
             pairing.set_mark(connection, mark)
     # Not the whole folder: without Redis, the service still keeps its queue there.
     moved = {FOLDER, *(key.partition("/")[0] for key in sizes)}
@@ -55,6 +63,12 @@ def move_data(data: Path) -> str:
     lines += [f"Left out, since it is missing or cut short: {data / key}" for key in sorted(lost)]
     lines.append(f"Start `badbatch serve` with the same variables. Then you can delete {unused}.")
     return "\n".join(lines)
+
+
+def _takes_rows(database: sa.Engine) -> bool:
+    """Returns whether it has no job, and never got a folder's. Deleted jobs must not come back."""
+    with database.connect() as connection:
+        return not (read_fact(connection, _MOVED_FROM) or _job_count(database))
 
 
 def _job_count(database: sa.Engine) -> int:

@@ -110,6 +110,11 @@ def test_a_data_folder_is_served_to_the_old_token(request, stored, is_moved):
             again = ada.post("/v1/jobs", files={"from_job": (None, job_id)}).json()["id"]
             bundle = (report.parents[1] / "parts/bundle.pt").read_bytes()
             assert server.received(again)[1]["bundle.pt"] == bundle
+        for job in ada.get("/v1/jobs").json()["jobs"]:
+            ada.delete(f"/v1/jobs/{job['id']}").raise_for_status()
+    if is_moved:  # what was deleted stays so
+        with Command(stored, "move-data", "--data", "data", **settings) as move:
+            assert move.process.wait() == 0 and "Nothing was moved" in move.output
 
 
 @since_scans

@@ -1,4 +1,4 @@
-from collections import OrderedDict, defaultdict, namedtuple
+from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from collections.abc import MutableMapping
 from dataclasses import InitVar, dataclass, field
 
@@ -98,9 +98,10 @@ def test_a_mapping_keeps_its_type(make):
     assert len(whole["ids"]) == 5
 
 
-def test_a_copy_of_a_live_batch_leaves_its_tensors_in_place():
-    ids = torch.arange(5)
-    batch = Wrapper(ids=ids)
+@pytest.mark.parametrize("holder", [dict, UserDict, Wrapper])
+def test_a_copy_of_a_live_batch_leaves_its_tensors_in_place(holder):
+    ids, batch = torch.arange(5), Wrapper()
+    batch._fields = holder(ids=ids)
     assert map_batch(torch.clone, batch)["ids"] is not ids
     assert batch["ids"] is ids
 

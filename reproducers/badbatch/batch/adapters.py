@@ -47,8 +47,10 @@ def _join_mapping(mapping: Any, fields: dict[Any, Any]) -> Any:
     for name, held in _attributes(joined).items():
         if name in fields and held is mapping[name]:  # its items are its attributes too
             object.__setattr__(joined, name, fields[name])
-        elif isinstance(held, dict):  # it may hold the items, and the original shares it
+        elif isinstance(held, dict | list):  # it may hold the items, and the original shares it
             object.__setattr__(joined, name, copy.copy(held))
+        elif isinstance(held, Mapping) and held is not mapping and held.keys() >= fields.keys():
+            object.__setattr__(joined, name, _join_mapping(held, fields))
     if isinstance(joined, UserDict):
         transformers.forget_encodings(joined)
     for key, value in fields.items():

@@ -8,7 +8,7 @@ from torch import nn
 
 from badbatch.bundle.load import load
 from badbatch.contract.request import Request
-from badbatch.replay import reach
+from badbatch.replay import work_limit
 from inprocess import reduced
 from jobs import shrink
 
@@ -50,7 +50,7 @@ def test_weights_needed_writes_a_small_file_that_torch_opens(tmp_path):
 
 
 def test_a_model_larger_than_memory_gets_its_cause(monkeypatch):
-    monkeypatch.setattr(reach, "memory_bytes", lambda: 10 << 20)
+    monkeypatch.setattr(work_limit, "memory_bytes", lambda: 10 << 20)
     model, ran = deep(), []
     model[4].register_forward_hook(lambda *_: ran.append(1))
     result = reduced(model, IDS)

@@ -95,7 +95,7 @@ class FileReader:
             with _explaining_imports(module, name):
                 return self._find(module, name, functools.partial(own, unpickler))
 
-        with replaced(iter([(pickles.NumpyUnpickler, "find_class", find_class)])):
+        with replaced([(pickles.NumpyUnpickler, "find_class", find_class)]):
             return pickles.load(stream)
 
     def _load_zip(self, stream: IO[bytes], large: Path | None) -> Any:

@@ -22,7 +22,7 @@ _mappings: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 def mapping() -> Iterator[None]:
     """Has `torch.load` and safetensors map files privately, in a way that `release` can free."""
     ours = [(torch.UntypedStorage, "from_file", staticmethod(_from_file))]
-    with replaced(iter(ours if hasattr(mmap, "MAP_PRIVATE") else [])):
+    with replaced(ours if hasattr(mmap, "MAP_PRIVATE") else []):
         yield
 
 

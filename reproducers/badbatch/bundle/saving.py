@@ -79,7 +79,7 @@ def saved_in_memory(
 def _prepared(
     stored: Mapping[str, Any], notes: Iterable[str], capture: Capture
 ) -> tuple[Mapping[str, Any], Record, type[Pickler]]:
-    compiled = {**compiled_parts(stored["model"]), **stored.get("compiled", {})}
+    compiled = {**compiled_parts(stored["model"]), **(stored.get("compiled") or {})}
     stored = {**_current_modes(stored), **stored, "model": unwrapped(stored["model"])}
     stored |= {"compiled": compiled} if compiled else {}
     rules = [(target, check) for target, check in named_rules() if check]

@@ -25,7 +25,7 @@ from badbatch.guards.registering import register_rule
 from badbatch.hooks import internals
 from badbatch.hooks.redirect import Redirect
 from badbatch.replay import device as devices
-from badbatch.replay import reach
+from badbatch.replay import work_limit
 from badbatch.replay.device import Device
 from badbatch.secrets.literals import secrets_in_source
 from badbatch.secrets.patterns import environment_secrets
@@ -58,7 +58,7 @@ class Job:
     @property
     def weights_that_fit(self) -> float:
         """How many bytes of them a replay may read; infinite unless the model is too large."""
-        memory = reach.memory_bytes()
+        memory = work_limit.memory_bytes()
         return memory / 2 if self.device.type == "cpu" and self.weight_bytes > memory else math.inf
 
     def shown_samples(self, named: list[Sample]) -> list[Sample]:

@@ -4,7 +4,7 @@ The pytest file embeds these definitions as source. They may use nothing of badb
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -154,7 +154,7 @@ class HostGenerator(torch.Generator):
 
 
 @contextlib.contextmanager
-def replaced(attributes: Iterator[tuple[Any, str, Any]]) -> Iterator[None]:
+def replaced(attributes: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
     """Sets attributes for the length of a block. None removes one."""
 
     def put(owner: Any, name: str, value: Any) -> None:

@@ -29,10 +29,10 @@ from badbatch.replay.nan_origins import NanWatcher, Operand
 from badbatch.replay.outcome import Link, NanOrigin, TracedViolation
 from badbatch.replay.patches import Weights
 from badbatch.replay.provenance import Numbering, Recipe, recipe_for, viewed_as
-from badbatch.replay.reach import WorkLimit
 from badbatch.replay.requests import FollowLeaf, ListOperators, NameCall, Trial
 from badbatch.replay.slicing.program import Operation
 from badbatch.replay.slicing.recording import Recording
+from badbatch.replay.work_limit import WorkLimit
 
 log = logging.getLogger(__name__)
 

@@ -51,7 +51,6 @@ from badbatch.replay.outcome import (
     TracedFailure,
     TracedViolation,
 )
-from badbatch.replay.reach import ELEMENTS_AFTER_VIOLATION, OutOfReach, whole_run_elements
 from badbatch.replay.requests import (
     FindConstructors,
     ListCounters,
@@ -64,6 +63,7 @@ from badbatch.replay.requests import (
 from badbatch.replay.slicing.failing_call import FailingCall
 from badbatch.replay.slicing.program import Operation
 from badbatch.replay.trace import Trace
+from badbatch.replay.work_limit import ELEMENTS_AFTER_VIOLATION, OutOfReach, whole_run_elements
 
 log = logging.getLogger(__name__)
 

@@ -65,7 +65,7 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with replaced(iter(arithmetic.library_calls(function))):
+    with replaced(arithmetic.library_calls(function)):
         return _rewritten(function)(*args, **kwargs)
 
 
@@ -97,7 +97,7 @@ def _language(memory: Memory) -> Iterator[None]:
     stand_ins.append((builder, "get_bf16", arithmetic.bfloat16))
     # Older releases call `int` on an array of one value, which newer releases of NumPy refuse.
     stand_ins.append((tl.tensor, "__index__", lambda x: int(x.handle.data.item())))
-    with _interpreters_builtins(), replaced(iter(stand_ins)):
+    with _interpreters_builtins(), replaced(stand_ins):
         yield
 
 

@@ -44,7 +44,7 @@ def handled_by(handler: Callable[[Launch], Any], on_host: bool) -> Iterator[None
     if on_host:
         stand_ins.append((autotuner.Autotuner, "run", _tuning_untimed(autotuner.Autotuner.run)))
         stand_ins.append((torch.Tensor, "is_cuda", property(_seems_on_gpu)))
-    with replaced(iter(stand_ins)):
+    with replaced(stand_ins):
         yield
 
 

@@ -55,7 +55,9 @@ class Learner:
                 self.close()
             return
         if self._trace is None:
-            self._trace = Trace(Trial(), Watch((), lambda *_: False), {}, False, True)
+            self._trace = Trace(
+                Trial(), Watch((), lambda *_: False), {}, backward=False, lets_compile=True
+            )
             self._mode.enter_context(self._trace)
         self._waiting.append(batch)
         for leaf in batch.nodes:

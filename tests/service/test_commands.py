@@ -38,6 +38,18 @@ def test_no_process_outlives_serve(tmp_path, how, workers):
     assert status == (-how if how == signal.SIGKILL else 0)
 
 
+def test_a_worker_stops_for_a_signal_that_comes_inside_a_finalizer():
+    done = python(
+        "import signal, time, weakref\n"
+        "from badbatch_worker import shutdown\n"
+        "shutdown.raise_on_signals()\n"
+        "weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)\n"
+        "time.sleep(30)\n"
+        "print('still running')"
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
 def test_serve_makes_a_token_and_prints_it(tmp_path):
     with Server(tmp_path, "--workers", 0, "--data", "my data", BADBATCH_TOKEN="") as server:
         token = server.expect(r"BADBATCH_TOKEN=(\w+)\n")[1]

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import secrets
-import signal
 import sys
 from collections.abc import Iterator
 
@@ -15,7 +14,7 @@ from badbatch.contract.errors import BadInput
 from badbatch_api import broker
 from badbatch_api.protocol import WorkerInfo, queue_of
 from badbatch_api.settings import BROKER_URL, WORKER_TOKEN, WorkerSettings
-from badbatch_worker import api_client
+from badbatch_worker import api_client, shutdown
 from badbatch_worker.devices import Reservation, reserve
 from badbatch_worker.job import run_job
 from badbatch_worker.kept_files import KeptFiles
@@ -128,8 +127,7 @@ def consume(server: str, token: str, broker_url: str, device: str) -> None:
                 without_heartbeat=True,
                 without_mingle=True,
             )
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, _shut_down)
+            shutdown.raise_on_signals()
             with registered(client, info, worker.kept), contextlib.suppress(WorkerShutdown):
                 log.info("worker %d takes jobs from %s, on %s", os.getpid(), server, reserved)
                 controller.start()
@@ -154,9 +152,3 @@ def _worker_info(reservation: Reservation) -> WorkerInfo:
         holding=layers.holding,
         missing=layers.missing,
     )
-
-
-def _shut_down(*_: object) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)  # a second signal must not interrupt the clean-up
-    raise WorkerShutdown(0)

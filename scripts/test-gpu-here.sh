@@ -28,7 +28,7 @@ export PATH="$environment/bin:$PATH:/usr/local/cuda/bin" # the last, for compute
 
 install() { PIP_CONFIG_FILE=/dev/null python "$pip/pip" --isolated install --quiet --no-index "$@"; }
 {
-    python scripts/requirements.py --without psycopg >"$environment/requirements.txt" &&
+    python scripts/requirements.py --without psycopg s3fs >"$environment/requirements.txt" &&
         install --find-links "$kit" --requirement "$environment/requirements.txt" hatchling hypothesis &&
         install --no-deps --no-build-isolation .
 } || fail "$python needs torch, NumPy and safetensors, and a kit for its version. Name another \

@@ -76,8 +76,8 @@ def _split_dataclass(value: Any) -> Parts:
 
 
 def _join_dataclass(value: Any, fields: dict[str, Any]) -> Any:
-    parameters = inspect.signature(value.__init__).parameters
-    if any(name in parameters and name not in fields for name in value.__dataclass_fields__):
+    absent = value.__dataclass_fields__.keys() - fields.keys()
+    if absent and not absent.isdisjoint(inspect.signature(value.__init__).parameters):
         return _join_object(value, fields)  # the constructor needs an `InitVar`, which is not kept
     # The constructor runs, to validate the fields and compute derived ones. The cut fields are
     # then set again, since `__post_init__` may have converted them a second time.

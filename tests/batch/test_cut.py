@@ -1,6 +1,7 @@
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from collections.abc import MutableMapping
 from dataclasses import InitVar, dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -102,6 +103,19 @@ def test_a_mapping_keeps_its_type(make):
 def test_a_copy_of_a_live_batch_leaves_its_tensors_in_place(holder):
     ids, batch = torch.arange(5), Wrapper()
     batch._fields = holder(ids=ids)
+    assert map_batch(torch.clone, batch)["ids"] is not ids
+    assert batch["ids"] is ids
+
+
+def test_a_mapping_may_keep_its_items_in_any_object():
+    class Indirect(Wrapper):
+        _fields = property(lambda self: self.store.fields)
+
+        def __init__(self, **fields):
+            self.store = SimpleNamespace(fields=fields)
+
+    batch = Indirect(ids=(ids := torch.arange(5)))
+    assert cut_to(batch, "inputs['ids']", 4)["ids"].tolist() == [4]
     assert map_batch(torch.clone, batch)["ids"] is not ids
     assert batch["ids"] is ids
 

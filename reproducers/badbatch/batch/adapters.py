@@ -47,14 +47,18 @@ def _join_mapping(mapping: Any, fields: dict[Any, Any]) -> Any:
     for name, held in _attributes(joined).items():
         if name in fields and held is mapping[name]:  # its items are its attributes too
             object.__setattr__(joined, name, fields[name])
-        elif isinstance(held, dict | list):  # it may hold the items, and the original shares it
+        elif isinstance(held, dict):  # it may hold the items, and the original shares it
             object.__setattr__(joined, name, copy.copy(held))
-        elif isinstance(held, Mapping) and held is not mapping and held.keys() >= fields.keys():
-            object.__setattr__(joined, name, _join_mapping(held, fields))
     if isinstance(joined, UserDict):
         transformers.forget_encodings(joined)
     for key, value in fields.items():
-        joined[key] = value
+        own, joined[key] = mapping[key], value
+        if value is not own and mapping[key] is value:
+            # The items lie deeper, and are still shared with what may be the user's live batch.
+            mapping[key] = own
+            joined = copy.deepcopy(mapping, {id(item): item for item in mapping.values()})
+            joined.update(fields)
+            break
     return joined
 
 

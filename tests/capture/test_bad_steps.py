@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import OrderedDict
 from pathlib import Path
 
 import frameworks
@@ -125,6 +126,26 @@ def test_a_large_buffer_is_put_back_once_it_is_known_to_change(tmp_path, capsys)
     with pytest.raises(badbatch.Violation), skipping(tmp_path):
         loop(model := Queued(), {1: "id"}, torch.optim.SGD(model.parameters()).step)
     assert "`queue`" in capsys.readouterr().err
+
+
+def with_ordered_buffers(norm):
+    norm._buffers = OrderedDict(norm._buffers)  # as an older release has pickled it
+    return norm
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "made", [torch.jit.script, lambda x: torch.jit.trace(x, torch.ones(2, 4)), with_ordered_buffers]
+)
+def test_buffers_are_put_back_however_their_module_holds_them(tmp_path, made):
+    def wrap(net):
+        net.head[0] = made(net.head[0])
+        return net
+
+    data = samples({5: "id", 18: "label", 30: "nan"})
+    with skipping(tmp_path):
+        ours = train(data, wrap=wrap)
+    assert_same(ours, train(data, [1, 4, 7], wrap=wrap))
 
 
 def test_what_cannot_be_undone_raises(tmp_path, capsys):

@@ -133,6 +133,22 @@ def test_memory_does_not_grow(tmp_path):
         assert tensors_after(5) >= tensors_after(50)
 
 
+def test_a_step_leaves_the_collector_little_to_do(tmp_path):
+    """Objects that outlive a step end in a collection of the whole heap, which stalls each rank."""
+
+    def left_by_a_step(layers):
+        blocks = ((nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.ReLU()) for _ in range(layers))
+        model, x = nn.Sequential(*(nn.Sequential(*each) for each in blocks)), torch.ones(2, 2, 1)
+        with badbatch.capture(model, tmp_path), torch.no_grad():
+            model(x), gc.collect()
+            before = len(gc.get_objects())
+            model(x), gc.collect()
+            return len(gc.get_objects()) - before
+
+    few, many = left_by_a_step(10), left_by_a_step(60)
+    assert (many - few) / 50 < 5  # one for each of a layer's three buffers, and their table
+
+
 def test_an_unrelated_error_writes_nothing(tmp_path):
     model = Net()
     assert captured(model, tmp_path, lambda: [train(model, batches()), {}[0]], KeyError) is None

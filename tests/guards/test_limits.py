@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from badbatch.cuda.log import read_log
 from badbatch.guards.rules import (
@@ -20,6 +21,7 @@ from badbatch.guards.rules import (
     normalisation,
     padding,
     pooling,
+    recurrent,
     resampling,
 )
 from badbatch.guards.select import rules_for, shown_by
@@ -94,6 +96,7 @@ LIMITS = [
     (matrices.sort, lambda n: [shaped(2, n), -1], INT),
     (matrices.unique, lambda n: [shaped(n)], INT),
 ]
+EMPTY = [empty.empty_launch, empty.empty_gradient, empty.empty_loss]
 
 
 @pytest.mark.parametrize(("check", "arguments", "most"), LIMITS)
@@ -102,7 +105,25 @@ def test_a_limit_lies_at_its_threshold(check, arguments, most):
     assert check(*arguments(most + 1)).kind.endswith("_limit")
 
 
-@pytest.mark.parametrize("check", [empty.empty_launch, empty.empty_gradient, empty.empty_loss])
+class NoOperators(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        pytest.fail(f"a size rule has called {operator}")
+
+
+def test_a_size_rule_calls_no_operator():
+    others = [
+        *((each, [shaped(0, 2)]) for each in EMPTY),
+        (attention.efficient_attention_address, [*[torch.ones(1, 1, 1, 9)[..., 1:]] * 3, None, 0]),
+        (recurrent.steps, [shaped(SIDE + 1, 1, 1), False]),
+        (recurrent.packed_steps, [shaped(SIDE + 1)]),
+    ]
+    broken = [*((check, arguments(most + 1)) for check, arguments, most in LIMITS), *others]
+    assert {check for check, _ in broken} == {x.check for x in RULES if not x.reads_values}
+    with NoOperators():
+        assert all(check(*arguments) for check, arguments in broken)
+
+
+@pytest.mark.parametrize("check", EMPTY)
 def test_an_old_launch_needs_one_element(check):
     assert check(shaped(1, 1)) is None
     assert check(shaped(0, 2)).kind == "launch_limit"

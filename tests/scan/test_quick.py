@@ -29,6 +29,11 @@ class Net(nn.Module):
         return {"loss": F.cross_entropy(scores[:, :-1].flatten(0, 1), labels[:, 1:].flatten())}
 
 
+class Shifted(nn.Module):
+    def forward(self, x):
+        return (x + 1) * 2 + 1
+
+
 def collate(samples):
     padded = {"ids": 0, "labels": -100}
     return {
@@ -85,6 +90,26 @@ def test_a_limit_may_be_a_size_of_the_batch_itself():
     loader = DataLoader(data, None)
     result = badbatch.scan(model, loader, lambda _, x: model(x["x"])[x["edges"]].sum(), quick=True)
     assert [each.index for each in result.samples] == [77] and result.without_a_step > 80
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_optimizes_its_graph_while_a_step_is_traced():
+    model = torch.jit.trace(
+        nn.Sequential(nn.Linear(4, 5), Shifted()), torch.ones(8, 4), check_trace=False
+    )
+    data = [(torch.randn(4), 5 if n == 70 else n % 5) for n in range(80)]
+    result = badbatch.scan(model, DataLoader(data, 8), loss_fn=F.cross_entropy, quick=True)
+    assert [each.index for each in result.samples] == [70] and not result.faults
+
+
+def test_no_sample_is_blamed_for_what_only_the_trace_breaks():
+    def loss(scores, labels):
+        assert not torch._C._len_torch_dispatch_stack()
+        return F.cross_entropy(scores, labels)
+
+    data = [(torch.randn(4), n % 5) for n in range(40)]
+    result = badbatch.scan(nn.Linear(4, 5), DataLoader(data, 8), loss_fn=loss, quick=True)
+    assert (result.samples, result.checked) == ([], 40)
 
 
 def test_the_summary_says_what_was_and_was_not_checked():

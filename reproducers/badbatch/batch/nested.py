@@ -18,7 +18,7 @@ def tensors_in(
     """Yields each tensor in `value`, in order. An object is opened by reading its attributes."""
     if isinstance(value, torch.Tensor):
         yield value
-    elif depth and isinstance(value, list | tuple | dict):
+    elif depth and isinstance(value, (list, tuple, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item, depth - 1, opens_objects)
     elif opens_objects and type(fields := getattr(value, "__dict__", None)) is dict:

@@ -1,6 +1,7 @@
 """The table of rules, and the helpers that rules are written with."""
 
 import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Callable, Container, Iterator
@@ -56,6 +57,7 @@ class Rule:
     needs_log: bool = False  # too costly or too bold to apply unless a log shows its text
     doubtful: bool = False  # some releases that it applies to may accept the call
     takes_sparse: bool = False  # the check is also given a sparse COO tensor
+    reads_values: bool = True
 
     @property
     def name(self) -> str:
@@ -83,16 +85,20 @@ def rule(
     needs_log: bool = False,
     doubtful: bool = False,
     takes_sparse: bool = False,
+    reads_values: bool = True,
 ) -> Callable[[Check], Check]:
     """Adds a check to the table. It names the arguments that it needs as the schema does."""
 
     def register(check: Check) -> Check:
-        RULES.append(
-            Rule(operators, check, cuda, until, files, via, needs_log, doubtful, takes_sparse)
-        )
+        flags = needs_log, doubtful, takes_sparse, reads_values
+        RULES.append(Rule(operators, check, cuda, until, files, via, *flags))
         return check
 
     return register
+
+
+size_rule = functools.partial(rule, reads_values=False)
+"""Adds a check that looks only at sizes and settings, and calls no operator. It costs far less."""
 
 
 def values_in(

@@ -22,7 +22,6 @@ from badbatch.guards.table import BadArgument, RangeKey, Rule, leaving_unread
 from badbatch.guards.violation import Violation
 from badbatch.hooks import functions, internals, operators
 from badbatch.hooks.internals import Operator
-from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import Site, locals_of, site_of, stack
 from badbatch.integrations import sharding
@@ -31,7 +30,8 @@ log = logging.getLogger(__name__)
 
 MAX_NODES = 100_000  # forward sites kept for backward; a long run must not grow without bound
 MAX_REPAIRS = 8  # one call may break several preconditions
-
+# To compare the symbolic size of a fake tensor would add a guard to the compiled graph.
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, bool, int, float, list, type(None)})
 
 Handler = Callable[[Violation, BadArgument, Call], bool]
 """Raises to stop the call, or says whether to repair it before it runs.
@@ -145,6 +145,8 @@ class Watch:
         """Returns the call with the handler's repairs, and the error of a check that failed."""
         fault = None
         for rule, parameters in self._rules.get(call.operator, ()):
+            if not rule.reads_values and _sizes_pass(rule, parameters, call):
+                continue
             for repairs in range(MAX_REPAIRS):
                 try:
                     if not repairs and self.ranges and self.ranges.wants(call):
@@ -240,10 +242,22 @@ def located(violation: Violation, found: BadArgument) -> Violation:
     """Adds the first offending value and its place, where single values offend."""
     if found.tensor is None or found.bad is None:
         return violation
-    with unobserved(), internals.untransformed():
+    with operators.hidden():
         at = tuple(found.bad.nonzero()[0].tolist())
         value, count = found.tensor[at].item(), int(found.bad.sum())
     return replace(violation, value=value, coordinates=at, count=count)
+
+
+def _sizes_pass(rule: Rule, parameters: tuple[str, ...], call: Call) -> bool:
+    """Passes a healthy call without asking whether its values can be read, which takes longer.
+
+    False only means that `_bad_argument` must decide.
+    """
+    try:
+        arguments = [*map(call.named().__getitem__, parameters)]
+        return _PLAIN.issuperset(map(type, arguments)) and rule.check(*arguments) is None
+    except Exception:
+        return False
 
 
 def _bad_argument(
@@ -256,7 +270,7 @@ def _bad_argument(
     is_sharded = odd and all(sharding.is_sharded(x) and _readable(sharding.local(x)) for x in odd)
     if not (is_sharded or all(rule.takes_sparse and x.is_sparse for x in odd)):
         return None
-    with unobserved(), internals.untransformed(), operators.paused():
+    with operators.hidden():
         if is_sharded:
             return bad_shard(rule, arguments)
         if taken is None:

@@ -2,13 +2,16 @@
 
 import functools
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
 from badbatch.hooks import operators
 from badbatch.integrations import sharding
 
+MAX_JOINED = 8192
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
@@ -28,15 +31,22 @@ def all_finite(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 
 def _are_finite(groups: list[list[torch.Tensor]]) -> bool:
+    add_up: Callable[..., Any] = _sum_on_host if groups[0][0].is_cpu else _sum_of_norms
+    total = functools.reduce(operator.add, map(add_up, groups))
     # A total can overflow by itself, so only a finite one is proof.
-    total = functools.reduce(
-        torch.add, (torch.stack(_totals(each)).float().sum() for each in groups)
-    )
     return math.isfinite(total) or all(x.isfinite().all() for xs in groups for x in xs)
 
 
-def _totals(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    if not tensors[0].is_cuda:
-        return [each.sum() for each in tensors]
+def _sum_on_host(tensors: list[torch.Tensor]) -> float:
+    """Joins biases and the like, since a call costs as much as adding thousands of values."""
+    short: list[torch.Tensor] = []
+    others: list[torch.Tensor] = []
+    for each in tensors:
+        (short if each.ndim == 1 and each.numel() <= MAX_JOINED else others).append(each)
+    return sum(each.sum().item() for each in ([*others, torch.cat(short)] if short else others))
+
+
+def _sum_of_norms(tensors: list[torch.Tensor]) -> torch.Tensor:
     is_half = tensors[0].dtype is torch.float16
-    return [*torch._foreach_norm(tensors, 2, torch.float32 if is_half else None)]
+    norms = torch._foreach_norm(tensors, 2, torch.float32 if is_half else None)
+    return torch.stack(norms).float().sum()

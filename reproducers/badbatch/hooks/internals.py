@@ -5,14 +5,12 @@ import importlib
 import os
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend
 
 Operator = torch._ops.OpOverload
-BUFFERS = "_buffers"  # where a module keeps them
 _IS_PLAIN: dict[tuple[type, int], bool] = {}  # by a tensor's class and dispatch keys
 
 
@@ -68,11 +66,6 @@ def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
 
     frames.skip_code(hidden.__code__)
     return hidden
-
-
-def untransformed() -> AbstractContextManager[Any]:
-    """Keeps `vmap` and `grad` from wrapping the results of our own tensor operations."""
-    return torch._C._DisableFuncTorch()
 
 
 def is_compiler_file(file: str) -> bool:
@@ -175,6 +168,11 @@ def modules_of(model: torch.nn.Module) -> list[torch.nn.Module]:
                 seen.add(id(child))
                 found.append(child)
     return found
+
+
+def buffers_of(module: torch.nn.Module) -> Any:
+    """Returns the module's own table of them. That of TorchScript is no dict, and has no `get`."""
+    return module._buffers
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from badbatch.hooks.internals import compile_only_within_others, is_within_compiled_call
 from badbatch.processes.patching import wrapped
@@ -20,7 +20,8 @@ def wrapping(handler: Handler, is_deaf: Callable[[], bool]) -> AbstractContextMa
 
     def wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or is_deaf() or is_within_compiled_call():
+            # Most calls end at `is_deaf`, which Dynamo cannot trace.
+            if is_dynamo_compiling() or is_deaf() or is_compiling() or is_within_compiled_call():
                 return original(module, *args, **kwargs)
             return handler(module, args, kwargs, partial(original, module, *args, **kwargs))
 

@@ -4,11 +4,17 @@ import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from badbatch.hooks import internals, operators
 from badbatch.hooks.operators import Call
+
+# TorchScript calls these on its constants. A mode is given those as numbers, which they refuse.
+_READ_CONSTANTS = frozenset(
+    {torch.ops.aten.equal.default, torch.ops.aten._local_scalar_dense.default}
+)
 
 
 class Observer(TorchDispatchMode):
@@ -39,6 +45,8 @@ class Observer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _READ_CONSTANTS and not all(map(torch.is_tensor, args)):
+            return func(*(x if torch.is_tensor(x) else torch.from_numpy(np.array(x)) for x in args))
         if not (torch.is_inference_mode_enabled() and _is_composite(func, args)):
             return self.observe(Call(func, args, kwargs))
         # Autograd, which takes a composite apart, is off. Run whole from here, `cross_entropy_loss`

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from operator import or_
 from typing import Any, cast
 
 import torch
@@ -22,6 +23,10 @@ from badbatch.hooks.internals import Operator
 
 # Torch dispatches to them in this order, so a listener has heard a call that is then refused.
 _LISTEN, _INTERCEPT = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
+_OF_MODES = (
+    *("Python", "PythonTLSSnapshot", "PreDispatch"),
+    *("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"),
+)
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,11 @@ def in_this_thread_too() -> AbstractContextManager[Any]:
 def paused() -> AbstractContextManager[Any]:
     """Hides a block from every handler and listener."""
     return torch._C._ExcludeDispatchKeyGuard(_both_keys())
+
+
+def hidden() -> AbstractContextManager[Any]:
+    """As `paused`, and hides it from dispatch modes, `vmap` and `grad` too."""
+    return torch._C._ExcludeDispatchKeyGuard(_watching_keys())
 
 
 def unheard() -> AbstractContextManager[Any]:
@@ -174,3 +184,9 @@ def _key(name: str) -> _Key:
 @functools.cache
 def _both_keys() -> Any:
     return _key(_LISTEN).as_set | _key(_INTERCEPT).as_set
+
+
+@functools.cache
+def _watching_keys() -> Any:
+    keys = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, x)) for x in _OF_MODES)
+    return functools.reduce(or_, keys, _both_keys())

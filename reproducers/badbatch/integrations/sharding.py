@@ -63,8 +63,8 @@ def _is_of_distributed(value: Any) -> bool:
 
 def inside_wrapper(module: nn.Module) -> nn.Module:
     """Returns the module that FSDP 1 has wrapped, or any other as it is."""
-    inner = vars(module).get("_modules", {}).get(_WRAPPED)
-    return module if inner is None else inside_wrapper(inner)
+    children = vars(module).get("_modules", ())  # that of TorchScript has no `get`
+    return inside_wrapper(children[_WRAPPED]) if _WRAPPED in children else module
 
 
 def plain_name(path: str) -> str:

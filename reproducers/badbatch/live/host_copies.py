@@ -1,10 +1,9 @@
 """Copies tensors and generators to the host, where they outlive the device."""
 
 import contextlib
-import functools
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,12 +65,12 @@ class Parcel:
     def __init__(self) -> None:
         self._groups: dict[tuple[torch.device, torch.dtype], _Group] = defaultdict(_Group)
 
-    def add(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        """Returns a function that gives the copy, once the parcel has been sent."""
-        group, shape = self._groups[tensor.device, tensor.dtype], tensor.shape
+    def add(self, tensor: torch.Tensor) -> "Copy":
+        group, ndim = self._groups[tensor.device, tensor.dtype], tensor.ndim
         start, group.size = group.size, group.size + tensor.numel()
-        group.parts.append(tensor if len(shape) == 1 else tensor.reshape(-1))
-        return functools.partial(group.copy, start, shape, tensor.requires_grad)
+        group.parts.append(tensor if ndim == 1 else tensor.reshape(-1))
+        shape = (-1,) if ndim == 1 else tuple(tensor.shape)
+        return Copy(id(tensor), group, start, group.size, shape, tensor.requires_grad)
 
     def send(self) -> None:
         while self._groups:
@@ -87,11 +86,24 @@ class _Group:
     size: int = 0
     gpu: int | None = None
 
-    def copy(self, start: int, shape: torch.Size, has_gradient: bool) -> torch.Tensor:
-        values = self.parts[0][start : start + shape.numel()].view(shape).clone()
-        if self.gpu is not None:
-            _ORIGINS[values] = self.gpu
-        return values.requires_grad_(has_gradient)
+
+@dataclass(slots=True, eq=False)  # a frozen one is slow to make
+class Copy:
+    """One tensor of a parcel."""
+
+    identity: int  # the original's id
+    _group: _Group
+    _start: int
+    _end: int
+    _shape: tuple[int, ...]
+    _has_gradient: bool
+
+    def read(self) -> torch.Tensor:
+        """Returns a new tensor with its values, once the parcel has been sent."""
+        values = self._group.parts[0][self._start : self._end].view(self._shape).clone()
+        if self._group.gpu is not None:
+            _ORIGINS[values] = self._group.gpu
+        return values.requires_grad_(self._has_gradient)
 
 
 def zeroed(tensor: torch.Tensor) -> torch.Tensor:

@@ -225,7 +225,11 @@ def _on_batch(batch: LoadedBatch) -> None:
 
 
 def _on_backward(roots: list[torch.Tensor], run: Callable[[], None]) -> None:
-    _nested([functools.partial(x.on_backward, roots) for x in _policies_here()], run)
+    def backward() -> None:
+        with operators.unheard():  # no policy needs its operators, and the guard still gets them
+            run()
+
+    _nested([functools.partial(x.on_backward, roots) for x in _policies_here()], backward)
 
 
 def _on_update(optimizer: torch.optim.Optimizer) -> None:

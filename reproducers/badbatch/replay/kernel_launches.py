@@ -15,7 +15,6 @@ from badbatch.guards.kernels.memory import Memory, Overrun
 from badbatch.guards.table import BadArgument
 from badbatch.guards.violation import Violation
 from badbatch.hooks import operators
-from badbatch.hooks.observer import unobserved
 from badbatch.hooks.sites import Site, stack
 from badbatch.replay.outcome import TracedViolation
 from badbatch.replay.trace import Trace
@@ -42,7 +41,7 @@ class KernelLaunches:
             if not self.interprets:
                 self.trace.add_launch([*tensors.values()], written=[])
                 return launch.run_as_given()
-        with unobserved(), operators.paused():
+        with operators.hidden():
             memory = self._interpreted(launch)
             if self.on_violation:
                 for overrun in memory.overruns.values():

@@ -12,7 +12,6 @@ import torch
 
 from badbatch.guards.violation import number
 from badbatch.hooks import internals, operators
-from badbatch.hooks.observer import unobserved
 from badbatch.hooks.sites import place_of
 
 MAX_READ = 1 << 20  # elements; of a larger tensor only the shape is given
@@ -74,7 +73,7 @@ def described(name: str, arguments: Mapping[str, Any]) -> str:
 
 def _tensor(tensor: torch.Tensor) -> str:
     text = str(tensor.dtype).removeprefix("torch.")
-    with contextlib.suppress(RuntimeError), unobserved(), operators.paused():
+    with contextlib.suppress(RuntimeError), operators.hidden():
         text += f" {list(tensor.shape)}"
         if internals.has_values(tensor) and 0 < tensor.numel() <= MAX_READ:
             low, high = (number(each.item() + 0) for each in tensor.detach().cpu().aminmax())

@@ -6,8 +6,8 @@ from torch.nn.attention import SDPBackend
 
 from badbatch.contract.failure import Kind
 from badbatch.cuda.error_texts import ILLEGAL_ACCESS, MISALIGNED
-from badbatch.guards.table import BAD_LAUNCH, BadArgument, fits_grid, fits_int32, rule
-from badbatch.hooks import internals
+from badbatch.guards.table import BAD_LAUNCH, BadArgument, fits_grid, fits_int32, size_rule
+from badbatch.hooks import internals, operators
 
 FLASH_MAX_WIDTH = 256
 LOAD_BYTES = 16  # what a thread of memory-efficient attention reads at once
@@ -17,7 +17,7 @@ _CALLERS = ("F.scaled_dot_product_attention", "nn.MultiheadAttention", "nn.Trans
 _ATTENTION = "scaled_dot_product_attention"
 
 
-@rule(_ATTENTION, cuda=BAD_LAUNCH, files=("flash_fwd_launch_template.h",), via=_CALLERS)
+@size_rule(_ATTENTION, cuda=BAD_LAUNCH, files=("flash_fwd_launch_template.h",), via=_CALLERS)
 def attention_grid(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float
 ) -> BadArgument | None:
@@ -33,7 +33,7 @@ def attention_grid(
     return heads if backend in _FUSED else None
 
 
-@rule(_ATTENTION, cuda=BAD_LAUNCH, files=("kernel_forward.h",), via=_CALLERS, until=(2, 8))
+@size_rule(_ATTENTION, cuda=BAD_LAUNCH, files=("kernel_forward.h",), via=_CALLERS, until=(2, 8))
 def efficient_attention_rows(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float
 ) -> BadArgument | None:
@@ -41,7 +41,7 @@ def efficient_attention_rows(
     return None if dropout_p else _efficient_rows(query, key, value, attn_mask, dropout_p)
 
 
-@rule(
+@size_rule(
     _ATTENTION,
     cuda=(
         "Efficient attention cannot produce valid seed and offset outputs",
@@ -57,7 +57,9 @@ def efficient_attention_dropout(
     return _efficient_rows(query, key, value, attn_mask, dropout_p) if dropout_p else None
 
 
-@rule(_ATTENTION, cuda=(MISALIGNED, "_ptr is not correctly aligned"), via=_CALLERS, until=(2, 13))
+@size_rule(
+    _ATTENTION, cuda=(MISALIGNED, "_ptr is not correctly aligned"), via=_CALLERS, until=(2, 13)
+)
 def efficient_attention_address(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float
 ) -> BadArgument | None:
@@ -84,7 +86,7 @@ def efficient_attention_address(
 
 
 # FlashAttention fixed this overflow in February 2026. Which torch first has the fix is not known.
-@rule(
+@size_rule(
     "_scaled_dot_product_flash_attention_backward",
     cuda=(ILLEGAL_ACCESS,),
     via=_CALLERS,
@@ -97,7 +99,7 @@ def flash_backward(query: Tensor) -> BadArgument | None:
     return fits_int32("the size of the query gradient's buffer", size, 2**31)
 
 
-@rule(
+@size_rule(
     "_scaled_dot_product_flash_attention_for_cpu_backward",
     cuda=(ILLEGAL_ACCESS,),
     via=_CALLERS,
@@ -127,8 +129,9 @@ def _backend(
     """The kernel that CUDA chooses; on another device, the one that it likely would."""
     dtype = _computed_in(query)
     if query.is_cuda:
-        cast = (each.to(dtype) for each in (query, key, value))
-        return internals.attention_backend(*cast, mask, dropout)
+        with operators.hidden():
+            cast = (each.to(dtype) for each in (query, key, value))
+            return internals.attention_backend(*cast, mask, dropout)
     if query.ndim != 4 or dtype is torch.float64 or not query.numel():
         return SDPBackend.MATH
     if _suits_flash(query, dtype, mask) and torch.backends.cuda.flash_sdp_enabled():

@@ -8,12 +8,12 @@ import math
 from torch import Tensor
 
 from badbatch.contract.failure import Kind
-from badbatch.guards.table import BAD_THC_LAUNCH, BadArgument, rule, size_in
+from badbatch.guards.table import BAD_THC_LAUNCH, BadArgument, size_in, size_rule
 
 _FIXED_IN = (1, 6)
 
 
-@rule(
+@size_rule(
     "tanh",
     "sigmoid",
     "exp",
@@ -34,7 +34,7 @@ def empty_launch(self: Tensor) -> BadArgument | None:
     return size_in("the number of elements", self.numel(), 1, math.inf, Kind.LAUNCH_LIMIT)
 
 
-@rule(
+@size_rule(
     "_softmax_backward_data",
     "_log_softmax_backward_data",
     cuda=(BAD_THC_LAUNCH,),
@@ -48,7 +48,7 @@ def empty_gradient(grad_output: Tensor) -> BadArgument | None:
     return empty_launch(grad_output)
 
 
-@rule(
+@size_rule(
     "nll_loss_forward",
     cuda=("non-empty vector or matrix expected",),
     files=("ClassNLLCriterion.cu",),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from badbatch.contract.failure import Kind
 from badbatch.guards.rules.indexing import SCATTER_VALUE
-from badbatch.guards.table import BadArgument, fits_int32, range_of, rule, saying
+from badbatch.guards.table import BadArgument, fits_int32, range_of, rule, saying, size_rule
 
 _CLASS = "t >= 0 && t < n_classes"
 _CLASS_UNREDUCED = "cur_target >= 0 && cur_target < n_classes"
@@ -31,7 +31,7 @@ def nll_loss(self: Tensor, target: Tensor, reduction: int, ignore_index: int) ->
     return saying(_CLASS_UNREDUCED if reduction == _NO_REDUCTION else _CLASS, found)
 
 
-@rule(
+@size_rule(
     "nll_loss2d_forward",
     cuda=("input_index >= 0",),
     files=("NLLLoss2d.cu",),

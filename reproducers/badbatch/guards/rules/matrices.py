@@ -12,7 +12,7 @@ from badbatch.guards.table import (
     BadArgument,
     fits_grid,
     fits_int32,
-    rule,
+    size_rule,
 )
 
 OLD_MAX_DISTANCES = GRID_SIDE * 16
@@ -22,19 +22,19 @@ _DISTANCES = ("DistanceKernel.cu",)
 
 
 # Products are called too often to watch for a size that takes gigabytes to reach.
-@rule("mm", "bmm", cuda=_BLAS, via=("torch.matmul",), needs_log=True)
+@size_rule("mm", "bmm", cuda=_BLAS, via=("torch.matmul",), needs_log=True)
 def product(self: Tensor, mat2: Tensor) -> BadArgument | None:
     """Each side of each matrix fits in 32 bits."""
     return fits_int32("the longest side", max(*self.shape, *mat2.shape))
 
 
-@rule("addmm", cuda=_BLAS, via=("nn.Linear",), needs_log=True)
+@size_rule("addmm", cuda=_BLAS, via=("nn.Linear",), needs_log=True)
 def linear(mat1: Tensor, mat2: Tensor) -> BadArgument | None:
     """Each side of each matrix fits in 32 bits."""
     return product(mat1, mat2)
 
 
-@rule("_cdist_forward", cuda=BAD_LAUNCH, files=_DISTANCES, via=("torch.cdist",))
+@size_rule("_cdist_forward", cuda=BAD_LAUNCH, files=_DISTANCES, via=("torch.cdist",))
 def cdist(x1: Tensor, x2: Tensor) -> BadArgument | None:
     """There are at most 2^31 - 1 distances, unless a matrix product computes them."""
     batches = zip(x1.shape[-3::-1], x2.shape[-3::-1], strict=False)
@@ -43,43 +43,45 @@ def cdist(x1: Tensor, x2: Tensor) -> BadArgument | None:
     return fits_grid("the number of distances", batch * x1.shape[-2] * x2.shape[-2], INT_MAX)
 
 
-@rule("_cdist_backward", cuda=BAD_LAUNCH, files=_DISTANCES, via=("torch.cdist",), until=(1, 8))
+@size_rule("_cdist_backward", cuda=BAD_LAUNCH, files=_DISTANCES, via=("torch.cdist",), until=(1, 8))
 def cdist_backward(cdist: Tensor) -> BadArgument | None:
     """There are at most 1048560 distances."""
     return fits_grid("the number of distances", cdist.numel(), OLD_MAX_DISTANCES)
 
 
-@rule("_pdist_forward", cuda=BAD_LAUNCH, files=_DISTANCES, via=("F.pdist",))
+@size_rule("_pdist_forward", cuda=BAD_LAUNCH, files=_DISTANCES, via=("F.pdist",))
 def pdist(self: Tensor) -> BadArgument | None:
     """There are at most 65536 rows, which make fewer than 2^31 distances."""
     return fits_grid("the number of rows", self.shape[0], 65536)
 
 
-@rule("_pdist_forward", cuda=(ILLEGAL_ACCESS,), files=_DISTANCES, via=("F.pdist",), until=(1, 5))
+@size_rule(
+    "_pdist_forward", cuda=(ILLEGAL_ACCESS,), files=_DISTANCES, via=("F.pdist",), until=(1, 5)
+)
 def pdist_overflow(self: Tensor) -> BadArgument | None:
     """There are at most 46341 rows, so that n(n - 1) fits in 32 bits."""
     return fits_int32("the number of rows", self.shape[0], 46341)
 
 
-@rule("_pdist_backward", cuda=BAD_LAUNCH, files=_DISTANCES, via=("F.pdist",))
+@size_rule("_pdist_backward", cuda=BAD_LAUNCH, files=_DISTANCES, via=("F.pdist",))
 def pdist_backward_columns(self: Tensor) -> BadArgument | None:
     """There are at most 33553920 columns."""
     return fits_grid("the number of columns", self.shape[1], MAX_PDIST_COLUMNS)
 
 
-@rule("_pdist_backward", cuda=BAD_LAUNCH, files=_DISTANCES, via=("F.pdist",), until=(1, 5))
+@size_rule("_pdist_backward", cuda=BAD_LAUNCH, files=_DISTANCES, via=("F.pdist",), until=(1, 5))
 def pdist_backward_distances(pdist: Tensor) -> BadArgument | None:
     """There are at most 1048560 distances."""
     return fits_grid("the number of distances", pdist.numel(), OLD_MAX_DISTANCES)
 
 
-@rule("sort", cuda=("more than INT_MAX elements",), via=("torch.sort", "torch.argsort"))
+@size_rule("sort", cuda=("more than INT_MAX elements",), via=("torch.sort", "torch.argsort"))
 def sort(self: Tensor, dim: int) -> BadArgument | None:
     """The size of the sorted dimension fits in 32 bits."""
     return fits_int32("the sorted size", self.shape[dim] if self.ndim else 1)
 
 
-@rule(
+@size_rule(
     "_unique",
     "_unique2",
     cuda=("is too big to for CUB", "more than INT_MAX elements"),

@@ -11,7 +11,7 @@ from badbatch.guards.table import (
     BadArgument,
     fits_grid,
     fits_int32,
-    rule,
+    size_rule,
 )
 
 _UNSUPPORTED = ("CUDNN_STATUS_NOT_SUPPORTED",)
@@ -19,7 +19,7 @@ _BATCH_NORMS = ("nn.BatchNorm1d, 2d and 3d",)
 _SOFTMAXES = ("F.softmax", "F.log_softmax", "nn.CrossEntropyLoss")
 
 
-@rule("batch_norm", cuda=_UNSUPPORTED, via=_BATCH_NORMS, until=(1, 4))
+@size_rule("batch_norm", cuda=_UNSUPPORTED, via=_BATCH_NORMS, until=(1, 4))
 def batch_norm_rows(
     input: Tensor, weight: Tensor | None, training: bool, cudnn_enabled: bool
 ) -> BadArgument | None:
@@ -29,7 +29,7 @@ def batch_norm_rows(
     return fits_grid("the batch size", input.shape[0])
 
 
-@rule("batch_norm", cuda=_UNSUPPORTED, via=_BATCH_NORMS, until=(1, 8))
+@size_rule("batch_norm", cuda=_UNSUPPORTED, via=_BATCH_NORMS, until=(1, 8))
 def batch_norm_size(
     input: Tensor, weight: Tensor | None, cudnn_enabled: bool
 ) -> BadArgument | None:
@@ -39,13 +39,13 @@ def batch_norm_size(
     return fits_int32("the number of elements", input.numel())
 
 
-@rule("native_layer_norm", cuda=("INT_MAX",), via=("nn.LayerNorm",), needs_log=True)
+@size_rule("native_layer_norm", cuda=("INT_MAX",), via=("nn.LayerNorm",), needs_log=True)
 def layer_norm(input: Tensor, normalized_shape: list[int]) -> BadArgument | None:
     """The number of rows fits in 32 bits."""
     return fits_int32("the number of rows", math.prod(input.shape[: -len(normalized_shape)]))
 
 
-@rule(
+@size_rule(
     "_softmax",
     "_log_softmax",
     cuda=(BAD_THC_LAUNCH,),
@@ -58,7 +58,7 @@ def softmax_inner(self: Tensor, dim: int) -> BadArgument | None:
     return fits_grid("the inner size", math.prod(self.shape[dim:][1:]))
 
 
-@rule(
+@size_rule(
     "_softmax", "_log_softmax", cuda=BAD_LAUNCH, files=("SoftMax.cu",), via=_SOFTMAXES, until=(1, 9)
 )
 def softmax_rows(self: Tensor, dim: int) -> BadArgument | None:

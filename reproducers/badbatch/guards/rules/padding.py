@@ -8,8 +8,8 @@ from badbatch.guards.table import (
     BadArgument,
     fits_int32,
     planes_fit_grid,
-    rule,
     saying,
+    size_rule,
 )
 
 _NOT_32_BIT = "input tensor must fit into 32-bit index math"
@@ -18,13 +18,15 @@ _REFLECTION_1D = ("ReflectionPad.cu", "TemporalReflectionPadding.cu")
 _REFLECTORS_1D = ("nn.ReflectionPad1d", 'F.pad with mode="reflect"', "torch.stft with center")
 
 
-@rule("reflection_pad1d", cuda=BAD_LAUNCH, files=_REFLECTION_1D, via=_REFLECTORS_1D, until=(2, 10))
+@size_rule(
+    "reflection_pad1d", cuda=BAD_LAUNCH, files=_REFLECTION_1D, via=_REFLECTORS_1D, until=(2, 10)
+)
 def reflection_pad1d(self: Tensor) -> BadArgument | None:
     """The batch size and the channel count are each at most 65535."""
     return planes_fit_grid(self, 1)
 
 
-@rule(
+@size_rule(
     "reflection_pad1d_backward",
     cuda=BAD_LAUNCH,
     files=_REFLECTION_1D,
@@ -36,7 +38,7 @@ def reflection_pad1d_backward(self: Tensor) -> BadArgument | None:
     return planes_fit_grid(self, 1)
 
 
-@rule(
+@size_rule(
     "reflection_pad2d",
     "reflection_pad2d_backward",
     cuda=BAD_LAUNCH,
@@ -49,7 +51,7 @@ def reflection_pad2d(self: Tensor) -> BadArgument | None:
     return planes_fit_grid(self, 2)
 
 
-@rule(
+@size_rule(
     "replication_pad1d",
     "replication_pad2d",
     "replication_pad3d",
@@ -63,7 +65,7 @@ def replication_pad(self: Tensor, padding: list[int]) -> BadArgument | None:
     return planes_fit_grid(self, len(padding) // 2)
 
 
-@rule(
+@size_rule(
     "reflection_pad1d",
     "reflection_pad2d",
     "reflection_pad3d",
@@ -77,7 +79,7 @@ def pad_size(self: Tensor) -> BadArgument | None:
     return _indexed_in_32_bits(self)
 
 
-@rule(
+@size_rule(
     "replication_pad1d",
     cuda=(_NOT_32_BIT,),
     files=("ReplicationPadding.cu",),
@@ -89,7 +91,7 @@ def replication_pad1d_size(self: Tensor) -> BadArgument | None:
     return _indexed_in_32_bits(self)
 
 
-@rule(
+@size_rule(
     "replication_pad3d",
     cuda=(_NOT_32_BIT,),
     files=("ReplicationPadding.cu",),
@@ -101,7 +103,7 @@ def replication_pad3d_size(self: Tensor) -> BadArgument | None:
     return _indexed_in_32_bits(self)
 
 
-@rule(
+@size_rule(
     "replication_pad3d_backward",
     cuda=(_GRADIENT_NOT_32_BIT, _NOT_32_BIT),
     files=("ReplicationPadding.cu",),

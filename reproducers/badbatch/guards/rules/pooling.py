@@ -16,6 +16,7 @@ from badbatch.guards.table import (
     planes_fit_grid,
     rule,
     saying,
+    size_rule,
     values_in,
 )
 
@@ -24,7 +25,7 @@ _NEGATIVE = "index >= 0"
 _PAST_THE_INPUT = {2: "inputH < gradInput.size(2)", 3: "inputT < gradInput.size(2)"}
 
 
-@rule(
+@size_rule(
     "max_pool2d_with_indices",
     cuda=("integer out of range",),
     files=("DilatedMaxPool2d.cu",),
@@ -44,7 +45,7 @@ def max_pool2d(
     return fits_int32("the number of outputs", math.prod([*self.shape[:-2], *sides]))
 
 
-@rule(
+@size_rule(
     "avg_pool2d",
     cuda=("value cannot be converted to type int32_t without overflow", "integer out of range"),
     files=("AveragePool2d.cu",),
@@ -57,7 +58,7 @@ def avg_pool2d(
     return max_pool2d(self, kernel_size, stride, padding, [1], ceil_mode)
 
 
-@rule(
+@size_rule(
     "_adaptive_avg_pool2d",
     cuda=("std::numeric_limits<int32_t>::max()",),
     files=("AdaptiveAveragePooling.cu",),
@@ -69,7 +70,7 @@ def adaptive_avg_pool2d(self: Tensor) -> BadArgument | None:
     return found if is_channels_last(self) else None
 
 
-@rule("avg_pool3d", cuda=BAD_LAUNCH, files=("AveragePool3d.cu",), via=("nn.AvgPool3d",))
+@size_rule("avg_pool3d", cuda=BAD_LAUNCH, files=("AveragePool3d.cu",), via=("nn.AvgPool3d",))
 def avg_pool3d(
     self: Tensor, kernel_size: list[int], stride: list[int], padding: list[int], ceil_mode: bool
 ) -> BadArgument | None:
@@ -77,7 +78,7 @@ def avg_pool3d(
     return _height_fits(_pooled(self, 3, kernel_size, stride, padding, [1], ceil_mode))
 
 
-@rule(
+@size_rule(
     "max_pool3d_with_indices",
     cuda=BAD_LAUNCH,
     files=("DilatedMaxPool3d.cu",),
@@ -97,7 +98,7 @@ def max_pool3d(
     return _height_fits(_pooled(self, 3, kernel_size, stride, padding, dilation, ceil_mode))
 
 
-@rule(
+@size_rule(
     "fractional_max_pool2d",
     "fractional_max_pool3d",
     cuda=BAD_LAUNCH,

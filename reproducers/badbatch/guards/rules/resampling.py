@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from badbatch.guards.rules.pooling import is_channels_last
-from badbatch.guards.table import GRID_SIDE, INT_MAX, BadArgument, fits_grid, fits_int32, rule
+from badbatch.guards.table import (
+    GRID_SIDE,
+    INT_MAX,
+    BadArgument,
+    fits_grid,
+    fits_int32,
+    size_rule,
+)
 
 THREADS_PER_BLOCK = 512  # in the nearest-2d kernel
 MIN_CHANNELS_LAST = 4  # with fewer channels, nearest-2d makes a channels-last input contiguous
@@ -15,7 +22,7 @@ _TOO_MANY = "tensors with less than INT_MAX elements"
 _BILINEAR = _ZEROS = 0
 
 
-@rule(
+@size_rule(
     "upsample_nearest2d.default",
     "_upsample_nearest_exact2d.default",
     cuda=("input tensor has spatial dimension larger than the kernel capacity",),
@@ -33,7 +40,7 @@ def nearest2d(self: Tensor, output_size: list[int]) -> BadArgument | None:
     return fits_grid("the output's height", height, GRID_SIDE * (THREADS_PER_BLOCK // block_width))
 
 
-@rule(
+@size_rule(
     "upsample_nearest2d_backward",
     cuda=(_TOO_MANY,),
     files=("UpSampleNearest2d.cu",),
@@ -45,7 +52,7 @@ def nearest2d_backward(grad_output: Tensor) -> BadArgument | None:
     return found if _stays_channels_last(grad_output) else None
 
 
-@rule(
+@size_rule(
     "upsample_nearest1d.default",
     "_upsample_nearest_exact1d.default",
     cuda=("output.numel() <= std::numeric_limits<int32_t>::max()",),
@@ -57,7 +64,7 @@ def nearest1d(self: Tensor, output_size: list[int]) -> BadArgument | None:
     return _outputs_fit_int32(self, output_size)
 
 
-@rule(
+@size_rule(
     "upsample_nearest3d.default",
     cuda=(_TOO_MANY,),
     files=("UpSampleNearest3d.cu",),
@@ -69,7 +76,7 @@ def nearest3d(self: Tensor, output_size: list[int]) -> BadArgument | None:
     return _outputs_fit_int32(self, output_size)
 
 
-@rule(
+@size_rule(
     "upsample_bilinear2d.default",
     cuda=(_TOO_MANY,),
     files=("UpSampleBilinear2d.cu",),
@@ -81,7 +88,7 @@ def bilinear2d(self: Tensor, output_size: list[int]) -> BadArgument | None:
     return _outputs_fit_int32(self, output_size) if is_channels_last(self) else None
 
 
-@rule("grid_sampler", cuda=("CUDNN_STATUS_NOT_SUPPORTED",), via=("F.grid_sample",))
+@size_rule("grid_sampler", cuda=("CUDNN_STATUS_NOT_SUPPORTED",), via=("F.grid_sample",))
 def grid_sample(
     input: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> BadArgument | None:

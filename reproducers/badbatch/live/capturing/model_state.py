@@ -4,7 +4,7 @@ import copy
 import functools
 import types
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,17 +17,14 @@ from badbatch.bundle.wrappers import unwrapped
 from badbatch.hooks import internals
 from badbatch.integrations import accelerate, lightning, sharding
 from badbatch.live import host_copies
+from badbatch.live.host_copies import Copy
 
 MAX_ITEMS = 1024  # a longer list or dict is a table, such as a vocabulary, and no state
 MAX_DEPTH = 3
 _SCALARS = frozenset({bool, int, float, str, type(None)})
-_UNCHANGING = frozenset(vars(nn.Module())) - {internals.BUFFERS}  # parameters, children and hooks
+_TABLES = frozenset(vars(nn.Module())) - {"training"}  # of parameters, buffers, children and hooks
 
-
-@dataclass(slots=True)  # a frozen one is slow to make
-class _Copied:
-    identity: int
-    copy: Callable[[], torch.Tensor]
+_Values = dict[str, Any]  # by name
 
 
 @dataclass(frozen=True)
@@ -49,20 +46,23 @@ class ModelState:
 
         The others are watched. With `sums`, even a write through `.data` shows.
         """
-        parcel, self._watched = host_copies.Parcel(), []
-        kept: list[tuple[nn.Module | None, dict[str, Any]]] = []
+        self._parcel, self._sums = host_copies.Parcel(), sums
+        self._watched: list[tuple[weakref.ref[nn.Module], str, tuple[object, ...]]] = []
+        # A container for each module would have Python collect the whole heap every few hundred
+        # steps. So one list has them all: a module, its buffers, its attributes' names, and those.
+        flat: list[Any] = []
         with torch.no_grad():
             for module in internals.modules_of(model):
-                attributes = _attributes(module, parcel, copies_large=id(module) in moving)
-                kept.append((None if module is model else module, attributes))
-                buffers = attributes.get(internals.BUFFERS)
-                for name, buffer in buffers.items() if type(buffers) is dict else ():
-                    if isinstance(buffer, torch.Tensor | _NotHeld):
-                        sign = _sign(module, name, sums)
-                        self._watched.append((weakref.ref(module), name, sign))
-            parcel.send()
-        self._attributes, self._model = kept, weakref.ref(model, lambda _: kept.clear())
-        self._sums = sums
+                own, buffers = vars(module), internals.buffers_of(module)
+                names = _attribute_names(*own)
+                kept = self._kept_buffers(module, buffers, id(module) in moving) if buffers else ()
+                flat += None if module is model else module, kept, names
+                for name in names:
+                    kind = type(value := own[name])
+                    is_fixed = kind in _SCALARS or (kind is tuple and _are_scalars(value))
+                    flat.append(value if is_fixed else _within(self._kept, value))
+            self._parcel.send()
+        self._flat, self._model = flat, weakref.ref(model, lambda _: flat.clear())
         self.method = lightning.redirected_method(sharding.inside_wrapper(model))
 
     def lost_buffers(self) -> list[tuple[nn.Module, str]]:
@@ -73,13 +73,11 @@ class ModelState:
     def restore(self) -> None:
         """Puts the model's own buffers, tensors and counters back."""
         host_copies.wait_for_device()
-        for module, attributes in self._attributes:
-            own = vars(self.model if module is None else module)
-            buffers = attributes.get(internals.BUFFERS)
-            for name, kept in buffers.items() if type(buffers) is dict else ():
-                _put_back(own[internals.BUFFERS], name, kept)
+        for module, buffers, attributes in self._unpacked():
+            for name, kept in buffers.items():
+                _put_back(internals.buffers_of(module), name, kept)
             for name, kept in attributes.items():
-                _put_back(own, name, kept)
+                _put_back(vars(module), name, kept)
 
     @property
     def is_alive(self) -> bool:
@@ -93,21 +91,20 @@ class ModelState:
 
     def rebuilt(self, placed: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
         """Returns a new model in this state. `placed` says what stands for each tensor."""
-        modules = [(self.model if x is None else x, kept) for x, kept in self._attributes]
-        plain = [each for each in modules if not isinstance(each[0], torch.jit.ScriptModule)]
+        plain = [x for x in self._unpacked() if not isinstance(x[0], torch.jit.ScriptModule)]
         held: dict[int, Any] = {}
         copies: dict[int, torch.Tensor] = {}
-        for value in (value for module, _ in plain for value in vars(module).values()):
+        for value in (value for module, *_ in plain for value in vars(module).values()):
             _within(lambda leaf: held.setdefault(id(leaf), leaf), value)
         twins: dict[int, Any] = {
-            id(module): object.__new__(sharding.plain_class(module)) for module, _ in plain
+            id(module): object.__new__(sharding.plain_class(module)) for module, *_ in plain
         }
         offloaded = {id(stub): x for stub, x in accelerate.offloaded_weights(self.model)}
 
         def twin(value: Any) -> Any:
-            if isinstance(value, _Copied):
+            if isinstance(value, Copy):
                 if value.identity not in copies:  # once, so that shared buffers stay shared
-                    copies[value.identity] = value.copy()
+                    copies[value.identity] = value.read()
                 value = copies[value.identity]
             if isinstance(value, _NotHeld):
                 now = held.get(value.identity)
@@ -122,10 +119,11 @@ class ModelState:
                 twins[id(value)] = placed(offloaded.get(id(value), value))
             return twins.get(id(value), value)
 
-        for module, attributes in plain:
-            state = vars(twins[id(module)])
-            attributes = attributes | {"_parameters": dict(attributes["_parameters"].items())}
-            state.update({name: _within(twin, value) for name, value in attributes.items()})
+        for module, buffers, attributes in plain:
+            tables = {name: x for name, x in vars(module).items() if name in _TABLES}
+            tables.update(_parameters=dict(tables["_parameters"].items()), _buffers=buffers)
+            state = {name: _within(twin, value) for name, value in (tables | attributes).items()}
+            vars(twins[id(module)]).update(state)
             accelerate.remove_autocast(twins[id(module)])
             accelerate.remove_hook(twins[id(module)])
             lightning.remove_redirection(twins[id(module)])
@@ -135,36 +133,43 @@ class ModelState:
         model: nn.Module = twin(self.model)
         return model
 
+    def _unpacked(self) -> Iterator[tuple[nn.Module, _Values, _Values]]:
+        """Yields each module, with the buffers and the attributes that it had."""
+        flat = iter(self._flat)
+        for module in flat:
+            buffers, names = dict(next(flat)), next(flat)
+            attributes = {name: next(flat) for name in names}
+            yield self.model if module is None else module, buffers, attributes
 
-def _attributes(
-    module: nn.Module, parcel: host_copies.Parcel, copies_large: bool
-) -> dict[str, Any]:
-    """Returns a copy of the module's attributes. It runs before each step, so must be quick."""
-    attributes = vars(module).copy()
-    for name in attributes.keys() - _UNCHANGING:
-        value = attributes[name]
-        kind = type(value)
-        if kind in _SCALARS or (kind is tuple and _SCALARS.issuperset(map(type, value))):
-            continue
-        if name == internals.BUFFERS and kind is dict:
-            attributes[name] = {key: _kept(parcel, copies_large, x) for key, x in value.items()}
-        else:
-            attributes[name] = _within(functools.partial(_kept, parcel, False), value)
-    return attributes
+    def _kept_buffers(self, module: nn.Module, buffers: Any, copies_large: bool) -> _Values:
+        kept = {}
+        for name, buffer in buffers.items():
+            kept[name] = each = self._kept(buffer, copies_large)
+            if type(each) is not Copy and isinstance(buffer, torch.Tensor):
+                self._watched.append((weakref.ref(module), name, _sign(module, name, self._sums)))
+        return kept
+
+    def _kept(self, value: Any, copies_large: bool = False) -> Any:
+        if type(value) is not torch.Tensor:
+            return copy.copy(value) if type(value) is set else value
+        if not internals.has_values(value) or value.is_quantized:
+            return value
+        if copies_large or value.nbytes <= SMALL_BYTES:
+            return self._parcel.add(value)
+        return _NotHeld(id(value), host_copies.without_values(value)) if value.is_cuda else value
 
 
-def _kept(parcel: host_copies.Parcel, copies_large: bool, value: Any) -> Any:
-    if type(value) is not torch.Tensor:
-        return copy.copy(value) if type(value) is set else value
-    if not internals.has_values(value) or value.is_quantized:
-        return value
-    if copies_large or value.nbytes <= SMALL_BYTES:
-        return _Copied(id(value), parcel.add(value))
-    return _NotHeld(id(value), host_copies.without_values(value)) if value.is_cuda else value
+def _are_scalars(values: tuple[Any, ...]) -> bool:
+    return _SCALARS.issuperset(map(type, values))
+
+
+@functools.lru_cache(maxsize=1024)
+def _attribute_names(*names: str) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in _TABLES)
 
 
 def _sign(module: nn.Module, name: str, sums: bool) -> tuple[object, ...]:
-    buffer = vars(module)[internals.BUFFERS].get(name)
+    buffer = dict(internals.buffers_of(module).items()).get(name)
     if type(buffer) is not torch.Tensor or not internals.has_values(buffer) or buffer.is_quantized:
         return ()
     total = repr(buffer.sum().item()) if sums and buffer.element_size() > 1 else None
@@ -174,9 +179,9 @@ def _sign(module: nn.Module, name: str, sums: bool) -> tuple[object, ...]:
 def _put_back(holder: dict[str, Any], name: str, kept: Any) -> None:
     if type(kept) in (int, float):
         holder[name] = kept
-    if not isinstance(kept, _Copied) or (values := kept.copy()).requires_grad:
+    if not isinstance(kept, Copy) or (values := kept.read()).requires_grad:
         return
-    now, gpu = holder.get(name), host_copies.gpu_of(values)
+    now, gpu = dict(holder.items()).get(name), host_copies.gpu_of(values)
     # Another tensor in its place may be the script's own, such as its batch.
     if now is not None and id(now) == kept.identity and now.shape == values.shape:
         if not torch.equal(now.cpu(), values):  # an expanded one cannot be written to

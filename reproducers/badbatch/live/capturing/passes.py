@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from badbatch.hooks import internals, operators
-from badbatch.hooks.observer import unobserved
 from badbatch.hooks.sites import is_users, stack
 from badbatch.integrations import sharding
 from badbatch.live import monitor, pinned
@@ -101,7 +100,7 @@ class Passes(Policy):
         if plain and loss is not None:
             scopes = users_scopes((frame, frame.f_lineno) for frame in callers)
             scopes += library_scopes(stack())
-            with operators.paused(), unobserved():
+            with operators.hidden():
                 sent = pinned.sent(loss)
             self.latest = BackwardPass(plain, [scope.for_later() for scope in scopes], sent)
 

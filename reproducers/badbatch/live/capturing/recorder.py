@@ -17,7 +17,6 @@ from badbatch.bundle.step.step import grad_mode
 from badbatch.bundle.wrappers import compiled_parts, unwrapped
 from badbatch.guards import faults
 from badbatch.hooks import internals, operators
-from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.hooks.sites import is_ours, line_in, stack
 from badbatch.integrations import accelerate
@@ -48,7 +47,7 @@ class RecordedStep:
     cuda_rng_states: dict[int, torch.Tensor]  # of each GPU in use
     outputs: dict[str, "weakref.ref[torch.Tensor]"] = field(default_factory=dict)
     has_gradient: bool = False
-    loss: OutsideCall | None = None  # its large arguments are meta tensors
+    loss: OutsideCall | None = None  # its large arguments are meta tensors, and a linked one None
     compiled_call: CompiledCall | None = None  # that it is
     compiled_parts: Mapping[str, Any] = field(default_factory=dict)  # of the model's wrapper
     delivery: pinned.Delivery = field(default_factory=pinned.Delivery)  # of its copies
@@ -186,7 +185,7 @@ class Recorder(Policy):
                 "step": function,
             }
             states = {index: torch.cuda.get_rng_state(index) for index in internals.gpus_in_use()}
-            with operators.paused(), unobserved():
+            with operators.hidden():
                 history.weights.refresh(model, name)
                 args, kwargs = map_batch(host_copies.sent, (call.args, call.kwargs))
                 state = ModelState(model, history.moving, call.trains and not history.has_trained)
@@ -201,7 +200,7 @@ class Recorder(Policy):
         self.current = None
 
     def _note_call(self, call: Call) -> None:
-        step = self.steps[-1] if self.steps and is_loss(call) else None
+        step = steps[-1] if is_loss(call) and (steps := self.steps) else None
         arguments, link = outside_calls.given_arguments(call), None
         if step and outside_calls.takes_only_targets(arguments):
             link = next(
@@ -213,6 +212,8 @@ class Recorder(Policy):
         detached = map_tensors(torch.Tensor.detach, arguments)
         self.current = OutsideCall(str(call.operator), detached, line_in(stack()), link, caller)
         if step:
+            if link:  # a replay computes it anew
+                arguments[next(iter(arguments))] = None
             step.loss = replace(self.current, arguments=map_tensors(_for_later, arguments))
 
 

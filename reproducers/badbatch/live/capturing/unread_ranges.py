@@ -12,7 +12,6 @@ from badbatch.guards.table import BadArgument, distinct, extremes, values_in
 from badbatch.guards.violation import Violation
 from badbatch.guards.watch import Breach, located
 from badbatch.hooks import internals, operators
-from badbatch.hooks.observer import unobserved
 from badbatch.hooks.operators import Call
 from badbatch.live import pinned
 from badbatch.live.capturing.recorder import RecordedStep
@@ -70,7 +69,7 @@ class UnreadRanges:
         """Returns the values, with the nearest valid one in place of any that is out of range."""
         tensor, among = unread.tensor, unread.among
         assert tensor is not None
-        with unobserved(), operators.paused():
+        with operators.hidden():
             values = tensor.detach()
             ends, safe = extremes(values, among), self._safe(tensor, unread)
         kept, version = replace(unread, tensor=values), internals.version_of(values)
@@ -86,7 +85,7 @@ class UnreadRanges:
         unsent, self.unsent = self.unsent, []
         for check in unsent:
             groups[check.ends.device, check.ends.dtype].append(check)
-        with unobserved(), operators.paused():
+        with operators.hidden():
             for checks in groups.values():
                 ends = pinned.sent(torch.stack([each.ends for each in checks]))
                 self._sent.append((checks, ends, pinned.QueuePoint()))

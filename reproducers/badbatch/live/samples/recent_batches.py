@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from badbatch.batch.nested import map_batch, tensors_in
 from badbatch.hooks import internals, operators
-from badbatch.hooks.observer import unobserved
 from badbatch.integrations.offers import LoadedBatch
 from badbatch.live import host_copies
 
@@ -32,7 +31,7 @@ class RecentBatches:
         if not tensors:
             size = MAX_BYTES  # it is unknown
         if any(x.is_cuda for x in tensors):
-            with operators.paused(), unobserved():
+            with operators.hidden():
                 batch = replace(batch, value=map_batch(host_copies.sent, batch.value))
         self._kept.append((batch, size, len(tensors)))
         self._bytes += size

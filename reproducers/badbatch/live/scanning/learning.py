@@ -49,7 +49,8 @@ class Learner:
     def hand_out(self, batch: PendingBatch) -> None:
         if threading.get_ident() != self._thread:  # a trace sees one thread, so nothing is learned
             return
-        if not batch.origin.loop.limits.is_learning:
+        # A sample must not be convicted of a failure that only the trace has caused.
+        if batch.plan.is_probe or not batch.origin.loop.limits.is_learning:
             self._idle += 1
             if not self._waiting or self._idle > MAX_WAITING:
                 self.close()
@@ -78,7 +79,7 @@ class Learner:
 
     def take(self, unread: BadArgument, describe: Callable[[], Violation], call: Call) -> None:
         assert self._trace and unread.tensor is not None
-        with unobserved(), operators.paused():
+        with operators.hidden():
             copies = self._trace.copies_in(unread.tensor)
             for path in self._trace.inputs_of([unread.tensor]):
                 batch, leaf = self._owners[path]

@@ -28,11 +28,11 @@ def watching(on_batch: Callable[[LoadedBatch], None]) -> Iterator[None]:
 
     def on_next_index(next_index: Any, iterator: Any) -> Any:
         indices = next_index(iterator)
+        kept = tuple(indices) if isinstance(indices, (list, tuple)) else None  # it may be refilled
         if not iterator._num_workers:
-            sent[iterator] = deque()
-        if iterator in sent:
-            # A sampler may fill the same list again.
-            sent[iterator].append(tuple(indices) if isinstance(indices, list | tuple) else None)
+            sent[iterator] = deque([kept])
+        elif iterator in sent:
+            sent[iterator].append(kept)
         return indices
 
     def on_next(next_batch: Any, iterator: Any) -> Any:

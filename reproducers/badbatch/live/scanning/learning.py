@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -23,6 +24,13 @@ from badbatch.replay.trace import Trace
 
 MAX_COLUMNS = 256
 MAX_WAITING = 16  # batches that are handed out while a traced one is not run
+
+
+class _ForwardTrace(Trace):
+    """Lets backward pass untraced, since it meets the same indices again."""
+
+    def observe(self, call: Call) -> Any:
+        return super().observe(call) if internals.running_node() is None else call.run()
 
 
 class Learner:
@@ -56,7 +64,7 @@ class Learner:
                 self.close()
             return
         if self._trace is None:
-            self._trace = Trace(
+            self._trace = _ForwardTrace(
                 Trial(), Watch((), lambda *_: False), {}, backward=False, lets_compile=True
             )
             self._mode.enter_context(self._trace)
@@ -74,7 +82,7 @@ class Learner:
             limits.steps += was_traced
 
     def wants(self, call: Call) -> bool:
-        is_forward = internals.running_node() is None  # backward meets the same values again
+        is_forward = internals.running_node() is None
         return self._trace is not None and is_forward and not monitor.is_paused()
 
     def take(self, unread: BadArgument, describe: Callable[[], Violation], call: Call) -> None:

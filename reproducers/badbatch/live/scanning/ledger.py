@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
+from typing import Any
 
+from badbatch.batch.array import Array
 from badbatch.live.scanning.limits import Limits
 
 MAX_FAILURES_WITHOUT_A_PASS = 3
@@ -261,10 +263,13 @@ class Ledger:
         """Whether only certain indices are wanted, and no others are to be loaded without need."""
         return self.wanted is not None and not any(self.wanted.values())
 
-    def is_mine(self, position: int, size: float, loop: LoaderLoop) -> bool:
-        """Each rank takes all of a small data set, since it needs samples to fill its batches."""
+    def is_mine(self, position: int | Array, size: float, loop: LoaderLoop) -> Any:
+        """Returns whether this rank checks the sample, or for an array each of them.
+
+        Each rank takes all of a small data set, since it needs samples to fill its batches.
+        """
         rank, ranks = self.share
-        return position % ranks == rank or size < 2 * ranks * loop.batch_size
+        return (position % ranks == rank) | (size < 2 * ranks * loop.batch_size)
 
     def begin_round(self) -> None:
         self.round = Round(error=DIED)  # until it says otherwise

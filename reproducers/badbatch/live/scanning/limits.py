@@ -43,10 +43,13 @@ class Range:
         self.sizes &= sizes
 
     def outside(self, values: Array, sizes: Mapping[Dim, int]) -> list[float]:
-        highs = [sizes.get(each, 0) - 1 for each in self.sizes]
-        high = min(highs if self.varies else [self.high, *highs], default=-math.inf)
-        low = -high - 1 if self.varies and self.low < 0 else self.low
-        if low <= values.min() and values.max() <= high:
+        low, high = self.low, self.high
+        if self.sizes or self.varies:
+            highs = [sizes.get(each, 0) - 1 for each in self.sizes]
+            high = min(highs if self.varies else [high, *highs], default=-math.inf)
+            low = -high - 1 if self.varies and low < 0 else low
+        # For a batch of ids, this is several times quicker than `min` and `max`.
+        if low <= values.item(values.argmin()) and values.item(values.argmax()) <= high:
             return []
         found: list[float] = np.unique(values[~((values >= low) & (values <= high))]).tolist()
         return found
@@ -154,11 +157,11 @@ class Limits:
     def _outside(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Range, list[float]]]:
         sizes = sizes_of(leaves) if any(each.sizes for each in self.ranges.values()) else {}
         for (name, columns, _), each in self.ranges.items():
-            for values in (x.values for x in leaves if x.field == name):
-                if values is not None and values.size:
+            for own, _, values in leaves:
+                if own == name and values is not None and values.size:
                     has_them = columns and max(columns) < values.shape[-1]
-                    part = values[..., columns] if has_them else values
-                    yield each, each.outside(part, sizes)
+                    if outside := each.outside(values[..., columns] if has_them else values, sizes):
+                        yield each, outside
 
 
 def sizes_of(leaves: Sequence[Leaf]) -> dict[Dim, int]:

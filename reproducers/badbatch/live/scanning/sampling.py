@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from torch.utils import data
 
 from badbatch.hooks import feeding
@@ -72,11 +73,13 @@ def count(order: list[Sequence[int]], loader: Loader, loop: LoaderLoop, ledger: 
     size, base = len(dataset), in_base(dataset, 0)[0] if len(dataset) else dataset
     states = loop.states or bytearray(size)
     drawn = ledger.drawn.setdefault((type(base).__name__, len(base)), bytearray(len(base)))
-    for position in itertools.chain(*order):
-        if states[position] == State.OUTSIDE:
-            drawn[in_base(dataset, position)[1] if base is not dataset else position] = True
-            if ledger.is_mine(position, size, loop):
-                states[position] = State.PENDING
+    marks, is_drawn = np.frombuffer(states, np.uint8), np.zeros(len(states), bool)
+    for positions in order:
+        is_drawn[positions] = True
+    new = np.flatnonzero(is_drawn & (marks == State.OUTSIDE))
+    own = new if base is dataset else [in_base(dataset, x)[1] for x in new.tolist()]
+    np.frombuffer(drawn, bool)[own] = True
+    marks[new[ledger.is_mine(new, size, loop)]] = State.PENDING
     loop.states, loop.is_counted = states, True
 
 

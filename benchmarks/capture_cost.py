@@ -1,9 +1,9 @@
 """a healthy training step under `capture` and under `run`, in CPU time on one thread"""
 
 import contextlib
-import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -14,14 +14,14 @@ from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 import badbatch
 from badbatch.live.capturing.session import Session
 from badbatch.live.monitor import Mode
-from benchmarks.cases import Row
+from benchmarks.cases import Row, ratios
 
-ROUNDS, MANY_STEPS, LEAST_SECONDS = 41, 2000, 0.1
+ROUNDS, STEPS, MANY_STEPS, LEAST_SECONDS = 61, 3, 2000, 0.1
 
 
 def measure(folder: Path) -> Iterator[Row]:
     with one_thread():
-        yield from (_measure(*each, folder) for each in models())
+        yield from (_measure(*each, folder) for each in (*models(), _many_modules()))
 
 
 @contextlib.contextmanager
@@ -47,6 +47,15 @@ def models() -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
     yield "CNN, 10 batch norms", images, torch.randn(32, 3, 32, 32)
 
 
+def _many_modules() -> tuple[str, nn.Module, torch.Tensor]:
+    """The worst case: all of ResNet-50's modules and buffers, with little to compute."""
+    from transformers import ResNetConfig, ResNetModel
+
+    resnet = ResNetModel(ResNetConfig(embedding_size=16, hidden_sizes=[32, 64, 128, 256]))
+    model = nn.Sequential(resnet.embedder, *resnet.encoder.stages, resnet.pooler, nn.Flatten())
+    return "ResNet-50, an eighth as wide", model, torch.randn(32, 3, 96, 96)
+
+
 def _measure(name: str, model: nn.Module, rows: torch.Tensor, folder: Path) -> Row:
     """Takes the fewest rows that make a step of 100 ms, since the cost does not grow with them."""
     optimizer = torch.optim.AdamW(model.parameters())
@@ -58,27 +67,28 @@ def _measure(name: str, model: nn.Module, rows: torch.Tensor, folder: Path) -> R
     }
 
     def epoch(size: int) -> float:
-        """Returns the time of its second step, which has a step before it to let go of."""
+        """Returns the time of a step. The first is left out: it has none before it to let go of."""
         samples = TensorDataset(rows[:size], torch.zeros(size, dtype=torch.long))
         ends = []
-        for inputs, labels in DataLoader(ConcatDataset([samples] * 2), size):
+        for inputs, labels in DataLoader(ConcatDataset([samples] * STEPS), size):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(inputs), labels).backward()
             optimizer.step()
             ends.append(time.process_time())
-        return ends[1] - ends[0]
+        return (ends[-1] - ends[0]) / (STEPS - 1)
+
+    def watched(label: str) -> float:
+        with watchers[label]():
+            return epoch(size)
 
     size = next(n for n in range(2, len(rows)) if min(epoch(n), epoch(n)) >= LEAST_SECONDS)
-    alone, added = [], {label: list[float]() for label in watchers}
-    for _ in range(ROUNDS):
-        alone.append(epoch(size))
-        for label, watcher in watchers.items():
-            with watcher():
-                added[label].append(epoch(size) / alone[-1] - 1)
+    timings = (partial(watched, label) for label in watchers)
+    alone, found = ratios(partial(epoch, size), *timings, rounds=ROUNDS)
+    added = (f"{each.median - 1:+.1%} ± {100 * each.error:.1f}" for each in found)
     return {
         "Step": name,
-        "Alone": f"{statistics.median(alone) * 1000:.0f} ms",
-        **{label: f"{statistics.median(shares):+.1%}" for label, shares in added.items()},
+        "Alone": f"{alone * 1000:.0f} ms",
+        **dict(zip(watchers, added, strict=True)),
         f"Memory after {MANY_STEPS:,} more batches": f"{_growth(rows, folder) / 1e6:+.1f} MB",
     }
 

@@ -92,3 +92,27 @@ def medians(*timings: Callable[[], float], rounds: int) -> list[float]:
     """They take turns, so that a busy spell of the machine slows them all alike."""
     results = [[timing() for timing in timings] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*results, strict=True)]
+
+
+@dataclass(frozen=True)
+class Ratio:
+    median: float
+    error: float  # half of its 95% interval, as the notch of a box plot has that
+
+
+def ratios(
+    alone: Callable[[], float], *timings: Callable[[], float], rounds: int
+) -> tuple[float, list[Ratio]]:
+    """Returns the median of `alone`, and each timing over the runs of that just before and after.
+
+    So a difference shows even where the machine's speed drifts by more than it.
+    """
+    plain, found = [alone()], [list[float]() for _ in timings]
+    for _ in range(rounds):
+        for timing, own in zip(timings, found, strict=True):
+            taken = timing()
+            plain.append(alone())
+            own.append(taken / statistics.mean(plain[-2:]))
+    quartiles = map(statistics.quantiles, found)
+    summed = [Ratio(mid, 1.58 * (high - low) / rounds**0.5) for low, mid, high in quartiles]
+    return statistics.median(plain), summed

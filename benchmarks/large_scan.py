@@ -16,10 +16,10 @@ from torch.utils.data import DataLoader, Dataset
 
 import badbatch
 from benchmarks.capture_cost import models, one_thread
-from benchmarks.cases import BADBATCH, Row, medians, seconds
+from benchmarks.cases import BADBATCH, Row, ratios, seconds
 
 ROWS, TOKENS, CLASSES = 16, 48, 48 * 128
-SAMPLES = 2000
+SAMPLES, ROUNDS = 2000, 15
 
 SCRIPT = f"""\
 import sys
@@ -83,8 +83,11 @@ def measure(folder: Path) -> Iterator[Row]:
 
     with one_thread():
         for name, model, data in many:
-            times = medians(partial(_scan, model, data, True), partial(_read, data), rounds=3)
-            yield _row(f"`--quick`, over the loader alone: {name}", len(data), *times)
+            reading, scanning = partial(_read, data), partial(_scan, model, data, True)
+            alone, (ratio,) = ratios(reading, scanning, rounds=ROUNDS)
+            measure = f"`--quick`, over the loader alone: {name}"
+            row = _row(measure, len(data), alone * ratio.median, alone)
+            yield row | {"Ratio": f"{ratio.median:.2f} ± {ratio.error:.2f}"}
         full, quick = (_scan(transformer, Texts(SAMPLES), quick) for quick in (False, True))
     yield _row("A full scan of the Transformer, over `--quick`", SAMPLES, full, quick)
     (folder / "train.py").write_text(SCRIPT)

@@ -193,12 +193,11 @@ class Watch:
             )
 
     def _running_modules(self) -> Mapping[int, str]:
-        frames = (frame for frame, _ in stack() if frame.f_code.co_name == "forward")
-        selves = (locals_of(frame).get("self") for frame in frames)
-        running = [each for each in selves if isinstance(each, torch.nn.Module)]
-        if not running:
+        frames = [frame for frame, _ in stack() if frame.f_code.co_name == "forward"]
+        selves = (locals_of(frame).get("self") for frame in reversed(frames))
+        if (outermost := next((x for x in selves if isinstance(x, torch.nn.Module)), None)) is None:
             return {}
-        root = unwrapped(running[-1])  # so that a layer has the name that it has in a replay
+        root = unwrapped(outermost)  # so that a layer has the name that it has in a replay
         if root not in self._names:
             named = root.named_modules()
             self._names[root] = {id(x): sharding.plain_name(name) for name, x in named}

@@ -32,11 +32,16 @@ class Site:
 
 def site_of(frames: Frames, modules: Mapping[int, str]) -> Site:
     """Returns the module and line of a stack, innermost frame first. `modules` is by id."""
-    module, places = None, dict[tuple[str, int], CodeType]()
+    module, places, has_line = None, dict[tuple[str, int], CodeType](), False
     for frame, line in frames:
-        places.setdefault((frame.f_code.co_filename, line), frame.f_code)
-        if module is None and frame.f_code.co_varnames[:1] == ("self",):
+        if is_ours(file := (code := frame.f_code).co_filename):
+            continue
+        places.setdefault((file, line), code)
+        has_line = has_line or is_users(file)
+        if module is None and code.co_varnames[:1] == ("self",):
             module = modules.get(id(locals_of(frame).get("self")))
+        if has_line and module is not None:  # on a GPU, `run` asks this for each checked call
+            break
     if (place := place_of(places)) is None:
         return Site(module or "")
     _CODE_AT[name := _name_of(place)] = places[place]

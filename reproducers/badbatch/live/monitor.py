@@ -6,7 +6,6 @@ monitor follows the thread that enters it, as torch's own dispatch keys do.
 
 import contextlib
 import functools
-import inspect
 import os
 import threading
 import weakref
@@ -274,7 +273,7 @@ def _here() -> tuple[int, int]:
 
 def _is_criterion(module: nn.Module, args: tuple[Any, ...]) -> bool:
     """Returns whether the module is a loss or a metric, which counts as no model."""
-    if inspect.getmodule(type(module)) is nn.modules.loss:
+    if type(module).__module__ == nn.modules.loss.__name__:
         return True
     has_weights = next(module.parameters(), None) is not None
     return not has_weights and any(torch.is_tensor(value) and not value.is_leaf for value in args)

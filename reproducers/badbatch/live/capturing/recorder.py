@@ -175,7 +175,7 @@ class Recorder(Policy):
                 self._begun.wait()
             self.count += 1
             model = unwrapped(call.module)
-            history = _HISTORIES.setdefault(model, _History())
+            history = _HISTORIES.get(model) or _HISTORIES.setdefault(model, _History())
             name = history.names.next(model, is_function=function is not None)
             keys = {
                 "rng_state": torch.get_rng_state(),

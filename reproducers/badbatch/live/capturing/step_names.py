@@ -29,7 +29,7 @@ class StepNames:
             return f"{kind} {number}"
         if number == 1:
             self._trainer = _running_trainer() or self._trainer
-        if not (counter := _counter_of(trainer := self._trainer())):
+        if (trainer := self._trainer()) is None or not (counter := _counter_of(trainer)):
             return f"step {number}"
         count = counter.read(trainer)
         return f"step {count + 1 - counter.first} (at `{counter.name}` {count})"

@@ -81,7 +81,8 @@ def _measure(name: str, model: nn.Module, rows: torch.Tensor, folder: Path) -> R
         with watchers[label]():
             return epoch(size)
 
-    size = next(n for n in range(2, len(rows)) if min(epoch(n), epoch(n)) >= LEAST_SECONDS)
+    sizes = range(2, len(rows))
+    size = next(n for n in sizes if all(epoch(n) >= LEAST_SECONDS for _ in range(ROUNDS)))
     timings = (partial(watched, label) for label in watchers)
     alone, found = ratios(partial(epoch, size), *timings, rounds=ROUNDS)
     added = (f"{each.median - 1:+.1%} ± {100 * each.error:.1f}" for each in found)

@@ -7,7 +7,9 @@ import sys
 import threading
 import types
 import zipfile
+from pathlib import Path
 
+import numpy.random._common
 import pytest
 import torch
 from torch import nn
@@ -116,6 +118,29 @@ def test_only_what_is_needed_is_embedded(tmp_path):
     text = "".join(source.text for source in (*record.sources, record.script))
     assert not [word for word in ("badbatch", "secrets", "argv") if word in text]
     assert replayed(bundle, look=lambda each: list(each.stored["globals"])).seen == ["scale"]
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+@pytest.mark.parametrize(
+    "loading", ["from fast import _common", "torch.ops.load_library(__path__[0] + '/{}')"]
+)
+def test_an_installed_package_with_compiled_code_is_not_embedded(tmp_path, is_installed, loading):
+    binary = Path(numpy.random._common.__file__)  # any extension that imports under another path
+    (package := tmp_path / "fast").mkdir()
+    shutil.copy(binary, package)
+    (package / "__init__.py").write_text(
+        f"import torch\n{loading.format(binary.name)}\nclass Net(torch.nn.Identity): pass\n"
+    )
+    if is_installed:
+        (tmp_path / "fast-1.dist-info").mkdir()
+        (tmp_path / "fast-1.dist-info/METADATA").write_text("Name: fast\nVersion: 1\n")
+        (tmp_path / "fast-1.dist-info/top_level.txt").write_text("fast\n")
+    (script := tmp_path / "train.py").write_text(
+        "import badbatch, fast, torch\nbadbatch.save('bundle.pt', fast.Net(), torch.ones(1))\n"
+    )
+    run_script(script)
+    names = [source.file for source in record_of(tmp_path / "bundle.pt").sources]
+    assert names == ([] if is_installed else ["fast/__init__.py"])
 
 
 def test_a_lambda_is_saved_as_source(tmp_path):

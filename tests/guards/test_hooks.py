@@ -13,9 +13,9 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 def test_hidden_excludes_what_torchs_own_guards_do():
     with operators.paused(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
-        expected = torch._C._dispatch_tls_local_exclude_set()
+        expected = torch._C._dispatch_tls_local_exclude_set().raw_repr()
     with operators.hidden():
-        assert expected - torch._C._dispatch_tls_local_exclude_set() == expected - expected
+        assert torch._C._dispatch_tls_local_exclude_set().raw_repr() == expected
 
 
 @given(st.lists(st.tuples(st.sampled_from(SHAPES), st.sampled_from(FLOATS)), max_size=6), st.data())

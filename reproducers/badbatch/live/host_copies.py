@@ -69,7 +69,7 @@ class Parcel:
         group, ndim = self._groups[tensor.device, tensor.dtype], tensor.ndim
         start, group.size = group.size, group.size + tensor.numel()
         group.parts.append(tensor if ndim == 1 else tensor.reshape(-1))
-        shape = (-1,) if ndim == 1 else tuple(tensor.shape)
+        shape = (-1,) if ndim == 1 else tuple(tensor.shape)  # most buffers need no new object
         return Copy(id(tensor), group, start, group.size, shape, tensor.requires_grad)
 
     def send(self) -> None:

@@ -6,14 +6,7 @@ import torch
 from torch import Tensor
 
 from badbatch.guards.rules.pooling import is_channels_last
-from badbatch.guards.table import (
-    GRID_SIDE,
-    INT_MAX,
-    BadArgument,
-    fits_grid,
-    fits_int32,
-    size_rule,
-)
+from badbatch.guards.table import GRID_SIDE, INT_MAX, BadArgument, fits_grid, fits_int32, size_rule
 
 THREADS_PER_BLOCK = 512  # in the nearest-2d kernel
 MIN_CHANNELS_LAST = 4  # with fewer channels, nearest-2d makes a channels-last input contiguous

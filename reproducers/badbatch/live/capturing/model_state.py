@@ -67,8 +67,12 @@ class ModelState:
 
     def lost_buffers(self) -> list[tuple[nn.Module, str]]:
         """Returns the buffers that have changed since, and have no copy."""
-        alive = ((module, name, sign) for ref, name, sign in self._watched if (module := ref()))
-        return [(x, name) for x, name, sign in alive if _sign(x, name, self._sums) != sign]
+        return [
+            (module, name)
+            for ref, name, sign in self._watched
+            if (module := ref())
+            and _sign(_entry(internals.buffers_of(module), name), self._sums) != sign
+        ]
 
     def restore(self) -> None:
         """Puts the model's own buffers, tensors and counters back."""
@@ -146,7 +150,7 @@ class ModelState:
         for name, buffer in buffers.items():
             kept[name] = each = self._kept(buffer, copies_large)
             if type(each) is not Copy and isinstance(buffer, torch.Tensor):
-                self._watched.append((weakref.ref(module), name, _sign(module, name, self._sums)))
+                self._watched.append((weakref.ref(module), name, _sign(buffer, self._sums)))
         return kept
 
     def _kept(self, value: Any, copies_large: bool = False) -> Any:
@@ -168,20 +172,23 @@ def _attribute_names(*names: str) -> tuple[str, ...]:
     return tuple(name for name in names if name not in _TABLES)
 
 
-def _sign(module: nn.Module, name: str, sums: bool) -> tuple[object, ...]:
-    buffer = dict(internals.buffers_of(module).items()).get(name)
+def _entry(table: Any, name: str) -> Any:
+    return table[name] if name in table else None  # noqa: SIM401, since TorchScript's has no `get`
+
+
+def _sign(buffer: Any, sums: bool) -> tuple[object, ...]:
     if type(buffer) is not torch.Tensor or not internals.has_values(buffer) or buffer.is_quantized:
         return ()
     total = repr(buffer.sum().item()) if sums and buffer.element_size() > 1 else None
     return id(buffer), buffer.data_ptr(), internals.version_of(buffer), total
 
 
-def _put_back(holder: dict[str, Any], name: str, kept: Any) -> None:
+def _put_back(holder: Any, name: str, kept: Any) -> None:
     if type(kept) in (int, float):
         holder[name] = kept
     if not isinstance(kept, Copy) or (values := kept.read()).requires_grad:
         return
-    now, gpu = dict(holder.items()).get(name), host_copies.gpu_of(values)
+    now, gpu = _entry(holder, name), host_copies.gpu_of(values)
     # Another tensor in its place may be the script's own, such as its batch.
     if now is not None and id(now) == kept.identity and now.shape == values.shape:
         if not torch.equal(now.cpu(), values):  # an expanded one cannot be written to

@@ -48,7 +48,7 @@ def models() -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
 
 
 def _many_modules() -> tuple[str, nn.Module, torch.Tensor]:
-    """The worst case: all of ResNet-50's modules and buffers, with little to compute."""
+    """A hard case: all of ResNet-50's modules and buffers, with little to compute."""
     from transformers import ResNetConfig, ResNetModel
 
     resnet = ResNetModel(ResNetConfig(embedding_size=16, hidden_sizes=[32, 64, 128, 256]))

@@ -85,9 +85,12 @@ def measure(folder: Path) -> Iterator[Row]:
         for name, model, data in many:
             reading, scanning = partial(_read, data), partial(_scan, model, data, True)
             alone, (ratio,) = ratios(reading, scanning, rounds=ROUNDS)
-            measure = f"`--quick`, over the loader alone: {name}"
-            row = _row(measure, len(data), alone * ratio.median, alone)
-            yield row | {"Ratio": f"{ratio.median:.2f} ± {ratio.error:.2f}"}
+            yield {
+                "Measure": f"`--quick`, over the loader alone: {name}",
+                "Samples": f"{len(data):,}",
+                "Times": f"{alone:.1f} s for the loader",
+                "Ratio": f"{ratio.median:.2f} ± {ratio.error:.2f}",
+            }
         full, quick = (_scan(transformer, Texts(SAMPLES), quick) for quick in (False, True))
     yield _row("A full scan of the Transformer, over `--quick`", SAMPLES, full, quick)
     (folder / "train.py").write_text(SCRIPT)

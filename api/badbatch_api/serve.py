@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import faulthandler
 import ipaddress
 import secrets
 import signal
@@ -57,8 +58,9 @@ def serve(
         with contextlib.ExitStack() as running:
             worker_pool = WorkerPool(workers, url, device, config)
             running.callback(worker_pool.stop)
-            running.enter_context(service.sweeping())
             server = _Server(service, worker_pool)
+            running.enter_context(service.sweeping())
+            faulthandler.enable()  # or a crash of Python itself would leave nothing in the log
             # uvicorn ends by raising the signal again. With these handlers, that is a clean exit.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, server.handle_exit)

@@ -4,6 +4,7 @@ Whatever two replicas must agree on is in the database, so each of them runs eve
 """
 
 import contextlib
+import gc
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ from badbatch_api.worker_registry import WorkerRegistry
 
 SECONDS_PER_DAY = 86_400
 WAITER_SECONDS = 0.1  # how late a waiting request may learn what another replica did
+GARBAGE_SECONDS = 1.0
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -103,6 +105,7 @@ class Service:
         """Runs the sweeps until the block ends, each in a thread, so that none delays another."""
         seconds = self.config.limits.sweep_seconds
         with contextlib.ExitStack() as sweeps:
+            sweeps.enter_context(_collecting_garbage())
             sweeps.callback(self.dispatcher.close)
             for sweep in (self._requeue_lost, self._remove_old, self._tidy_database):
                 sweeps.enter_context(_every(seconds, sweep))
@@ -137,7 +140,24 @@ class Service:
 
 
 @contextlib.contextmanager
-def _every(seconds: float, sweep: Callable[[], None]) -> Iterator[None]:
+def _collecting_garbage() -> Iterator[None]:
+    """Collects garbage on a timer, and at no other moment.
+
+    Python 3.11 may collect while it makes an object's `__dict__`, and let in another thread, which
+    makes a second one over the same memory. That ends in a segmentation fault. Our threads share
+    SQLAlchemy's columns and types, and each of those gets its `__dict__` in the first query.
+    """
+    gc.disable()
+    gc.freeze()  # a collection then skips all that is imported
+    try:
+        with _every(GARBAGE_SECONDS, gc.collect):
+            yield
+    finally:
+        gc.enable()
+
+
+@contextlib.contextmanager
+def _every(seconds: float, sweep: Callable[[], object]) -> Iterator[None]:
     over = threading.Event()
 
     def repeat() -> None:

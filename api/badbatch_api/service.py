@@ -31,7 +31,7 @@ from badbatch_api.worker_registry import WorkerRegistry
 
 SECONDS_PER_DAY = 86_400
 WAITER_SECONDS = 0.1  # how late a waiting request may learn what another replica did
-GARBAGE_SECONDS = 1.0
+GARBAGE_SECONDS = 0.25  # a broken upload is garbage, with the piece that it was filling
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

@@ -206,6 +206,7 @@ def test_no_rank_hangs_and_each_fault_is_diagnosed_at_the_end(tmp_path):
     assert done.returncode == 0, done.stderr
     assert named(tmp_path) == [[3], [18], []] * 4 + [[9]] * 2
     reports = [json.loads(each.read_text()) for each in tmp_path.rglob("report.json")]
+    assert len(reports) == len([*tmp_path.rglob("bundle-rank*.pt")]), done.stderr
     assert {each["index"] for report in reports for each in report["samples"]} == {3, 18, 9}
 
     (tmp_path / "healthy.py").touch()

@@ -6,31 +6,59 @@ only while each of its entries is of a kind that its library makes.
 
 import contextlib
 import os
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 
 _ANY_CACHE = (".locks", "*.lock", "CACHEDIR.TAG", "version*.txt", "tmp*")
+_MARK = "tmp-badbatch-"
+_TRIES = 10
 
 
 @contextlib.contextmanager
 def download_caches() -> Iterator[list[Path]]:
-    """Yields the caches. One that is missing is made, and removed again if it stays empty."""
-    made: list[Path] = []
-    found = []
-    for cache, entries in _known_caches().items():
-        with contextlib.suppress(OSError):
-            for folder in (*reversed(cache.parents), cache):
+    """Yields the caches, which exist throughout the block.
+
+    One that is missing is made. It is removed again if it is empty, and no other run is using it.
+    """
+    with contextlib.ExitStack() as undo:
+        found = []
+        for cache, entries in _known_caches().items():
+            with contextlib.suppress(OSError):
+                if (_is_filled(cache) or _mark(cache, undo)) and _holds_only(cache, entries):
+                    found.append(cache.resolve())
+        yield found
+
+
+def _is_filled(cache: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return not all(name.startswith(_MARK) for name in os.listdir(cache))
+    return False
+
+
+def _mark(cache: Path, undo: contextlib.ExitStack) -> bool:
+    """Makes the cache with a file in it, and returns whether it could.
+
+    The file keeps another run or rank, on any host, from removing the cache as it ends. Landlock's
+    rule is for that very folder, and would not cover one that is made again.
+    """
+    mark = cache / f"{_MARK}{uuid.uuid4().hex}"
+    for _ in range(_TRIES):  # until the file is there, another run may still remove a folder
+        with contextlib.suppress(FileNotFoundError, FileExistsError):
+            for folder in reversed(mark.parents):
                 if not folder.exists():
                     folder.mkdir()
-                    made.append(folder)
-            if _holds_only(cache, (*entries, *_ANY_CACHE)):
-                found.append(cache.resolve())
-    try:
-        yield found
-    finally:
-        for folder in reversed(made):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+                    undo.callback(_if_possible, folder.rmdir)  # only an empty one goes
+            mark.touch()
+            undo.callback(_if_possible, mark.unlink)
+            return True
+    return False
+
+
+def _if_possible(remove: Callable[[], None]) -> None:
+    with contextlib.suppress(OSError):
+        remove()
 
 
 def _known_caches() -> dict[Path, tuple[str, ...]]:
@@ -60,5 +88,6 @@ def _setting(name: str, default: Path) -> Path:
 
 
 def _holds_only(cache: Path, patterns: tuple[str, ...]) -> bool:
+    names = [x for x in os.listdir(cache) if not any(fnmatch(x, each) for each in _ANY_CACHE)]
     own = {x.relative_to(cache).parts[0] for pattern in patterns for x in cache.glob(pattern)}
-    return own.issuperset(os.listdir(cache)) and not Path.cwd().is_relative_to(cache.resolve())
+    return own.issuperset(names) and not Path.cwd().is_relative_to(cache.resolve())

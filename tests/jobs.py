@@ -66,7 +66,9 @@ def shrink_case(name, folder, **options):
 
 def badbatch(*arguments, cwd, **options):
     command = [*BADBATCH, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=300, **options)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=300, **options)
+    print(done.stderr, file=sys.__stderr__)  # pytest shows it if the test failed
+    return done
 
 
 def run_pytest(folder, *arguments):

@@ -90,9 +90,14 @@ def _serve(engine: Channel) -> None:
     gc.freeze()  # the engine forked with the collector off
     gc.enable()
     while True:
+        # No fork before there is work: the engine ends right after the last run, and would kill it
+        # as it starts. LLVM's OpenMP then leaves an empty file in /dev/shm, which aborts whatever
+        # process gets that id next.
+        request = engine.receive()
         with call_in_child(_run_once) as run:
-            while isinstance(request := engine.receive(), _Import):
+            while isinstance(request, _Import):
                 run.send(request)
+                request = engine.receive()
             run.send(request)
             run.wait()
             engine.send(run.output(MAX_OUTPUT))
